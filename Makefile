@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard proto/otel_eval_forwarder/records/v1/*.proto)
+PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=proto
+
+.PHONY: demo test lint proto proto-check
+
+demo: .venv/.installed
+	$(BIN)/otel-eval-forwarder demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 3
+
+lint: .venv/.installed-dev proto-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: .venv/.installed-dev
+	$(PROTOC) --python_out=. --pyi_out=. $(PROTOS)
+
+proto-check: .venv/.installed-dev
+	out=$$(mktemp -d) && $(PROTOC) --python_out=$$out --pyi_out=$$out $(PROTOS) && \
+	diff -r -x __init__.py -x __pycache__ $$out/otel_eval_forwarder/records otel_eval_forwarder/records; \
+	status=$$?; rm -r $$out; exit $$status
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.installed

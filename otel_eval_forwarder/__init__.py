@@ -1,0 +1,10 @@
+"""An OTLP sidecar that spends a fixed evaluation budget on the agent traces that differ most.
+
+The public interface is the command, its settings, its routes and its metrics. Of the Python
+package only `__version__` is public; every module is internal and may change in any release.
+"""
+
+from importlib.metadata import version
+
+__all__ = ["__version__"]
+__version__ = version("otel-eval-forwarder")

@@ -1,0 +1,3 @@
+from otel_eval_forwarder.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Application Insights: delivering traces, confirming their arrival and reading past ones."""

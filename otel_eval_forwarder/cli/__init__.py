@@ -1,0 +1,49 @@
+"""The `otel-eval-forwarder` command. Each command imports its heavy libraries when it runs."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from otel_eval_forwarder import __version__
+from otel_eval_forwarder.cli.output import note
+from otel_eval_forwarder.errors import ForwarderError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for _name in "demo serve flush sample results explain evaluate backfill export check purge".split():  # noqa: SIM905
+    if find_spec(f"{__name__}.{_name}"):
+        _command = getattr(import_module(f"{__name__}.{_name}"), _name)
+        if isinstance(_command, typer.Typer):
+            app.add_typer(_command, name=_name)
+        else:
+            app.command(_name)(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Spend a fixed Microsoft Foundry evaluation budget on the agent traces that differ most.
+
+    Settings are environment variables that start with EVAL_FORWARDER_, and Azure's own.
+    Exit status: 0 success, 1 failure, 2 a wrong call or setting, 3 a pass rate under --fail-under.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="otel-eval-forwarder")
+    except ForwarderError as error:
+        note(f"Error: {error}")
+        sys.exit(error.exit_status)

@@ -1,0 +1,82 @@
+"""Data goes to standard output; logs and progress go to standard error."""
+
+import logging
+import sys
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.table import Table
+from rich.text import Text
+
+from otel_eval_forwarder.settings import Settings, load_settings
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
+
+_PIPE_WIDTH = 200  # Wide enough that a row in a file or a pipe stays on one line.
+
+
+def start() -> Settings:
+    """Set up logging and read the settings: the first step of every command."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+    # Libraries log the bodies that they fail to send or parse, so only the project's own lines pass.
+    logging.getLogger().handlers[0].addFilter(logging.Filter("otel_eval_forwarder"))
+    settings = load_settings()
+    logging.getLogger("otel_eval_forwarder").setLevel(settings.log_level.upper())
+    return settings
+
+
+def plain(text: object, width: int | None = None) -> str:
+    """One line with no control characters, so that users' text cannot drive the terminal."""
+    line = " ".join(str(text).split())
+    if width and len(line) > width:
+        line = line[: width - 1] + "…"
+    return "".join("\N{REPLACEMENT CHARACTER}" if unicodedata.category(c) == "Cc" else c for c in line)
+
+
+def print_json(row: Mapping[str, object] | object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(row) + b"\n")
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    """A column whose header ends in "ID" is never wrapped or cut, so that it can be copied."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(header, no_wrap=header.endswith("ID"), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else plain(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    if title:
+        console.print(Text(plain(title), style="bold"))
+    console.print(table)
+
+
+def note(message: str) -> None:
+    """A line for the person at the terminal, apart from the data."""
+    typer.echo(plain(message), err=True)
+
+
+def progress() -> Progress:
+    console = Console(stderr=True)
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn())
+    return Progress(
+        *columns,
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )

@@ -1,0 +1,1 @@
+"""Microsoft Foundry's evaluation API."""

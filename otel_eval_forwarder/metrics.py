@@ -1,0 +1,78 @@
+"""Every Prometheus metric, declared once. `docs/metrics.md` is generated from this file."""
+
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, disable_created_metrics
+
+PREFIX = "eval_forwarder_"
+
+
+@dataclass(frozen=True)
+class LedgerGauge:
+    """Read from the ledger at each scrape, so it outlives restarts and every replica reports the same."""
+
+    name: str
+    help: str
+    labels: tuple[str, ...] = ()
+
+
+_RATE = ("agent", "evaluator")
+LEDGER_GAUGES = (
+    LedgerGauge("picks", "Picks within retention, by state.", ("state",)),
+    LedgerGauge("outbox_oldest_seconds", "The age of the oldest pick that is not yet in a run."),
+    LedgerGauge("daily_limit_traces", "The daily limit."),
+    LedgerGauge("daily_spent_traces", "Traces sent in this UTC day."),
+    LedgerGauge("daily_spent_tokens", "Tokens that the judges reported in this UTC day."),
+    LedgerGauge("pass_rate", "Pass rate of all valid traffic over 24 hours, from the baseline.", _RATE),
+    LedgerGauge("pass_rate_low", "The lower end of its 95% interval.", _RATE),
+    LedgerGauge("pass_rate_high", "The upper end of its 95% interval.", _RATE),
+    LedgerGauge("pass_rate_samples", "The verdicts behind it.", _RATE),
+    LedgerGauge("coverage", "The share of that traffic in windows with a scored baseline.", _RATE),
+    LedgerGauge(
+        "diverse_pass_rate", "Pass rate of the diverse picks over 24 hours. Not representative.", _RATE
+    ),
+    LedgerGauge("mean_score", "Mean score of the picks over 24 hours.", (*_RATE, "kind")),
+    LedgerGauge("unanswered_share", "The share of turns with no answer over 24 hours.", ("agent",)),
+)
+
+
+class Metrics:
+    """What this process counts. Like any counter, these restart with it."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter, gauge = self._counter, self._gauge
+        self.exports = counter(
+            "exports", "Export requests: accepted, invalid, too_large, denied or retry.", "signal", "result"
+        )
+        self.rejected_spans = counter("rejected_spans", "Spans refused within accepted exports.")
+        self.traces = counter("traces", "Traces, each counted once when it settles.", "agent", "outcome")
+        self.late_traces = counter("late_traces", "Resent or late parts of traces that were already decided.")
+        self.open_traces = gauge("open_traces", "Traces not yet settled.")
+        self.intake_bytes = gauge("intake_bytes", "Stored spans of open traces and of candidates.")
+        self.unpublished = gauge("unpublished_shortlists", "Shortlists that have not reached the ledger.")
+        self.chosen = counter("chosen", "Picks made.", "agent", "kind")
+        self.limited = counter("limited", "Picks that the daily limit cut from a budget.", "agent")
+        self.runs = counter(
+            "runs", "Attempts to create a run: created, refused, unclear or dry_run.", "result"
+        )
+        self.tokens = counter("tokens", "Tokens that the judges reported.", "agent")
+        self.deliveries = counter(
+            "deliveries", "Traces for Application Insights: delivered, retry, rejected or dropped.", "result"
+        )
+        self.relayed = counter(
+            "relayed",
+            "Exports for the relay's back end: sent, retry, rejected or dropped.",
+            "signal",
+            "result",
+        )
+        self.relay_queue_bytes = gauge("relay_queue_bytes", "Exports waiting for the relay's back end.")
+        self.errors = counter("errors", "Failed steps of background work, which are tried again.", "step")
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(PREFIX + name, text, labels, registry=self.registry)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(PREFIX + name, text, registry=self.registry)

@@ -1,0 +1,24 @@
+"""Bundles are stored compressed: spans repeat their prompts, and shrink several times over."""
+
+import threading
+
+import zstandard
+
+
+class _Codecs(threading.local):
+    """A codec serves one thread, and costs more to make than a trace costs to pack."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=-1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+def pack(bundle: bytes) -> bytes:
+    return _codecs.compressor.compress(bundle)
+
+
+def unpack(packed: bytes) -> bytes:
+    return _codecs.decompressor.decompress(packed)

@@ -1,0 +1,1 @@
+"""Moves each pick through its stored states, from chosen to scored."""

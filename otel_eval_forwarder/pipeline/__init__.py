@@ -1,0 +1,1 @@
+"""The steps that `serve`, `sample` and `backfill` share: settle, read, pool, pace. No I/O."""

@@ -1,0 +1,1 @@
+"""The OTLP servers, gRPC and HTTP."""

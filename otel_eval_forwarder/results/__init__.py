@@ -1,0 +1,1 @@
+"""Reads the ledger back: pass rates, explanations and data sets."""

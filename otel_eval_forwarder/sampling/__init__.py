@@ -1,0 +1,1 @@
+"""Bounded pools, the random baseline and MinHash farthest-first. No I/O."""

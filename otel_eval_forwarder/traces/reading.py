@@ -1,0 +1,40 @@
+"""What reading a trace takes, and what it gives."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from otel_eval_forwarder.traces.outcomes import Outcome
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that bear on a trace's agent key and outcome. Patterns may hold `*` and `?`."""
+
+    key_attributes: tuple[str, ...] = ()
+    allow_agents: tuple[str, ...] = ()
+    deny_agents: tuple[str, ...] = ()
+    exclude_attributes: tuple[tuple[str, str], ...] = ()
+    delivering: bool = False
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """One trace, summed up. Its outcome is never `duplicate`: only a pool can tell that."""
+
+    trace_id: bytes
+    agent: str
+    outcome: Outcome
+    hint: str = ""
+    """How to fix a refusal. Never holds the trace's content."""
+    user_text: str = ""
+    earlier_text: str = ""
+    """The end of the conversation before this turn, a few thousand characters at most."""
+    tools: tuple[str, ...] = ()
+    """The names of this turn's tool calls, in order."""
+    tool_error: bool = False
+    steps: int = 0
+    """How long the run was: its model calls and tool calls."""
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    conversation_id: str = ""
+    agent_span_id: bytes = b""

@@ -1,0 +1,53 @@
+"""Every test runs with a clean environment in which nothing can call home."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.settings.environment import KNOWN
+from otel_eval_forwarder.store.ledger import Ledger
+from tests.support.environment import OFFLINE
+from tests.support.postgres import new_database, postgres_server
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name in KNOWN or name.startswith(("AZURE_", "OTEL_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    for name, value in OFFLINE.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("EVAL_FORWARDER_STATE_DIR", str(tmp_path / "state"))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def database_url(postgres):
+    return new_database(postgres)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_settings(request, tmp_path):
+    """The settings that name an empty ledger, once for each kind of database."""
+    url = request.getfixturevalue("database_url") if request.param == "postgres" else None
+    return {"state_dir": tmp_path / "state", "database_url": url}
+
+
+@pytest.fixture
+def ledger(store_settings):
+    opened = Ledger(Settings(**store_settings))
+    yield opened
+    opened.close()
