@@ -1,0 +1,41 @@
+"""Why a valid trace was or was not chosen."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    # Picks.
+    BASELINE = "baseline"
+    FARTHEST = "farthest"
+    NEW_PATH = "new_path"
+    REPEAT_FILL = "repeat_fill"
+    JUNK_FILL = "junk_fill"
+    # Candidates that were left.
+    BUDGET_SPENT = "budget_spent"
+    TOO_NEAR = "too_near"
+    JUNK = "junk"
+    ALREADY_PICKED = "already_picked"
+    # Recorded by the caller of the sampler. A candidate can be a duplicate too.
+    DUPLICATE = "duplicate"
+    REDUNDANT = "redundant"
+    NOT_SHORTLISTED = "not_shortlisted"
+
+    @property
+    def text(self) -> str:
+        return _TEXTS[self]
+
+
+_TEXTS = {
+    Reason.BASELINE: "It was drawn at random for the baseline, which gives the pass rate.",
+    Reason.FARTHEST: "It was the farthest from the picks so far, allowing for how rare its request is.",
+    Reason.NEW_PATH: "No pick so far had its tool path, tool error or length of run.",
+    Reason.REPEAT_FILL: "It repeats an earlier window's pick, but budget remained and nothing newer did.",
+    Reason.JUNK_FILL: "It looks like junk, but budget remained and nothing else did.",
+    Reason.BUDGET_SPENT: "The budget went to traces that differed more.",
+    Reason.TOO_NEAR: "It was nearer to a pick than the least distance allows.",
+    Reason.JUNK: "It looks like junk, which goes last.",
+    Reason.ALREADY_PICKED: "It had already been picked or judged.",
+    Reason.DUPLICATE: "Another trace of this window had the same request and ran the same way.",
+    Reason.REDUNDANT: "The pool was full of traces that added more.",
+    Reason.NOT_SHORTLISTED: "Its replica offered the fleet other traces, which differed more.",
+}
