@@ -1,0 +1,73 @@
+"""Who may use which route of the admin port."""
+
+import base64
+import hmac
+import ipaddress
+
+from aiohttp import hdrs, web
+
+from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.settings.types import is_loopback
+
+_PROBES = frozenset({"/healthz", "/readyz"})
+# A proxy on this machine makes every peer look like loopback. These headers give it away.
+_PROXIED = (hdrs.FORWARDED, hdrs.X_FORWARDED_FOR, "X-Real-IP")
+
+
+def refusal(settings: Settings, request: web.Request) -> web.Response | None:
+    """The reply to a request that may not go on."""
+    if request.path in _PROBES:
+        return None
+    token = settings.admin_token
+    if token and not hmac.compare_digest(_offered_token(request), _bytes(token.get_secret_value())):
+        reply = _error(401, f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of any user.")
+        reply.headers[hdrs.WWW_AUTHENTICATE] = 'Basic realm="otel-eval-forwarder", charset="UTF-8"'
+        return reply
+    if request.path == "/metrics":
+        return None
+    if not token and not _is_local(request):
+        return _error(403, f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set.")
+    if not _knows_host(settings, request):
+        return _error(403, f"This host name is not in {PREFIX}ADMIN_HOSTS.")
+    # Browsers name the origin of every POST, and none of the pages makes one.
+    if request.method == hdrs.METH_POST and hdrs.ORIGIN in request.headers:
+        return _error(403, "A web page may not do this. Use the command line.")
+    return None
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"error": message}, status=status)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _offered_token(request: web.Request) -> bytes:
+    scheme, _, value = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    if scheme.lower() == "bearer":
+        return _bytes(value.strip())
+    try:
+        return base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
+
+
+def _is_local(request: web.Request) -> bool:
+    return is_loopback(request.remote or "") and not any(name in request.headers for name in _PROXIED)
+
+
+def _knows_host(settings: Settings, request: web.Request) -> bool:
+    """An outside page can point its own name at this port, but cannot pose as an address."""
+    host = _host_name(request.headers.get(hdrs.HOST, ""))
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host in map(_host_name, ("localhost", settings.admin_address.host, *settings.admin_hosts))
+    return True
+
+
+def _host_name(authority: str) -> str:
+    """The name alone, also where a setting gives it with a scheme or a port."""
+    host = authority.lower().removeprefix("http://").removeprefix("https://").rstrip("/")
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].rstrip(".")

@@ -1,0 +1,117 @@
+"""The admin port's routes."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from otel_eval_forwarder.admin.access import refusal
+from otel_eval_forwarder.admin.control import Control
+from otel_eval_forwarder.admin.worker import Worker
+from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store.ledger import Ledger
+
+_MAX_BODY_BYTES = 64 * 2**10  # The only body is a purge's kind and value.
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class _Purge(msgspec.Struct, frozen=True):
+    kind: str
+    value: str
+
+
+class _Operations:
+    """The routes that machines use."""
+
+    def __init__(self, metrics: Metrics, control: Control, worker: Worker) -> None:
+        self._metrics, self._control, self._worker = metrics, control, worker
+        self._acting = asyncio.Lock()  # One thread at most is lent to flushes and purges.
+
+    async def health(self, _: web.Request) -> web.Response:
+        if self._control.alive():
+            return web.Response(text="ok\n")
+        return web.Response(status=503, text="Background work has stopped.\n")
+
+    async def readiness(self, _: web.Request) -> web.Response:
+        reason = self._control.unready_reason()
+        return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
+
+    async def scrape(self, _: web.Request) -> web.Response:
+        counted = await asyncio.to_thread(generate_latest, self._metrics.registry)
+        return web.Response(body=counted, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def flush(self, _: web.Request) -> web.Response:
+        return await self._act(self._control.flush)
+
+    async def purge(self, request: web.Request) -> web.Response:
+        try:
+            asked = msgspec.json.decode(await request.read(), type=_Purge)
+        except (ValueError, RecursionError):
+            raise UsageError('The body must be JSON with the strings "kind" and "value".') from None
+        return await self._act(partial(self._control.purge, asked.kind, asked.value))
+
+    async def _act(self, action: Callable[[], Mapping[str, object]]) -> web.Response:
+        async with self._acting:
+            try:
+                done = await asyncio.to_thread(action)
+            finally:
+                self._worker.forget()
+        return web.Response(body=msgspec.json.encode(dict(done)), content_type="application/json")
+
+
+def create_app(
+    settings: Settings,
+    ledger: Ledger,
+    metrics: Metrics,
+    control: Control,
+    *,
+    clock: Callable[[], float] = time.time,
+) -> web.Application:
+    worker = Worker()
+    operations = _Operations(metrics, control, worker)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (refused := refusal(settings, request)) is not None:
+            return refused
+        try:
+            return await handler(request)
+        except ForwarderError as error:
+            status = 400 if isinstance(error, UsageError) else 503
+            return web.json_response({"error": str(error)}, status=status)
+
+    async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    async def close(_: web.Application) -> None:
+        worker.close()
+
+    app = web.Application(middlewares=[guard], client_max_size=_MAX_BODY_BYTES)
+    app.on_response_prepare.append(add_headers)
+    app.on_cleanup.append(close)
+    app.add_routes(
+        [
+            web.get("/healthz", operations.health),
+            web.get("/readyz", operations.readiness),
+            web.get("/metrics", operations.scrape),
+            web.post("/flush", operations.flush),
+            web.post("/purge", operations.purge),
+        ]
+    )
+    return app

@@ -1,0 +1,171 @@
+"""Sends each score to an OTLP back end as a `gen_ai.evaluation.result` event, at least once.
+
+A score is marked `announced` only after the back end has answered, so a crash in between sends it
+again. The OpenTelemetry SDK's exporter is not used: it sleeps between its own retries, and does not
+tell an outage from a rejection.
+"""
+
+import logging
+import re
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Sequence
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_INFO, LogRecord
+from sqlalchemy import Row, select, tuple_
+
+from otel_eval_forwarder import __version__
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
+from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.store.tables import Verdict, picks, scores
+
+log = logging.getLogger(__name__)
+
+EVENT_NAME = "gen_ai.evaluation.result"
+_SERVICE = "otel-eval-forwarder"
+_BATCH = 200  # With reasons of a few kilobytes, a request stays under the usual 1 MiB limit.
+_TIMEOUT_SECONDS = 10  # OTLP's default.
+_MAX_PAUSE_SECONDS = 300
+# The back end will never take these events. Any other refusal can be mended, so they wait.
+_REJECTIONS = (400, 413)
+_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*=\s*([ -~]*?)\s*", re.ASCII)
+
+
+def check_settings(settings: Settings) -> None:
+    if settings.results_endpoint:
+        _logs_url(settings.results_endpoint)
+        _headers(settings)
+
+
+class ScoreEvents:
+    def __init__(
+        self, settings: Settings, ledger: Ledger, metrics: Metrics, *, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._url = _logs_url(settings.results_endpoint) if settings.results_endpoint else ""
+        self._headers = _headers(settings) if self._url else {}
+        self._ledger, self._metrics, self._clock = ledger, metrics, clock
+        self._pause = self._failed_at = 0.0
+
+    def step(self) -> None:
+        """Send one batch, unless there is no endpoint or it failed a short while ago."""
+        if not self._url or 0 <= self._clock() - self._failed_at < self._pause:
+            return
+        with self._ledger.read() as db:
+            rows = db.execute(
+                select(scores, picks.c.agent, picks.c.kind, picks.c.agent_span_id, picks.c.conversation_id)
+                .join(picks, picks.c.trace_id == scores.c.trace_id)
+                .where(~scores.c.announced)
+                .limit(_BATCH)
+            ).all()
+        if rows and self._send(_export(rows)):
+            self._pause = 0
+            sent = tuple_(scores.c.trace_id, scores.c.evaluator).in_(
+                [(r.trace_id, r.evaluator) for r in rows]
+            )
+            ids = scores.c.trace_id.in_({row.trace_id for row in rows})
+            with self._ledger.write() as db:
+                db.execute(scores.update().where(ids, sent).values(announced=True))
+
+    def _send(self, body: bytes) -> bool:
+        """Whether the back end has given its last word on these events."""
+        request = urllib.request.Request(self._url, body, self._headers)
+        try:
+            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS):
+                return True
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code in _REJECTIONS:
+                self._report(f"rejected some scores with status {error.code}. They are not sent again")
+                return True
+            asked = error.headers.get("Retry-After", "")
+            self._wait(f"answered {error.code}", float(asked) if asked.isdecimal() else 0)
+        except (OSError, HTTPException):
+            self._wait("cannot be reached", 0)
+        return False
+
+    def _wait(self, problem: str, asked: float) -> None:
+        self._failed_at = self._clock()
+        self._pause = min(max(1, 2 * self._pause, asked), _MAX_PAUSE_SECONDS)
+        self._report(f"{problem}. Scores are kept, and sent again in {self._pause:.0f} s")
+
+    def _report(self, problem: str) -> None:
+        self._metrics.errors.labels("score_events").inc()
+        log.warning("%sRESULTS_ENDPOINT %s.", PREFIX, problem)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Following one would drop the body, and show the headers to another host."""
+
+    def redirect_request(self, *_: Any) -> None:
+        return None
+
+
+def _logs_url(endpoint: str) -> str:
+    try:
+        url = urlsplit(endpoint)
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username
+    except ValueError:
+        usable = False
+    if not usable or not re.fullmatch(r"[!-~]+", endpoint):
+        raise UsageError(
+            f"{PREFIX}RESULTS_ENDPOINT takes an OTLP/HTTP base URL, such as http://collector:4318. "
+            f"Credentials go in {PREFIX}RESULTS_HEADERS."
+        )
+    return url._replace(path=url.path.rstrip("/").removesuffix("/v1/logs") + "/v1/logs").geturl()
+
+
+def _headers(settings: Settings) -> dict[str, str]:
+    text = settings.results_headers.get_secret_value() if settings.results_headers else ""
+    pairs = [_HEADER.fullmatch(unquote(item)) for item in re.split(r"[,\n]", text) if item.strip()]
+    if not all(pairs):
+        raise UsageError(f"{PREFIX}RESULTS_HEADERS takes ASCII NAME=VALUE pairs with commas between them.")
+    return {pair[1]: pair[2] for pair in pairs if pair} | {"Content-Type": "application/x-protobuf"}
+
+
+def _export(rows: Sequence[Row[Any]]) -> bytes:
+    request = ExportLogsServiceRequest()
+    group = request.resource_logs.add()
+    group.resource.attributes.extend(_attributes({"service.name": _SERVICE}))
+    scope = group.scope_logs.add(log_records=map(_event, rows))
+    scope.scope.name, scope.scope.version = _SERVICE, __version__
+    return request.SerializeToString()
+
+
+def _event(row: Row[Any]) -> LogRecord:
+    errored = row.verdict == Verdict.ERRORED
+    attributes = {
+        "gen_ai.evaluation.name": row.evaluator,
+        "gen_ai.evaluation.score.value": row.score,
+        "gen_ai.evaluation.score.label": None if errored else row.verdict,
+        "gen_ai.evaluation.explanation": row.reason,
+        "error.type": "_OTHER" if errored else None,
+        "gen_ai.agent.name": agent_names(row.agent)[-1],
+        "gen_ai.conversation.id": row.conversation_id,
+        "eval_forwarder.agent": row.agent,
+        "eval_forwarder.kind": row.kind,
+    }
+    return LogRecord(
+        event_name=EVENT_NAME,
+        time_unix_nano=int(row.scored_at * 1e9),
+        observed_time_unix_nano=int(row.scored_at * 1e9),
+        severity_number=SEVERITY_NUMBER_INFO,
+        trace_id=bytes.fromhex(row.trace_id),
+        span_id=bytes.fromhex(row.agent_span_id),
+        attributes=_attributes(attributes),
+    )
+
+
+def _attributes(values: dict[str, Any]) -> list[KeyValue]:
+    return [
+        KeyValue(key=key, value=AnyValue(string_value=v) if isinstance(v, str) else AnyValue(double_value=v))
+        for key, v in values.items()
+        if v not in (None, "")
+    ]
