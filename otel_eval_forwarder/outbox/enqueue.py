@@ -1,0 +1,146 @@
+"""Records a round of choosing, and puts its picks into the outbox."""
+
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, select, union
+
+from otel_eval_forwarder.pipeline.tallies import count
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.records.v1.publication_pb2 import Tally
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.store.ledger import chunks, insert, storable
+from otel_eval_forwarder.store.spending import spend, spent_on
+from otel_eval_forwarder.store.tables import UNSENT, PickState, batches, contents, evaluated, picks
+from otel_eval_forwarder.traces.outcomes import VALID, Outcome
+from otel_eval_forwarder.traces.reading import Reading
+
+_PREVIEW_CHARACTERS = 500
+_DRY_RUN_NOTE = "Chosen in a dry run, so it is never sent."
+
+
+@dataclass(frozen=True)
+class Pick:
+    decision: Decision
+    reading: Reading
+    content: bytes
+    """Its packed bundle."""
+    delivered: bool
+
+
+@dataclass(frozen=True)
+class Round:
+    agent: str
+    source: str
+    window: Window
+    tallies: Sequence[Tally]
+    decisions: Sequence[Decision]
+    picks: Sequence[Pick]
+    closes_window: bool = False
+    limited: int = 0
+
+
+def taken(db: Connection, trace_ids: Sequence[bytes], *, dry_run: bool) -> set[bytes]:
+    """Those that must not be picked. A dry run's pick does not stand in the way of a real one."""
+    found: set[bytes] = set()
+    for some in chunks([trace_id.hex() for trace_id in trace_ids]):
+        picked = select(picks.c.trace_id).where(picks.c.trace_id.in_(some))
+        if not dry_run:
+            picked = picked.where(picks.c.state != PickState.DRY_RUN)
+        judged = select(evaluated.c.trace_id).where(evaluated.c.trace_id.in_(some))
+        found.update(map(bytes.fromhex, db.scalars(union(picked, judged))))
+    return found
+
+
+def committed(db: Connection, now: float, *, dry_run: bool) -> int:
+    """How much of today's limit is spent, or owed to picks that are not yet sent."""
+    owed = 0 if dry_run else db.scalar(select(func.count()).where(picks.c.state.in_(UNSENT))) or 0
+    return spent_on(db, now, dry_run=dry_run).traces + owed
+
+
+def record_round(db: Connection, round_: Round, *, now: float, dry_run: bool, replica: str) -> str:
+    """Returns the round's ID. Leave out the picks that are `taken`, within the same transaction."""
+    round_id, tallies = uuid.uuid4().hex, round_.tallies
+    db.execute(
+        tables.rounds.insert().values(
+            id=round_id,
+            agent=round_.agent,
+            source=round_.source,
+            window_start=round_.window.start,
+            window_end=round_.window.end,
+            chosen_at=now,
+            closes_window=round_.closes_window,
+            received=sum(tally.traces for tally in tallies),
+            valid=count(tallies, VALID),
+            eligible=count(tallies, {Outcome.ELIGIBLE}),
+            unanswered=count(tallies, {Outcome.NO_RESPONSE}),
+            chosen=len(round_.picks),
+            limited=round_.limited,
+        )
+    )
+    refusals = [
+        {"outcome": t.outcome, "traces": t.traces, "example": t.example.hex(), "hint": storable(t.hint)}
+        for t in tallies
+        if t.outcome not in VALID
+    ]
+    if refusals:
+        db.execute(tables.refusals.insert().values(round_id=round_id), refusals)
+    if round_.decisions:
+        db.execute(
+            insert(db, tables.decisions).values(round_id=round_id, decided_at=now).on_conflict_do_nothing(),
+            [{"trace_id": d.trace_id.hex(), "record": d.SerializeToString()} for d in round_.decisions],
+        )
+    if round_.picks:
+        keys = _record_dry_runs(db, round_, round_id, now, replica) if dry_run else {}
+        _record_picks(db, round_, round_id, now, keys)
+    return round_id
+
+
+def _record_dry_runs(db: Connection, round_: Round, round_id: str, now: float, replica: str) -> dict[str, str]:
+    """The runs that would be created: their batch keys, by kind."""
+    spend(db, now, traces=len(round_.picks), dry_run=True)
+    sizes = Counter(pick.decision.kind for pick in round_.picks)
+    keys = {kind: uuid.uuid4().hex for kind in sizes}
+    shared = {"round_id": round_id, "agent": round_.agent, "replica": replica, "created_at": now, "due_at": now}
+    db.execute(
+        batches.insert().values(state=PickState.DRY_RUN, note=_DRY_RUN_NOTE, **shared),
+        [{"key": keys[kind], "kind": kind, "size": size} for kind, size in sizes.items()],
+    )
+    return keys
+
+
+def _record_picks(db: Connection, round_: Round, round_id: str, now: float, dry_keys: dict[str, str]) -> None:
+    for some in chunks([pick.reading.trace_id.hex() for pick in round_.picks]):
+        db.execute(picks.delete().where(picks.c.trace_id.in_(some), picks.c.state == PickState.DRY_RUN))
+    shared = {"round_id": round_id, "agent": round_.agent, "changed_at": now, "due_at": now, "chosen_at": now}
+    rows, texts = [], []
+    for pick in round_.picks:
+        reading, kind = pick.reading, pick.decision.kind
+        real_state = PickState.DELIVERED if pick.delivered else PickState.CHOSEN
+        rows.append(
+            {
+                "trace_id": reading.trace_id.hex(),
+                "kind": kind,
+                "state": PickState.DRY_RUN if dry_keys else real_state,
+                "note": _DRY_RUN_NOTE if dry_keys else "",
+                "batch_key": dry_keys.get(kind),
+                "started_at": reading.started_at,
+                "ended_at": reading.ended_at,
+                "conversation_id": storable(reading.conversation_id),
+                "agent_span_id": reading.agent_span_id.hex(),
+                "decision": pick.decision.SerializeToString(),
+            }
+        )
+        texts.append(
+            {
+                "trace_id": reading.trace_id.hex(),
+                "size": len(pick.content),
+                "user_text": storable(reading.user_text[:_PREVIEW_CHARACTERS]),
+                "content": pick.content,
+            }
+        )
+    db.execute(picks.insert().values(**shared), rows)
+    db.execute(insert(db, contents).on_conflict_do_nothing(), texts)

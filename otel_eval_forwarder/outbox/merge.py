@@ -1,0 +1,211 @@
+"""Merges the shortlists of a window and chooses its picks. A lone process is a fleet of one.
+
+Each agent's round is one transaction, which rereads what the window has already spent. So a crash,
+or a second replica merging at the same time, cannot exceed a budget.
+"""
+
+import logging
+import math
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, Table, and_, func, select
+
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.outbox.enqueue import Pick, Round, committed, record_round, taken
+from otel_eval_forwarder.pipeline.pacing import allowance, apportion
+from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.pipeline.tallies import combine, count
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.records.v1.publication_pb2 import Publication
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.sampling.choice import Quota, choose, split_budget
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
+from otel_eval_forwarder.store.spending import DAY_SECONDS
+from otel_eval_forwarder.store.tables import Kind, memories, offers, publications, rounds
+from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.traces.validation import read
+
+log = logging.getLogger(__name__)
+
+SOURCE = "serve"
+_UNMERGED = publications.c.merged == False  # noqa: E712 (`IS false` would not use the index)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    agent: str
+    window: Window
+    closes_window: bool
+    quota: Quota
+    limited: int
+
+
+class Merger:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        metrics: Metrics,
+        *,
+        replica: str,
+        clock: Callable[[], float],
+        stopping: threading.Event,
+    ) -> None:
+        self._settings, self._ledger, self._metrics = settings, ledger, metrics
+        self._replica, self._clock, self._stopping = replica, clock, stopping
+        self._rules = rules_from(settings)
+        self._dry_run = not settings.sending
+
+    def step(self) -> None:
+        """Merge every window that is due."""
+        while due := self._next_due():
+            for plan in self._plan(*due):
+                if self._stopping.is_set():
+                    return
+                with self._ledger.write() as db:
+                    merged = self._merge(db, plan)
+                if merged:
+                    self._report(merged)
+
+    def _next_due(self) -> tuple[Window, bool] | None:
+        """The earliest window to merge now, and whether that closes it."""
+        keys = (publications.c.window_start, publications.c.window_end, publications.c.flushed)
+        query = select(*keys, func.min(publications.c.published_at)).where(_UNMERGED).group_by(*keys).order_by(*keys)
+        with self._ledger.read() as db:
+            waiting = db.execute(query).all()
+        now, grace = self._clock(), self._settings.merge_grace_seconds
+        for start, end, flushed, published_at in waiting:
+            window = Window(start, end)
+            if not self._ledger.shared:
+                closed = any(row[:3] == (start, end, False) for row in waiting)
+                return window, closed
+            # Counting the grace from the first publication lets replicas catch up together after an outage.
+            if now >= max(end, published_at) + grace:
+                return window, True
+            if flushed and published_at + grace <= now < end:
+                return window, False
+        return None
+
+    def _plan(self, window: Window, closes: bool) -> list[_Plan]:
+        settings, now = self._settings, self._clock()
+        with self._ledger.write() as db:
+            self._defer_latecomers(db, window)
+            offered = select(publications.c.agent, func.sum(publications.c.candidates))
+            rows = db.execute(offered.where(_UNMERGED, _in(publications, window)).group_by(publications.c.agent))
+            candidates = {agent: int(total) for agent, total in rows}
+            spent = _spent(db, window)
+            today = committed(db, now, dry_run=self._dry_run)
+        wanted = {}
+        for agent, available in candidates.items():
+            quota = split_budget(max(0, settings.budget_for(agent) - spent[agent]), settings.baseline_share)
+            baseline = min(quota.baseline, available)
+            wanted[agent] = Quota(baseline, min(quota.diverse, available - baseline))
+        # A flush draws on its window's part of the day, so flushing often gains nothing.
+        earlier = min(today, spent.total())
+        windows_left = math.ceil((DAY_SECONDS - now % DAY_SECONDS) / settings.window_seconds)
+        rng = random.Random(f"{settings.seed} {window}")
+        allowed = max(0, allowance(settings.daily_limit, today - earlier, windows_left, rng) - earlier)
+        return [
+            _Plan(agent, window, closes, quota, _size(wanted[agent]) - _size(quota))
+            for agent, quota in sorted(apportion(wanted, allowed, rng).items())
+        ]
+
+    def _defer_latecomers(self, db: Connection, window: Window) -> None:
+        """What is published for a closed window joins the next."""
+        closed = select(rounds.c.agent).where(_in(rounds, window), rounds.c.closes_window)
+        following = Window.at(window.end + self._settings.window_seconds - 1, self._settings.window_seconds)
+        db.execute(
+            publications.update()
+            .where(_UNMERGED, _in(publications, window), publications.c.agent.in_(closed))
+            .values(window_start=following.start, window_end=following.end, flushed=False)
+        )
+
+    def _merge(self, db: Connection, plan: _Plan) -> Round | None:
+        settings, now = self._settings, self._clock()
+        self._defer_latecomers(db, plan.window)
+        mine = and_(_UNMERGED, _in(publications, plan.window), publications.c.agent == plan.agent)
+        published = [Publication.FromString(r) for r in db.scalars(select(publications.c.record).where(mine))]
+        if not published:
+            return None
+        offered = offers.c.publication_id.in_(select(publications.c.id).where(mine))
+        candidates = {candidate.trace_id for p in published for candidate in p.shortlist.candidates}
+        purged = candidates - set(map(bytes.fromhex, db.scalars(select(offers.c.trace_id).where(offered))))
+        left = max(0, settings.budget_for(plan.agent) - _spent(db, plan.window)[plan.agent])
+        baseline = min(plan.quota.baseline, left)
+        choice = choose(
+            [publication.shortlist for publication in published],
+            db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b"",
+            Quota(baseline, min(plan.quota.diverse, left - baseline)),
+            seed=settings.seed,
+            exclude=purged | taken(db, list(candidates), dry_run=self._dry_run),
+            min_distance=settings.min_distance,
+        )
+        merged = Round(
+            agent=plan.agent,
+            source=SOURCE,
+            window=plan.window,
+            tallies=combine(tally for publication in published for tally in publication.tallies),
+            decisions=choice.decisions,
+            picks=self._picks(db, offered, [decision for decision in choice.decisions if decision.kind]),
+            closes_window=plan.closes_window,
+            limited=plan.limited,
+        )
+        record_round(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
+        if merged.picks:
+            memory = {"updated_at": now, "record": choice.memory}
+            remember = insert(db, memories).values(agent=plan.agent, **memory)
+            db.execute(remember.on_conflict_do_update(index_elements=["agent"], set_=memory))
+        db.execute(offers.delete().where(offered))
+        db.execute(publications.update().where(mine).values(merged=True, record=None))
+        return merged
+
+    def _picks(self, db: Connection, offered: ColumnElement[bool], chosen: Sequence[Decision]) -> list[Pick]:
+        spans = {}
+        for some in chunks([decision.trace_id.hex() for decision in chosen]):
+            query = select(offers.c.trace_id, offers.c.content, offers.c.delivered)
+            for trace_id, content, delivered in db.execute(query.where(offered, offers.c.trace_id.in_(some))):
+                spans[bytes.fromhex(trace_id)] = content, delivered
+        return [
+            Pick(decision, read(load(decision.trace_id, unpack(content)), self._rules), content, delivered)
+            for decision in chosen
+            for content, delivered in [spans[decision.trace_id]]
+        ]
+
+    def _report(self, merged: Round) -> None:
+        kinds = Counter(pick.decision.kind for pick in merged.picks)
+        for kind, picks in kinds.items():
+            self._metrics.chosen.labels(merged.agent, kind).inc(picks)
+        if self._dry_run:
+            self._metrics.runs.labels("dry_run").inc(len(kinds))
+        if merged.limited:
+            self._metrics.limited.labels(merged.agent).inc(merged.limited)
+        log.info(
+            "Agent %r: chose %d baseline and %d diverse of %d valid traces%s%s.",
+            merged.agent,
+            kinds[Kind.BASELINE],
+            kinds[Kind.DIVERSE],
+            count(merged.tallies, VALID),
+            f"; the daily limit cut {merged.limited}" if merged.limited else "",
+            " (dry run: nothing is sent)" if self._dry_run else "",
+        )
+
+
+def _in(table: Table, window: Window) -> ColumnElement[bool]:
+    return and_(table.c.window_start == window.start, table.c.window_end == window.end)
+
+
+def _spent(db: Connection, window: Window) -> Counter[str]:
+    """Each agent's picks in the window so far."""
+    query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(_in(rounds, window), rounds.c.source == SOURCE)
+    return Counter({agent: int(chosen) for agent, chosen in db.execute(query.group_by(rounds.c.agent))})
+
+
+def _size(quota: Quota) -> int:
+    return quota.baseline + quota.diverse

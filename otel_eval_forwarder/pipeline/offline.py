@@ -1,0 +1,96 @@
+"""The pipeline over traces that are all at hand, for `sample` and `backfill`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.pipeline.pooling import Pools, Ruling
+from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.pipeline.tallies import tally
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.records.v1.publication_pb2 import Tally
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.sampling.choice import choose, split_budget
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.traces.validation import read
+
+_BATCH = 512
+
+
+@dataclass(frozen=True)
+class Sampled:
+    reading: Reading
+    ruling: Ruling
+    decision: Decision | None
+    """Only a candidate has one."""
+
+    @property
+    def chosen(self) -> str | None:
+        return (self.decision.kind or None) if self.decision else None
+
+
+@dataclass(frozen=True)
+class SampledRound:
+    """One agent's window. Its picks come first, in the order in which they were made."""
+
+    agent: str
+    window: Window
+    tallies: list[Tally]
+    traces: list[Sampled]
+
+
+def sample(
+    bundles: Mapping[bytes, bytes],
+    settings: Settings,
+    *,
+    window_seconds: int | None = None,
+    exclude: Container[bytes] = (),
+    advance: Callable[[int], None] = lambda _: None,
+) -> Iterator[SampledRound]:
+    """Sample packed bundles, by trace ID. A trace belongs to the window of its end time, if windows are
+    given. `advance` is told how many more traces have been pooled."""
+    pools = Pools(settings)
+    memories: defaultdict[str, bytes] = defaultdict(bytes)
+    for trace_ids, window in _windows(bundles, settings, window_seconds):
+        readings: dict[bytes, Reading] = {}
+        rulings: dict[bytes, Ruling] = {}
+        for start in range(0, len(trace_ids), _BATCH):
+            batch = trace_ids[start : start + _BATCH]
+            pooled = pools.take((load(t, unpack(bundles[t])), len(bundles[t])) for t in batch)
+            readings |= pooled.readings
+            rulings |= pooled.rulings
+            advance(len(batch))
+        by_agent: defaultdict[str, list[bytes]] = defaultdict(list)
+        for trace_id in trace_ids:
+            by_agent[rulings[trace_id].agent].append(trace_id)
+        ends = [int(reading.ended_at) for reading in readings.values()]
+        for agent, tallies in sorted(tally(rulings).items()):
+            choice = choose(
+                [pools.sampler.drain(agent)],
+                memories[agent],
+                split_budget(settings.budget_for(agent), settings.baseline_share),
+                seed=settings.seed,
+                exclude=exclude,
+                min_distance=settings.min_distance,
+            )
+            memories[agent] = choice.memory
+            decisions = {decision.trace_id: decision for decision in choice.decisions}
+            picks = [decision.trace_id for decision in choice.decisions if decision.kind]
+            traces = [Sampled(readings[t], rulings[t], decisions.get(t)) for t in dict.fromkeys(picks + by_agent[agent])]
+            yield SampledRound(agent, window or Window(min(ends), max(ends) + 1), tallies, traces)
+        pools.agents.clear()
+
+
+def _windows(
+    bundles: Mapping[bytes, bytes], settings: Settings, seconds: int | None
+) -> list[tuple[list[bytes], Window | None]]:
+    if seconds is None:
+        return [(list(bundles), None)]
+    rules = rules_from(settings)
+    windows: defaultdict[Window, list[bytes]] = defaultdict(list)
+    for trace_id, packed in bundles.items():
+        windows[Window.at(read(load(trace_id, unpack(packed)), rules).ended_at, seconds)].append(trace_id)
+    return [(windows[window], window) for window in sorted(windows)]

@@ -1,0 +1,31 @@
+"""Counts of traces by outcome."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Mapping
+
+from otel_eval_forwarder.pipeline.pooling import Ruling
+from otel_eval_forwarder.records.v1.publication_pb2 import Tally
+
+
+def tally(rulings: Mapping[bytes, Ruling]) -> dict[str, list[Tally]]:
+    """The tallies of each agent."""
+    examples = {ruling: trace_id for trace_id, ruling in rulings.items()}
+    by_agent: defaultdict[str, list[Tally]] = defaultdict(list)
+    for ruling, traces in Counter(rulings.values()).items():
+        by_agent[ruling.agent].append(
+            Tally(outcome=ruling.outcome, traces=traces, example=examples[ruling], hint=ruling.hint)
+        )
+    return {agent: combine(tallies) for agent, tallies in by_agent.items()}
+
+
+def combine(tallies: Iterable[Tally]) -> list[Tally]:
+    """One tally for each outcome."""
+    combined: dict[str, Tally] = {}
+    for one in tallies:
+        traces = one.traces + (combined[one.outcome].traces if one.outcome in combined else 0)
+        combined[one.outcome] = Tally(outcome=one.outcome, traces=traces, example=one.example, hint=one.hint)
+    return list(combined.values())
+
+
+def count(tallies: Iterable[Tally], outcomes: Container[str]) -> int:
+    return sum(one.traces for one in tallies if one.outcome in outcomes)

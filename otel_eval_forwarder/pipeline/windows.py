@@ -1,0 +1,16 @@
+"""Windows, aligned to multiples of their length in Unix time."""
+
+from typing import NamedTuple
+
+
+class Window(NamedTuple):
+    start: int
+    end: int
+
+    @classmethod
+    def at(cls, time: float, seconds: int) -> "Window":
+        start = int(time // seconds) * seconds
+        return cls(start, start + seconds)
+
+    def holds(self, time: float) -> bool:
+        return self.start <= time < self.end
