@@ -18,6 +18,7 @@ class LedgerGauge:
 
 _RATE = ("agent", "evaluator")
 LEDGER_GAUGES = (
+    LedgerGauge("ledger_up", "1 if the ledger could be read. At 0, the other gauges from it are absent."),
     LedgerGauge("picks", "Picks within retention, by state.", ("state",)),
     LedgerGauge("outbox_oldest_seconds", "The age of the oldest pick that is not yet in a run."),
     LedgerGauge("daily_limit_traces", "The daily limit."),

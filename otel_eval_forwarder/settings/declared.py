@@ -65,6 +65,7 @@ class Listening(_Group):
     admin_hosts: Items = _setting(
         (), "Host names by which the pages may be reached, besides `localhost` and IP addresses."
     )
+    page_banner: str | None = _setting(None, "A line shown at the top of every page, such as `Staging`.")
 
     @model_validator(mode="after")
     def _tls_is_whole(self) -> Self:
