@@ -160,6 +160,12 @@ class Evaluating(_Group):
         600, "After an unclear failure, how long Foundry gets to list the run before it is sent again.", ge=0
     )
     run_timeout_seconds: float = _setting(21_600, "A run that has not ended by then expires.", gt=0)
+    max_lookback_hours: int = _setting(
+        168, "The furthest back that a run looks, which is Foundry's default. Older picks expire.", ge=2
+    )
+    foundry_timeout_seconds: float = _setting(
+        15, "How long Foundry gets to answer a request. Above 20, a stop may take over 30 s.", gt=0
+    )
     missing_retries: int = _setting(2, "Further runs for a trace that Foundry did not find.", ge=0, le=10)
     agent_id: str | None = _setting(None, "The default agent for `evaluate agent` and `backfill`.")
     trace_lookback_hours: int | None = _setting(None, "The default lookback of those commands.", ge=1)
