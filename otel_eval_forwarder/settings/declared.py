@@ -183,6 +183,9 @@ class Delivering(_Group):
     )
     appinsights_connection_string: SecretStr | None = _setting(None, "Where they are delivered.")
     deliver_with_entra: bool = _setting(False, "Authenticate delivery with `DefaultAzureCredential`.")
+    deliver_only_repairs: bool = _setting(
+        False, "With `chosen`, if the application exports there too: skip picks that are scorable as sent."
+    )
     deliver_queue_bytes: ByteSize = _setting(
         "512MiB", "With `all`: traces waiting for delivery. Past it, new ones are dropped and counted.", gt=0
     )
