@@ -1,0 +1,89 @@
+"""Checks the Application Insights settings, with no Azure library loaded."""
+
+import re
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter, ValidationError
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.settings.types import AzureUrl
+
+CONNECTION_STRING = "APPLICATIONINSIGHTS_CONNECTION_STRING"
+RESOURCE_ID = "APPINSIGHTS_RESOURCE_ID"
+
+_KEY = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# Found anywhere in the text, so that the resource's address in the portal does as well.
+_RESOURCE = re.compile(
+    r"(?:^|/)(subscriptions/[\w-]+/resourceGroups/[\w.()-]+/providers/microsoft\.insights/components/[^/?#]+)",
+    re.IGNORECASE,
+)
+_PUBLIC_AUDIENCE = "https://monitor.azure.com/"
+
+
+@dataclass(frozen=True)
+class Connection:
+    text: str = field(repr=False)
+    """The connection string, in the one form that the exporter's parser takes."""
+    scope: str
+
+
+def check_settings(settings: Settings) -> None:
+    if settings.deliver != "off":
+        connection(settings)
+    if settings.deliver == "all" and settings.deliver_only_repairs:
+        raise UsageError(f"{PREFIX}DELIVER_ONLY_REPAIRS goes with {PREFIX}DELIVER=chosen, not with all.")
+    if settings.appinsights_resource_id:
+        resource_id(settings)
+
+
+def setup_warnings(settings: Settings) -> list[str]:
+    """What to say at start-up about a set-up that works, but may buy empty runs."""
+    if settings.deliver != "off" or settings.appinsights_resource_id:
+        return []
+    return [
+        "Neither delivery nor confirmation is set, so a run may name traces that Application Insights "
+        f"never got. Set {PREFIX}DELIVER=chosen with {CONNECTION_STRING}, or set {RESOURCE_ID}."
+    ]
+
+
+def connection(settings: Settings) -> Connection:
+    if not settings.appinsights_connection_string:
+        raise UsageError(f"Delivery ({PREFIX}DELIVER={settings.deliver}) needs {CONNECTION_STRING}.")
+    parts = (
+        part.partition("=") for part in settings.appinsights_connection_string.get_secret_value().split(";")
+    )
+    fields = {name.strip().lower(): value.strip() for name, _, value in parts if value.strip()}
+    key = fields.get("instrumentationkey", "").lower()
+    if not _KEY.fullmatch(key):
+        raise UsageError(
+            f"{CONNECTION_STRING} lacks InstrumentationKey=UUID. Copy the whole connection string from "
+            "the resource's Overview page."
+        )
+    endpoint = fields.get("ingestionendpoint", "")
+    if not endpoint and (suffix := fields.get("endpointsuffix")):
+        endpoint = "https://" + ".".join(filter(None, (fields.get("location"), "dc", suffix)))
+    if not endpoint:
+        # The exporter would fall back on a global endpoint, which newer regions refuse.
+        raise UsageError(
+            f"{CONNECTION_STRING} lacks its IngestionEndpoint. A shell ends the value at the first `;` "
+            "unless it is quoted."
+        )
+    try:
+        endpoint = TypeAdapter(AzureUrl).validate_python(endpoint)
+    except ValidationError:
+        raise UsageError(
+            f"{CONNECTION_STRING} needs an https:// IngestionEndpoint; http:// is allowed on loopback only."
+        ) from None
+    scope = f"{fields.get('aadaudience', _PUBLIC_AUDIENCE)}/.default"
+    return Connection(f"InstrumentationKey={key};IngestionEndpoint={endpoint}", scope)
+
+
+def resource_id(settings: Settings) -> str:
+    found = _RESOURCE.search(settings.appinsights_resource_id or "")
+    if not found:
+        raise UsageError(
+            f"{RESOURCE_ID} must be set to /subscriptions/ID/resourceGroups/GROUP/providers/"
+            "microsoft.insights/components/NAME. It is on the resource's Properties page."
+        )
+    return f"/{found[1]}"

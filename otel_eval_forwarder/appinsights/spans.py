@@ -1,0 +1,72 @@
+"""Turns an OTLP export into the SDK's spans, which are what the Azure Monitor exporter takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode
+from opentelemetry.trace import Status as SdkStatus
+
+from otel_eval_forwarder.appinsights.values import DELIVERED, properties
+
+_KINDS = {
+    Span.SPAN_KIND_SERVER: SpanKind.SERVER,
+    Span.SPAN_KIND_CLIENT: SpanKind.CLIENT,
+    Span.SPAN_KIND_PRODUCER: SpanKind.PRODUCER,
+    Span.SPAN_KIND_CONSUMER: SpanKind.CONSUMER,
+}
+_ENVELOPE_BYTES = 700  # The fields and tags that the exporter puts around each span and event.
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    trace_id: bytes
+    span_id: bytes
+    is_agent: bool
+    size: int
+    """About how many bytes it takes in a request."""
+    span: ReadableSpan
+
+
+def outgoing(export: ExportTraceServiceRequest) -> list[Outgoing]:
+    """Agent spans come last, so that a trace is whole by the time that it can be found."""
+    return sorted(_spans(export), key=lambda item: item.is_agent)
+
+
+def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
+    for group in export.resource_spans:
+        described = properties(group.resource.attributes)
+        resource = Resource({key: str(value) for key, value in described.items()})
+        for scoped in group.scope_spans:
+            scope = InstrumentationScope(scoped.scope.name, scoped.scope.version)
+            for span in scoped.spans:
+                attributes = properties(span.attributes)
+                is_agent = attributes.get("gen_ai.operation.name") == "invoke_agent"
+                if is_agent:
+                    # Of a resource, the exporter itself keeps only the role, instance and version.
+                    attributes = described | attributes | {DELIVERED: "true"}
+                failed = span.status.code == Status.STATUS_CODE_ERROR
+                readable = ReadableSpan(
+                    name=span.name,
+                    context=_context(span.trace_id, span.span_id),
+                    parent=_context(span.trace_id, span.parent_span_id[:8]),
+                    resource=resource,
+                    attributes=attributes,
+                    events=[Event(e.name, properties(e.attributes), e.time_unix_nano) for e in span.events],
+                    links=[Link(_context(link.trace_id, link.span_id)) for link in span.links],
+                    kind=_KINDS.get(span.kind, SpanKind.INTERNAL),
+                    status=SdkStatus(StatusCode.ERROR if failed else StatusCode.UNSET),
+                    start_time=span.start_time_unix_nano,
+                    end_time=max(span.start_time_unix_nano, span.end_time_unix_nano),
+                    instrumentation_scope=scope,
+                )
+                size = span.ByteSize() + _ENVELOPE_BYTES * (1 + len(span.events))
+                yield Outgoing(span.trace_id, span.span_id, is_agent, size, readable)
+
+
+def _context(trace_id: bytes, span_id: bytes) -> SpanContext:
+    return SpanContext(int.from_bytes(trace_id), int.from_bytes(span_id), is_remote=False)
