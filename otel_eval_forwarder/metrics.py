@@ -65,7 +65,7 @@ class Metrics:
         )
         self.relayed = counter(
             "relayed",
-            "Exports for the relay's back end: sent, retry, rejected or dropped.",
+            "Exports for the relay's back end: sent, partial, retry, rejected or dropped.",
             "signal",
             "result",
         )
