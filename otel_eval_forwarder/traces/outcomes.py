@@ -16,5 +16,62 @@ class Outcome(StrEnum):
     MALFORMED_TOOL_CALL = "malformed_tool_call"
     CONTENT_ELSEWHERE = "content_elsewhere"
 
+    @property
+    def meaning(self) -> str:
+        return _WORDS[self][0]
+
+    @property
+    def hint(self) -> str:
+        """The general fix, empty for a valid trace. A `Reading` may carry a more exact one."""
+        return _WORDS[self][1]
+
 
 VALID = frozenset({Outcome.ELIGIBLE, Outcome.DUPLICATE})
+
+_WORDS = {
+    Outcome.ELIGIBLE: ("Valid: it can be chosen.", ""),
+    Outcome.DUPLICATE: ("Valid, but it repeats another trace of its window.", ""),
+    Outcome.NO_AGENT_SPAN: (
+        "Not an agent's trace: no span has the operation invoke_agent.",
+        "If it is an agent's, turn on the framework's OpenTelemetry instrumentation, or wrap the agent's "
+        "run in a span with gen_ai.operation.name=invoke_agent.",
+    ),
+    Outcome.FILTERED: (
+        "Excluded by a setting.",
+        "Change EVAL_FORWARDER_ALLOW_AGENTS, EVAL_FORWARDER_DENY_AGENTS or "
+        "EVAL_FORWARDER_EXCLUDE_ATTRIBUTES to sample it.",
+    ),
+    Outcome.NO_CONTENT: (
+        "No readable user text: content is off or redacted.",
+        "Turn on the framework's message content. For most, set "
+        "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY (true in older versions).",
+    ),
+    Outcome.NO_RESPONSE: (
+        "The turn has no answer.",
+        "Look at how the agent's run ended. If it did answer, record that in gen_ai.output.messages.",
+    ),
+    Outcome.BROKEN_SESSION: (
+        "The messages can't form a conversation.",
+        "Write gen_ai.input.messages and gen_ai.output.messages as JSON arrays of messages, each with a "
+        "role and parts.",
+    ),
+    Outcome.TRUNCATED: (
+        "A length limit cut the content.",
+        "Raise or unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT in the "
+        "application, and any limit in a collector on the way.",
+    ),
+    Outcome.TOO_LARGE: (
+        "A content attribute is over 262,144 characters, or the trace passed its limit in spans or bytes.",
+        "Application Insights would cut it. Record less history or tool output, and refer to files by URI.",
+    ),
+    Outcome.MALFORMED_TOOL_CALL: (
+        "A call in this turn has no name, or arguments that don't parse.",
+        "Record each tool call with its name, and its arguments as JSON. If the model wrote them so, check "
+        "the tool's schema and the model's output limit.",
+    ),
+    Outcome.CONTENT_ELSEWHERE: (
+        "Readable, but not on an invoke_agent span's message attributes, where Foundry reads it.",
+        "Set EVAL_FORWARDER_DELIVER=chosen and APPLICATIONINSIGHTS_CONNECTION_STRING, so that the sidecar "
+        "delivers a repaired copy.",
+    ),
+}

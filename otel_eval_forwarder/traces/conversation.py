@@ -1,0 +1,120 @@
+"""The normal form that every dialect is read into. Tool results always stand under the role `tool`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+_MEDIA = frozenset({"blob", "uri", "file", "image", "audio"})
+
+
+class Text(msgspec.Struct, frozen=True, gc=False):
+    content: str
+
+
+class ToolCall(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    name: str
+    arguments: Any = None
+    """Parsed, if they were a JSON string. None if they weren't recorded."""
+    malformed: bool = False
+
+
+class ToolResult(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    response: Any
+
+
+class Other(msgspec.Struct, frozen=True, gc=False):
+    """Reasoning, a picture or any further kind of part, as it was sent. It always has a `type`."""
+
+    fields: dict[str, Any]
+
+
+Part = Text | ToolCall | ToolResult | Other
+
+WITHHELD = Other({"type": "text"})
+"""A text whose content is switched off or redacted."""
+
+
+class Message(msgspec.Struct, frozen=True, gc=False):
+    role: str
+    parts: tuple[Part, ...]
+    text: str
+    """Its text parts, joined and stripped."""
+    finish_reason: str = ""
+
+    @classmethod
+    def of(cls, role: str, parts: Sequence[Part], finish_reason: str = "") -> "Message":
+        text = "\n".join([part.content for part in parts if type(part) is Text])
+        return cls(role, tuple(parts), text.strip(), finish_reason)
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether the agent says or shows something in it."""
+        return self.role == "assistant" and (
+            bool(self.text) or any(type(p) is Other and p.fields["type"] in _MEDIA for p in self.parts)
+        )
+
+
+class Turn(msgspec.Struct, frozen=True, gc=False):
+    """One request of the user's, and all that the agent did about it."""
+
+    history: tuple[Message, ...]
+    request: Message
+    response: tuple[Message, ...] = ()
+    reply: Message | None = None
+    """The message of the response that answers the user."""
+    tools: tuple[str, ...] = ()
+    """The names of the tools called, also of those whose calls weren't recorded."""
+    instructions: str = ""
+    definitions: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def user_text(self) -> str:
+        return self.request.text
+
+    @property
+    def answer(self) -> str:
+        return self.reply.text if self.reply else ""
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return calls_in(self.response)
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return (*self.history, self.request, *self.response)
+
+
+def calls_in(messages: Iterable[Message]) -> list[ToolCall]:
+    return [part for message in messages for part in message.parts if type(part) is ToolCall]
+
+
+def last_reply(messages: Sequence[Message]) -> Message | None:
+    for message in reversed(messages):
+        if message.is_reply:
+            return message
+    return None
+
+
+def request_index(messages: Sequence[Message]) -> int:
+    """Where the user's last own message stands, or -1. A picture sent right after a text belongs to it."""
+    found = -1
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role == "user" and not _is_generated(message):
+            if message.text or WITHHELD in message.parts:
+                return index
+            found = max(found, index)
+        elif found >= 0:
+            break
+    return found
+
+
+def _is_generated(message: Message) -> bool:
+    """Under the role `user`, Google's ADK quotes other agents and Pydantic AI asks the model to retry."""
+    text = message.text
+    return (text.startswith("For context:") and len(message.parts) > 1 and "\n[" in text) or text.endswith(
+        "\n\nFix the errors and try again."
+    )

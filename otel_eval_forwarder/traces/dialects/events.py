@@ -1,0 +1,83 @@
+"""Content in a span's events or log records.
+
+The conventions have had two forms: one event for each message, and later one event that carries the
+same attributes as a span.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
+from otel_eval_forwarder.traces.conversation import Message
+from otel_eval_forwarder.traces.dialects.conventions import INPUT, OUTPUT
+from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
+from otel_eval_forwarder.traces.trace import Span
+from otel_eval_forwarder.traces.values import Attributes, parsed, plain, text_of
+
+_INPUT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+_OUTPUT_ROLES = {"gen_ai.choice": "assistant"}
+_JSON_BODY = "gen_ai.event.content"  # Where Azure's SDKs put the body of a span event.
+# Strands writes either plain text or Bedrock's blocks, as JSON, into the same attribute.
+_BLOCKS = re.compile(r'\[\{"(text|toolUse|toolResult|reasoningContent|image|document|video|\w+Content)":')
+
+_Event = tuple[str, Attributes, ValueView | None]
+
+
+def inputs(span: Span) -> list[Message]:
+    return _read(span, INPUT, "user", _INPUT_ROLES)
+
+
+def outputs(span: Span) -> list[Message]:
+    return _read(span, OUTPUT, "assistant", _OUTPUT_ROLES)
+
+
+def attribute_sets(span: Span) -> Iterator[Attributes]:
+    """The span's own attributes, then those of its events and log records."""
+    yield span.attributes
+    for event in span.view.events:
+        yield event.attributes
+    for record in span.logs or ():
+        yield record.attributes
+
+
+def _read(span: Span, key: str, role: str, roles: dict[str, str]) -> list[Message]:
+    """Events and log records often repeat each other, so only one of the two is read."""
+    events: list[_Event] = [(event.name, event.attributes, None) for event in span.view.events[:]]
+    logs: list[_Event] = [
+        (record.event_name or text_of(record.attributes, "event.name"), record.attributes, record.body)
+        for record in span.logs or ()
+    ]
+    for source in (events, logs):
+        messages = [message for _, attributes, _ in source for message in messages_in(attributes, key, role)]
+        messages = messages or [
+            message
+            for name, attributes, body in source
+            if name in roles
+            for message in _message(_body(attributes, body), roles[name])
+        ]
+        if messages:
+            return messages
+    return []
+
+
+def _body(attributes: Attributes, body: ValueView | None) -> dict[str, Any]:
+    content = plain(body) or plain(attributes.get(_JSON_BODY))
+    if content is None:
+        return {key: _blocks(plain(attributes[key])) for key in attributes}
+    if isinstance(content, str) and content.startswith('{"'):
+        content = parsed(content)
+    return content if isinstance(content, dict) else {"content": content}
+
+
+def _blocks(value: Any) -> Any:
+    return parsed(value) if isinstance(value, str) and _BLOCKS.match(value) else value
+
+
+def _message(body: dict[str, Any], role: str) -> list[Message]:
+    match body:
+        case {"message": dict(fields)} | {"content": {"parts": _} as fields}:
+            body = fields
+        case {"message": content}:
+            body = {"content": content}
+    return messages_from(body | {"role": body.get("role") or role})

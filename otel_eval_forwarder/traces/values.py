@@ -1,0 +1,110 @@
+"""Attribute values and the JSON inside them."""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
+from otel_eval_forwarder.traces.outcomes import Outcome
+
+Attributes = Mapping[str, ValueView]
+
+MAX_CONTENT = 262_144
+"""The characters of a content attribute that Application Insights' exporter keeps."""
+
+# Far above any tool's data, and low enough that every later encoder has stack to spare.
+MAX_DEPTH = 200
+
+_decode = msgspec.json.Decoder().decode
+_CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
+    r"|__redacted__|(?-i:REDACTED)",
+    re.IGNORECASE,
+)
+
+
+class UnreadableError(Exception):
+    """Content is there, but is cut or is no conversation."""
+
+    def __init__(self, outcome: Outcome = Outcome.BROKEN_SESSION, length: int = 0) -> None:
+        self.outcome = outcome
+        self.length = length
+        """Of a cut value: the limit that cut it."""
+
+
+def plain(value: ValueView | None) -> Any:
+    """A value as JSON would hold it."""
+    if value is None:
+        return None
+    if text := value.text:
+        return text
+    match value.WhichOneof("kind"):
+        case None:
+            return None
+        case "items":
+            return [plain(item) for item in value.items.values]
+        case "fields":
+            return {field.key: plain(field.value) for field in value.fields.values}
+        case "data":
+            return b64encode(value.data).decode()
+        case kind:
+            return getattr(value, kind)
+
+
+def text_of(attributes: Attributes, key: str) -> str:
+    """An attribute as text, empty if it is absent."""
+    if key not in attributes:
+        return ""
+    value = attributes[key]
+    return value.text or as_text(plain(value))
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if value is None else msgspec.json.encode(value).decode()
+
+
+def parsed(value: Any) -> Any:
+    """What a JSON string holds. A value that is already structured stays as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return _decode(value)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        ends_early = "truncated" in str(error)
+    try:
+        # Python's exporters write NaN, and JavaScript's write half an emoji where a text was shortened.
+        return json.loads(json.dumps(json.loads(value), ensure_ascii=False).encode(errors="replace"))
+    except json.JSONDecodeError as error:
+        ends_early |= error.pos == len(value) or error.msg.startswith("Unterminated")
+    except (ValueError, RecursionError):
+        pass
+    if value.lstrip().startswith(("[", "{")) and (ends_early or _CUT_MARK.search(value[-16:])):
+        raise UnreadableError(Outcome.TRUNCATED, len(value))
+    raise UnreadableError
+
+
+def shallow(value: Any) -> Any:
+    """The value itself, unless it nests too deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+        if not level:
+            return value
+    raise UnreadableError
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether a text stands in for content that was withheld, as `[REDACTED]` does."""
+    return len(text) < 64 and _PLACEHOLDER.fullmatch(text.strip()) is not None
