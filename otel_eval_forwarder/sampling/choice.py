@@ -3,8 +3,12 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, Shortlist
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, Shortlist
+from otel_eval_forwarder.sampling.lottery import NO_LIMIT, lowest, number
+from otel_eval_forwarder.sampling.memory import recall, remember
+from otel_eval_forwarder.sampling.ranking import Ranking
 from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Quota:
 @dataclass(frozen=True)
 class Choice:
     decisions: Sequence[Decision]
+    """One for each distinct candidate. The picks come first, in the order in which they were made."""
     memory: bytes
 
 
@@ -33,15 +38,63 @@ def choose(
     exclude: Container[bytes] = (),
     min_distance: float = 0.0,
 ) -> Choice:
-    ids = sorted({c.trace_id for s in shortlists for c in s.candidates}, key=lambda i: (i in exclude, i))
-    decisions = []
-    for index, trace_id in enumerate(ids):
-        if trace_id in exclude:
-            decisions.append(Decision(trace_id=trace_id, reason=Reason.ALREADY_PICKED))
-        elif index < quota.baseline:
-            decisions.append(Decision(trace_id=trace_id, kind="baseline", reason=Reason.BASELINE))
-        elif index < quota.baseline + quota.diverse:
-            decisions.append(Decision(trace_id=trace_id, kind="diverse", reason=Reason.FARTHEST))
-        else:
-            decisions.append(Decision(trace_id=trace_id, reason=Reason.BUDGET_SPENT))
-    return Choice(decisions, memory)
+    """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter."""
+    offered = [candidate for shortlist in shortlists for candidate in shortlist.candidates]
+    # In lottery order the baseline comes first, and ties fall at random.
+    everyone = lowest(offered, len(offered), seed)
+    candidates = [c for c in everyone if c.trace_id not in exclude]
+    excluded = [
+        Decision(trace_id=c.trace_id, reason=Reason.ALREADY_PICKED) for c in everyone if c.trace_id in exclude
+    ]
+    if not candidates:
+        return Choice(excluded, memory)
+
+    vocabulary = Vocabulary([shortlist.learned for shortlist in shortlists])
+    ranking = Ranking(candidates, vocabulary, _witnesses(shortlists, seed), recall(memory))
+    picks: dict[int, Decision] = {}
+    # Past this number, candidates are there for being unusual, and would bias the baseline.
+    complete_to = min(s.complete_to if s.HasField("complete_to") else NO_LIMIT for s in shortlists)
+    for index, candidate in enumerate(candidates[: quota.baseline]):
+        if number(candidate.trace_id, seed) <= complete_to:
+            picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
+            ranking.take(index)
+    for index, reason in ranking.farthest(quota.baseline + quota.diverse - len(picks), min_distance):
+        picks[index] = _decision(ranking, index, reason, "diverse")
+
+    if picks:
+        valid = sum(shortlist.learned.valid for shortlist in shortlists)
+        for decision, share in zip(picks.values(), ranking.shares(list(picks)), strict=True):
+            decision.stands_for = 1 + share * max(0, valid - len(picks))
+    picked = {candidates[index].fingerprint for index in picks}
+    left = [
+        _decision(ranking, index, _why_left(ranking, index, candidate.fingerprint in picked, min_distance))
+        for index, candidate in enumerate(candidates)
+        if index not in picks
+    ]
+    return Choice([*picks.values(), *left, *excluded], remember(memory, [candidates[i] for i in picks]))
+
+
+def _witnesses(shortlists: Sequence[Shortlist], seed: int) -> list[Candidate]:
+    """A uniform sample of the fleet's traffic: it can be no larger than the busiest replica's."""
+    busiest = max((s.learned for s in shortlists), key=lambda one: (one.valid, len(one.witnesses)))
+    return lowest((w for s in shortlists for w in s.learned.witnesses), len(busiest.witnesses), seed)
+
+
+def _decision(ranking: Ranking, index: int, reason: Reason, kind: str = "") -> Decision:
+    return Decision(
+        trace_id=ranking.traces[index].trace_id,
+        kind=kind,
+        reason=reason,
+        distance=ranking.distance(index),
+        nearest=ranking.nearest(index),
+        junk=bool(ranking.suspicion.junk[index]),
+    )
+
+
+def _why_left(ranking: Ranking, index: int, duplicate: bool, min_distance: float) -> Reason:
+    if duplicate:
+        return Reason.DUPLICATE
+    if ranking.suspicion.junk[index]:
+        return Reason.JUNK
+    distance = ranking.distance(index)
+    return Reason.TOO_NEAR if distance is not None and distance < min_distance else Reason.BUDGET_SPENT

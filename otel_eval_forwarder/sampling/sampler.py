@@ -1,49 +1,156 @@
-"""Every agent's pool for the current round."""
+"""Every agent's pool for the current round, within one bound on memory and one on disk."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Shortlist
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, Shortlist
+from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
+from otel_eval_forwarder.sampling.choice import split_budget
+from otel_eval_forwarder.sampling.pool import Changes, Pool
+from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.traces.reading import Reading
+
+# The pools' memory. It holds 60 busy agents at full size; past that the largest pools are squeezed.
+MEMORY_BYTES = 40 * 2**20
+# The stored spans of all candidates: 25,000 traces of 20 KiB.
+STORED_BYTES = 512 * 2**20
+# The vocabularies of agents with no traces in this round. Those idle for longest are forgotten.
+_IDLE_BYTES = 12 * 2**20
+# A duplicate is recognised until between one and two times this many other requests have come.
+_RECENT = 50_000
 
 
 @dataclass(frozen=True)
 class Entry:
     reading: Reading
     size: int
+    """The bytes of its stored spans."""
 
 
 @dataclass(frozen=True)
 class Admission:
     duplicates: frozenset[bytes]
     admitted: Sequence[Candidate]
+    """To be stored with their spans. A duplicate can be among them, for the baseline."""
     evicted: Sequence[bytes]
+    """Candidates of any agent that earlier offers admitted."""
 
 
 class Sampler:
-    def __init__(self, *, budget_for: Callable[[str], int], baseline_share: float, seed: int) -> None:
-        self._budget_for = budget_for
-        self._pools: dict[str, list[Candidate]] = {}
-        self._seen: dict[str, set[str]] = {}
+    def __init__(
+        self,
+        *,
+        budget_for: Callable[[str], int],
+        baseline_share: float,
+        seed: int,
+        memory_bytes: int = MEMORY_BYTES,
+        stored_bytes: int = STORED_BYTES,
+    ) -> None:
+        self._budget_for, self._baseline_share, self._seed = budget_for, baseline_share, seed
+        self._memory_bytes, self._stored_bytes = memory_bytes, stored_bytes
+        self._pools: dict[str, Pool] = {}
+        self._idle: dict[str, Vocabulary] = {}
+        # Each pool's salt keeps its fingerprints apart from other agents' and other rounds'.
+        self._salts: dict[str, int] = {}
+        self._next_salt = count()
+        self._recent: set[int] = set()
+        self._older: set[int] = set()
+        self._memory = self._stored = 0
 
     def offer(self, agent: str, entries: Sequence[Entry]) -> Admission:
-        pool, seen = self._pools.setdefault(agent, []), self._seen.setdefault(agent, set())
-        duplicates, admitted = set(), []
-        for entry in entries:
-            if entry.reading.user_text in seen:
-                duplicates.add(entry.reading.trace_id)
-            elif len(pool) < max(500, self._budget_for(agent)):
-                seen.add(entry.reading.user_text)
-                admitted.append(Candidate(trace_id=entry.reading.trace_id))
-                pool.append(admitted[-1])
-        return Admission(frozenset(duplicates), admitted, ())
+        pool = self._pools.get(agent) or self._open(agent, self._idle.pop(agent, None) or Vocabulary())
+        readings = [entry.reading for entry in entries]
+        changes = Changes()
+        duplicates: list[bytes] = []
+        self._account(pool, -1)
+        for chunk in chunks(readings):
+            batch = aggregate(readings[chunk], pool.vocabulary)
+            repeated = self._repeated(batch.fingerprints, pool, self._salts[agent])
+            duplicates += [r.trace_id for r, again in zip(batch.readings, repeated, strict=True) if again]
+            pool.offer(batch, [entry.size for entry in entries[chunk]], repeated, changes)
+        self._account(pool, +1)
+        self._relieve(lambda: self._memory > self._memory_bytes, lambda p: p.nbytes, Pool.squeeze, changes)
+        self._relieve(lambda: self._stored > self._stored_bytes, lambda p: p.stored, Pool.shed, changes)
+        return Admission(frozenset(duplicates), list(changes.admitted.values()), changes.evicted)
 
     def learned(self, agent: str) -> bytes:
-        return b""
+        """What `restore` needs beside the candidates. A stale copy costs a little quality and nothing else."""
+        if agent in self._pools:
+            return self._pools[agent].learned().SerializeToString()
+        return self._idle[agent].record().SerializeToString() if agent in self._idle else b""
 
     def restore(self, agent: str, candidates: Iterable[Candidate], learned: bytes) -> None:
-        self._pools[agent] = list(candidates)
+        """Replace whatever is held for the agent."""
+        self._close(agent)
+        self._idle.pop(agent, None)
+        record, stored = Learned.FromString(learned), list(candidates)
+        vocabulary = Vocabulary([record])
+        if not stored:
+            self._rest(agent, vocabulary)
+            return
+        if not vocabulary.traces:
+            vocabulary.relearn(stored)
+        pool = self._open(agent, vocabulary)
+        self._account(pool, -1)
+        pool.restore(stored, record)
+        self._account(pool, +1)
 
     def drain(self, agent: str, *, shortlist: bool = False) -> Shortlist:
-        self._seen.pop(agent, None)
-        return Shortlist(candidates=self._pools.pop(agent, []))
+        """End the agent's round. A shortlist is for a fleet: only the candidates likeliest to be chosen."""
+        pool = self._close(agent)
+        if pool is None:
+            return Shortlist()
+        offered = pool.shortlist(short=shortlist)
+        pool.vocabulary.fade()
+        self._rest(agent, pool.vocabulary)
+        return offered
+
+    def _open(self, agent: str, vocabulary: Vocabulary) -> Pool:
+        pool = Pool(split_budget(self._budget_for(agent), self._baseline_share), self._seed, vocabulary)
+        self._pools[agent], self._salts[agent] = pool, next(self._next_salt)
+        self._account(pool, +1)
+        return pool
+
+    def _close(self, agent: str) -> Pool | None:
+        pool = self._pools.pop(agent, None)
+        if pool:
+            del self._salts[agent]
+            self._account(pool, -1)
+        return pool
+
+    def _rest(self, agent: str, vocabulary: Vocabulary) -> None:
+        self._idle[agent] = vocabulary
+        excess = sum(idle.nbytes for idle in self._idle.values()) - _IDLE_BYTES
+        while excess > 0:
+            excess -= self._idle.pop(next(iter(self._idle))).nbytes
+
+    def _account(self, pool: Pool, sign: int) -> None:
+        self._memory += sign * pool.nbytes
+        self._stored += sign * pool.stored
+
+    def _repeated(self, fingerprints: Sequence[int], pool: Pool, salt: int) -> list[bool]:
+        if len(self._recent) > _RECENT:
+            self._recent, self._older = set(), self._recent
+        repeated = []
+        for fingerprint in fingerprints:
+            key = fingerprint ^ salt
+            repeated.append(key in self._recent or key in self._older or pool.holds(fingerprint))
+            self._recent.add(key)
+        return repeated
+
+    def _relieve(
+        self,
+        over: Callable[[], bool],
+        size: Callable[[Pool], int],
+        reduce: Callable[[Pool, Changes], bool],
+        changes: Changes,
+    ) -> None:
+        """Reduce the largest pools until the bound is met, or none can give more."""
+        able = list(self._pools.values()) if over() else []
+        while able and over():
+            largest = max(able, key=size)
+            self._account(largest, -1)
+            if not reduce(largest, changes):
+                able.remove(largest)
+            self._account(largest, +1)

@@ -7,16 +7,81 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Candidate(_message.Message):
-    __slots__ = ("trace_id",)
+    __slots__ = ("trace_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size")
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    WORDING_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SPELLING_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     trace_id: bytes
-    def __init__(self, trace_id: _Optional[bytes] = ...) -> None: ...
+    fingerprint: int
+    words: bytes
+    context: bytes
+    wording: int
+    request: int
+    spelling: float
+    path: Path
+    size: int
+    def __init__(self, trace_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Path(_message.Message):
+    __slots__ = ("tools", "tool_error", "length_class")
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_ERROR_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_CLASS_FIELD_NUMBER: _ClassVar[int]
+    tools: _containers.RepeatedScalarFieldContainer[int]
+    tool_error: bool
+    length_class: int
+    def __init__(self, tools: _Optional[_Iterable[int]] = ..., tool_error: _Optional[bool] = ..., length_class: _Optional[int] = ...) -> None: ...
+
+class HashCounts(_message.Message):
+    __slots__ = ("hashes", "counts")
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    hashes: bytes
+    counts: bytes
+    def __init__(self, hashes: _Optional[bytes] = ..., counts: _Optional[bytes] = ...) -> None: ...
+
+class Learned(_message.Message):
+    __slots__ = ("traces", "words", "repeats", "letter_pairs", "valid", "witnesses")
+    TRACES_FIELD_NUMBER: _ClassVar[int]
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    LETTER_PAIRS_FIELD_NUMBER: _ClassVar[int]
+    VALID_FIELD_NUMBER: _ClassVar[int]
+    WITNESSES_FIELD_NUMBER: _ClassVar[int]
+    traces: float
+    words: HashCounts
+    repeats: HashCounts
+    letter_pairs: bytes
+    valid: int
+    witnesses: _containers.RepeatedCompositeFieldContainer[Candidate]
+    def __init__(self, traces: _Optional[float] = ..., words: _Optional[_Union[HashCounts, _Mapping]] = ..., repeats: _Optional[_Union[HashCounts, _Mapping]] = ..., letter_pairs: _Optional[bytes] = ..., valid: _Optional[int] = ..., witnesses: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
 
 class Shortlist(_message.Message):
-    __slots__ = ("candidates",)
+    __slots__ = ("candidates", "learned", "complete_to")
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    LEARNED_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_TO_FIELD_NUMBER: _ClassVar[int]
     candidates: _containers.RepeatedCompositeFieldContainer[Candidate]
-    def __init__(self, candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+    learned: Learned
+    complete_to: int
+    def __init__(self, candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., learned: _Optional[_Union[Learned, _Mapping]] = ..., complete_to: _Optional[int] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("rounds",)
+    class Round(_message.Message):
+        __slots__ = ("picks",)
+        PICKS_FIELD_NUMBER: _ClassVar[int]
+        picks: _containers.RepeatedCompositeFieldContainer[Candidate]
+        def __init__(self, picks: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    rounds: _containers.RepeatedCompositeFieldContainer[Memory.Round]
+    def __init__(self, rounds: _Optional[_Iterable[_Union[Memory.Round, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("trace_id", "kind", "reason", "distance", "nearest", "junk", "stands_for")

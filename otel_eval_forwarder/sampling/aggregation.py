@@ -1,0 +1,150 @@
+"""Sums up each trace's text, context and path in one representation, and learns from it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
+from otel_eval_forwarder.sampling.junk import MISSPELT
+from otel_eval_forwarder.sampling.rows import Floats, Rows
+from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
+from otel_eval_forwarder.sampling.tokens import Tokens, is_symbol, tokenize
+from otel_eval_forwarder.sampling.vocabulary import Vocabulary
+from otel_eval_forwarder.traces.reading import Reading
+
+# Of a longer text both ends are read: a request comes before or after what was pasted with it.
+_TEXT_END = 4000
+_CONTEXT = 1000
+# These keep a candidate under a kilobyte.
+_MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS = 64, 32, 16
+# Small enough for the processor's cache, and for the result to depend little on the caller's batches.
+_CHUNK_TRACES, _CHUNK_CHARACTERS = 512, 100_000
+# A word teaches spelling between these counts: mash seldom repeats, and a template would drown the rest.
+_TEACHES_FROM, _TEACHES_TO = 3, 50
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Most traces never become candidates, so their records are made on demand."""
+
+    readings: Sequence[Reading]
+    fingerprints: list[int]
+    promise: list[float]
+    """From 0 to 1: a cheap guess at how much each trace would add to a pool."""
+    words: list[bytes]
+    context: list[bytes]
+    wordings: list[int]
+    requests: list[int]
+    spelling: Floats
+    paths: list[bytes]
+
+    def candidate(self, index: int, size: int) -> Candidate:
+        return Candidate(
+            trace_id=self.readings[index].trace_id,
+            fingerprint=self.fingerprints[index],
+            words=self.words[index],
+            context=self.context[index],
+            wording=self.wordings[index],
+            request=self.requests[index],
+            spelling=self.spelling[index],
+            path=Path.FromString(self.paths[index]),
+            size=size,
+        )
+
+
+def chunks(readings: Sequence[Reading]) -> Iterator[slice]:
+    start = characters = 0
+    for end, reading in enumerate(readings, 1):
+        characters += len(reading.user_text) + len(reading.earlier_text)
+        if end - start == _CHUNK_TRACES or characters >= _CHUNK_CHARACTERS or end == len(readings):
+            yield slice(start, end)
+            start, characters = end, 0
+
+
+def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
+    count = len(readings)
+    vocabulary.traces += count
+    tokens = tokenize([_ends(reading.user_text) for reading in readings])
+    words = Rows.of_sets(tokens.hashes, tokens.owners, count)
+    counts = vocabulary.words.add(words.hashes)
+    context = _context(readings, vocabulary)
+    packed = words.pack()
+    paths = [_path(_tools(r.tools), r.tool_error, _length_class(r.steps)) for r in readings]
+
+    wordings = [xxh32_intdigest(row) for row in packed]
+    requests = [xxh32_intdigest(b"/" + c + p, w) for w, c, p in zip(wordings, context, paths, strict=True)]
+    repeats = np.array(wordings + requests + [xxh32_intdigest(path, 1) for path in paths], np.uint32)
+    same_wording, _, same_path = vocabulary.repeats.add(repeats).reshape(3, count)
+    spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
+
+    rarity = vocabulary.rarity(counts) * ~is_symbol(words.hashes)
+    promise = words.sum(rarity * rarity * rarity) / (words.sum(rarity) + 2)
+    promise = np.maximum(promise, vocabulary.rarity(same_path) ** 2) * (spelling > MISSPELT)
+    if max(map(len, packed)) > 4 * _MOST_WORDS:
+        packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
+    fingerprints = [_fingerprint(reading, path) for reading, path in zip(readings, paths, strict=True)]
+    return Batch(
+        readings, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
+    )
+
+
+def _ends(text: str) -> str:
+    return text if len(text) <= 2 * _TEXT_END else f"{text[:_TEXT_END]} {text[-_TEXT_END:]}"
+
+
+def _fingerprint(reading: Reading, path: bytes) -> int:
+    text = f"{reading.user_text}\0{reading.earlier_text}\0"
+    return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass") + path)
+
+
+def _tools(calls: tuple[str, ...]) -> tuple[str, ...]:
+    return calls if len(calls) < 2 else tuple(dict.fromkeys(calls))[:_MOST_TOOLS]
+
+
+def _length_class(steps: int) -> int:
+    """0 for up to 3 steps, 1 for up to 7, 2 for up to 15, and so on."""
+    return (steps >> 2).bit_length()
+
+
+def _path(tools: tuple[str, ...], tool_error: bool, length_class: int) -> bytes:
+    names = tuple([xxh32_intdigest(name.encode("utf-8", "surrogatepass")) for name in tools])
+    return _packed_path(names, tool_error, length_class)
+
+
+@lru_cache(maxsize=1024)
+def _packed_path(tools: tuple[int, ...], tool_error: bool, length_class: int) -> bytes:
+    return Path(tools=tools, tool_error=tool_error, length_class=length_class).SerializeToString()
+
+
+def _context(readings: Sequence[Reading], vocabulary: Vocabulary) -> list[bytes]:
+    texts = [reading.earlier_text[-_CONTEXT:] for reading in readings]
+    if not any(texts):
+        return [b""] * len(texts)
+    tokens = tokenize(texts)
+    # Counted apart from the user text's, or each turn would make its own words look common.
+    rows = Rows.of_sets(tokens.hashes ^ np.uint32(0x9E3779B8), tokens.owners, len(texts))
+    return _telling(rows, vocabulary.words.add(rows.hashes), vocabulary, _MOST_CONTEXT).pack()
+
+
+def _telling(rows: Rows, counts: Floats, vocabulary: Vocabulary, most: int) -> Rows:
+    """At most so many of each row's tokens. Rare ones are likelier to stay, and like texts keep like ones."""
+    turn = rows.hashes / 2**32 / (vocabulary.rarity(counts) ** 3 + 1e-9)
+    order = np.argsort(rows.owners + turn / (turn + 1))
+    keep = np.empty(len(order), bool)
+    keep[order] = np.arange(len(order)) - rows.bounds()[rows.owners] < most
+    return rows.where(keep)
+
+
+def _spell(tokens: Tokens, words: Rows, counts: Floats, vocabulary: Vocabulary) -> Floats:
+    """Learn from the words that other requests share, then judge the rest. `counts` leaves out copies."""
+    rare = max(_TEACHES_FROM, vocabulary.traces / 1000)
+    wanted = words.where(counts < max(_TEACHES_TO, rare))
+    if not len(wanted.hashes):
+        return np.zeros(words.count)
+    keys = words.owners << 32 | words.hashes
+    each = counts[keys.searchsorted(tokens.owners << 32 | tokens.hashes)]
+    vocabulary.letter_pairs += count_pairs(tokens, (each >= _TEACHES_FROM) & (each < _TEACHES_TO))
+    return plausibility(tokens, each < rare, vocabulary.letter_pairs, words.count)

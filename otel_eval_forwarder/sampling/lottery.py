@@ -1,0 +1,50 @@
+"""A uniform sample: the traces whose IDs have the lowest keyed hashes.
+
+Every replica gives a trace the same number, so the lowest of a fleet are among the lowest of each
+replica, however uneven their traffic is.
+"""
+
+import heapq
+from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest, xxh64_digest
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+
+NO_LIMIT = 2**64 - 1
+
+
+def number(trace_id: bytes, seed: int) -> int:
+    # One round of a fast hash leaves a pattern in the numbers of IDs that count up.
+    return xxh3_64_intdigest(xxh64_digest(trace_id, seed))
+
+
+def lowest(candidates: Iterable[Candidate], count: int, seed: int) -> list[Candidate]:
+    distinct = {candidate.trace_id: candidate for candidate in candidates}
+    return [distinct[t] for t in sorted(distinct, key=lambda t: number(t, seed))[:count]]
+
+
+class Lottery:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.members: dict[bytes, Candidate] = {}
+        self.limit = NO_LIMIT if size else -1
+        """Every trace entered with a number up to this one is a member."""
+        self._highest_first: list[tuple[int, bytes]] = []
+
+    def enter(self, drawn: int, candidate: Candidate) -> list[bytes]:
+        """Returns the IDs of those that lose their place."""
+        if drawn <= self.limit and candidate.trace_id not in self.members:
+            self.members[candidate.trace_id] = candidate
+            heapq.heappush(self._highest_first, (-drawn, candidate.trace_id))
+        return self.resize(self.size)
+
+    def resize(self, size: int) -> list[bytes]:
+        self.size = size
+        losers = []
+        while len(self.members) > size:
+            negated, trace_id = heapq.heappop(self._highest_first)
+            self.limit = -negated - 1
+            del self.members[trace_id]
+            losers.append(trace_id)
+        return losers

@@ -1,0 +1,37 @@
+"""An agent's recent picks, which later rounds keep away from. Old ones fade, so a topic gets judged again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Memory
+
+# Two days of hourly windows.
+ROUNDS = 48
+# Each costs about a tenth of a millisecond in every round.
+PICKS = 1000
+
+
+@dataclass(frozen=True)
+class Remembered:
+    pick: Candidate
+    strength: float
+    """From 1 down to 0: what its similarity to a candidate counts for."""
+
+
+def recall(record: bytes) -> list[Remembered]:
+    remembered: list[Remembered] = []
+    for age, one in enumerate(Memory.FromString(record).rounds):
+        worn = max(age / ROUNDS, len(remembered) / PICKS)
+        remembered += [Remembered(pick, 1 - worn**2) for pick in one.picks]
+    return remembered
+
+
+def remember(record: bytes, picks: Sequence[Candidate]) -> bytes:
+    if not picks:
+        return record
+    memory, room = Memory(), PICKS
+    for some in [picks, *(one.picks for one in Memory.FromString(record).rounds)][:ROUNDS]:
+        if room > 0:
+            memory.rounds.add(picks=some[:room])
+            room -= len(some)
+    return memory.SerializeToString()

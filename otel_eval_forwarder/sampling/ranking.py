@@ -1,0 +1,141 @@
+"""Farthest-first: again and again, take the candidate that is farthest from all those taken.
+
+Distance alone ties at 1 for most candidates, and favours the shortest and the oddest. So a candidate's
+score is its distance plus the adjustments below, which are in the same unit.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.sampling.junk import suspect
+from otel_eval_forwarder.sampling.memory import Remembered
+from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.sampling.rows import Floats, Rows
+from otel_eval_forwarder.sampling.space import Space
+from otel_eval_forwarder.sampling.traits import Traits
+from otel_eval_forwarder.sampling.vocabulary import Vocabulary
+
+# For each factor of e in a text's words, up to a sentence's worth: a longer text is far for better reasons.
+_LENGTH, _SENTENCE = 0.04, 12
+# For each factor of e in a request's copies: the baseline already covers what is popular.
+_COPIES = 0.04
+# For the squared similarity to every pick, which tells apart those that are equally far from their nearest.
+_CROWDING = 0.5
+_DENSITY = 0.05
+NN = 5
+PERM = 240
+# Classes of candidate that wait for all the others.
+_STRANGER, _REPEAT, _JUNK = 0.5, 100, 200
+# The shares of the picks that may go to strangers, and to new paths, before they lose their advantage.
+_STRANGER_SHARE, _PATH_SHARE = 0.04, 0.4
+
+
+class Ranking:
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        vocabulary: Vocabulary,
+        witnesses: Sequence[Candidate] = (),
+        remembered: Sequence[Remembered] = (),
+    ) -> None:
+        count = len(candidates)
+        self.traces = [*candidates, *witnesses, *(old.pick for old in remembered)]
+        self._candidates, self._witnesses = slice(count), slice(count, count + len(witnesses))
+        # The work grows with the square of the candidates, so very many get shorter signatures.
+        self._space = Space(self.traces, vocabulary, PERM if count <= 4000 else 64)
+        self._traits = Traits(candidates)
+        self._fingerprints = np.array([c.fingerprint for c in candidates], np.uint64)
+        self._closeness = np.zeros(count, np.float32)
+        self._nearest = np.full(count, -1)
+        self._measured = False
+
+        words = Rows.unpack([c.words for c in candidates])
+        self.suspicion = suspect(candidates, words, vocabulary)
+        self._repeats = np.isin(
+            self._fingerprints, np.array([o.pick.fingerprint for o in remembered], np.uint64)
+        )
+        copies = vocabulary.repeats.of(np.array([c.request for c in candidates], np.uint32))
+        counts = vocabulary.words.of(words.hashes)
+        length = words.sum(counts < 0.5 * vocabulary.traces) + [len(c.context) / 16 for c in candidates]
+        self._merit = (
+            _LENGTH * np.log(length.clip(1, _SENTENCE))
+            - _COPIES * np.log(copies)
+            - _REPEAT * self._repeats
+            - _JUNK * self.suspicion.junk
+        )
+        if len(witnesses) > NN and _DENSITY:
+            self._merit -= _DENSITY * self._popularity(candidates, witnesses)
+        for index, old in enumerate(remembered, self._witnesses.stop):
+            self._approach(index, old.strength)
+
+    def _popularity(self, candidates: Sequence[Candidate], witnesses: Sequence[Candidate]) -> Floats:
+        count, end = len(candidates), self._witnesses.stop
+        alike = np.array([self._space.similarity(i, slice(end)) for i in range(count, end)])
+        ids = np.array([t.fingerprint for t in self.traces[:end]], np.uint64)
+        alike[ids[count:, None] == ids] = 0
+        density = np.log((alike[:, count:] ** 2).mean(axis=1) + 5e-5)
+        near = alike[:, :count] ** NN
+        prior = 0.05**NN
+        return (density @ near + prior * np.quantile(density, 0.25)) / (near.sum(axis=0) + prior)
+
+    def distance(self, index: int) -> float | None:
+        """To the nearest pick so far, if there is any."""
+        return round(1 - float(self._closeness[index]), 3) if self._measured else None
+
+    def nearest(self, index: int) -> bytes:
+        return self.traces[self._nearest[index]].trace_id if self._nearest[index] >= 0 else b""
+
+    def rule_out(self, index: int) -> None:
+        self._merit[index] = -np.inf
+
+    def take(self, index: int) -> None:
+        """Its exact duplicates are out of the running too."""
+        self._merit[self._fingerprints == self._fingerprints[index]] = -np.inf
+        self._traits.cover(self.traces[index].path)
+        self._approach(index, 1)
+
+    def farthest(self, count: int, min_distance: float = 0) -> Iterator[tuple[int, Reason]]:
+        """Each is taken when the next is asked for, so its distance can be read first."""
+        strangers, new_paths = max(1, int(count * _STRANGER_SHARE)), max(1, int(count * _PATH_SHARE))
+        if min_distance:
+            self._merit[self.suspicion.junk] = -np.inf
+        for _ in range(count):
+            score = self._merit - self._closeness
+            if min_distance:
+                score[self._closeness > 1 - min_distance] = -np.inf
+            plain = int(score.argmax())
+            if score[plain] == -np.inf:
+                return
+            best = int((score + self._traits.bonus).argmax()) if new_paths else plain
+            new_paths -= best != plain
+            yield best, self._reason(best, for_path=best != plain)
+            self.take(best)
+            if self.suspicion.stranger[best] and (strangers := strangers - 1) == 0:
+                self._merit -= _STRANGER * self.suspicion.stranger
+
+    def shares(self, picks: Sequence[int]) -> Floats:
+        """For each pick, the share of the witnesses that are nearer to it than to any other."""
+        best = np.zeros(self._witnesses.stop - self._witnesses.start)
+        owners = np.arange(len(best)) % len(picks)  # Those that are like no pick are dealt out evenly.
+        for place, index in enumerate(picks):
+            alike = self._space.similarity(index, self._witnesses)
+            owners[alike > best] = place
+            best = np.maximum(best, alike)
+        return np.bincount(owners, minlength=len(picks)) / max(1, len(best))
+
+    def _reason(self, index: int, *, for_path: bool) -> Reason:
+        if self.suspicion.junk[index]:
+            return Reason.JUNK_FILL
+        if self._repeats[index]:
+            return Reason.REPEAT_FILL
+        return Reason.NEW_PATH if for_path else Reason.FARTHEST
+
+    def _approach(self, index: int, strength: float) -> None:
+        alike = self._space.similarity(index, self._candidates)
+        alike *= strength
+        self._nearest[alike > self._closeness] = index
+        np.maximum(self._closeness, alike, out=self._closeness)
+        self._merit -= _CROWDING * alike * alike
+        self._measured = True

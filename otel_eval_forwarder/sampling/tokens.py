@@ -1,0 +1,124 @@
+"""Text in any script to hashed tokens, a batch at a time.
+
+A token is the start of a word; two or three neighbouring characters, in a script that is written
+without spaces; or a symbol such as an emoji. Whatever is joined to a digit is an ID and gives none.
+"""
+
+import sys
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_eval_forwarder.sampling.rows import Flags, Hashes, Indices, mix
+
+# Words that agree this far are one token, which joins most inflections in most languages.
+STEM = 6
+# Past this a run of letters is an encoded blob or a held-down key.
+_LONGEST_WORD = 40
+
+_UNSEEN, _OTHER, _SYMBOL, _PAIRED, _TRIPLED, _JOINER, _DIGIT, _LETTER = range(8)
+_JOINERS = "-_+/="  # They hold UUIDs, dates, paths and base64 together.
+_PAIRED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "YI ")
+_TRIPLED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+
+# Filled as characters turn up: classifying all of Unicode would take most of a second.
+_CLASSES = np.zeros(sys.maxunicode + 1, np.uint8)
+_PLACES = np.arange(STEM)[:, None]
+_PLACE_FACTORS = (mix(np.arange(1, STEM + 1, dtype=np.uint32)) | 1)[:, None]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Every occurrence, in no particular order."""
+
+    hashes: Hashes
+    owners: Indices
+    """The index of each token's text."""
+    starts: Indices
+    lengths: Indices
+    characters: Hashes
+    """The code points that `starts` and `lengths` refer to."""
+
+
+def is_symbol(hashes: Hashes) -> Flags:
+    return (hashes & 1).astype(bool)
+
+
+def tokenize(texts: Sequence[str]) -> Tokens:
+    folded = [text.lower() if text.isascii() else _fold(text) for text in texts]
+    joined = " " + " ".join(folded) + " " * STEM
+    characters = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
+    classes = _classify(characters)
+    starts, lengths = _words(classes)
+    if not joined.isascii():
+        symbols = np.flatnonzero(classes == _SYMBOL)
+        spans = [
+            (starts, lengths),
+            (symbols, np.ones_like(symbols)),
+            _grams(classes == _PAIRED, 2),
+            _grams(classes == _TRIPLED, 3),
+        ]
+        starts, lengths = map(np.concatenate, zip(*spans, strict=True))
+    stems = characters.take(starts + _PLACES) * (lengths > _PLACES)
+    hashes = mix((stems * _PLACE_FACTORS).sum(axis=0, dtype=np.uint32)) << 1 | (classes[starts] == _SYMBOL)
+    ends = np.cumsum([len(text) + 1 for text in folded])
+    return Tokens(hashes, ends.searchsorted(starts), starts, lengths, characters)
+
+
+def _fold(text: str) -> str:
+    # One character can unfold into eighteen.
+    return unicodedata.normalize("NFKC", text).casefold()[: 2 * len(text) + STEM]
+
+
+def _classify(characters: Hashes) -> NDArray[np.uint8]:
+    classes = _CLASSES.take(characters)
+    if not classes.all():
+        for code in set(characters[classes == _UNSEEN].tolist()):
+            _CLASSES[code] = _class_of(chr(code))
+        classes = _CLASSES.take(characters)
+    return classes
+
+
+def _class_of(character: str) -> int:
+    category, name = unicodedata.category(character), unicodedata.name(character, "")
+    if category[0] in "LM" and not name.startswith("VARIATION"):
+        if name.startswith(_PAIRED_SCRIPTS):
+            return _PAIRED
+        return _TRIPLED if name.startswith(_TRIPLED_SCRIPTS) else _LETTER
+    if category == "Nd":
+        return _DIGIT
+    if category == "So":
+        return _SYMBOL
+    return _JOINER if character in _JOINERS else _OTHER
+
+
+def _runs(flags: Flags) -> tuple[Indices, Indices]:
+    """The starts and lengths of the stretches that are set. The first and last flags must not be."""
+    edges = np.flatnonzero(flags[1:] != flags[:-1]) + 1
+    return edges[::2], edges[1::2] - edges[::2]
+
+
+def _words(classes: NDArray[np.uint8]) -> tuple[Indices, Indices]:
+    letters, digits = classes == _LETTER, classes == _DIGIT
+    if digits.any():
+        starts, lengths = _runs(classes >= _JOINER)
+        ids = np.unique(starts.searchsorted(_runs(digits)[0], "right") - 1)
+        letters[_spread(starts[ids], lengths[ids])] = False
+    starts, lengths = _runs(letters)
+    keep = lengths <= _LONGEST_WORD
+    return starts[keep], lengths[keep]
+
+
+def _grams(flags: Flags, size: int) -> tuple[Indices, Indices]:
+    """Every `size` neighbours within a run; a shorter run whole."""
+    starts, lengths = _runs(flags)
+    grams = np.maximum(lengths - size + 1, 1)
+    return _spread(starts, grams), np.minimum(lengths, size).repeat(grams)
+
+
+def _spread(starts: Indices, lengths: Indices) -> Indices:
+    """Every position within the spans."""
+    return (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())

@@ -1,0 +1,73 @@
+"""What is usual for one agent: its words, its spelling and its repeated requests."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned
+from otel_eval_forwarder.sampling.counts import Counts
+from otel_eval_forwarder.sampling.rows import STORED_FLOAT, Floats, Hashes, Rows
+from otel_eval_forwarder.sampling.spelling import PAIRS
+
+# What a round's counts are worth in the next: a new template is learned within a few rounds.
+_FADE = 0.7
+
+
+class Vocabulary:
+    def __init__(self, learned: Sequence[Learned] = ()) -> None:
+        """The sum of what one or many replicas learned."""
+        self.traces = sum(one.traces for one in learned)
+        self.words = Counts([one.words for one in learned])
+        self.repeats = Counts([one.repeats for one in learned])
+        tables = np.frombuffer(b"".join(one.letter_pairs for one in learned), STORED_FLOAT)
+        self.letter_pairs = tables.reshape(-1, PAIRS).sum(axis=0)
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * (len(self.words) + len(self.repeats)) + 4 * PAIRS
+
+    def rarity(self, counts: Floats) -> Floats:
+        """From about 0 for what is in every trace to 1 for what is in a single one."""
+        traces = max(self.traces, float(counts.max(initial=1))) + 1
+        return 1 - np.log(counts) / math.log(traces)
+
+    def relearn(self, candidates: Sequence[Candidate]) -> None:
+        """After a crash that left no counts, the candidates at least show the boilerplate."""
+        self.traces += len(candidates)
+        self.words.add(_words(candidates))
+        self.repeats.add(_repeats(candidates))
+
+    def fade(self) -> None:
+        self.traces *= _FADE
+        self.words.fade(_FADE)
+        self.repeats.fade(_FADE)
+        self.letter_pairs *= _FADE
+
+    def limit(self, size: int) -> None:
+        self.words.limit(size)
+        self.repeats.limit(size // 2)
+
+    def record(self) -> Learned:
+        return Learned(
+            traces=self.traces,
+            words=self.words.record(),
+            repeats=self.repeats.record(),
+            letter_pairs=self.letter_pairs.astype(STORED_FLOAT).tobytes(),
+        )
+
+    def extract(self, candidates: Sequence[Candidate], commonest: int) -> Learned:
+        """The counts that bear on these candidates, and the highest, which bear on other replicas'."""
+        return Learned(
+            traces=self.traces,
+            words=self.words.extract(_words(candidates), commonest),
+            repeats=self.repeats.extract(_repeats(candidates), commonest),
+        )
+
+
+def _words(candidates: Sequence[Candidate]) -> Hashes:
+    return Rows.unpack([candidate.words + candidate.context for candidate in candidates]).hashes
+
+
+def _repeats(candidates: Sequence[Candidate]) -> Hashes:
+    return np.array([(candidate.wording, candidate.request) for candidate in candidates], np.uint32).ravel()
