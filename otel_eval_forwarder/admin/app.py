@@ -12,6 +12,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from otel_eval_forwarder.admin.access import refusal
 from otel_eval_forwarder.admin.control import Control
+from otel_eval_forwarder.admin.gauges import Gauges
+from otel_eval_forwarder.admin.pages import Pages, status_of
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.metrics import Metrics
@@ -39,8 +41,8 @@ class _Purge(msgspec.Struct, frozen=True):
 class _Operations:
     """The routes that machines use."""
 
-    def __init__(self, metrics: Metrics, control: Control, worker: Worker) -> None:
-        self._metrics, self._control, self._worker = metrics, control, worker
+    def __init__(self, metrics: Metrics, gauges: Gauges, control: Control, pages: Worker) -> None:
+        self._metrics, self._gauges, self._control, self._pages = metrics, gauges, control, pages
         self._acting = asyncio.Lock()  # One thread at most is lent to flushes and purges.
 
     async def health(self, _: web.Request) -> web.Response:
@@ -53,8 +55,9 @@ class _Operations:
         return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
 
     async def scrape(self, _: web.Request) -> web.Response:
+        stored = await self._gauges.text()
         counted = await asyncio.to_thread(generate_latest, self._metrics.registry)
-        return web.Response(body=counted, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=counted + stored, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def flush(self, _: web.Request) -> web.Response:
         return await self._act(self._control.flush)
@@ -71,7 +74,7 @@ class _Operations:
             try:
                 done = await asyncio.to_thread(action)
             finally:
-                self._worker.forget()
+                self._pages.forget()
         return web.Response(body=msgspec.json.encode(dict(done)), content_type="application/json")
 
 
@@ -83,8 +86,8 @@ def create_app(
     *,
     clock: Callable[[], float] = time.time,
 ) -> web.Application:
-    worker = Worker()
-    operations = _Operations(metrics, control, worker)
+    pages, scrapes = Worker(), Worker()  # Apart, so that a slow page does not hold up a scrape.
+    operations = _Operations(metrics, Gauges(settings, ledger, scrapes, clock), control, pages)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -93,14 +96,14 @@ def create_app(
         try:
             return await handler(request)
         except ForwarderError as error:
-            status = 400 if isinstance(error, UsageError) else 503
-            return web.json_response({"error": str(error)}, status=status)
+            return web.json_response({"error": str(error)}, status=status_of(error))
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
 
     async def close(_: web.Application) -> None:
-        worker.close()
+        pages.close()
+        scrapes.close()
 
     app = web.Application(middlewares=[guard], client_max_size=_MAX_BODY_BYTES)
     app.on_response_prepare.append(add_headers)
@@ -112,6 +115,7 @@ def create_app(
             web.get("/metrics", operations.scrape),
             web.post("/flush", operations.flush),
             web.post("/purge", operations.purge),
+            *Pages(settings, ledger, pages, clock).routes(),
         ]
     )
     return app

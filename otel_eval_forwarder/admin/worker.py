@@ -9,7 +9,6 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 
 T = TypeVar("T")
 
-_THREADS = 2  # So that one slow page does not hold up a scrape.
 _MAX_JOBS = 32  # Waiting or remembered. A page is a few hundred kilobytes at most.
 # A result is reused for this many times as long as it took, so reloading it costs a tenth of a core.
 _REST = 10
@@ -17,10 +16,10 @@ _MAX_REUSE_SECONDS = 10
 
 
 class Worker:
-    """Runs each job once for all who ask for it at about the same time."""
+    """Runs one job at a time, and each once for all who ask for it at about the same time."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="admin")
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="admin")
         self._jobs: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def run(self, key: Hashable, job: Callable[[], T]) -> T:

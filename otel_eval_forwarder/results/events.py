@@ -6,14 +6,13 @@ tell an outage from a rejection.
 """
 
 import logging
-import re
+import random
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Sequence
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
@@ -21,8 +20,10 @@ from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_INFO, LogRecord
 from sqlalchemy import Row, select, tuple_
 
 from otel_eval_forwarder import __version__
-from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.backoff import Backoff, retry_after
+from otel_eval_forwarder.otlp.destination import base_url, headers
+from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 from otel_eval_forwarder.store.ledger import Ledger
 from otel_eval_forwarder.store.tables import Verdict, picks, scores
@@ -36,7 +37,6 @@ _TIMEOUT_SECONDS = 10  # OTLP's default.
 _MAX_PAUSE_SECONDS = 300
 # The back end will never take these events. Any other refusal can be mended, so they wait.
 _REJECTIONS = (400, 413)
-_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*=\s*([ -~]*?)\s*", re.ASCII)
 
 
 def check_settings(settings: Settings) -> None:
@@ -52,6 +52,7 @@ class ScoreEvents:
         self._url = _logs_url(settings.results_endpoint) if settings.results_endpoint else ""
         self._headers = _headers(settings) if self._url else {}
         self._ledger, self._metrics, self._clock = ledger, metrics, clock
+        self._backoff = Backoff(random.Random(), _MAX_PAUSE_SECONDS)
         self._pause = self._failed_at = 0.0
 
     def step(self) -> None:
@@ -66,7 +67,7 @@ class ScoreEvents:
                 .limit(_BATCH)
             ).all()
         if rows and self._send(_export(rows)):
-            self._pause = 0
+            self._backoff.reset()
             sent = tuple_(scores.c.trace_id, scores.c.evaluator).in_(
                 [(r.trace_id, r.evaluator) for r in rows]
             )
@@ -85,15 +86,14 @@ class ScoreEvents:
             if error.code in _REJECTIONS:
                 self._report(f"rejected some scores with status {error.code}. They are not sent again")
                 return True
-            asked = error.headers.get("Retry-After", "")
-            self._wait(f"answered {error.code}", float(asked) if asked.isdecimal() else 0)
+            self._wait(f"answered {error.code}", retry_after(error.headers.get("Retry-After")))
         except (OSError, HTTPException):
             self._wait("cannot be reached", 0)
         return False
 
     def _wait(self, problem: str, asked: float) -> None:
         self._failed_at = self._clock()
-        self._pause = min(max(1, 2 * self._pause, asked), _MAX_PAUSE_SECONDS)
+        self._pause = self._backoff.failed(asked)
         self._report(f"{problem}. Scores are kept, and sent again in {self._pause:.0f} s")
 
     def _report(self, problem: str) -> None:
@@ -109,25 +109,12 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def _logs_url(endpoint: str) -> str:
-    try:
-        url = urlsplit(endpoint)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username
-    except ValueError:
-        usable = False
-    if not usable or not re.fullmatch(r"[!-~]+", endpoint):
-        raise UsageError(
-            f"{PREFIX}RESULTS_ENDPOINT takes an OTLP/HTTP base URL, such as http://collector:4318. "
-            f"Credentials go in {PREFIX}RESULTS_HEADERS."
-        )
-    return url._replace(path=url.path.rstrip("/").removesuffix("/v1/logs") + "/v1/logs").geturl()
+    url = base_url("RESULTS", endpoint)
+    return url._replace(path=url.path + Signal.LOGS.http_path).geturl()
 
 
 def _headers(settings: Settings) -> dict[str, str]:
-    text = settings.results_headers.get_secret_value() if settings.results_headers else ""
-    pairs = [_HEADER.fullmatch(unquote(item)) for item in re.split(r"[,\n]", text) if item.strip()]
-    if not all(pairs):
-        raise UsageError(f"{PREFIX}RESULTS_HEADERS takes ASCII NAME=VALUE pairs with commas between them.")
-    return {pair[1]: pair[2] for pair in pairs if pair} | {"Content-Type": "application/x-protobuf"}
+    return headers("RESULTS", settings.results_headers) | {"content-type": "application/x-protobuf"}
 
 
 def _export(rows: Sequence[Row[Any]]) -> bytes:

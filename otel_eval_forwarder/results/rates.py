@@ -1,19 +1,23 @@
 """One row of figures for each agent and evaluator."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, select
 
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
-from otel_eval_forwarder.results.scope import EVERYTHING, Scope
+from otel_eval_forwarder.results.scope import EVERYTHING, Scope, moment
 from otel_eval_forwarder.results.traffic import Traffic, traffic
 from otel_eval_forwarder.store.tables import Kind, Verdict, picks, rounds, scores
 
 JUDGED = rounds.join(picks, picks.c.round_id == rounds.c.id).join(
     scores, scores.c.trace_id == picks.c.trace_id
 )
+_MAX_PERIODS = 33  # A month by the day, and still legible on a phone.
+_ROUND_STEPS = (10, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86_400, 7 * 86_400)
 
 
 class Rate(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +43,14 @@ class Rate(msgspec.Struct, frozen=True, kw_only=True):
     diverse_mean_score: float | None
 
 
+class Period(msgspec.Struct, frozen=True):
+    start: datetime
+    end: datetime
+    valid: int
+    unanswered_share: float | None
+    rates: list[Rate]
+
+
 def rates(db: Connection, scope: Scope = EVERYTHING, seen: Mapping[str, Traffic] | None = None) -> list[Rate]:
     """For the evaluators that have judged a pick. `seen` saves reading the scope's traffic again."""
     seen = traffic(db, scope) if seen is None else seen
@@ -47,16 +59,25 @@ def rates(db: Connection, scope: Scope = EVERYTHING, seen: Mapping[str, Traffic]
     return sorted(found, key=lambda rate: (rate.agent, rate.evaluator))
 
 
-def rates_over_time(db: Connection, agent: str, scope: Scope, step: int) -> dict[int, list[Rate]]:
-    """By the start of each period of `step` seconds that had traffic."""
+def history(db: Connection, agent: str, scope: Scope, window_seconds: int) -> list[Period]:
+    """Equal periods from the agent's first window in the scope to its last, with none left out."""
     scope = Scope(scope.since, scope.until, (agent,))
+    ends = select(func.min(rounds.c.window_start), func.max(rounds.c.window_start))
+    first, last = db.execute(ends.where(*scope.conditions())).one()
+    if first is None:
+        return []
+    least = (last - first) // (_MAX_PERIODS - 2) + 1
+    steps = (window_seconds, *(step for step in _ROUND_STEPS if step > window_seconds))
+    step = next((step for step in steps if step >= least), least)
     period = rounds.c.window_start // step
-    periods = traffic(db, scope, period)
-    found: dict[int, list[Rate]] = {part * step: [] for part in sorted(periods)}
+    seen = defaultdict(Traffic, traffic(db, scope, period))
+    found = defaultdict(list)
     for row in db.execute(_sums(scope, period)):
-        if row.part in periods:
-            found[row.part * step].append(_rate(agent, row, periods[row.part]))
-    return found
+        found[row.part].append(_rate(agent, row, seen[row.part]))
+    return [
+        Period(moment(i * step), moment((i + 1) * step), seen[i].valid, seen[i].unanswered_share, found[i])
+        for i in range(first // step, last // step + 1)
+    ]
 
 
 def _sums(scope: Scope, part: ColumnElement[Any]) -> Select[Any]:

@@ -1,19 +1,27 @@
 """Which agents and which times a question is about."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from difflib import get_close_matches
 
 from sqlalchemy import ColumnElement, Connection, select
 
-from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.settings import agent_names
 from otel_eval_forwarder.store.tables import rounds
 
+_LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AGE = re.compile(
     r"(\d{1,9}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)(?: ago)?"
 )
+
+
+class NotFoundError(ForwarderError):
+    """Nothing is stored under that name."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +31,18 @@ class Scope:
     since: float | None = None
     until: float | None = None
     agents: tuple[str, ...] | None = None
+    exact: bool = False
+    """Only the window that starts and ends just so, and not a backfill's that overlaps it."""
 
     def conditions(self) -> list[ColumnElement[bool]]:
         """On the table of rounds."""
         found = []
         if self.since is not None:
-            found.append(rounds.c.window_end > int(self.since))
+            since = int(self.since)
+            found.append(rounds.c.window_start == since if self.exact else rounds.c.window_end > since)
         if self.until is not None:
-            found.append(rounds.c.window_start < self.until)
+            until = math.ceil(self.until)
+            found.append(rounds.c.window_end == until if self.exact else rounds.c.window_start < until)
         if self.agents is not None:
             found.append(rounds.c.agent.in_(self.agents))
         return found
@@ -45,13 +57,13 @@ def parse_time(text: str, now: float) -> float:
     if age := _AGE.fullmatch(text.lower()):
         return max(0, now - float(age[1]) * _UNITS[age[2][0]])
     try:
-        moment = datetime.fromisoformat(text.upper().removesuffix("UTC").strip())
+        given = datetime.fromisoformat(text.upper().removesuffix("UTC").strip())
     except ValueError:
         raise UsageError(
             f"{text[:60]!r} is not a time. Give an age such as 90m, 24h or 7d, "
             "or a UTC date or time such as 2026-03-01 or 2026-03-01T14:30."
         ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return min(max(0, given.replace(tzinfo=given.tzinfo or UTC).timestamp()), _LATEST)
 
 
 def parse_range(since: str | None, until: str | None, now: float) -> Scope:
@@ -61,13 +73,19 @@ def parse_range(since: str | None, until: str | None, now: float) -> Scope:
     return Scope(start, end)
 
 
-def known_agents(db: Connection) -> list[str]:
-    return sorted(db.scalars(select(rounds.c.agent).distinct()))
-
-
-def agents_called(name: str, keys: list[str]) -> tuple[str, ...]:
-    """As in the settings, a name without a version covers every version."""
-    return tuple(key for key in keys if name in agent_names(key))
+def narrowed(db: Connection, scope: Scope, names: Sequence[str]) -> Scope:
+    """To the agents so named, if any are. As in the settings, a name alone covers every version."""
+    if not names:
+        return scope
+    keys = list(db.scalars(select(rounds.c.agent).distinct()))
+    agents = []
+    for name in map(str.strip, names):
+        called = [key for key in keys if name in agent_names(key)]
+        if keys and not called:
+            nearest = get_close_matches(name, keys, n=1, cutoff=0)[0]
+            raise UsageError(f"No window of an agent {name!r} is stored. Did you mean {nearest!r}?")
+        agents += called
+    return replace(scope, agents=tuple(agents))
 
 
 def moment(seconds: float) -> datetime:

@@ -1,0 +1,239 @@
+"""The data of each page. A template and the JSON route get the same value."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from sqlalchemy import Connection, select
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.results import funnel, purchases
+from otel_eval_forwarder.results.explanation import Explanation, explanation
+from otel_eval_forwarder.results.failures import Failure, failures
+from otel_eval_forwarder.results.funnel import Funnel, Refusal, Setback
+from otel_eval_forwarder.results.purchases import AgentSpending, Day, Purchase, Score, WindowSummary
+from otel_eval_forwarder.results.rates import Period, Rate, history, rates
+from otel_eval_forwarder.results.scope import NotFoundError, Scope, moment, parse_range
+from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
+from otel_eval_forwarder.results.transcript import Line, transcript
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store.intake_view import Tally, open_tallies
+from otel_eval_forwarder.store.tables import Kind, rounds
+
+T = TypeVar("T")
+
+# Rows on one page, which keep it under a few hundred kilobytes.
+_AGENTS, _PICKS, _FAILURES, _WINDOWS = 50, 100, 10, 12
+_DAYS = 30
+
+_PageNumber = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+
+
+class Query(msgspec.Struct, frozen=True):
+    """The parameters of a page's address."""
+
+    since: str = "24h"
+    until: str = ""
+    agent: str = ""
+    find: str = ""
+    id: str = ""
+    page: _PageNumber = 1
+    windows_page: _PageNumber = 1
+
+
+@dataclass(frozen=True)
+class Visit:
+    db: Connection
+    settings: Settings
+    query: Query
+    now: float
+
+    @property
+    def scope(self) -> Scope:
+        return parse_range(self.query.since, self.query.until, self.now)
+
+    @property
+    def agent_scope(self) -> Scope:
+        if not self.query.agent:
+            raise UsageError("Name the agent: add ?agent=NAME to the address.")
+        return replace(self.scope, agents=(self.query.agent,))
+
+
+class Listing(msgspec.Struct, Generic[T], frozen=True):
+    rows: Sequence[T]
+    page: int
+    more: bool
+
+
+class OpenWindow(msgspec.Struct, frozen=True):
+    """What this replica has settled since it last chose. The funnel includes it."""
+
+    closes_at: datetime
+    received: int
+    valid: int
+
+
+class AgentSummary(msgspec.Struct, frozen=True):
+    agent: str
+    funnel: Funnel
+    rates: list[Rate]
+
+
+class Limits(msgspec.Struct, frozen=True):
+    traces: int
+    tokens: int | None
+
+
+class Overview(msgspec.Struct, frozen=True, kw_only=True):
+    has_traffic: bool
+    """Whether any trace is stored, in this range or outside it."""
+    funnel: Funnel
+    open_window: OpenWindow
+    today: Day
+    limits: Limits
+    agents: Listing[AgentSummary]
+    refusals: list[Refusal]
+    setbacks: list[Setback]
+
+
+class AgentView(msgspec.Struct, frozen=True, kw_only=True):
+    agent: str
+    budget: int
+    funnel: Funnel
+    open_window: OpenWindow
+    rates: list[Rate]
+    history: list[Period]
+    failing: Listing[Failure]
+    windows: Listing[WindowSummary]
+    refusals: list[Refusal]
+    setbacks: list[Setback]
+
+
+class WindowView(msgspec.Struct, frozen=True, kw_only=True):
+    window: WindowSummary
+    diverse: Listing[Purchase]
+    baseline: Listing[Purchase]
+    scores: dict[str, list[Score]]
+
+
+class BudgetView(msgspec.Struct, frozen=True, kw_only=True):
+    limits: Limits
+    days: list[Day]
+    agents: Listing[AgentSpending]
+    windows: Listing[WindowSummary]
+
+
+class TraceView(msgspec.Struct, frozen=True):
+    trace: Explanation
+    conversation: list[Line]
+
+
+def overview(visit: Visit) -> Overview:
+    db, scope, tallies = visit.db, visit.scope, _open_tallies(visit, visit.scope)
+    closed, current, picked = traffic(db, scope), open_traffic(tallies), funnel.progress(db, scope)
+    seen = {agent: closed.get(agent, Traffic()) + current.get(agent, Traffic()) for agent in closed | current}
+    total = sum(seen.values(), Traffic())
+    wanted = [agent for agent in seen if visit.query.find.strip().casefold() in agent.casefold()]
+    listed = _slice(
+        sorted(wanted, key=lambda agent: (-seen[agent].received, agent)), visit.query.page, _AGENTS
+    )
+    rated = defaultdict(list)
+    for rate in rates(db, replace(scope, agents=tuple(listed.rows)), closed):
+        rated[rate.agent].append(rate)
+    summaries = [AgentSummary(a, funnel.funnel(seen[a], picked[a]), rated[a]) for a in listed.rows]
+    return Overview(
+        has_traffic=bool(seen) or db.scalar(select(rounds.c.id).limit(1)) is not None,
+        funnel=funnel.funnel(total, sum(picked.values(), Counter())),
+        open_window=_open_window(visit, sum(current.values(), Traffic())),
+        today=purchases.days(db, visit.now, 1, dry_run=not visit.settings.sending)[0],
+        limits=_limits(visit.settings),
+        agents=Listing(summaries, listed.page, listed.more),
+        refusals=funnel.refused(db, scope, total, tallies),
+        setbacks=funnel.setbacks(db, scope),
+    )
+
+
+def agent(visit: Visit) -> AgentView:
+    db, scope, query, name = visit.db, visit.agent_scope, visit.query, visit.query.agent
+    tallies = [tally for tally in _open_tallies(visit, scope) if tally.agent == name]
+    closed, current = traffic(db, scope), open_traffic(tallies).get(name, Traffic())
+    seen = closed.get(name, Traffic()) + current
+    if not seen.received and not db.scalar(select(rounds.c.id).where(rounds.c.agent == name).limit(1)):
+        raise NotFoundError("No trace of that agent is stored. The overview lists the agents.")
+    failing = failures(db, scope, most=_FAILURES + 1, skip=(query.page - 1) * _FAILURES)
+    return AgentView(
+        agent=name,
+        budget=visit.settings.budget_for(name),
+        funnel=funnel.funnel(seen, funnel.progress(db, scope)[name]),
+        open_window=_open_window(visit, current),
+        rates=rates(db, scope, closed),
+        history=history(db, name, scope, visit.settings.window_seconds),
+        failing=_first(failing, query.page, _FAILURES),
+        windows=_windows(visit, scope),
+        refusals=funnel.refused(db, scope, seen, tallies),
+        setbacks=funnel.setbacks(db, scope),
+    )
+
+
+def window(visit: Visit) -> WindowView:
+    scope = replace(visit.agent_scope, exact=True)
+    found = purchases.windows(visit.db, scope, most=1)
+    if not found:
+        raise NotFoundError("No window of that agent starts and ends at those times. Its page lists them.")
+    bought = purchases.purchases(visit.db, scope)
+    diverse, baseline = (
+        _slice([pick for pick in bought if pick.chosen == kind], visit.query.page, _PICKS)
+        for kind in (Kind.DIVERSE, Kind.BASELINE)
+    )
+    scores = purchases.scores_of(visit.db, [pick.trace_id for pick in (*diverse.rows, *baseline.rows)])
+    return WindowView(window=found[0], diverse=diverse, baseline=baseline, scores=dict(scores))
+
+
+def budget(visit: Visit) -> BudgetView:
+    return BudgetView(
+        limits=_limits(visit.settings),
+        days=purchases.days(visit.db, visit.now, _DAYS, dry_run=not visit.settings.sending),
+        agents=_slice(purchases.spending_by_agent(visit.db, visit.scope), visit.query.page, _WINDOWS),
+        windows=_windows(visit, visit.scope),
+    )
+
+
+def trace(visit: Visit) -> TraceView:
+    found, turn = explanation(visit.db, visit.settings, visit.query.id)
+    return TraceView(found, transcript(turn) if turn else [])
+
+
+def _open_tallies(visit: Visit, scope: Scope) -> list[Tally]:
+    start, end = Window.at(visit.now, visit.settings.window_seconds)
+    in_range = (scope.since or 0) < end and (scope.until is None or scope.until > start)
+    return open_tallies(visit.settings.state_dir) if in_range else []
+
+
+def _open_window(visit: Visit, seen: Traffic) -> OpenWindow:
+    return OpenWindow(
+        moment(Window.at(visit.now, visit.settings.window_seconds).end), seen.received, seen.valid
+    )
+
+
+def _limits(settings: Settings) -> Limits:
+    return Limits(settings.daily_limit, settings.daily_token_limit)
+
+
+def _windows(visit: Visit, scope: Scope) -> Listing[WindowSummary]:
+    page = visit.query.windows_page
+    return _first(
+        purchases.windows(visit.db, scope, most=_WINDOWS + 1, skip=(page - 1) * _WINDOWS), page, _WINDOWS
+    )
+
+
+def _slice(rows: Sequence[T], page: int, size: int) -> Listing[T]:
+    return _first(rows[(page - 1) * size :], page, size)
+
+
+def _first(rows: Sequence[T], page: int, size: int) -> Listing[T]:
+    """Of rows that start at this page."""
+    return Listing(rows[:size], page, more=len(rows) > size)

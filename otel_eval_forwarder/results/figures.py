@@ -1,0 +1,33 @@
+"""How figures are written for people, in the terminal and on the pages."""
+
+from datetime import datetime
+
+ABSENT = "–"
+
+
+def percent(share: float | None) -> str:
+    """Never rounds a share to all or none when it is not."""
+    if share is None:
+        return ABSENT
+    if share in (0, 1):
+        return f"{share:.0%}"
+    if share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def interval(low: float | None, high: float | None) -> str:
+    return ABSENT if low is None or high is None else f"{percent(low)} to {percent(high)}"
+
+
+def number(value: float | None) -> str:
+    return ABSENT if value is None else f"{value:,.2f}".rstrip("0").removesuffix(".")
+
+
+def counted(amount: float, noun: str) -> str:
+    whole = round(amount)
+    return f"{whole:,} {noun}{'' if whole == 1 else 's'}"
+
+
+def when(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}".removesuffix(":00")

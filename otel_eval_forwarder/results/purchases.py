@@ -1,0 +1,135 @@
+"""What the budget bought: each day's spending, each window's rounds, and their picks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import date, datetime
+
+import msgspec
+from sqlalchemy import Connection, func, select
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.results.scope import Scope, moment
+from otel_eval_forwarder.store.ledger import chunks
+from otel_eval_forwarder.store.spending import DAY_SECONDS
+from otel_eval_forwarder.store.tables import batches, contents, picks, rounds, scores, spending
+
+
+class Day(msgspec.Struct, frozen=True):
+    day: date
+    traces: int
+    tokens: int
+
+
+class AgentSpending(msgspec.Struct, frozen=True):
+    agent: str
+    picks: int
+    limited: int
+    tokens: int
+
+
+class WindowSummary(msgspec.Struct, frozen=True):
+    agent: str
+    start: datetime
+    end: datetime
+    received: int
+    valid: int
+    distinct: int
+    chosen: int
+    limited: int
+
+
+class Score(msgspec.Struct, frozen=True):
+    evaluator: str
+    verdict: str
+    score: float | None
+    reason: str
+
+
+class Purchase(msgspec.Struct, frozen=True, kw_only=True):
+    trace_id: str
+    chosen: str
+    reason: str
+    state: str
+    user_text: str | None
+    stands_for: float
+    distance: float | None
+    junk: bool
+
+
+def days(db: Connection, now: float, count: int, *, dry_run: bool) -> list[Day]:
+    """The last `count` UTC days, ending with today."""
+    today = int(now // DAY_SECONDS)
+    query = select(spending.c.day, spending.c.traces, spending.c.tokens)
+    rows = db.execute(query.where(spending.c.day > today - count, spending.c.dry_run == dry_run))
+    spent = {day: (traces, tokens) for day, traces, tokens in rows}
+    return [
+        Day(moment(day * DAY_SECONDS).date(), *spent.get(day, (0, 0)))
+        for day in range(today - count + 1, today + 1)
+    ]
+
+
+def spending_by_agent(db: Connection, scope: Scope) -> list[AgentSpending]:
+    """The largest first."""
+    used = (
+        select(rounds.c.agent, func.sum(batches.c.tokens))
+        .join_from(batches, rounds, batches.c.round_id == rounds.c.id)
+        .where(*scope.conditions())
+    )
+    tokens = {agent: int(total) for agent, total in db.execute(used.group_by(rounds.c.agent))}
+    query = select(rounds.c.agent, func.sum(rounds.c.chosen), func.sum(rounds.c.limited))
+    found = [
+        AgentSpending(agent, int(chosen), int(limited), tokens.get(agent, 0))
+        for agent, chosen, limited in db.execute(query.where(*scope.conditions()).group_by(rounds.c.agent))
+        if chosen or limited
+    ]
+    return sorted(found, key=lambda spent: (-spent.tokens, -spent.picks, spent.agent))
+
+
+def windows(db: Connection, scope: Scope, *, most: int, skip: int = 0) -> list[WindowSummary]:
+    """The latest first. A window that was flushed has several rounds, which are added up."""
+    keys = (rounds.c.window_end, rounds.c.window_start, rounds.c.agent)
+    sums = (func.sum(rounds.c[name]) for name in ("received", "valid", "eligible", "chosen", "limited"))
+    rows = db.execute(
+        select(*keys, *sums)
+        .where(*scope.conditions())
+        .group_by(*keys)
+        .order_by(rounds.c.window_end.desc(), rounds.c.window_start.desc(), rounds.c.agent)
+        .offset(skip)
+        .limit(most)
+    )
+    return [
+        WindowSummary(agent, moment(start), moment(end), *map(int, row)) for end, start, agent, *row in rows
+    ]
+
+
+def purchases(db: Connection, scope: Scope) -> list[Purchase]:
+    """Those that stand for the most traffic first."""
+    rows = db.execute(
+        select(picks.c.trace_id, picks.c.kind, picks.c.state, picks.c.decision, contents.c.user_text)
+        .join_from(rounds, picks, picks.c.round_id == rounds.c.id)
+        .outerjoin(contents, contents.c.trace_id == picks.c.trace_id)
+        .where(*scope.conditions())
+    )
+    found = [
+        Purchase(
+            trace_id=row.trace_id,
+            chosen=row.kind,
+            reason=decision.reason,
+            state=row.state,
+            user_text=row.user_text,
+            stands_for=decision.stands_for,
+            distance=decision.distance if decision.HasField("distance") else None,
+            junk=decision.junk,
+        )
+        for row in rows
+        for decision in [Decision.FromString(row.decision)]
+    ]
+    return sorted(found, key=lambda pick: (-pick.stands_for, pick.trace_id))
+
+
+def scores_of(db: Connection, trace_ids: Sequence[str]) -> defaultdict[str, list[Score]]:
+    found = defaultdict(list)
+    for some in chunks(trace_ids):
+        for row in db.execute(select(scores).where(scores.c.trace_id.in_(some)).order_by(scores.c.evaluator)):
+            found[row.trace_id].append(Score(row.evaluator, row.verdict, row.score, row.reason))
+    return found

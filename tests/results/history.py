@@ -1,0 +1,136 @@
+"""Fills a ledger with rounds as the merge records them, and with scores as Foundry's runs leave them."""
+
+import itertools
+import json
+from dataclasses import dataclass, field
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.outbox.enqueue import Pick, Round, record_round
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.records.v1.publication_pb2 import Tally
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.store.spending import spend
+from otel_eval_forwarder.store.tables import batches, picks, scores
+from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.reading import Reading
+
+HOUR = 3600
+NOON = 1_772_366_400  # 2026-03-01T12:00Z
+NOW = NOON + 1800
+REPORT = "https://ai.azure.com/report/1"
+SPAN_ID = b"agentspn"
+
+_ids = itertools.count(1)
+
+
+def new_id():
+    return f"{0xABCDEF << 104 | next(_ids):032x}"
+
+
+@dataclass
+class Chosen:
+    """A pick. A lone verdict is that of `coherence`."""
+
+    verdicts: str | dict | None = None
+    kind: str = "baseline"
+    text: str = "Where is my parcel?"
+    answer: str = "It arrives on Friday."
+    reason: str = "The judge's reason."
+    state: str | None = None
+    note: str = ""
+    decision: dict = field(default_factory=dict)
+    bundle: bytes | None = None
+    trace_id: str = field(default_factory=new_id)
+
+
+def many(count, verdicts, kind="baseline"):
+    return [Chosen(verdicts, kind) for _ in range(count)]
+
+
+def export_request(trace_id, agent, text, answer):
+    request = ExportTraceServiceRequest()
+    span = request.resource_spans.add().scope_spans.add().spans.add(name="invoke_agent")
+    span.trace_id, span.span_id = bytes.fromhex(trace_id), SPAN_ID
+    span.start_time_unix_nano, span.end_time_unix_nano = NOON * 10**9, (NOON + 1) * 10**9
+    attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
+    for side, role, content in (("input", "user", text), ("output", "assistant", answer)):
+        if content:
+            message = {"role": role, "parts": [{"type": "text", "content": content}]}
+            attributes[f"gen_ai.{side}.messages"] = json.dumps([message])
+    for key, value in attributes.items():
+        span.attributes.add(key=key).value.string_value = value
+    return request.SerializeToString()
+
+
+def add_round(
+    ledger,
+    chosen=(),
+    *,
+    agent="shop",
+    valid=100,
+    start=NOON - HOUR,
+    seconds=HOUR,
+    refused=None,
+    left=(),
+    report=REPORT,
+    dry_run=False,
+    limited=0,
+):
+    """`left` are the decisions on candidates that were not chosen. Half of the valid traces are distinct."""
+    end = start + seconds
+    counts = {"eligible": valid - valid // 2, "duplicate": valid // 2} | (refused or {})
+    tallies = [
+        Tally(outcome=outcome, traces=n, example=bytes.fromhex(new_id()), hint=f"The fix for {outcome}.")
+        for outcome, n in counts.items()
+    ]
+    made = [_pick(one, agent, end - 1) for one in chosen]
+    decisions = [*(pick.decision for pick in made), *left]
+    round_ = Round(agent, "serve", Window(start, end), tallies, decisions, made, True, limited)
+    with ledger.write() as db:
+        round_id = record_round(db, round_, now=end, dry_run=dry_run, replica="test")
+        if not dry_run:
+            _judge(db, chosen, {"round_id": round_id, "agent": agent, "report_url": report}, end)
+
+
+def _pick(one, agent, at):
+    trace_id = bytes.fromhex(one.trace_id)
+    reason = "baseline" if one.kind == "baseline" else "farthest"
+    reading = Reading(
+        trace_id=trace_id,
+        agent=agent,
+        outcome=Outcome.ELIGIBLE,
+        user_text=one.text,
+        started_at=at - 1,
+        ended_at=at,
+        conversation_id="conversation-1",
+        agent_span_id=SPAN_ID,
+    )
+    decision = Decision(trace_id=trace_id, kind=one.kind, **{"reason": reason} | one.decision)
+    bundle = one.bundle or export_request(one.trace_id, agent, one.text, one.answer)
+    return Pick(decision, reading, pack(bundle), delivered=False)
+
+
+def _judge(db, chosen, run, at):
+    key, sent = run["round_id"], [one for one in chosen if one.verdicts]
+    run = run | {"key": key, "kind": "baseline", "state": "scored", "replica": "test", "run_id": "run-1"}
+    db.execute(
+        batches.insert().values(size=len(sent), tokens=1000 * len(sent), created_at=at, due_at=at, **run)
+    )
+    spend(db, at, traces=len(sent), tokens=1000 * len(sent))
+    for one in chosen:
+        change = {"state": one.state or ("scored" if one.verdicts else "waiting"), "note": one.note}
+        if one.verdicts:
+            change |= {"attempts": 1, "batch_key": key}
+        db.execute(picks.update().where(picks.c.trace_id == one.trace_id), change)
+    rows = [
+        {"trace_id": one.trace_id, "evaluator": name, "verdict": verdict, "reason": one.reason}
+        | {"score": {"pass": 5, "fail": 2}.get(verdict), "scored_at": at + 600}
+        for one in sent
+        for name, verdict in (
+            {"coherence": one.verdicts} if isinstance(one.verdicts, str) else one.verdicts
+        ).items()
+    ]
+    if rows:
+        db.execute(scores.insert(), rows)

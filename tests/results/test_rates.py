@@ -1,0 +1,98 @@
+import pytest
+from scipy.stats import binomtest
+
+from otel_eval_forwarder.results.figures import percent
+from otel_eval_forwarder.results.rates import history, rates
+from otel_eval_forwarder.results.scope import EVERYTHING, Scope
+from tests.results.history import HOUR, NOON, Chosen, add_round, many
+
+
+def only_rate(ledger, scope=EVERYTHING):
+    with ledger.read() as db:
+        (rate,) = rates(db, scope)
+    return rate
+
+
+def test_one_window_gives_the_exact_binomial_interval(ledger):
+    add_round(ledger, many(17, "pass") + many(3, "fail"), valid=1000)
+    rate, exact = only_rate(ledger), binomtest(17, 20).proportion_ci()
+    assert (rate.pass_rate, rate.low, rate.high) == pytest.approx((0.85, exact.low, exact.high))
+    assert (rate.n, rate.effective_n, rate.coverage) == (20, 20, 1)
+
+
+@pytest.mark.parametrize(("verdict", "ends"), [("pass", (0.025**0.2, 1)), ("fail", (0, 1 - 0.025**0.2))])
+def test_a_unanimous_baseline_still_has_an_interval(ledger, verdict, ends):
+    add_round(ledger, many(5, verdict), valid=777)
+    rate = only_rate(ledger)
+    assert (rate.low, rate.high) == pytest.approx(ends)
+    assert rate.pass_rate in (0, 1)
+
+
+def test_the_diverse_picks_stand_apart(ledger):
+    add_round(ledger, many(5, "pass") + many(3, "fail", "diverse") + many(1, "pass", "diverse"))
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.n, rate.mean_score) == (1, 5, 5)
+    assert (rate.diverse_pass_rate, rate.diverse_n, rate.diverse_mean_score) == (0.25, 4, 2.75)
+
+
+def test_errored_picks_leave_their_weight_to_the_others_and_skipped_ones_take_it_along(ledger):
+    add_round(ledger, [Chosen("pass"), *many(3, "errored"), Chosen(None)], valid=100)
+    add_round(ledger, [Chosen("fail"), *many(3, "skipped")], valid=100, start=NOON)
+    rate = only_rate(ledger)
+    assert rate.pass_rate == pytest.approx(100 / 125)
+    assert (rate.n, rate.skipped, rate.errored, rate.coverage) == (2, 3, 3, 1)
+
+
+def test_each_flush_of_a_window_is_weighed_by_itself(ledger):
+    add_round(ledger, many(4, "fail"), valid=10)
+    add_round(ledger, many(1, "pass"), valid=90)
+    assert only_rate(ledger).pass_rate == pytest.approx(0.9)
+
+
+def test_coverage_leaves_out_windows_whose_baseline_says_nothing(ledger):
+    silent = [[], many(2, "errored"), many(2, None), many(2, "pass", "diverse")]
+    for hour, chosen in enumerate([many(2, "pass"), many(2, "skipped"), *silent]):
+        add_round(ledger, chosen, start=NOON + hour * HOUR)
+    assert only_rate(ledger).coverage == pytest.approx(2 / 6)
+
+
+@pytest.mark.parametrize("chosen", [("skipped", "baseline"), ("errored", "baseline"), ("pass", "diverse")])
+def test_no_baseline_verdict_gives_no_rate(ledger, chosen):
+    add_round(ledger, many(2, *chosen))
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.low, rate.high, rate.n, rate.coverage) == (None, None, None, 0, 0)
+
+
+def test_an_agent_that_crashes_does_not_look_perfect(ledger):
+    unknowable = {"no_agent_span": 500, "filtered": 50, "no_content": 5}
+    add_round(ledger, many(5, "pass"), valid=60, refused={"no_response": 30, "truncated": 10} | unknowable)
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.unanswered, rate.unanswered_share) == (1, 30, 0.3)
+
+
+def test_a_window_counts_if_any_of_it_is_in_the_range(ledger):
+    for hour, verdict in enumerate(["fail", "pass", "fail"]):
+        add_round(ledger, [Chosen(verdict)], start=NOON + hour * HOUR)
+    assert only_rate(ledger, Scope(NOON + HOUR, NOON + 2 * HOUR)).n == 1
+    assert only_rate(ledger, Scope(NOON + HOUR - 1, NOON + 2 * HOUR + 0.5)).n == 3
+
+
+def test_history_keeps_quiet_periods_and_widens_them_for_a_month(ledger):
+    add_round(ledger, [Chosen("pass")], start=NOON, refused={"no_response": 25})
+    add_round(ledger, [Chosen("fail")], start=NOON + 2 * HOUR, valid=300)
+    add_round(ledger, [Chosen("fail")], start=NOON + HOUR, agent="other")
+    add_round(ledger, [], start=NOON + 30 * 24 * HOUR)
+    with ledger.read() as db:
+        hours = history(db, "shop", Scope(until=NOON + 5 * HOUR), HOUR)
+        days = history(db, "shop", EVERYTHING, HOUR)
+    assert [[rate.pass_rate for rate in period.rates] for period in hours] == [[1], [], [0]]
+    assert [period.unanswered_share for period in hours] == [0.2, None, 0]
+    assert len(days) == 31
+    assert days[0].rates[0].pass_rate == 0.25
+
+
+@pytest.mark.parametrize(
+    ("share", "text"), [(1, "100%"), (0.9996, ">99.9%"), (0.8, "80.0%"), (0.0004, "<0.1%"), (0, "0%")]
+)
+def test_a_share_is_never_rounded_to_all_or_none(share, text):
+    assert percent(share) == text

@@ -1,0 +1,109 @@
+import time
+
+import pytest
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.results.scope import parse_time
+from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, many
+
+
+def test_a_busy_window_counts_for_more_than_two_quiet_ones(ledger, command):
+    for hour, (valid, verdict) in enumerate([(3200, "pass"), (400, "fail"), (400, "fail")]):
+        chosen = many(20, verdict) + many(80, verdict, "diverse")
+        add_round(ledger, chosen, valid=valid, start=NOON + hour * HOUR)
+    (row,) = command("results", "--json").rows
+    assert (row["agent"], row["evaluator"], row["n"], row["coverage"]) == ("shop", "coherence", 60, 1)
+    assert row["pass_rate"] == pytest.approx(0.80)
+    assert row["low"] < 0.80 < row["high"]
+    assert row["effective_n"] == 30.3
+    assert row["diverse_pass_rate"] == pytest.approx(1 / 3)
+    assert "80.0%" in command("results").out
+
+
+def test_json_has_one_row_for_each_agent_and_evaluator_with_its_own_failures(ledger, command):
+    old, new = (Chosen({"coherence": "fail", "violence": "pass"}, reason=reason) for reason in ("Old", "New"))
+    add_round(ledger, [old])
+    add_round(ledger, [new], start=NOON)
+    add_round(ledger, [Chosen("fail", reason="Other")], agent="bank")
+    rows = command("results", "--json", "--failing", "1").rows
+    assert [(row["agent"], row["evaluator"], [f["reason"] for f in row["failing"]]) for row in rows] == [
+        ("bank", "coherence", ["Other"]),
+        ("shop", "coherence", ["New"]),
+        ("shop", "violence", []),
+    ]
+    assert rows[1]["failing"][0].items() >= {"trace_id": new.trace_id, "report_url": REPORT}.items()
+
+
+def test_the_table_lists_failures_and_keeps_their_words_from_driving_the_terminal(ledger, command):
+    failed = Chosen("fail", text="\x1b]0;title\x07[red]hi", reason="Wrong\x1b[2J\nanswer")
+    add_round(ledger, [failed, Chosen("errored")], agent="[bold]\x1b[31mshop", refused={"no_response": 25})
+    out = command("results").out
+    for part in (failed.trace_id, REPORT, "[red]hi", "[bold]", "20.0% of turns unanswered", "1 errored"):
+        assert part in out
+    assert "not representative" in out
+    assert "\x1b" not in out
+
+
+def test_it_takes_agents_and_a_range(ledger, command):
+    this_hour = int(time.time()) // HOUR * HOUR
+    add_round(ledger, [Chosen("pass")], agent="shop:1", start=NOON - 5 * 365 * 24 * HOUR)
+    add_round(ledger, [Chosen("pass")], agent="shop:2", start=this_hour)
+    add_round(ledger, [Chosen("pass")], agent="shopper", start=this_hour)
+
+    def agents(*options):
+        return [row["agent"] for row in command("results", "--json", *options).rows]
+
+    assert agents("--agent", "shop") == ["shop:1", "shop:2"]
+    assert agents("--agent", "shop:1", "--agent", "shopper") == ["shop:1", "shopper"]
+    assert agents("--since", "2h") == ["shop:2", "shopper"]
+    assert agents("--until", "2022-01-01") == ["shop:1"]
+    wrong = command("results", "--agent", "shoper")
+    assert wrong.status == 2
+    assert "Did you mean 'shopper'?" in wrong.err
+    assert command("results", "--since", "1h", "--until", "2h").status == 2
+
+
+def test_with_nothing_stored_it_says_where_it_looked(command):
+    ran = command("results", "--json")
+    assert (ran.status, ran.out) == (0, "")
+    assert "EVAL_FORWARDER_STATE_DIR" in ran.err
+
+
+def test_it_says_why_an_agent_has_no_scores(ledger, command):
+    add_round(ledger, many(2, None), agent="dry", dry_run=True)
+    add_round(ledger, agent="mute", valid=0, refused={"no_response": 9})
+    add_round(ledger, many(2, None), agent="new")
+    ran = command("results")
+    dry, mute, new = ran.err.splitlines()
+    assert (ran.status, ran.out) == (0, "")
+    assert "dry run" in dry
+    assert "100% of turns unanswered" in mute
+    assert "2 picks still on the way" in new
+
+
+def test_it_reads_while_a_writer_holds_the_ledger(ledger, command):
+    add_round(ledger, [Chosen("pass")])
+    with ledger.write():
+        assert len(command("results", "--json").rows) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("24h", " 1D ", "1440m", "1 day ago", "24 hours"),
+        *(
+            "2026-03-01T12:00",
+            "2026-03-01 12:00:00 UTC",
+            "2026-03-01t12:00:00.000z",
+            "2026-03-01T13:00+01:00",
+        ),
+    ],
+)
+def test_times_are_read_as_people_type_them(text):
+    assert parse_time(text, now=NOON + 24 * HOUR) == NOON
+
+
+@pytest.mark.parametrize("text", ["24", "yesterday", "01/03/2026", "1 month", "-1h", "9" * 400 + "h"])
+def test_an_unclear_time_is_refused_with_examples(text):
+    with pytest.raises(UsageError, match="24h"):
+        parse_time(text, now=NOON)
