@@ -72,6 +72,13 @@ class Metrics:
         self.relay_queue_bytes = gauge("relay_queue_bytes", "Exports waiting for the relay's back end.")
         self.errors = counter("errors", "Failed steps of background work, which are tried again.", "step")
 
+    def trim_agents(self, most: int) -> None:
+        """Agents come and go, so past this many the longest-known lose their series."""
+        for counter in (self.traces, self.chosen, self.limited, self.tokens):
+            samples = (sample for family in counter.collect() for sample in family.samples)
+            for agent in list(dict.fromkeys(sample.labels["agent"] for sample in samples))[:-most]:
+                counter.remove_by_labels({"agent": agent})
+
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(PREFIX + name, text, labels, registry=self.registry)
 

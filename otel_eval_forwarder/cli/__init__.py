@@ -11,7 +11,9 @@ from otel_eval_forwarder import __version__
 from otel_eval_forwarder.cli.output import note
 from otel_eval_forwarder.errors import ForwarderError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 for _name in "demo serve flush sample results explain evaluate backfill export check purge".split():  # noqa: SIM905
     if find_spec(f"{__name__}.{_name}"):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -15,12 +15,18 @@ from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 
+MAX_ITEMS = 500_000  # The Collector's batches hold 8,192, and an SDK's 512.
+_MAX_REPEATED_BYTES = 128 * 2**20  # Each trace gets its own copy of the resource and the scope.
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _UNDECODABLE = "is not valid protobuf, has text that is not UTF-8, or nests over 100 messages deep"
 
 
 class UndecodableError(ForwarderError):
     """The request as a whole is not OTLP."""
+
+
+class TooLargeError(ForwarderError):
+    """The request as a whole is past a limit."""
 
 
 class _BadItemError(Exception):
@@ -47,12 +53,6 @@ class Rejections:
         self.cause = self.cause or cause
 
 
-@dataclass
-class _Gathered:
-    bundle: Bundle = field(default_factory=Bundle)
-    items: int = 0
-
-
 def split(signal: Signal, export: bytes, rejections: Rejections) -> list[Fragment]:
     """Of logs, only gen_ai records that belong to a trace are kept. Of metrics, nothing."""
     try:
@@ -61,21 +61,25 @@ def split(signal: Signal, export: bytes, rejections: Rejections) -> list[Fragmen
         raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
     if signal is Signal.METRICS:
         return []
-    is_traces = signal is Signal.TRACES
-    traces: defaultdict[bytes, _Gathered] = defaultdict(_Gathered)
+    trace_of, field = (_span_trace, "spans") if signal is Signal.TRACES else (_log_trace, "logs")
+    parts: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    counts: defaultdict[bytes, int] = defaultdict(int)
+    items_left, bytes_left = MAX_ITEMS, 2 * len(export) + _MAX_REPEATED_BYTES
     for group in groups:
-        resource, schema_url = group.resource, group.schema_url
         for scope in group.scopes:
-            for trace_id, items in _by_trace(
-                group, scope, _span_trace if is_traces else _log_trace, rejections
-            ):
-                trace = traces[trace_id]
-                trace.items += len(items)
-                target = trace.bundle.spans if is_traces else trace.bundle.logs
-                target.add(resource=resource, schema_url=schema_url).scopes.add(
-                    scope=scope.scope, schema_url=scope.schema_url, items=items
-                )
-    return [Fragment(trace_id, t.bundle.SerializeToString(), t.items) for trace_id, t in traces.items()]
+            if (items_left := items_left - max(1, len(scope.items))) < 0:
+                raise TooLargeError(f"An export may hold {MAX_ITEMS:,} spans or log records.")
+            bundle = Bundle()
+            target = getattr(bundle, field).add(resource=group.resource, schema_url=group.schema_url)
+            slots = target.scopes.add(scope=scope.scope, schema_url=scope.schema_url).items
+            for trace_id, items in _by_trace(group, scope, trace_of, rejections):
+                slots[:] = items
+                part = bundle.SerializeToString()
+                if (bytes_left := bytes_left - len(part)) < 0:
+                    raise TooLargeError("This export's resource is too large to store with each trace.")
+                parts[trace_id].append(part)
+                counts[trace_id] += len(items)
+    return [Fragment(trace_id, b"".join(parts.pop(trace_id)), count) for trace_id, count in counts.items()]
 
 
 def _by_trace(

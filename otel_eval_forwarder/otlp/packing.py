@@ -2,6 +2,7 @@
 
 import threading
 
+import xxhash
 import zstandard
 
 
@@ -22,3 +23,8 @@ def pack(bundle: bytes) -> bytes:
 
 def unpack(packed: bytes) -> bytes:
     return _codecs.decompressor.decompress(packed)
+
+
+def digest(bundle: bytes) -> int:
+    """Tells a resent fragment from a new one. It fits SQLite's signed integers."""
+    return xxhash.xxh3_64_intdigest(bundle) >> 1

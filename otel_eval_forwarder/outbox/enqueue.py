@@ -99,12 +99,20 @@ def record_round(db: Connection, round_: Round, *, now: float, dry_run: bool, re
     return round_id
 
 
-def _record_dry_runs(db: Connection, round_: Round, round_id: str, now: float, replica: str) -> dict[str, str]:
+def _record_dry_runs(
+    db: Connection, round_: Round, round_id: str, now: float, replica: str
+) -> dict[str, str]:
     """The runs that would be created: their batch keys, by kind."""
     spend(db, now, traces=len(round_.picks), dry_run=True)
     sizes = Counter(pick.decision.kind for pick in round_.picks)
     keys = {kind: uuid.uuid4().hex for kind in sizes}
-    shared = {"round_id": round_id, "agent": round_.agent, "replica": replica, "created_at": now, "due_at": now}
+    shared = {
+        "round_id": round_id,
+        "agent": round_.agent,
+        "replica": replica,
+        "created_at": now,
+        "due_at": now,
+    }
     db.execute(
         batches.insert().values(state=PickState.DRY_RUN, note=_DRY_RUN_NOTE, **shared),
         [{"key": keys[kind], "kind": kind, "size": size} for kind, size in sizes.items()],

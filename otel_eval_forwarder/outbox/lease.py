@@ -52,7 +52,9 @@ class Lease:
         if self._ledger.shared and self.held:
             self._until = 0.0
             with self._ledger.write() as db:
-                db.execute(signals.delete().where(signals.c.name == _FORWARDER, signals.c.replica == self._replica))
+                db.execute(
+                    signals.delete().where(signals.c.name == _FORWARDER, signals.c.replica == self._replica)
+                )
 
     def _should_claim(self, found: dict[str, tuple[str, float]]) -> bool:
         holder, until = found.get(_FORWARDER, ("", 0.0))
@@ -64,7 +66,9 @@ class Lease:
     def _signal(self, db: Connection, name: str, at: float) -> tuple[str, float]:
         values = {"replica": self._replica, "at": at}
         db.execute(
-            insert(db, signals).values(name=name, **values).on_conflict_do_update(index_elements=["name"], set_=values)
+            insert(db, signals)
+            .values(name=name, **values)
+            .on_conflict_do_update(index_elements=["name"], set_=values)
         )
         return self._replica, at
 

@@ -77,7 +77,12 @@ class Merger:
     def _next_due(self) -> tuple[Window, bool] | None:
         """The earliest window to merge now, and whether that closes it."""
         keys = (publications.c.window_start, publications.c.window_end, publications.c.flushed)
-        query = select(*keys, func.min(publications.c.published_at)).where(_UNMERGED).group_by(*keys).order_by(*keys)
+        query = (
+            select(*keys, func.min(publications.c.published_at))
+            .where(_UNMERGED)
+            .group_by(*keys)
+            .order_by(*keys)
+        )
         with self._ledger.read() as db:
             waiting = db.execute(query).all()
         now, grace = self._clock(), self._settings.merge_grace_seconds
@@ -98,7 +103,9 @@ class Merger:
         with self._ledger.write() as db:
             self._defer_latecomers(db, window)
             offered = select(publications.c.agent, func.sum(publications.c.candidates))
-            rows = db.execute(offered.where(_UNMERGED, _in(publications, window)).group_by(publications.c.agent))
+            rows = db.execute(
+                offered.where(_UNMERGED, _in(publications, window)).group_by(publications.c.agent)
+            )
             candidates = {agent: int(total) for agent, total in rows}
             spent = _spent(db, window)
             today = committed(db, now, dry_run=self._dry_run)
@@ -203,7 +210,9 @@ def _in(table: Table, window: Window) -> ColumnElement[bool]:
 
 def _spent(db: Connection, window: Window) -> Counter[str]:
     """Each agent's picks in the window so far."""
-    query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(_in(rounds, window), rounds.c.source == SOURCE)
+    query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(
+        _in(rounds, window), rounds.c.source == SOURCE
+    )
     return Counter({agent: int(chosen) for agent, chosen in db.execute(query.group_by(rounds.c.agent))})
 
 

@@ -92,8 +92,8 @@ class Assembler:
         self.packed_size -= trace.packed_size
 
     def lag(self, now: float) -> float:
-        """How far behind the settling is."""
-        return max(0.0, now - self._queue[0][0]) if self._queue else 0.0
+        """How far behind the settling is. Safe to call from any thread."""
+        return max((now - time for time, _ in self._queue[:1] if time < now), default=0.0)
 
     def _deadline(self, trace: OpenTrace) -> float:
         return min(trace.last_seen + self._timeout, trace.first_seen + LONGEST_LIFE * self._timeout)

@@ -1,7 +1,10 @@
 """Holds each trace to its limits in spans and bytes."""
 
+from collections.abc import Iterable
 from itertools import islice
 
+from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
@@ -34,16 +37,15 @@ def within_limits(
 def _outline(fragment: Fragment) -> Fragment:
     """The last agent spans, which are the outermost, without their content."""
     found = (
-        (group, scope, item)
+        (group, item)
         for group in reversed(Bundle.FromString(fragment.bundle).spans)
         for scope in reversed(group.scopes)
         for item in reversed(scope.items)
         if AGENT_MARK in item
     )
     outline = Bundle(overflowed=True)
-    for group, scope, item in islice(found, _AGENT_SPANS):
+    for group, item in islice(found, _AGENT_SPANS):
         span = Span.FromString(item)
-        short = [a for a in span.attributes[:_ATTRIBUTES] if a.ByteSize() <= _ATTRIBUTE_BYTES]
         bare = Span(
             trace_id=span.trace_id,
             span_id=span.span_id,
@@ -52,7 +54,12 @@ def _outline(fragment: Fragment) -> Fragment:
             name=span.name[:_ATTRIBUTE_BYTES],
             start_time_unix_nano=span.start_time_unix_nano,
             end_time_unix_nano=span.end_time_unix_nano,
-            attributes=short,
+            attributes=_short(span.attributes),
         )
-        outline.spans.add(resource=group.resource).scopes.add(scope=scope.scope, items=[bare.SerializeToString()])
+        resource = Resource(attributes=_short(Resource.FromString(group.resource).attributes))
+        outline.spans.add(resource=resource.SerializeToString()).scopes.add(items=[bare.SerializeToString()])
     return Fragment(fragment.trace_id, outline.SerializeToString(), max(1, len(outline.spans)))
+
+
+def _short(attributes: Iterable[KeyValue]) -> list[KeyValue]:
+    return [one for one in islice(attributes, _ATTRIBUTES) if one.ByteSize() <= _ATTRIBUTE_BYTES]

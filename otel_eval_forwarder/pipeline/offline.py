@@ -79,7 +79,10 @@ def sample(
             memories[agent] = choice.memory
             decisions = {decision.trace_id: decision for decision in choice.decisions}
             picks = [decision.trace_id for decision in choice.decisions if decision.kind]
-            traces = [Sampled(readings[t], rulings[t], decisions.get(t)) for t in dict.fromkeys(picks + by_agent[agent])]
+            traces = [
+                Sampled(readings[t], rulings[t], decisions.get(t))
+                for t in dict.fromkeys(picks + by_agent[agent])
+            ]
             yield SampledRound(agent, window or Window(min(ends), max(ends) + 1), tallies, traces)
         pools.agents.clear()
 

@@ -47,6 +47,7 @@ class Pools:
         )
         self.agents: set[str] = set()
         """Those seen in this round."""
+        self._changed: set[str] = set()
 
     def take(self, traces: Iterable[tuple[Trace, int]]) -> Pooled:
         """Each trace comes with the size of its stored spans."""
@@ -62,7 +63,13 @@ class Pools:
                 pooled.rulings[reading.trace_id] = Ruling(agent, reading.outcome, "", reading.hint)
         for agent, entries in valid.items():
             self._offer(agent, entries, pooled)
+        self._changed.update(valid)
         return pooled
+
+    def take_changed(self) -> set[str]:
+        """The agents from which the sampler has learned since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
 
     def _key(self, agent: str) -> str:
         if agent not in self.agents:

@@ -178,6 +178,7 @@ batches = Table(
     Column("size", Integer, nullable=False),
     Column("created_at", Double, nullable=False, index=True),
     Column("due_at", Double, nullable=False),
+    Column("unclear_until", Double, nullable=False, default=0),  # Until then, a run may yet be listed.
     Column("eval_id", Text),
     Column("run_id", Text),
     Column("report_url", Text),

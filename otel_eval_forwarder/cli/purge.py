@@ -1,0 +1,61 @@
+"""`purge`"""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from otel_eval_forwarder.cli.output import JsonOption, note, print_json, start
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.foundry.identifiers import trace_id
+from otel_eval_forwarder.settings import Settings
+
+
+def purge(
+    trace: Annotated[str | None, typer.Option(metavar="TRACE_ID", help="One trace.")] = None,
+    conversation: Annotated[
+        str | None, typer.Option(metavar="ID", help="Every trace with this gen_ai.conversation.id.")
+    ] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Every trace of an agent. A name covers every version.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Erase the stored prompts, answers and judges' reasons of a trace, a conversation or an agent.
+
+    Counts and verdicts stay. It works whether or not the sidecar runs. In a fleet, run it on each replica.
+
+    What has already gone to Application Insights, Foundry or the relay's queue is not touched.
+    """
+    settings = start()
+    given = {"trace": trace, "conversation": conversation, "agent": agent}
+    asked = [(kind, value.strip()) for kind, value in given.items() if value is not None]
+    if len(asked) != 1 or not asked[0][1]:
+        raise UsageError("Give exactly one of --trace, --conversation and --agent.")
+    kind, value = asked[0]
+    erased = _erase(settings, kind, trace_id(value) if kind == "trace" else value)
+    if as_json:
+        print_json({"erased": erased})
+    else:
+        typer.echo(f"Erased the content of {erased} trace{'' if erased == 1 else 's'}.")
+    if not erased:
+        note(f"No content of that {kind} is stored in {settings.state_dir}, or it was already erased.")
+
+
+def _erase(settings: Settings, kind: str, value: str) -> int:
+    from otel_eval_forwarder.admin.client import post
+    from otel_eval_forwarder.metrics import Metrics
+    from otel_eval_forwarder.sidecar import purging
+    from otel_eval_forwarder.sidecar.local import Clock, Local
+    from otel_eval_forwarder.store import files
+    from otel_eval_forwarder.store.ledger import Ledger
+
+    try:
+        with (
+            files.exclusive(settings.state_dir),
+            closing(Ledger(settings)) as ledger,
+            closing(Local(settings, Metrics(), Clock())) as local,
+        ):
+            return purging.purge(local, ledger, purging.Subject(kind, value))
+    except files.StateInUseError:
+        return int(post(settings, "/purge", {"kind": kind, "value": value})["erased"])

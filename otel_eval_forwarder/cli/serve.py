@@ -1,0 +1,22 @@
+"""`serve`"""
+
+from otel_eval_forwarder.cli.output import start
+
+
+def serve() -> None:
+    """Run the sidecar: receive OTLP, choose traces, and have Foundry judge them.
+
+    It listens on 127.0.0.1: port 4317 for gRPC, 4318 for HTTP, and 4319 for the dashboard, probes and
+    metrics.
+
+    Set FOUNDRY_PROJECT_ENDPOINT and FOUNDRY_MODEL_NAME to create runs. Without them it is a dry run,
+    which spends nothing.
+
+    EVAL_FORWARDER_BUDGET (25) traces are judged for each agent in each EVAL_FORWARDER_WINDOW_SECONDS
+    (3600), up to EVAL_FORWARDER_DAILY_LIMIT (1000) a day.
+    """
+    settings = start()
+    from otel_eval_forwarder.sidecar import serving
+    from otel_eval_forwarder.sidecar.local import Clock
+
+    serving.serve(settings, Clock())

@@ -1,0 +1,105 @@
+"""Keeps the ledger level: what is past its age or a cap goes, a slice at a time."""
+
+from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
+
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
+from otel_eval_forwarder.store.spending import DAY_SECONDS
+from otel_eval_forwarder.store.tables import (
+    UNFINISHED,
+    PickState,
+    batches,
+    contents,
+    decisions,
+    evaluated,
+    picks,
+    publications,
+    rounds,
+)
+
+_SLICE = 5_000  # Rows in one transaction, so that the sender never waits long.
+# However short the retention, a billed trace's ID outlasts Foundry's 7 days of lookback, and a window's
+# account outlasts the longest window.
+_BILLED_DAYS = 8
+_ACCOUNT_DAYS = 2
+
+
+def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
+    """Returns whether there may be more to do."""
+    before = now - settings.retention_days * DAY_SECONDS
+    accounts_before = min(before, now - _ACCOUNT_DAYS * DAY_SECONDS)
+    with ledger.read() as db:
+        extra_decisions = (
+            db.scalar(select(func.count()).select_from(decisions)) or 0
+        ) - settings.max_decisions
+        extra_bytes = (db.scalar(select(func.sum(contents.c.size))) or 0) - settings.max_content_bytes
+    with ledger.write() as db:
+        deleted = [
+            _picks(db, before, now),
+            _oldest_decisions(db, min(extra_decisions, _SLICE)),
+            _delete(db, decisions, decisions.c.decided_at < before),
+            _oldest_contents(db, extra_bytes),
+            _rounds(db, accounts_before),
+            _delete(
+                db, publications, publications.c.merged & (publications.c.published_at < accounts_before)
+            ),
+            _delete(db, evaluated, evaluated.c.at < min(before, now - _BILLED_DAYS * DAY_SECONDS)),
+            _delete(db, tables.memories, tables.memories.c.updated_at < before),
+        ]
+        db.execute(tables.spending.delete().where(tables.spending.c.day < accounts_before // DAY_SECONDS))
+    return max(deleted) >= _SLICE
+
+
+def _delete(db: Connection, table: Table, condition: ColumnElement[bool]) -> int:
+    (key,) = table.primary_key
+    return db.execute(table.delete().where(key.in_(select(key).where(condition).limit(_SLICE)))).rowcount
+
+
+def _picks(db: Connection, before: float, now: float) -> int:
+    old = select(picks.c.trace_id).where(picks.c.chosen_at < before, picks.c.state.not_in(UNFINISHED))
+    trace_ids = db.scalars(old.limit(_SLICE)).all()
+    for some in chunks(trace_ids):
+        sent = select(picks.c.trace_id, literal(now)).where(
+            picks.c.trace_id.in_(some), picks.c.state != PickState.DRY_RUN
+        )
+        db.execute(insert(db, evaluated).from_select(["trace_id", "at"], sent).on_conflict_do_nothing())
+        for table in (tables.scores, contents, picks):
+            db.execute(table.delete().where(table.c.trace_id.in_(some)))
+    return len(trace_ids)
+
+
+def _rounds(db: Connection, before: float) -> int:
+    has_picks = exists().where(picks.c.round_id == rounds.c.id)
+    round_ids = db.scalars(
+        select(rounds.c.id).where(rounds.c.chosen_at < before, ~has_picks).limit(_SLICE)
+    ).all()
+    for some in chunks(round_ids):
+        db.execute(batches.delete().where(batches.c.round_id.in_(some)))
+        db.execute(tables.refusals.delete().where(tables.refusals.c.round_id.in_(some)))
+        db.execute(rounds.delete().where(rounds.c.id.in_(some)))
+    return len(round_ids)
+
+
+def _oldest_decisions(db: Connection, count: int) -> int:
+    if count <= 0:
+        return 0
+    oldest = select(decisions.c.trace_id).order_by(decisions.c.decided_at).limit(count)
+    return db.execute(decisions.delete().where(decisions.c.trace_id.in_(oldest))).rowcount
+
+
+def _oldest_contents(db: Connection, size: int) -> int:
+    if size <= 0:
+        return 0
+    finished = select(contents.c.trace_id, contents.c.size).join(
+        picks, picks.c.trace_id == contents.c.trace_id
+    )
+    oldest = finished.where(picks.c.state.not_in(UNFINISHED)).order_by(picks.c.chosen_at).limit(_SLICE)
+    trace_ids = []
+    for trace_id, freed in db.execute(oldest).all():
+        trace_ids.append(trace_id)
+        if (size := size - freed) <= 0:
+            break
+    for some in chunks(trace_ids):
+        db.execute(contents.delete().where(contents.c.trace_id.in_(some)))
+    return len(trace_ids)

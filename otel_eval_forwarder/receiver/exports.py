@@ -1,0 +1,145 @@
+"""What HTTP and gRPC share: access, back-pressure, and the one function that takes an export."""
+
+import asyncio
+import hmac
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, TooLargeError, UndecodableError, split
+from otel_eval_forwarder.otlp.json_encoding import to_protobuf
+from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.receiver.compression import decompress
+from otel_eval_forwarder.receiver.refusals import Refusal, RefusedError
+from otel_eval_forwarder.settings import PREFIX, Settings
+
+log = logging.getLogger(__name__)
+
+Sink = Callable[[Signal, bytes, list[Fragment], Rejections], None]
+"""Stores an export durably, or raises."""
+
+READ_SECONDS = 30  # For a whole request to arrive. Exporters give up after 10 s by default.
+WAIT_SECONDS = 3  # In a queue. After that, a refusal still leaves the exporter time to try again.
+_THREADS = 2  # One decodes while the other waits for the disk.
+_MAX_REQUESTS = 512
+_SPARE_BYTES = 16 * 2**20  # In flight beside one request of the greatest size.
+_LARGE_BYTES = 4 * 2**20  # Decoding takes several times a request's size, so larger ones take turns.
+_WARNING_SECONDS = 60
+
+BUSY = "The sidecar has more exports than it can store just now."
+
+
+@dataclass
+class Request:
+    signal: Signal
+    size: int = 0
+
+
+class Exports:
+    """Call it from the event loop only."""
+
+    def __init__(self, settings: Settings, metrics: Metrics, sink: Sink) -> None:
+        self._metrics, self._sink = metrics, sink
+        self._token = settings.otlp_token.get_secret_value() if settings.otlp_token else None
+        self.limit = int(settings.max_request_bytes)
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="export")
+        self._large = threading.Lock()
+        self._requests = self._bytes = 0
+        self._warned_at: dict[object, float] = {}
+
+    @contextmanager
+    def admit(self, signal: Signal, authorization: str) -> Iterator[Request]:
+        """Covers a request from its headers to its reply, and counts how it ended."""
+        request = Request(signal)
+        self._requests += 1
+        try:
+            self._check_token(authorization)
+            if self._requests > _MAX_REQUESTS:
+                raise RefusedError(Refusal.RETRY, BUSY)
+            yield request
+        except Exception as error:  # noqa: BLE001 (whatever went wrong, the reply must be one of OTLP's)
+            refused = _as_refusal(error)
+            self._metrics.exports.labels(signal, refused.refusal.label).inc()
+            self._warn(refused.refusal, f"An export of {signal} was refused. {refused}")
+            raise refused from None
+        else:
+            self._metrics.exports.labels(signal, "accepted").inc()
+        finally:
+            self._requests -= 1
+            self._bytes -= request.size
+
+    def grow(self, request: Request, size: int) -> None:
+        """Account for bytes that have arrived."""
+        request.size += size
+        self._bytes += size
+        self.check_size(request.size)
+        if self._bytes > self.limit + _SPARE_BYTES:
+            raise RefusedError(Refusal.RETRY, BUSY)
+
+    def check_size(self, size: int) -> None:
+        if size > self.limit:
+            raise TooLargeError(
+                f"It is past {PREFIX}MAX_REQUEST_BYTES ({self.limit}) uncompressed. Send smaller batches."
+            )
+
+    async def export(
+        self, request: Request, body: bytes, *, encoding: str = "identity", is_json: bool = False
+    ) -> Rejections:
+        """Returns once the export is stored."""
+        arguments = request.signal, body, encoding, is_json, time.monotonic() + WAIT_SECONDS
+        rejections = await asyncio.wrap_future(self._threads.submit(self._store, *arguments))
+        if rejections.count:
+            self._metrics.rejected_spans.inc(rejections.count)
+            self._warn(Rejections, f"Part of an export of {request.signal} was refused. {rejections.cause}")
+        return rejections
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _store(self, signal: Signal, body: bytes, encoding: str, is_json: bool, latest: float) -> Rejections:
+        if time.monotonic() > latest:
+            raise RefusedError(Refusal.RETRY, BUSY)
+        export = decompress(body, encoding, self.limit)
+        self.check_size(len(export))
+        rejections = Rejections()
+        with self._large if len(export) > _LARGE_BYTES else nullcontext():
+            if is_json:
+                export = to_protobuf(signal, export, rejections)
+            self._sink(signal, export, split(signal, export, rejections), rejections)
+        return rejections
+
+    def _check_token(self, authorization: str) -> None:
+        if self._token is None:
+            return
+        scheme, _, offered = authorization.strip().partition(" ")
+        offered_bytes, wanted = (t.strip().encode(errors="surrogateescape") for t in (offered, self._token))
+        if scheme.lower() != "bearer" or not hmac.compare_digest(offered_bytes, wanted):
+            raise RefusedError(Refusal.DENIED, f"Send {PREFIX}OTLP_TOKEN as `Authorization: Bearer TOKEN`.")
+
+    def _warn(self, kind: object, message: str) -> None:
+        """Refusals are counted. One of each kind a minute is also logged."""
+        now = time.monotonic()
+        if now - self._warned_at.get(kind, -_WARNING_SECONDS - now) >= _WARNING_SECONDS:
+            self._warned_at[kind] = now
+            log.warning("%s", message)
+
+
+def _as_refusal(error: Exception) -> RefusedError:
+    match error:
+        case RefusedError():
+            return error
+        case UndecodableError():
+            return RefusedError(Refusal.INVALID, str(error))
+        case TooLargeError():
+            return RefusedError(Refusal.TOO_LARGE, str(error))
+        case ForwarderError():
+            return RefusedError(Refusal.RETRY, str(error))
+        case TimeoutError() | ConnectionError():
+            return RefusedError(Refusal.RETRY, "The request did not arrive whole in time.")
+    return RefusedError(Refusal.RETRY, f"It could not be stored: {type(error).__name__}.")

@@ -1,0 +1,125 @@
+"""Wires up the work behind the ports, and answers the admin port's questions about it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+from otel_eval_forwarder.outbox.retention import prune
+from otel_eval_forwarder.results.events import ScoreEvents
+from otel_eval_forwarder.sidecar.accepting import overload
+from otel_eval_forwarder.sidecar.choosing import Chooser
+from otel_eval_forwarder.sidecar.closing import follow_clock, save_learned
+from otel_eval_forwarder.sidecar.local import Local
+from otel_eval_forwarder.sidecar.loops import Loop, describe
+from otel_eval_forwarder.sidecar.purging import Subject
+from otel_eval_forwarder.sidecar.retention import IntakeRetention
+from otel_eval_forwarder.sidecar.settling import settle_due
+from otel_eval_forwarder.store.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = 0.25
+_STEP_SECONDS = 0.5
+_POLL_SECONDS = 1  # Each replica reads one small table this often.
+_CHORE_SECONDS = 30
+_STUCK_SECONDS = 120
+_STOP_SECONDS = 22  # With the ports' grace, this is inside Kubernetes' 30 s.
+
+
+class Background:
+    def __init__(self, local: Local, ledger: Ledger) -> None:
+        self._local, self._ledger = local, ledger
+        self.stopping = threading.Event()
+        self._chooser = Chooser(local, ledger, self.stopping)
+        self._retention = IntakeRetention(local)
+        self._deliver_batch: Callable[[], bool] = lambda: False
+        self._loops: list[Loop] = []
+        self._settling = self._add("settle", self._settle, _SETTLE_SECONDS)
+        self._add("choose", self._chooser.step, _STEP_SECONDS)
+        self._add("tidy", self._tidy, _CHORE_SECONDS)
+        self._add("prune", self._as_forwarder(self._prune), 2 * _CHORE_SECONDS)
+        settings = local.settings
+        if ledger.shared:
+            self._add("lease", self._chooser.poll, _POLL_SECONDS)
+        if settings.results_endpoint:
+            events = ScoreEvents(settings, ledger, local.metrics, clock=local.clock.now)
+            self._add("announce", self._as_forwarder(events.step), _STEP_SECONDS)
+        if settings.sending or settings.deliver == "all":
+            self._add_azure()
+
+    def start(self) -> None:
+        for loop in self._loops:
+            loop.thread.start()
+
+    def stop(self) -> bool:
+        """Returns whether every step ended in time."""
+        self.stopping.set()
+        latest = time.monotonic() + _STOP_SECONDS
+        threads = [loop.thread for loop in self._loops if loop.thread.is_alive()]
+        if self._ledger.shared:
+            threads.append(threading.Thread(target=self._hand_over, daemon=True))
+            threads[-1].start()
+        for thread in threads:
+            thread.join(max(0, latest - time.monotonic()))
+        return not any(thread.is_alive() for thread in threads)
+
+    def alive(self) -> bool:
+        running = all(loop.thread.is_alive() for loop in self._loops)
+        return self.stopping.is_set() or (
+            running and time.monotonic() - self._settling.stepped_at < _STUCK_SECONDS
+        )
+
+    def unready_reason(self) -> str | None:
+        if self.stopping.is_set():
+            return "The sidecar is stopping."
+        return self._local.failure or self._settling.failure or overload(self._local)
+
+    def flush(self) -> Mapping[str, object]:
+        return asdict(self._chooser.flush())
+
+    def purge(self, kind: str, value: str) -> Mapping[str, object]:
+        return {"erased": self._chooser.purge(Subject(kind, value))}
+
+    def _add(self, name: str, step: Callable[[], object], seconds: float) -> Loop:
+        self._loops.append(Loop(name, step, seconds, self._local.metrics, self.stopping))
+        return self._loops[-1]
+
+    def _add_azure(self) -> None:
+        from otel_eval_forwarder.sidecar.azure import azure_steps
+
+        steps = azure_steps(self._local, self._ledger, self.stopping)
+        if steps.queue:
+            self._deliver_batch = steps.queue.send_batch
+            self._add("deliver", steps.queue.step, _STEP_SECONDS)
+        for name, step in steps.outbox.items():
+            self._add(name, self._as_forwarder(step), _STEP_SECONDS)
+
+    def _as_forwarder(self, step: Callable[[], object]) -> Callable[[], object]:
+        return lambda: self._chooser.lease.held and step()
+
+    def _settle(self) -> None:
+        local = self._local
+        local.probe_disk()
+        while True:
+            follow_clock(local)
+            more = settle_due(local)
+            self._settling.stepped_at = time.monotonic()
+            if not more or self.stopping.is_set():
+                return
+
+    def _tidy(self) -> None:
+        save_learned(self._local)
+        self._retention.step()
+
+    def _prune(self) -> None:
+        local = self._local
+        while prune(self._ledger, local.settings, local.clock.now()) and not self.stopping.wait(0.1):
+            pass
+
+    def _hand_over(self) -> None:
+        try:
+            self._chooser.hand_over(self._deliver_batch)
+        except Exception as error:  # noqa: BLE001 (the stop must go on)
+            log.error("Candidates stay on this replica's disk until its next start. %s", describe(error))

@@ -1,0 +1,48 @@
+"""With DELIVER=all, sends every settled trace on to Application Insights, oldest first."""
+
+import random
+import threading
+
+from otel_eval_forwarder.appinsights.copies import deliver_traces
+from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.otlp.backoff import Backoff
+from otel_eval_forwarder.sidecar.local import Local
+
+_BATCH = 128, 2**20  # Traces, and their stored bytes.
+_LONGEST_PAUSE_SECONDS = 60
+
+
+class DeliveryQueue:
+    def __init__(
+        self, local: Local, deliverer: Deliverer, rng: random.Random, stopping: threading.Event
+    ) -> None:
+        self._local, self._deliverer, self._stopping = local, deliverer, stopping
+        self._backoff = Backoff(rng, _LONGEST_PAUSE_SECONDS)
+        self._due_at = local.clock.elapsed()
+        self._turn = threading.Lock()
+
+    def step(self) -> None:
+        while not self._stopping.is_set() and self.send_batch():
+            pass
+
+    def send_batch(self) -> bool:
+        """Returns whether to go on."""
+        local = self._local
+        with self._turn:
+            if local.clock.elapsed() < self._due_at:
+                return False
+            with local.changing() as intake:
+                queued = intake.undelivered.oldest(*_BATCH)
+            if not queued:
+                return False
+            batch = [(one.trace_id, one.content) for one in queued]
+            failures = deliver_traces(self._deliverer, local.settings, local.metrics, batch)
+            again = {trace_id: error for trace_id, error in failures.items() if error.retryable}
+            with local.changing() as intake:
+                intake.undelivered.delete([one.row for one in queued if one.trace_id not in again])
+            if again:
+                asked = max(error.retry_after or 0 for error in again.values())
+                self._due_at = local.clock.elapsed() + self._backoff.failed(asked)
+            else:
+                self._backoff.reset()
+            return not again

@@ -1,0 +1,100 @@
+"""Erases the stored content of a trace, a conversation or an agent. Counts and verdicts stay."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, select
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.settings import agent_names
+from otel_eval_forwarder.sidecar.closing import follow_clock
+from otel_eval_forwarder.sidecar.local import Local
+from otel_eval_forwarder.sidecar.settling import settle_early
+from otel_eval_forwarder.store.ledger import Ledger, chunks
+from otel_eval_forwarder.store.tables import contents, memories, offers, picks, publications, scores
+from otel_eval_forwarder.traces.trace import Trace, load
+from otel_eval_forwarder.traces.validation import read
+
+KINDS = ("trace", "conversation", "agent")
+_QUEUE_SLICE = 1024, 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Subject:
+    kind: str
+    value: str
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS or not self.value:
+            raise UsageError(f"A purge takes a kind ({', '.join(KINDS)}) and a value.")
+
+    def covers(self, trace_id: str, agent: str, conversation_id: str) -> bool:
+        if self.kind == "agent":
+            return self.value in agent_names(agent)
+        return (
+            self.value == conversation_id if self.kind == "conversation" else self.value.lower() == trace_id
+        )
+
+
+def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
+    """Returns how many traces had content. Nothing may be published meanwhile."""
+    rules, erased = rules_from(local.settings), set[str]()
+
+    def covered(loaded: Trace) -> bool:
+        reading = read(loaded, rules)
+        if found := subject.covers(reading.trace_id.hex(), reading.agent, reading.conversation_id):
+            erased.add(reading.trace_id.hex())
+        return found
+
+    # An open trace is decided first, so that it is counted, and spans that come late are not stored.
+    follow_clock(local)
+    only = subject.value.lower() if subject.kind == "trace" else None
+    for _ in settle_early(local, lambda t: only in (None, t.trace_id.hex()), lambda _, __, t: covered(t)):
+        pass
+    erased |= _purge_candidates(local, subject)
+    after = 0
+    while True:
+        with local.changing() as intake:
+            if not (queued := intake.undelivered.oldest(*_QUEUE_SLICE, after)):
+                break
+            intake.undelivered.delete([q.row for q in queued if covered(load(q.trace_id, unpack(q.content)))])
+        after = queued[-1].row
+    with local.changing() as intake:
+        intake.file.scrub()
+    with ledger.write() as db:
+        erased |= _purge_ledger(db, subject)
+    ledger.scrub()
+    return len(erased)
+
+
+def _purge_candidates(local: Local, subject: Subject) -> set[str]:
+    with local.changing() as intake:
+        found = {t: agent for t, agent, c in intake.candidates.owners() if subject.covers(t.hex(), agent, c)}
+        intake.candidates.delete(list(found))
+        intake.decisions.set_reason(list(found), Reason.PURGED)
+        whole = {
+            agent for agent in {*intake.round.learned(), *found.values()} if subject.covers("", agent, "")
+        }
+        intake.round.delete_learned(list(whole))
+        for agent in whole.union(found.values()):
+            local.restore_pool(agent, b"" if agent in whole else local.pools.sampler.learned(agent))
+    return {trace_id.hex() for trace_id in found}
+
+
+def _purge_ledger(db: Connection, subject: Subject) -> set[str]:
+    offered = select(offers.c.trace_id, publications.c.agent, offers.c.conversation_id).join(
+        publications, publications.c.id == offers.c.publication_id
+    )
+    picked = select(picks.c.trace_id, picks.c.agent, picks.c.conversation_id)
+    found = [row[0] for query in (offered, picked) for row in db.execute(query) if subject.covers(*row)]
+    erased: set[str] = set()
+    for some in chunks(found):
+        for table in (offers, contents):
+            erased.update(db.scalars(select(table.c.trace_id).where(table.c.trace_id.in_(some))))
+            db.execute(table.delete().where(table.c.trace_id.in_(some)))
+        db.execute(scores.update().where(scores.c.trace_id.in_(some)).values(reason=""))
+    agents = [agent for agent in db.scalars(select(memories.c.agent)) if subject.covers("", agent, "")]
+    db.execute(memories.delete().where(memories.c.agent.in_(agents)))
+    return erased

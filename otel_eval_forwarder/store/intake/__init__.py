@@ -1,0 +1,33 @@
+"""This replica's own file: open traces, pools, and a line for every trace that has settled.
+
+A trace's fragments are deleted in the transaction that records its decision, counts it and stores it
+as a candidate. So whenever the process dies, each acknowledged trace is either open or decided.
+"""
+
+import uuid
+from pathlib import Path
+
+from otel_eval_forwarder.store.intake.candidates import Candidates, Held
+from otel_eval_forwarder.store.intake.decisions import PUBLISHED, Decisions
+from otel_eval_forwarder.store.intake.file import FILE_NAME, VERSION, IntakeFile
+from otel_eval_forwarder.store.intake.fragments import Fragments
+from otel_eval_forwarder.store.intake.round import CurrentRound
+from otel_eval_forwarder.store.intake.undelivered import Undelivered
+
+__all__ = ["FILE_NAME", "PUBLISHED", "VERSION", "Held", "Intake"]
+
+
+class Intake:
+    """Not thread-safe. Every call on its parts is made inside `file.transaction()`."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.file = file = IntakeFile(state_dir)
+        self.fragments = Fragments(file)
+        self.decisions = Decisions(file)
+        self.round = CurrentRound(file)
+        self.candidates = Candidates(file)
+        self.undelivered = Undelivered(file)
+        with file.transaction():
+            if not file.one("SELECT count(*) FROM replica"):
+                file.run("INSERT INTO replica VALUES (?)", uuid.uuid4().hex)
+            self.replica: str = file.one("SELECT id FROM replica")

@@ -1,0 +1,81 @@
+"""Candidates with their spans: first in a pool, then in a publication on its way to the ledger."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from otel_eval_forwarder.records.v1.publication_pb2 import Publication
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.store.intake.file import IntakeFile
+
+
+class Held(NamedTuple):
+    """A candidate's spans, and what the ledger needs to know of them."""
+
+    trace_id: bytes
+    conversation_id: str
+    delivered: bool
+    content: bytes
+
+
+class Candidates:
+    def __init__(self, file: IntakeFile) -> None:
+        self._file = file
+        self.size = 0
+        """The bytes of their spans."""
+
+    def recount(self) -> None:
+        self.size = self._file.content_bytes("candidates")
+
+    def add(self, candidates: Iterable[tuple[str, Candidate, Held]]) -> None:
+        rows = [
+            (h.trace_id, agent, h.conversation_id, h.delivered, candidate.SerializeToString(), h.content)
+            for agent, candidate, h in candidates
+        ]
+        self._file.run_each("INSERT INTO candidates VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+        self.size += sum(len(row[-1]) for row in rows)
+
+    def delete(self, trace_ids: Sequence[bytes]) -> None:
+        self.size -= self._file.delete("candidates", "trace_id", trace_ids)
+
+    def pool(self, agent: str) -> dict[bytes, bytes]:
+        """Each candidate's record, by its trace ID."""
+        query = """SELECT trace_id, record FROM candidates
+                   WHERE agent = ? AND trace_id NOT IN (SELECT trace_id FROM shortlisted) ORDER BY id"""
+        return dict(self._file.run(query, agent))
+
+    def owners(self) -> list[tuple[bytes, str, str]]:
+        """The trace ID, agent and conversation of each."""
+        return self._file.run("SELECT trace_id, agent, conversation_id FROM candidates").fetchall()
+
+    def add_publication(self, publication: Publication) -> None:
+        self._file.run(
+            "INSERT INTO publications SELECT ?, coalesce(max(id), 0), ? FROM undelivered",
+            publication.id,
+            publication.SerializeToString(),
+        )
+        self._file.run_each(
+            "INSERT OR REPLACE INTO shortlisted VALUES (?, ?)",
+            [(candidate.trace_id, publication.id) for candidate in publication.shortlist.candidates],
+        )
+
+    def unpublished(self) -> int:
+        return int(self._file.one("SELECT count(*) FROM publications"))
+
+    def next_publication(self, *, await_delivery: bool) -> tuple[Publication, list[Held]] | None:
+        """The oldest. With `await_delivery`, only once the traces that settled before it are delivered."""
+        file = self._file
+        row = file.run("SELECT after_delivery, record FROM publications ORDER BY rowid LIMIT 1").fetchone()
+        if not row:
+            return None
+        earlier = "SELECT trace_id FROM undelivered WHERE id <= ?"
+        if await_delivery and file.one(f"SELECT EXISTS ({earlier})", row[0]):
+            return None
+        publication = Publication.FromString(row[1])
+        query = f"""SELECT trace_id, conversation_id, delivered AND trace_id NOT IN ({earlier}), content
+                    FROM shortlisted JOIN candidates USING (trace_id) WHERE publication = ?"""
+        return publication, [Held(t, c, bool(d), s) for t, c, d, s in file.run(query, row[0], publication.id)]
+
+    def delete_publication(self, publication: Publication) -> None:
+        self.delete([candidate.trace_id for candidate in publication.shortlist.candidates])
+        self._file.run("DELETE FROM shortlisted WHERE publication = ?", publication.id)
+        self._file.run("DELETE FROM publications WHERE id = ?", publication.id)

@@ -1,0 +1,50 @@
+"""Traces on their way to Application Insights, with DELIVER=all."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from otel_eval_forwarder.store.intake.file import IntakeFile
+
+
+class Queued(NamedTuple):
+    row: int
+    trace_id: bytes
+    content: bytes
+
+
+class Undelivered:
+    def __init__(self, file: IntakeFile) -> None:
+        self._file = file
+        self.size = 0
+
+    def recount(self) -> None:
+        self.size = self._file.content_bytes("undelivered")
+
+    def add(self, traces: Iterable[tuple[bytes, bytes]], most_bytes: int) -> set[bytes]:
+        """Queue those that fit. Returns the IDs of the others."""
+        fitting, dropped = [], set()
+        for trace_id, content in traces:
+            if self.size + len(content) <= most_bytes:
+                fitting.append((trace_id, content))
+                self.size += len(content)
+            else:
+                dropped.add(trace_id)
+        self._file.run_each("INSERT INTO undelivered VALUES (NULL, ?, ?)", fitting)
+        return dropped
+
+    def oldest(self, most: int, most_bytes: int, after: int = 0) -> list[Queued]:
+        found = []
+        query = "SELECT id, trace_id, content FROM undelivered WHERE id > ? ORDER BY id LIMIT ?"
+        with closing(self._file.run(query, after, most)) as rows:
+            for row in rows:
+                found.append(Queued(*row))
+                if (most_bytes := most_bytes - len(row[2])) <= 0:
+                    break
+        return found
+
+    def delete(self, rows: Sequence[int]) -> None:
+        self.size -= self._file.delete("undelivered", "id", rows)
+
+    def delete_traces(self, trace_ids: Sequence[bytes]) -> None:
+        self.size -= self._file.delete("undelivered", "trace_id", trace_ids)
