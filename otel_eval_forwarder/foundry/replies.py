@@ -1,0 +1,138 @@
+"""Foundry's runs and output items as typed values. Microsoft's sources disagree on many of their
+fields, so a field of an unexpected type counts as absent."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
+_TEXT_CHARACTERS = 4000  # Of a reason or an error. A judge writes a paragraph.
+
+Word = Literal["pass", "fail", "skipped", "errored"]
+_LABELS: Mapping[str, Word] = {"pass": "pass", "passed": "pass", "fail": "fail", "failed": "fail"}
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    status: str
+    batch_key: str
+    report_url: str
+    error: str
+    """In the server's words."""
+    items: int
+    tokens: int
+
+    @property
+    def final(self) -> bool:
+        return self.status in ("completed", "failed", "canceled")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    evaluator: str
+    verdict: Word
+    score: float | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    trace_id: str
+    conversation_id: str
+    response_id: str
+    empty_response: bool
+    error: str
+    judgements: tuple[Judgement, ...]
+
+
+def read_run(reply: Mapping[str, Any]) -> Run:
+    url = _text(reply.get("report_url"))
+    return Run(
+        id=_text(reply.get("id")),
+        status=_text(reply.get("status")).lower().replace("cancelled", "canceled"),
+        batch_key=_text(_object(reply.get("metadata")).get(BATCH_KEY)),
+        report_url=url if url.startswith(("https://", "http://")) else "",
+        error=error_text(reply.get("error")),
+        items=_count(_object(reply.get("result_counts")).get("total")),
+        tokens=sum(
+            _count(use.get("total_tokens"))
+            or _count(use.get("prompt_tokens")) + _count(use.get("completion_tokens"))
+            for use in _objects(reply.get("per_model_usage"))
+        ),
+    )
+
+
+def read_item(reply: Mapping[str, Any]) -> Item:
+    source = _object(reply.get("datasource_item"))
+    error = error_text(_object(reply.get("sample")).get("error"))
+    response = source.get("response", "not given")
+    return Item(
+        id=_text(reply.get("id")),
+        trace_id=_text(source.get("trace_id")).lower().replace("-", ""),
+        conversation_id=_text(source.get("conversation_id")),
+        response_id=_text(source.get("resp_id") or source.get("response_id")),
+        empty_response=not response or (isinstance(response, str) and response.strip() in ("", "[]")),
+        error=error,
+        judgements=tuple(_judgement(result, error) for result in _objects(reply.get("results"))),
+    )
+
+
+def error_text(error: Any, depth: int = 0) -> str:
+    """An error may be null, text, or an object with text at several depths. An empty one is no error."""
+    if depth > 8:
+        return ""
+    if isinstance(error, dict):
+        error = [error.get(key) for key in ("code", "message", "error", "details", "innererror")]
+    if isinstance(error, list):
+        return _text(": ".join(filter(None, (error_text(part, depth + 1) for part in error))))
+    return _text(error)
+
+
+def _judgement(result: Mapping[str, Any], item_error: str) -> Judgement:
+    """Error first, then skipped, then the verdict: a judge's failure arrives as `passed: false`."""
+    name = _text(result.get("name") or result.get("metric")).removeprefix("builtin.")[:200]
+    label, passed, score = (
+        _text(result.get("label")).lower(),
+        result.get("passed"),
+        _number(result.get("score")),
+    )
+    words = {_text(result.get("status")).lower(), label}
+    reason = _text(result.get("reason"))
+    error = error_text(_object(result.get("sample")).get("error"))
+    if error or words & {"errored", "error"}:
+        return Judgement(name, "errored", None, error or reason or item_error)
+    if words & {"skipped", "not_applicable"}:
+        return Judgement(name, "skipped", None, reason)
+    verdict = ("pass" if passed else "fail") if isinstance(passed, bool) else _LABELS.get(label)
+    if verdict is None or (item_error and verdict == "fail" and not score):
+        return Judgement(name, "errored", None, item_error or reason or "Foundry gave no verdict.")
+    return Judgement(name, "pass" if verdict == "pass" else "fail", score, reason)
+
+
+def _object(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _objects(value: Any) -> list[Mapping[str, Any]]:
+    return [_object(entry) for entry in value] if isinstance(value, list) else []
+
+
+def _text(value: Any) -> str:
+    """Fit for any database: no NUL and no lone surrogate."""
+    text = value.strip()[:_TEXT_CHARACTERS] if isinstance(value, str) else ""
+    return text.replace("\0", " ").encode(errors="replace").decode()
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _count(value: Any) -> int:
+    return int(min(max(_number(value) or 0, 0), 2**40))

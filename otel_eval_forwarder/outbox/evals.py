@@ -1,0 +1,26 @@
+"""Remembers each eval, so that it is created once and reused while its evaluators are unchanged."""
+
+from sqlalchemy import select
+
+from otel_eval_forwarder.foundry.client import Foundry
+from otel_eval_forwarder.foundry.evaluators import Eval
+from otel_eval_forwarder.store.ledger import Ledger, insert
+from otel_eval_forwarder.store.tables import evals
+
+
+def eval_id_for(ledger: Ledger, foundry: Foundry, definition: Eval) -> str:
+    """A crash or a race may leave a spare eval in the project, which costs nothing."""
+    known = select(evals.c.eval_id).where(evals.c.fingerprint == definition.fingerprint)
+    with ledger.read() as db:
+        if eval_id := db.scalar(known):
+            return str(eval_id)
+    created = foundry.create_eval(definition)
+    with ledger.write() as db:
+        row = insert(db, evals).values(fingerprint=definition.fingerprint, eval_id=created)
+        db.execute(row.on_conflict_do_nothing())
+        return str(db.scalar(known))
+
+
+def forget_eval(ledger: Ledger, eval_id: str) -> None:
+    with ledger.write() as db:
+        db.execute(evals.delete().where(evals.c.eval_id == eval_id))
