@@ -121,7 +121,8 @@ tests:
       - {series: 'eval_forwarder_exports_total{job="f",signal="traces",result="accepted"}', values: 0+9x60}
       - {series: 'eval_forwarder_exports_total{job="f",signal="traces",result="retry"}', values: 0+1x60}
       - {series: 'eval_forwarder_exports_total{job="f",signal="traces",result="invalid"}', values: 0+0x50 1+0x9}
-      - {series: 'eval_forwarder_deliveries_total{job="f",result="rejected"}', values: 0+0x50 1+0x9}
+      - {series: 'eval_forwarder_deliveries_total{job="f",result="rejected"}', values: _x50 1+0x10}
+      - {series: 'eval_forwarder_deliveries_total{job="g",result="dropped"}', values: 5+0x60}
       - {series: 'eval_forwarder_relayed_total{job="f",signal="logs",result="dropped"}', values: 0+0x50 1+0x9}
       - {series: 'eval_forwarder_relayed_total{job="g",signal="logs",result="retry"}', values: 0+1x60}
       - {series: 'eval_forwarder_errors_total{job="f",step="merge"}', values: 0+1x60}

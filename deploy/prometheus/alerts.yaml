@@ -1,9 +1,9 @@
 # Each Prometheus job is taken to be one fleet. Its replicas' counters are summed. Gauges that come from
 # the ledger are the same on every replica, so the largest stands for all.
+# increase() misses what a counter held when it first appeared. `x unless x offset` counts that too.
 groups:
   - name: otel-eval-forwarder
     rules:
-      # increase() misses what a counter held when it first appeared, so a new series counts whole.
       - record: job_agent_outcome:eval_forwarder_traces:increase1h
         expr: |
           sum by (job, agent, outcome) (
@@ -64,7 +64,11 @@ groups:
 
       # The limit is spread over the day, so it cuts budgets long before it is reached.
       - alert: EvalForwarderBudgetsCut
-        expr: sum by (job) (increase(eval_forwarder_limited_total[3h])) > 0
+        expr: |
+          sum by (job) (
+            (eval_forwarder_limited_total unless eval_forwarder_limited_total offset 3h)
+            or increase(eval_forwarder_limited_total[3h])
+          ) > 0
         labels: {severity: info}
         annotations:
           summary: The daily limit is cutting budgets.
@@ -127,14 +131,22 @@ groups:
           description: With `retry` the intake is full or cannot be written. Otherwise look at the exporter.
 
       - alert: EvalForwarderLosingDeliveries
-        expr: sum by (job) (rate(eval_forwarder_deliveries_total{result=~"rejected|dropped"}[30m])) > 0
+        expr: |
+          sum by (job) (
+            (eval_forwarder_deliveries_total{result=~"rejected|dropped"} unless eval_forwarder_deliveries_total offset 30m)
+            or increase(eval_forwarder_deliveries_total{result=~"rejected|dropped"}[30m])
+          ) > 0
         labels: {severity: warning}
         annotations:
           summary: Traces are not reaching Application Insights.
           description: It rejects them, or their queue is full. Run `otel-eval-forwarder check`.
 
       - alert: EvalForwarderLosingRelayedExports
-        expr: sum by (job) (rate(eval_forwarder_relayed_total{result=~"rejected|dropped"}[30m])) > 0
+        expr: |
+          sum by (job) (
+            (eval_forwarder_relayed_total{result=~"rejected|dropped"} unless eval_forwarder_relayed_total offset 30m)
+            or increase(eval_forwarder_relayed_total{result=~"rejected|dropped"}[30m])
+          ) > 0
         labels: {severity: warning}
         annotations:
           summary: Exports are not reaching the relay's back end.
