@@ -97,7 +97,7 @@ rounds = Table(
     Column("agent", Text, nullable=False),
     Column("source", Text, nullable=False),  # "serve" or "backfill"
     Column("window_start", BigInteger, nullable=False, index=True),
-    Column("window_end", BigInteger, nullable=False),
+    Column("window_end", BigInteger, nullable=False, index=True),
     Column("chosen_at", Double, nullable=False, index=True),
     Column("closes_window", Boolean, nullable=False),
     Column("received", BigInteger, nullable=False),
