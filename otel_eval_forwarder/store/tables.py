@@ -107,6 +107,7 @@ rounds = Table(
     Column("chosen", Integer, nullable=False),
     Column("limited", Integer, nullable=False),  # Picks that the daily limit cut.
     Index("rounds_by_agent", "agent", "window_start"),
+    Index("rounds_by_agent_and_end", "agent", "window_end"),
 )
 
 # A round's refused traces, by outcome.
