@@ -8,7 +8,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Memory
 # Two days of hourly windows.
 ROUNDS = 48
 # Each costs about a tenth of a millisecond in every round.
-PICKS = 1000
+PICKS = 500
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.sampling.coverage import Coverage
 from otel_eval_forwarder.sampling.junk import suspect
+from otel_eval_forwarder.sampling.kinship import Kinship
 from otel_eval_forwarder.sampling.memory import Remembered
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.rows import Floats, Rows
@@ -19,12 +21,11 @@ from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
 # For each factor of e in a text's words, up to a sentence's worth: a longer text is far for better reasons.
 _LENGTH, _SENTENCE = 0.04, 12
-# For each factor of e in a request's copies: the baseline already covers what is popular.
-_COPIES = 0.04
-# For the squared similarity to every pick, which tells apart those that are equally far from their nearest.
-_CROWDING = 0.5
-_DENSITY = 0.05
-NN = 5
+# For each factor of e in a request's copies, its kinship with a pick counts for this much more.
+_COPIES = 0.25
+# For having only words that picks already have.
+_COVERED = 0.3
+CC = 0
 PERM = 240
 # Classes of candidate that wait for all the others.
 _STRANGER, _REPEAT, _JUNK = 0.5, 100, 200
@@ -45,6 +46,9 @@ class Ranking:
         self._candidates, self._witnesses = slice(count), slice(count, count + len(witnesses))
         # The work grows with the square of the candidates, so very many get shorter signatures.
         self._space = Space(self.traces, vocabulary, PERM if count <= 4000 else 64)
+        self._kinship = Kinship(self._space, self._candidates, self._witnesses)
+        self._coverage = Coverage(self._space.tokens, self._space.weights)
+        self._nearness = np.zeros(count, np.float32)
         self._traits = Traits(candidates)
         self._fingerprints = np.array([c.fingerprint for c in candidates], np.uint64)
         self._closeness = np.zeros(count, np.float32)
@@ -57,28 +61,17 @@ class Ranking:
             self._fingerprints, np.array([o.pick.fingerprint for o in remembered], np.uint64)
         )
         copies = vocabulary.repeats.of(np.array([c.request for c in candidates], np.uint32))
+        self._popularity = 1 + _COPIES * np.log(copies)
         counts = vocabulary.words.of(words.hashes)
         length = words.sum(counts < 0.5 * vocabulary.traces) + [len(c.context) / 16 for c in candidates]
         self._merit = (
             _LENGTH * np.log(length.clip(1, _SENTENCE))
-            - _COPIES * np.log(copies)
+            - CC * np.log(copies)
             - _REPEAT * self._repeats
             - _JUNK * self.suspicion.junk
         )
-        if len(witnesses) > NN and _DENSITY:
-            self._merit -= _DENSITY * self._popularity(candidates, witnesses)
         for index, old in enumerate(remembered, self._witnesses.stop):
             self._approach(index, old.strength)
-
-    def _popularity(self, candidates: Sequence[Candidate], witnesses: Sequence[Candidate]) -> Floats:
-        count, end = len(candidates), self._witnesses.stop
-        alike = np.array([self._space.similarity(i, slice(end)) for i in range(count, end)])
-        ids = np.array([t.fingerprint for t in self.traces[:end]], np.uint64)
-        alike[ids[count:, None] == ids] = 0
-        density = np.log((alike[:, count:] ** 2).mean(axis=1) + 5e-5)
-        near = alike[:, :count] ** NN
-        prior = 0.05**NN
-        return (density @ near + prior * np.quantile(density, 0.25)) / (near.sum(axis=0) + prior)
 
     def distance(self, index: int) -> float | None:
         """To the nearest pick so far, if there is any."""
@@ -102,7 +95,11 @@ class Ranking:
         if min_distance:
             self._merit[self.suspicion.junk] = -np.inf
         for _ in range(count):
-            score = self._merit - self._closeness
+            score = (
+                self._merit
+                - self._nearness * self._popularity
+                - _COVERED * self._coverage.share[self._candidates]
+            )
             if min_distance:
                 score[self._closeness > 1 - min_distance] = -np.inf
             plain = int(score.argmax())
@@ -134,8 +131,9 @@ class Ranking:
 
     def _approach(self, index: int, strength: float) -> None:
         alike = self._space.similarity(index, self._candidates)
+        np.maximum(self._nearness, strength * self._kinship.of(index, alike), out=self._nearness)
+        self._coverage.cover(self._space.tokens_of(index), strength)
         alike *= strength
         self._nearest[alike > self._closeness] = index
         np.maximum(self._closeness, alike, out=self._closeness)
-        self._merit -= _CROWDING * alike * alike
         self._measured = True

@@ -19,6 +19,7 @@ class Reason(StrEnum):
     DUPLICATE = "duplicate"
     REDUNDANT = "redundant"
     NOT_SHORTLISTED = "not_shortlisted"
+    PURGED = "purged"
 
     @property
     def text(self) -> str:
@@ -38,4 +39,5 @@ _TEXTS = {
     Reason.DUPLICATE: "Another trace of this window had the same request and ran the same way.",
     Reason.REDUNDANT: "The pool was full of traces that added more.",
     Reason.NOT_SHORTLISTED: "Its replica offered the fleet other traces, which differed more.",
+    Reason.PURGED: "Its content was purged before the choice.",
 }

@@ -21,7 +21,13 @@ def mix(hashes: Hashes) -> Hashes:
     """MurmurHash3's finalizer: each bit of the result depends on every bit of the input."""
     hashes = (hashes ^ (hashes >> 16)) * np.uint32(0x85EBCA6B)
     hashes = (hashes ^ (hashes >> 13)) * np.uint32(0xC2B2AE35)
-    return hashes ^ (hashes >> 16)
+    return (hashes ^ (hashes >> 16)).astype(np.uint32, copy=False)
+
+
+def spread(starts: Indices, lengths: Indices) -> Indices:
+    """Every position within the spans."""
+    positions: Indices = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
+    return positions
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, mix
+from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, mix, spread
 
 Signatures = NDArray[np.uint16]
 """A column for each trace, of the low halves of its MinHash values."""
@@ -42,7 +42,7 @@ def sign(rows: Rows, weights: Floats, permutations: int) -> Signatures:
     """Signatures that estimate weighted Jaccard similarity. Each row needs a weight of 1/8 or more."""
     # A token's own hash decides how its weight rounds, so it rounds alike in every trace.
     times = (weights * _ELEMENTS + mix(rows.hashes) / 2**32).astype(np.intp)
-    copy = np.arange(times.sum()) - (times.cumsum() - times).repeat(times)
+    copy = spread(np.zeros_like(times), times)
     elements = rows.hashes.repeat(times) + copy.astype(np.uint32) * np.uint32(0x9E3779B9)
     return minhash(Rows(elements, rows.owners.repeat(times), rows.count), permutations).astype(np.uint16)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_eval_forwarder.sampling.rows import Flags, Hashes, Indices, mix
+from otel_eval_forwarder.sampling.rows import Flags, Hashes, Indices, mix, spread
 
 # Words that agree this far are one token, which joins most inflections in most languages.
 STEM = 6
@@ -106,7 +106,7 @@ def _words(classes: NDArray[np.uint8]) -> tuple[Indices, Indices]:
     if digits.any():
         starts, lengths = _runs(classes >= _JOINER)
         ids = np.unique(starts.searchsorted(_runs(digits)[0], "right") - 1)
-        letters[_spread(starts[ids], lengths[ids])] = False
+        letters[spread(starts[ids], lengths[ids])] = False
     starts, lengths = _runs(letters)
     keep = lengths <= _LONGEST_WORD
     return starts[keep], lengths[keep]
@@ -116,9 +116,4 @@ def _grams(flags: Flags, size: int) -> tuple[Indices, Indices]:
     """Every `size` neighbours within a run; a shorter run whole."""
     starts, lengths = _runs(flags)
     grams = np.maximum(lengths - size + 1, 1)
-    return _spread(starts, grams), np.minimum(lengths, size).repeat(grams)
-
-
-def _spread(starts: Indices, lengths: Indices) -> Indices:
-    """Every position within the spans."""
-    return (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
+    return spread(starts, grams), np.minimum(lengths, size).repeat(grams)
