@@ -16,6 +16,7 @@ UNKNOWN = "(unknown)"
 # A key is a metric label, part of an index and a value in a run's metadata, which allows 512 characters.
 MAX_KEY_LENGTH = 200
 
+_VERSION = "gen_ai.agent.version"
 _INSTANCE_ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|agent", re.IGNORECASE)
 
 
@@ -25,7 +26,7 @@ def versioned_name(span: Span) -> str:
     name, agent_id = text_of(attributes, AGENT_NAME).strip(), text_of(attributes, AGENT_ID).strip()
     if not name:
         return agent_id or service_name(span)
-    if version := text_of(attributes, "gen_ai.agent.version").strip():
+    if version := text_of(attributes, _VERSION).strip():
         return name if name.endswith(f":{version}") else f"{name}:{version}"
     prefix, _, version = agent_id.rpartition(":")
     return agent_id if prefix == name and version and not _INSTANCE_ID.fullmatch(version) else name
@@ -34,7 +35,9 @@ def versioned_name(span: Span) -> str:
 def stable_id(span: Span) -> str:
     """The span's own agent ID, unless that is missing, new for each instance, or the same for all agents."""
     agent_id = text_of(span.attributes, AGENT_ID)
-    return agent_id if agent_id.strip() and not _INSTANCE_ID.fullmatch(agent_id) else versioned_name(span)
+    # Foundry's host gives a version, and a UUID that lasts: that of the agent's identity.
+    lasts = _VERSION in span.attributes or not _INSTANCE_ID.fullmatch(agent_id)
+    return agent_id if lasts and agent_id.strip() else versioned_name(span)
 
 
 def service_name(span: Span) -> str:

@@ -14,8 +14,8 @@ from otel_eval_forwarder.traces.conversation import Message, Turn, request_index
 from otel_eval_forwarder.traces.dialects import events, google_adk
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INSTRUCTIONS
 from otel_eval_forwarder.traces.dialects.messages import messages_from
-from otel_eval_forwarder.traces.steps import is_model_call
-from otel_eval_forwarder.traces.trace import AGENT, Span, Trace
+from otel_eval_forwarder.traces.steps import speakers
+from otel_eval_forwarder.traces.trace import Span, Trace
 from otel_eval_forwarder.traces.turns import find_turn
 from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed, plain, shallow
 
@@ -27,14 +27,14 @@ def full_turn(trace: Trace) -> Turn | None:
     found = find_turn(trace) if trace.agents else None
     if found is None or found.turn is None or not found.turn.user_text:
         return None
-    speakers = [span for span in found.work if span.operation == AGENT or is_model_call(span)]
+    spoken = speakers(found.work)
     # The first model call may be recorded twice over, by the framework and by the model's client.
-    opening = [trace.agents[0], *speakers[:2]]
+    opening = [trace.agents[0], *spoken[:2]]
     histories = [found.turn.history, *_histories(opening[1:], found.turn.user_text)]
     systems = [[m.text for m in history if m.role == "system" and m.text] for history in histories]
     earlier = [tuple(m for m in history if m.role != "system") for history in histories]
     definitions: dict[str, dict[str, Any]] = {}
-    for span in (*trace.agents, *speakers):
+    for span in (*trace.agents, *spoken):
         with suppress(UnreadableError):
             for definition in _definitions(_declared_tools(span)):
                 definitions.setdefault(definition["name"], definition)

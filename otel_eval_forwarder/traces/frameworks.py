@@ -10,7 +10,8 @@ _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 # By the start of the scope's name.
 SWITCHES = {
-    "agent_framework": "Agent Framework: set ENABLE_SENSITIVE_DATA=true.",
+    "agent_framework": "Agent Framework: set ENABLE_SENSITIVE_DATA=true. Under azure-ai-agentserver, "
+    f"don't set {_CAPTURE}=false.",
     "autogen": "AutoGen records no messages. Set gen_ai.input.messages and gen_ai.output.messages on an "
     "invoke_agent span of your own, or instrument its model client.",
     "azure.core.tracing": f"azure-ai-projects: set {_CAPTURE}=true and "

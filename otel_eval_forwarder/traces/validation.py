@@ -13,7 +13,7 @@ from otel_eval_forwarder.traces.agents import (
     service_name,
 )
 from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Turn
-from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai
+from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai, wrapped
 from otel_eval_forwarder.traces.frameworks import content_switch
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.reading import Reading, Rules
@@ -107,9 +107,8 @@ def _filtered(setting: str) -> _Verdict:
 
 def _screen(trace: Trace, agent: str, rules: Rules) -> _Verdict | None:
     """The checks that need no message parsed."""
-    if rules.allow_agents or rules.deny_agents:
-        if setting := excluding_list(agent, rules.allow_agents, rules.deny_agents):
-            return _filtered(setting)
+    if setting := excluding_list(agent, rules.allow_agents, rules.deny_agents):
+        return _filtered(setting)
     if verdict := _screen_trace(trace, rules):
         return verdict
     # Written as JSON, a structured value may be several times as long as it is on the wire.
@@ -147,13 +146,21 @@ def _judge(trace: Trace, found: Found, rules: Rules) -> _Verdict:
         return _why_no_reply(trace, turn)
     if len(turn.request.text) > MAX_CONTENT or len(turn.reply.text) > MAX_CONTENT:
         return _general(Outcome.TOO_LARGE)
-    if rules.delivering:
+    return _ELIGIBLE if rules.delivering or found.in_place else _judge_as_sent(trace, turn)
+
+
+def _judge_as_sent(trace: Trace, turn: Turn) -> _Verdict:
+    """Without delivery, Foundry sees only the agent spans' own arrays of messages."""
+    texts = set()
+    for span in trace.spans.values():
+        if span.operation == AGENT:
+            with suppress(UnreadableError):
+                texts |= {(m.role, m.text) for m in conventions.inputs(span) + conventions.outputs(span)}
+    if {("user", turn.user_text), ("assistant", turn.answer)} <= texts:
         return _ELIGIBLE
-    if not found.in_place and not _is_on_agent_spans(trace, turn):
-        return _general(Outcome.CONTENT_ELSEWHERE)
-    return (
-        _ELIGIBLE if found.in_place is False or _holds_arrays(first) else (Outcome.BROKEN_SESSION, _NO_ARRAY)
-    )
+    if any(wrapped.inputs(span) or wrapped.outputs(span) for span in trace.agents):
+        return Outcome.BROKEN_SESSION, _NO_ARRAY
+    return _general(Outcome.CONTENT_ELSEWHERE)
 
 
 def _why_no_text(turn: Turn | None, agent: Span) -> str:
@@ -179,22 +186,6 @@ def _has_cut_definitions(agent: Span) -> bool:
     except UnreadableError as error:
         return error.outcome is Outcome.TRUNCATED
     return False
-
-
-def _holds_arrays(agent: Span) -> bool:
-    attributes = agent.attributes
-    return (text_of(attributes, conventions.INPUT).lstrip() or "[")[0] == "[" and (
-        text_of(attributes, conventions.OUTPUT).lstrip() or "["
-    )[0] == "["
-
-
-def _is_on_agent_spans(trace: Trace, turn: Turn) -> bool:
-    texts = set()
-    for span in trace.spans.values():
-        if span.operation == AGENT:
-            with suppress(UnreadableError):
-                texts |= {(m.role, m.text) for m in conventions.inputs(span) + conventions.outputs(span)}
-    return {("user", turn.user_text), ("assistant", turn.answer)} <= texts
 
 
 def _earlier_text(history: Sequence[Message]) -> str:

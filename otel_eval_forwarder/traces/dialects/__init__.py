@@ -7,12 +7,12 @@ normal form, or none if the span doesn't speak that dialect, or raises `Unreadab
 from collections.abc import Callable, Iterable
 
 from otel_eval_forwarder.traces.conversation import WITHHELD, Message
-from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai
+from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai, wrapped
 from otel_eval_forwarder.traces.trace import Span
 
 Reader = Callable[[Span], list[Message]]
 
-_OTHERS = (pydantic_ai, google_adk, events)
+_OTHERS = (wrapped, pydantic_ai, google_adk, events)
 _INPUTS: list[Reader] = [dialect.inputs for dialect in _OTHERS]
 _OUTPUTS: list[Reader] = [dialect.outputs for dialect in _OTHERS]
 

@@ -11,6 +11,8 @@ REQUEST = "gcp.vertex.agent.llm_request"
 RESPONSE = "gcp.vertex.agent.llm_response"
 ARGUMENTS = "gcp.vertex.agent.tool_call_args"
 RESULT = "gcp.vertex.agent.tool_response"
+MERGED_TOOLS = "(merged tools)"
+"""The name of a tool span that it adds beside those of parallel calls."""
 
 
 def inputs(span: Span) -> list[Message]:

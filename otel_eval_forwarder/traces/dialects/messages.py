@@ -20,7 +20,7 @@ _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer":
 
 
 def messages_in(attributes: Attributes, key: str, role: str) -> list[Message]:
-    """An attribute's messages. If all of it is redacted, that is one withheld message of this role."""
+    """An attribute's array of messages. If all of it is redacted: one withheld message of this role."""
     if key not in attributes:
         return []
     value = attributes[key]
@@ -32,7 +32,7 @@ def messages_in(attributes: Attributes, key: str, role: str) -> list[Message]:
             return [Message.of(role, [WITHHELD])]
         content = parsed(content)
     if type(content) is not list:
-        content = _as_list(content)
+        return []
     messages: list[Message] = []
     for element in content:
         messages += messages_from(element if type(element) is dict else parsed(element))
@@ -50,29 +50,19 @@ def messages_from(fields: Any) -> list[Message]:
         role = role.lower().rpartition(".")[2]  # An enum may have been written as `AuthorRole.USER`.
         role = _ROLES.get(role, role)
     if type(content) is list:
-        parts = [part_from(part, role) for part in content]
+        parts = [part_from(content[0], role)] if len(content) == 1 else [part_from(p, role) for p in content]
     elif content is None:
         parts = _chat_parts(fields, role)
     else:
         raise UnreadableError
     reason = as_text(fields["finish_reason"]) if "finish_reason" in fields else ""
-    if len(parts) == 1 and type(only := parts[0]) is Text:
+    if len(parts) == 1 and type(only := parts[0]) is Text:  # Nearly every message.
         return [Message(role, (only,), only.content.strip(), reason)]
     runs = [(is_result, list(run)) for is_result, run in groupby(parts, lambda p: type(p) is ToolResult)]
     return [
         Message.of("tool" if is_result else role, run, reason if run is runs[-1][1] else "")
         for is_result, run in runs
     ]
-
-
-def _as_list(content: Any) -> list[Any]:
-    if isinstance(content, str):
-        content = parsed(content)  # It was encoded twice.
-    if isinstance(content, dict):
-        content = content.get("messages", [content])
-    if content is not None and not isinstance(content, list):
-        raise UnreadableError
-    return content or []
 
 
 def _roleless(fields: dict[str, Any]) -> list[Message]:

@@ -1,0 +1,180 @@
+"""One conversation, in every spelling, has one normal form."""
+
+import json
+
+import pytest
+
+from otel_eval_forwarder.traces.context import full_turn
+from otel_eval_forwarder.traces.conversation import Text, ToolCall, ToolResult
+from tests.traces.builders import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    INPUT,
+    OUTPUT,
+    QUESTION,
+    Structured,
+    agent,
+    call,
+    chat,
+    log,
+    reading,
+    result,
+    text,
+    tool,
+    trace,
+)
+
+NORMAL = [
+    ("user", (Text(QUESTION),)),
+    ("assistant", (ToolCall("c1", "lookup", {"order": 7}),)),
+    ("tool", (ToolResult("c1", "shipped"),)),
+    ("assistant", (Text(ANSWER),)),
+]
+ORDER = {"order": 7}
+FUNCTION = {"name": "lookup", "arguments": json.dumps(ORDER)}
+CALLS = [{"id": "c1", "type": "function", "function": FUNCTION}]
+STEPS = [call(), result(), *ANSWERED]
+
+SPELLINGS = {
+    "conventions": [*ASKED, *STEPS],
+    "one assistant message": [*ASKED, {"role": "assistant", "parts": [m["parts"][0] for m in STEPS]}],
+    "chat completions": [
+        {"role": "user", "content": [{"type": "text", "text": QUESTION}]},
+        {"role": "assistant", "content": None, "tool_calls": CALLS},
+        {"role": "tool", "tool_call_id": "c1", "content": "shipped"},
+        {"role": "assistant", "content": ANSWER},
+    ],
+    "responses": [
+        {"role": "user", "content": [{"type": "input_text", "text": QUESTION}]},
+        {"type": "function_call", "id": "fc_1", "call_id": "c1", **FUNCTION},
+        {"type": "function_call_output", "call_id": "c1", "output": "shipped"},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]},
+    ],
+    "anthropic": [
+        {"role": "user", "content": QUESTION},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "c1", "name": "lookup", "input": ORDER}],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "shipped"}]},
+        {"role": "assistant", "content": [{"type": "text", "text": ANSWER}]},
+    ],
+    "gemini": [
+        {"role": "user", "parts": [{"text": QUESTION, "function_call": None}]},
+        {"role": "model", "parts": [{"functionCall": {"id": "c1", "name": "lookup", "args": ORDER}}]},
+        {"role": "user", "parts": [{"functionResponse": {"id": "c1", "response": "shipped"}}]},
+        {"role": "model", "parts": [{"text": ANSWER}]},
+    ],
+    "bedrock": [
+        {"role": "user", "content": [{"text": QUESTION}]},
+        {
+            "role": "assistant",
+            "content": [{"toolUse": {"toolUseId": "c1", "name": "lookup", "input": ORDER}}],
+        },
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "c1", "content": [{"text": "shipped"}]}}]},
+        {"role": "assistant", "content": [{"text": ANSWER}]},
+    ],
+    "langchain": [
+        {"type": "human", "content": QUESTION},
+        {"type": "ai", "tool_calls": [{"id": "c1", "name": "lookup", "args": ORDER}]},
+        {"type": "tool", "tool_call_id": "c1", "content": "shipped"},
+        {"type": "ai", "content": ANSWER},
+    ],
+    "nested call, roles in capitals": [
+        text("USER", QUESTION),
+        {"role": "AuthorRole.ASSISTANT", "parts": [{"type": "tool_call", "content": CALLS[0]}]},
+        *STEPS[1:],
+    ],
+    "python reprs": [
+        *ASKED,
+        text(
+            "assistant",
+            f"ResponseFunctionToolCall(arguments={json.dumps(ORDER)!r}, call_id='c1', name='lookup')",
+        ),
+        result(),
+        text("assistant", repr({"annotations": [], "text": ANSWER, "type": "output_text"})),
+    ],
+}
+BODIES = [
+    ("gen_ai.user.message", {"content": QUESTION}),
+    ("gen_ai.assistant.message", {"tool_calls": CALLS}),
+    ("gen_ai.tool.message", {"id": "c1", "content": "shipped"}),
+    ("gen_ai.choice", {"index": 0, "message": {"content": ANSWER}}),
+]
+DETAILS = "gen_ai.client.inference.operation.details"
+BARE = agent(None, None, time=(0, 9))
+PLACES = {
+    "model calls": [BARE, chat(2, ASKED, [call()]), chat(3, [*ASKED, call(), result()], ANSWERED)],
+    "the last model call": [BARE, chat(3, [*ASKED, call(), result()], ANSWERED)],
+    "a tool span": [agent(), tool(2, arguments=ORDER, response="shipped", call_id="c1")],
+    "all at once": [
+        agent(ASKED, STEPS),
+        chat(2, ASKED, [call()]),
+        tool(3, arguments=ORDER, response="shipped", call_id="c1"),
+        chat(4, [*ASKED, call(), result()], ANSWERED),
+    ],
+    "two instrumentations": [
+        BARE,
+        chat(2, ASKED, [call()]),
+        chat(3, ASKED, [call()], parent=2),
+        tool(4, response="shipped"),
+        chat(5, None, ANSWERED),
+        chat(6, None, ANSWERED, parent=5),
+    ],
+    "a span event": [agent(None, None, events=[(DETAILS, {INPUT: ASKED, OUTPUT: STEPS})])],
+    "span events with bodies": [
+        agent(None, None, events=[(n, {"gen_ai.event.content": b}) for n, b in BODIES])
+    ],
+    "a log record": [BARE, log(1, DETAILS, None, {INPUT: Structured(ASKED), OUTPUT: Structured(STEPS)})],
+    "log records out of order": [
+        BARE,
+        *reversed([log(1, n, b, time=t) for t, (n, b) in enumerate(BODIES, 1)]),
+    ],
+    "bridged log records": [BARE, *(log(1, "", json.dumps(b), {"event.name": n}) for n, b in BODIES)],
+}
+
+
+def normal_form(*items):
+    return [(message.role, message.parts) for message in full_turn(trace(*items)).messages]
+
+
+@pytest.mark.parametrize(
+    "encode", [json.dumps, Structured, lambda ms: Structured([json.dumps(m) for m in ms])]
+)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_gives_the_same_turn(spelling, encode):
+    request, *response = SPELLINGS[spelling]
+    span = agent(encode([request]), encode(response))
+    assert normal_form(span) == NORMAL
+    assert reading(span).outcome == "eligible"
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_every_place_gives_the_same_turn(place):
+    assert normal_form(*PLACES[place]) == NORMAL
+
+
+def test_half_an_emoji_and_nan_are_read():
+    found = reading(
+        agent(json.dumps([text("user", "Hi \ud83d")]), [call(arguments={"n": float("nan")}), *ANSWERED])
+    )
+    assert (found.outcome, found.user_text) == ("eligible", "Hi ?")
+
+
+def test_a_hosted_tool_is_known_by_its_type():
+    search = {"role": "assistant", "parts": [{"type": "tool_call", "content": {"type": "file_search_call"}}]}
+    assert reading(agent(ASKED, [search, *ANSWERED])).tools == ("file_search_call",)
+
+
+def test_a_structured_result_of_pydantic_ai_is_the_answer():
+    attributes = {"pydantic_ai.all_messages": [*ASKED, call("final_result")], "final_result": '{"order": 7}'}
+    assert full_turn(trace(agent(None, None, attributes))).answer == '{"order": 7}'
+
+
+def test_an_answer_in_json_is_not_taken_for_blocks():
+    events = [
+        ("gen_ai.user.message", {"content": QUESTION}),
+        ("gen_ai.choice", {"message": '[{"order": 7}]'}),
+    ]
+    assert full_turn(trace(agent(None, None, events=events))).answer == '[{"order": 7}]'

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+
+from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.repair import ORIGINAL_ID, REPAIRED, repaired
+from otel_eval_forwarder.traces.values import MAX_CONTENT
+from otel_eval_forwarder.traces.writing import CUT_MARK
+from tests.traces.builders import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    DEFINITIONS,
+    INPUT,
+    OUTPUT,
+    QUESTION,
+    Structured,
+    agent,
+    attributes_of,
+    call,
+    chat,
+    log,
+    parts_of,
+    result,
+    span,
+    span_id,
+    spans_of,
+    text,
+    tool,
+    trace,
+)
+
+ID = "gen_ai.agent.id"
+UUID = "8161c2ee-b734-4646-8713-cc8e36f9e555"
+
+
+def written(*items):
+    attributes = attributes_of(repaired(trace(*items), Rules()), span_id(1))
+    assert max(map(len, attributes.values())) <= MAX_CONTENT
+    return attributes
+
+
+def test_the_turn_is_written_as_the_conventions_spell_it_and_marked():
+    definition = {"name": "lookup", "parameters": {"type": "object"}}
+    context = {
+        DEFINITIONS: [{"type": "function", "function": definition}],
+        "gen_ai.system_instructions": "Be brief.",
+    }
+    attributes = written(
+        agent(None, None),
+        chat(2, ASKED, [call(arguments='{"order": 7}')], context),
+        tool(3, response="shipped"),
+        chat(4, None, ANSWERED),
+    )
+    assert json.loads(attributes[INPUT]) == [text("system", "Be brief."), *ASKED]
+    assert json.loads(attributes[OUTPUT]) == [call(), result(), *ANSWERED]
+    assert json.loads(attributes[DEFINITIONS]) == [{"type": "function", **definition}]
+    assert attributes[REPAIRED] == f"{INPUT},{OUTPUT},{DEFINITIONS},{ID}"
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [agent(attributes={ID: "support:1"}), tool(2)],
+        [agent(ASKED, None), chat(2, ASKED)],
+        [agent(json.dumps(ASKED)[:30])],
+        [span(1), chat(2, ASKED, ANSWERED)],
+        [],
+    ],
+    ids=["nothing to mend", "no answer", "truncated", "no agent span", "no span"],
+)
+def test_other_traces_pass_as_they_are(spans):
+    assert spans_of(repaired(trace(*spans), Rules())) == spans
+
+
+def test_an_excluded_trace_passes_as_it_is():
+    assert spans_of(repaired(trace(agent()), Rules(deny_agents=("support",)))) == [agent()]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "stable", "original"),
+    [
+        ({}, "support", None),
+        ({"gen_ai.agent.version": "2"}, "support:2", None),
+        ({ID: UUID}, "support", UUID),
+        ({ID: "agent"}, "support", "agent"),
+        ({ID: "weather-agent-v1"}, "weather-agent-v1", None),
+        ({ID: UUID, "gen_ai.agent.version": "2"}, UUID, None),
+    ],
+)
+def test_the_agent_id_is_stable(attributes, stable, original):
+    found = written(agent(attributes=attributes))
+    assert (found[ID], found.get(ORIGINAL_ID)) == (stable, original)
+
+
+def test_structured_messages_become_json_with_their_attachments():
+    picture = {"type": "blob", "modality": "image", "content": b"\x89PNG"}
+    attributes = written(agent(Structured([{"role": "user", "parts": [*ASKED[0]["parts"], picture]}])))
+    assert parts_of(attributes[INPUT], "blob") == [picture | {"content": "iVBORw=="}]
+
+
+def test_long_tool_results_are_shortened_and_every_step_stays():
+    tools = [tool(n, arguments={"page": n}, response='"語' * 50_000, call_id=str(n)) for n in range(2, 8)]
+    output = written(agent(), *tools)[OUTPUT]
+    assert [part["arguments"]["page"] for part in parts_of(output, "tool_call")] == list(range(2, 8))
+    assert [part["response"].endswith(CUT_MARK) for part in parts_of(output, "tool_call_response")] == [
+        True
+    ] * 6
+    assert json.loads(output)[-1] == ANSWERED[0]
+
+
+def test_of_too_many_steps_the_latest_stay():
+    tools = [tool(n, arguments={"page": n}, response="x" * 200, call_id=str(n)) for n in range(2, 2000)]
+    messages = json.loads(written(agent(), *tools)[OUTPUT])
+    assert 1000 < len(messages) < 2 * len(tools)
+    assert messages[0]["role"] == "assistant"
+    assert messages[-3:] == [
+        call(arguments={"page": 1999}, call_id="1999"),
+        result("x" * 200, "1999"),
+        *ANSWERED,
+    ]
+
+
+def test_of_too_long_a_history_the_oldest_goes():
+    earlier = [log(1, "gen_ai.user.message", {"content": str(n) * 100_000}, time=n) for n in range(1, 5)]
+    request = log(1, "gen_ai.user.message", {"content": QUESTION}, time=9)
+    texts = parts_of(written(agent(None), *earlier, request)[INPUT], "text")
+    assert [part["content"] for part in texts] == ["3" * 100_000, "4" * 100_000, QUESTION]
+
+
+def test_a_text_that_outgrows_the_limit_as_json_is_shortened():
+    choice = log(1, "gen_ai.choice", {"message": {"content": ANSWER + "\x01" * 100_000}})
+    (part,) = parts_of(written(agent(ASKED, None), choice)[OUTPUT], "text")
+    assert part["content"].startswith(ANSWER)
+    assert part["content"].endswith(CUT_MARK)
+
+
+def test_of_too_many_definitions_those_of_called_tools_stay():
+    def offering(number, name):
+        return chat(number, attributes={DEFINITIONS: [{"name": name, "description": "x" * 100_000}]})
+
+    offers = [offering(n, name) for n, name in enumerate(["a", "b", "c", "lookup"], 2)]
+    definitions = json.loads(written(agent(ASKED, [call(), *ANSWERED]), *offers)[DEFINITIONS])
+    assert [definition["name"] for definition in definitions] == ["lookup", "a"]
