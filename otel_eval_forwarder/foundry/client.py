@@ -74,9 +74,20 @@ class Foundry:
         for page in self._pages(_path(eval_id), order="desc"):
             yield [read_run(row) for row in page]
 
-    def items(self, eval_id: str, run_id: str) -> Iterator[list[Item]]:
-        for page in self._pages(f"{_path(eval_id, run_id)}/output_items"):
-            yield [read_item(row) for row in page]
+    def items(self, eval_id: str, run: Run) -> Iterator[list[Item]]:
+        """Pages of a final run's items. One that failed before judging anything may have no list at all."""
+        try:
+            for page in self._pages(f"{_path(eval_id, run.id)}/output_items"):
+                yield [read_item(row) for row in page]
+        except FoundryError as error:
+            if run.items or run.status == "completed" or error.cause not in (Cause.NOT_FOUND, Cause.REJECTED):
+                raise
+
+    def deployments(self) -> list[str] | None:
+        """The names of the project's model deployments, or None if one page does not hold them."""
+        self.authenticate()
+        reply = self._request(f"{self._endpoint}/deployments", query={"api-version": "v1"})
+        return None if reply.get("nextLink") else [str(row.get("name")) for row in _rows(reply, "value")]
 
     def close(self) -> None:
         if client := self.__dict__.pop("_client", None):
@@ -176,8 +187,8 @@ def _id(reply: Mapping[str, Any]) -> str:
     raise _unreadable()
 
 
-def _rows(reply: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _rows(reply: Mapping[str, Any], key: str = "data") -> list[dict[str, Any]]:
     """A reply without a list is no proof that the list is empty."""
-    if isinstance(rows := reply.get("data"), list) and all(isinstance(row, dict) for row in rows):
+    if isinstance(rows := reply.get(key), list) and all(isinstance(row, dict) for row in rows):
         return rows
     raise _unreadable()

@@ -89,9 +89,12 @@ def check_settings(settings: Settings) -> None:
         log.warning("The custom evaluator %r is in no list. Add it to %sEVALUATORS.", name, PREFIX)
 
 
-def define(settings: Settings, scope: Scope = Scope.TRACES, *, agent: str = "") -> Eval:
+def define(
+    settings: Settings, scope: Scope = Scope.TRACES, *, agent: str = "", chosen: str | None = None
+) -> Eval:
+    """`chosen` is a list from the command line, which overrides the settings' lists."""
     customs, thresholds = _customs(settings), _thresholds(settings)
-    names = _names(settings, scope, agent)
+    names = _names(settings, scope, agent, chosen)
     criteria = [_criterion(settings, scope, name, customs.get(name), thresholds.get(name)) for name in names]
     scenario = Scope.RESPONSES if scope is Scope.RESPONSES else Scope.TRACES
     source = {"type": "azure_ai_source", "scenario": scenario.value}
@@ -133,22 +136,24 @@ def _criterion(
     return criterion | ({"initialization_parameters": parameters} if parameters else {})
 
 
-def _names(settings: Settings, scope: Scope, agent: str) -> tuple[str, ...]:
+def _names(settings: Settings, scope: Scope, agent: str, chosen: str | None = None) -> tuple[str, ...]:
     own = next((name for name in agent_names(agent) if name in settings.agent_evaluators), None)
     typed: Iterable[str]
-    if scope is Scope.CONVERSATIONS:
-        variable, typed = "CONVERSATION_EVALUATORS", settings.conversation_evaluators
+    if chosen is not None:
+        variable, typed = "--evaluators", chosen.strip(", ").split(",")
+    elif scope is Scope.CONVERSATIONS:
+        variable, typed = f"{PREFIX}CONVERSATION_EVALUATORS", settings.conversation_evaluators
     elif own is not None:
-        variable, typed = "AGENT_EVALUATORS", settings.agent_evaluators[own].split("+")
+        variable, typed = f"{PREFIX}AGENT_EVALUATORS", settings.agent_evaluators[own].split("+")
     else:
-        variable, typed = "EVALUATORS", settings.evaluators
+        variable, typed = f"{PREFIX}EVALUATORS", settings.evaluators
     names = tuple(dict.fromkeys(_known(settings, variable, name) for name in typed))
     whole = scope is Scope.CONVERSATIONS
     suitable = [name for name, entry in BUILT_IN.items() if (entry.conversations if whole else entry.inputs)]
     for name in names:
         if name not in suitable and name not in settings.custom_evaluators:
             raise UsageError(
-                f"{PREFIX}{variable}: {name} cannot judge {'a whole conversation' if whole else 'one turn'}. "
+                f"{variable}: {name} cannot judge {'a whole conversation' if whole else 'one turn'}. "
                 f"These can: {', '.join(suitable)}."
             )
     return names
@@ -162,21 +167,21 @@ def _known(settings: Settings, variable: str, typed: str) -> str:
         return name
     nearest = get_close_matches(name, [*BUILT_IN, *settings.custom_evaluators], n=1, cutoff=0)[0]
     raise UsageError(
-        f"{PREFIX}{variable}: {typed[:100]!r} is not an evaluator. Did you mean {nearest}? "
+        f"{variable}: {typed[:100]!r} is not an evaluator. Did you mean {nearest}? "
         f"Declare one of your own in {PREFIX}CUSTOM_EVALUATORS."
     )
 
 
 def _thresholds(settings: Settings) -> dict[str, float]:
-    variable = "EVALUATOR_THRESHOLDS"
+    variable = f"{PREFIX}EVALUATOR_THRESHOLDS"
     thresholds = {_known(settings, variable, n): value for n, value in settings.evaluator_thresholds.items()}
     for name, value in thresholds.items():
         if name in settings.custom_evaluators:
             continue
         if (scale := BUILT_IN[name].scale) is None:
-            raise UsageError(f"{PREFIX}{variable}: {name} only passes or fails, so it takes no threshold.")
+            raise UsageError(f"{variable}: {name} only passes or fails, so it takes no threshold.")
         if not scale[0] <= value <= scale[1]:
-            raise UsageError(f"{PREFIX}{variable}: {name} scores {scale[0]} to {scale[1]}, not {value:g}.")
+            raise UsageError(f"{variable}: {name} scores {scale[0]} to {scale[1]}, not {value:g}.")
     return thresholds
 
 

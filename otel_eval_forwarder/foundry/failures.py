@@ -48,9 +48,10 @@ NO_TRACE_DATA = (
 NO_AGENT_DATA = (
     "An agent ID must equal gen_ai.agent.id exactly, with its version if it has one, as in `support:3`."
 )
+NO_RESPONSES = "Foundry did not find every response. It reads only those stored in this project."
 STUCK = (
-    f"The run did not end within {PREFIX}RUN_TIMEOUT_SECONDS. Cancel it in the portal, since it can block "
-    f"other runs. Either the judge's deployment lacks quota, or a role is missing. {_ROLES}"
+    "Cancel the run in the portal, since it can block others. Either the judge's deployment lacks quota, "
+    f"or a role is missing. {_ROLES}"
 )
 CANCELED = "The run was cancelled in Foundry."
 NO_ANSWER = "Foundry never said what became of the run, so the traces are not sent again."

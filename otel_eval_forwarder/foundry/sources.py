@@ -9,6 +9,7 @@ from otel_eval_forwarder.foundry.evaluators import Scope
 from otel_eval_forwarder.settings import Settings
 
 MAX_IDS = 1000  # Foundry's default `max_traces`, which may also cut a list of IDs.
+MAX_ROWS = 100_000
 MIN_SMART_TRACES = 15
 MAX_CONVERSATION_HOURS = 168
 HOUR_SECONDS = 3600

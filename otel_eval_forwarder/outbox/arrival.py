@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.appinsights.copies import deliver_traces, needs_copy
 from otel_eval_forwarder.appinsights.delivery import Deliverer
@@ -34,8 +34,9 @@ _BATCH_BYTES = 2**20
 _CLAIM_SECONDS = 25  # Longer than a delivery can take, so that no one else repeats it meanwhile.
 _LONGEST_PAUSE = 60
 _OLDEST_SECONDS = 2 * 86_400  # Application Insights gives an older span the time of its arrival.
-_GATHER_SECONDS = 120  # The longest that a pick waits for the rest of its round.
-_MARGIN_SECONDS = 3600
+_LOOKS_A_POLL = 3  # The dispatcher holds a round's run for one poll, so a straggler can still join it.
+_SOONEST_LOOK = 0.5  # Azure Monitor allows 200 queries in 30 s.
+_MARGIN_SECONDS = 3600  # Of a query's time range, for clocks that differ.
 
 _EXPIRED = "It had not reached Application Insights two days after it was chosen."
 _PURGED = "Its content was removed before it could be delivered."
@@ -170,7 +171,7 @@ class Arrivals:
             for some in chunks([pick for pick in sent if pick.state == state]):
                 if not self._stopping.is_set() and self._clock() >= self._query_at:
                     found += self._look_for(logs, some, note)
-        self._release(found, delay=0, gather=min(2 * self._settings.poll_seconds, _GATHER_SECONDS))
+        self._release(found, delay=0)
 
     def _look_for(self, logs: Logs, some: Sequence[_Pick], missing_note: str) -> list[_Pick]:
         """Returns those that may go on."""
@@ -182,7 +183,7 @@ class Arrivals:
                 [p.trace_id for p in some], since, delivered=some[0].state == PickState.DELIVERED
             )
             self._query_backoff.reset()
-            again = now + self._settings.poll_seconds
+            again = now + max(_SOONEST_LOOK, self._settings.poll_seconds / _LOOKS_A_POLL)
         except QueryError as error:
             arrived, note = Arrived(frozenset(), complete=False), f"Arrival cannot be confirmed. {error}"
             again = self._query_at = self._clock() + self._query_backoff.failed(error.retry_after)
@@ -199,30 +200,17 @@ class Arrivals:
         # With no answer by the time-out, a pick has had more than the fixed delay, and goes on unconfirmed.
         return overdue + [pick for pick in some if pick.trace_id in arrived.found]
 
-    def _release(self, ready: Sequence[_Pick], *, delay: float, gather: float = 0) -> None:
-        """A round's picks get one due time, so that they share a run. While others of the round are
-        still to come, they wait for `gather` more seconds."""
+    def _release(self, ready: Sequence[_Pick], *, delay: float) -> None:
+        """A round's picks get one due time, so that they share a run."""
+        if not ready:
+            return
         by_round: defaultdict[str, list[_Pick]] = defaultdict(list)
         for pick in ready:
             by_round[pick.round_id].append(pick)
-        for round_id, some in by_round.items():
-            now, in_round = self._clock(), picks.c.round_id == round_id
-            due_at = max(now, *(pick.changed_at + delay for pick in some))
-            early = (
-                in_round,
-                picks.c.state == PickState.WAITING,
-                picks.c.attempts == 0,
-                picks.c.due_at > now,
-                picks.c.changed_at >= now - _GATHER_SECONDS,
-            )
-            with self._ledger.write() as db:
-                shared = db.scalar(select(func.max(picks.c.due_at)).where(*early))
-                others = select(func.count()).where(in_round, _HERE)
-                if not gather:
-                    due_at = max(due_at, shared or 0)
-                elif (db.scalar(others) or 0) > len(some):
-                    due_at = shared or now + gather
-                db.execute(picks.update().where(*early).values(due_at=due_at))
+        with self._ledger.write() as db:
+            now = self._clock()
+            for some in by_round.values():
+                due_at = max(now, *(pick.changed_at + delay for pick in some))
                 _change(db, some, state=PickState.WAITING, note="", changed_at=now, due_at=due_at)
 
     def _finish(self, some: Sequence[_Pick], state: PickState, note: str) -> None:

@@ -86,20 +86,8 @@ class Follower:
     def _poll(self, batch: Batch) -> None:
         context = self._context
         run = context.foundry.run(batch.eval_id, batch.run_id)
-        items = []
-        if run.final:
-            try:
-                pages = self._until_stopped(context.foundry.items(batch.eval_id, batch.run_id))
-                items = [item for page in pages for item in page]
-            except FoundryError as error:
-                # A run that judged nothing may have no list of items at all.
-                if (
-                    run.items
-                    or run.status == "completed"
-                    or error.cause not in (Cause.NOT_FOUND, Cause.REJECTED)
-                ):
-                    raise
-        record(context, batch, run, items)
+        pages = self._until_stopped(context.foundry.items(batch.eval_id, run)) if run.final else ()
+        record(context, batch, run, [item for page in pages for item in page])
 
     def _unanswered(self, group: Sequence[Batch], error: ForwarderError) -> None:
         """Silence ends a batch only after the longest lookback, so that an outage loses no scores."""

@@ -13,6 +13,7 @@ from otel_eval_forwarder.foundry.verdicts import verdicts
 from otel_eval_forwarder.outbox import batches
 from otel_eval_forwarder.outbox.batches import Batch
 from otel_eval_forwarder.outbox.forwarding import Context
+from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.store import tables
 from otel_eval_forwarder.store.ledger import insert
 from otel_eval_forwarder.store.spending import spend
@@ -20,6 +21,7 @@ from otel_eval_forwarder.store.tables import PickState, contents, picks, scores
 
 log = logging.getLogger(__name__)
 
+_STUCK_NOTE = f"It did not end within {PREFIX}RUN_TIMEOUT_SECONDS. {failures.STUCK}"
 _ITEMS_LAG_NOTE = "The run has ended, but not all of its items are listed yet."
 _UNMATCHED_NOTE = (
     "The run's items do not account for this trace. It may have been billed, so it is not sent again; "
@@ -38,8 +40,8 @@ def record(context: Context, batch: Batch, run: Run, items: Sequence[Item]) -> N
         tokens = _record_usage(db, batch, run, now)
         if not run.final:
             if now >= batch.created_at + settings.run_timeout_seconds:
-                batches.end(db, batch, PickState.EXPIRED, failures.STUCK, now)
-                log.warning("Agent %r: run %r expired. %s", batch.agent, run.id, failures.STUCK)
+                batches.end(db, batch, PickState.EXPIRED, _STUCK_NOTE, now)
+                log.warning("Agent %r: run %r expired. %s", batch.agent, run.id, _STUCK_NOTE)
         elif _items_lag(batch, run, items, judged, now):
             batches.update(db, batch, note=_ITEMS_LAG_NOTE)
         else:

@@ -20,12 +20,15 @@ from otel_eval_forwarder.standin.foundry_judge import Json, Telemetry
 from otel_eval_forwarder.standin.foundry_project import JUDGE_MODEL, Project, Run
 from otel_eval_forwarder.standin.foundry_requests import RefusalError
 
-Route = Literal["token", "create_eval", "list_evals", "create_run", "list_runs", "get_run", "list_items"]
+Route = Literal[
+    "token", "deployments", "create_eval", "list_evals", "create_run", "list_runs", "get_run", "list_items"
+]
 
 _PROJECT = "/api/projects/stand-in"
 _EVALS = f"{_PROJECT}/openai/v1/evals"
 _ROUTES: Mapping[Route, str] = {
     "token": "GET /msi/?",
+    "deployments": f"GET {_PROJECT}/deployments",
     "create_eval": f"POST {_EVALS}",
     "list_evals": f"GET {_EVALS}",
     "create_run": f"POST {_EVALS}/([^/]+)/runs",
@@ -150,6 +153,8 @@ class FoundryStandIn(Project):
                     "resource": resource,
                     "token_type": "Bearer",
                 }
+            case "deployments":
+                return {"value": [{"type": "ModelDeployment", "name": JUDGE_MODEL}]}
             case "create_eval":
                 return self._create_eval(body)
             case "list_evals":

@@ -1,0 +1,188 @@
+"""`evaluate`: one Foundry run for traces, responses, conversations or an agent."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import Field, TypeAdapter, ValidationError
+
+from otel_eval_forwarder.cli.evaluation import Options, carry_out
+from otel_eval_forwarder.cli.output import JsonOption, note, start
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.foundry import identifiers, sources
+from otel_eval_forwarder.foundry.identifiers import IdKind
+from otel_eval_forwarder.settings.types import Percent
+
+evaluate = typer.Typer(
+    no_args_is_help=True,
+    help="Create one Foundry run now, wait for it and print its results.\n\n"
+    "The run is billed outside the budget and the daily limit, and needs no sidecar. A sidecar with the same "
+    "state does not judge these traces again. With EVAL_FORWARDER_DRY_RUN, the requests are only printed.",
+)
+
+_AGENT_HOURS = 24
+_ID_HOURS = 168  # Foundry's own default.
+
+
+def _rate(text: str) -> float:
+    try:
+        return float(TypeAdapter(Annotated[float, Percent, Field(ge=0, le=1)]).validate_python(text))
+    except ValidationError:
+        raise typer.BadParameter("it takes a rate from 0 to 1, such as 0.9, or a percentage: 90%") from None
+
+
+Ids = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[ID]...", help="With none, or with -, they are read from standard input."),
+]
+Files = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--file",
+        "-f",
+        metavar="FILE",
+        help="IDs as a list, a CSV with a header, or JSON Lines. May be repeated.",
+    ),
+]
+Evaluators = Annotated[
+    str | None, typer.Option(metavar="A,B", help="These evaluators, in place of those in the settings.")
+]
+Name = Annotated[str | None, typer.Option(help="The run's name in the portal.")]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Print the new run's ID and exit.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", min=0, help="Stop waiting. Default: EVAL_FORWARDER_RUN_TIMEOUT_SECONDS."),
+]
+FailUnder = Annotated[
+    float | None,
+    typer.Option(
+        metavar="RATE",
+        parser=_rate,
+        help="Exit with 3 if any evaluator's pass rate is under this: 0.9 or 90%.",
+    ),
+]
+
+
+@evaluate.command()
+def traces(
+    ids: Ids = None,
+    file: Files = None,
+    lookback_hours: Annotated[int, typer.Option(min=1, help="How far back to look for them.")] = _ID_HOURS,
+    evaluators: Evaluators = None,
+    name: Name = None,
+    no_wait: NoWait = False,
+    timeout: Timeout = None,
+    fail_under: FailUnder = None,
+    json: JsonOption = False,
+) -> None:
+    """Judge traces in Application Insights, by trace ID (there called operation_Id)."""
+    settings = start()
+    source = sources.traces(settings, _gather(ids, file, identifiers.TRACES), lookback_hours)
+    carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
+
+
+@evaluate.command()
+def responses(
+    ids: Ids = None,
+    file: Files = None,
+    evaluators: Evaluators = None,
+    name: Name = None,
+    no_wait: NoWait = False,
+    timeout: Timeout = None,
+    fail_under: FailUnder = None,
+    json: JsonOption = False,
+) -> None:
+    """Judge responses that the Foundry project has stored, by response ID (resp_...)."""
+    settings = start()
+    source = sources.responses(_gather(ids, file, identifiers.RESPONSES, sources.MAX_ROWS))
+    carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
+
+
+@evaluate.command()
+def conversations(
+    ids: Ids = None,
+    file: Files = None,
+    lookback_hours: Annotated[
+        int, typer.Option(min=1, max=sources.MAX_CONVERSATION_HOURS, help="How far back to look for them.")
+    ] = _ID_HOURS,
+    evaluators: Evaluators = None,
+    name: Name = None,
+    no_wait: NoWait = False,
+    timeout: Timeout = None,
+    fail_under: FailUnder = None,
+    json: JsonOption = False,
+) -> None:
+    """Judge whole conversations, by gen_ai.conversation.id."""
+    settings = start()
+    source = sources.conversations(settings, _gather(ids, file, identifiers.CONVERSATIONS), lookback_hours)
+    carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
+
+
+@evaluate.command()
+def agent(
+    agent_id: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[AGENT_ID]", help="Its exact gen_ai.agent.id, such as support:3. Default: $AGENT_ID."
+        ),
+    ] = None,
+    max_traces: Annotated[int, typer.Option(min=1, max=sources.MAX_IDS, help="The most to judge.")] = 50,
+    lookback_hours: Annotated[
+        int | None, typer.Option(min=1, help=f"Default: $TRACE_LOOKBACK_HOURS, or {_AGENT_HOURS}.")
+    ] = None,
+    smart: Annotated[bool, typer.Option("--smart", help="Have Foundry's smart filtering choose.")] = False,
+    evaluators: Evaluators = None,
+    name: Name = None,
+    no_wait: NoWait = False,
+    timeout: Timeout = None,
+    fail_under: FailUnder = None,
+    json: JsonOption = False,
+) -> None:
+    """Judge an agent's recent traces, as Foundry chooses them."""
+    settings = start()
+    if not (agent_id := (agent_id or settings.agent_id or "").strip()):
+        raise UsageError("Name an agent, as in `evaluate agent support:3`, or set AGENT_ID.")
+    if smart and max_traces < sources.MIN_SMART_TRACES:
+        raise UsageError(f"--smart needs --max-traces from {sources.MIN_SMART_TRACES} to {sources.MAX_IDS}.")
+    hours = lookback_hours or settings.trace_lookback_hours or _AGENT_HOURS
+    if smart:
+        source = sources.smart(settings, agent_id, max_traces, hours, time.time())
+    else:
+        source = sources.agent(settings, agent_id, max_traces, hours)
+    carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
+
+
+def _gather(
+    arguments: Sequence[str] | None, files: Sequence[Path] | None, kind: IdKind, most: int = sources.MAX_IDS
+) -> list[str]:
+    words = [word for word in arguments or () if word != "-"]
+    if path := next(filter(os.path.isfile, words), None):
+        raise UsageError(f"{path} is a file. To read IDs from it, use --file {path}.")
+    paths = list(files or ())
+    if "-" in (arguments or ()) or not (words or paths or sys.stdin.isatty()):
+        paths.append(Path("-"))
+    given = identifiers.from_arguments(words, kind) + [id_ for path in paths for id_ in _read(path, kind)]
+    if not (ids := list(dict.fromkeys(given))):
+        raise UsageError(
+            f"No {kind.noun} IDs were given. Give them as arguments, with --file or on standard input."
+        )
+    if len(ids) > most:
+        raise UsageError(
+            f"One run takes at most {most:,} {kind.noun} IDs, and there are {len(ids):,}. Split the list."
+        )
+    if len(ids) < len(given):
+        note(f"Left out {len(given) - len(ids):,} repeated of {len(given):,} IDs.")
+    return ids
+
+
+def _read(path: Path, kind: IdKind) -> list[str]:
+    name = "Standard input" if path == Path("-") else str(path)
+    try:
+        with typer.open_file(str(path), "rb") as stream:
+            return identifiers.from_file(name, stream.read(identifiers.MAX_FILE_BYTES + 1), kind)
+    except OSError as error:
+        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
