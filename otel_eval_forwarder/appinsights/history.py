@@ -17,7 +17,7 @@ from otel_eval_forwarder.appinsights.queries import (
     literal,
     literals,
 )
-from otel_eval_forwarder.appinsights.rows import Record, bundle_of, lacks_content
+from otel_eval_forwarder.appinsights.rows import Record, bundle_of, has_pointer
 from otel_eval_forwarder.otlp.packing import pack
 
 _TRACES_A_QUERY = 100  # At a few hundred kilobytes each, well under the limit of about 100 MiB.
@@ -36,6 +36,7 @@ class Past:
     """Traces that even a query of their own did not return whole."""
     withheld: int = 0
     """Traces whose messages are in a table that this identity cannot read."""
+    cut_short: bool = False
 
 
 class History:
@@ -52,7 +53,8 @@ class History:
             '| extend agent_id = tostring(customDimensions["gen_ai.agent.id"]),\n'
             '    agent_name = tostring(customDimensions["gen_ai.agent.name"]),\n'
             '    agent_version = tostring(customDimensions["gen_ai.agent.version"])\n'
-            '| where agent_id == agent or agent_name == agent or strcat(agent_name, ":", agent_version) == agent\n'
+            "| where agent_id == agent or agent_name == agent\n"
+            '    or strcat(agent_name, ":", agent_version) == agent\n'
             "| distinct operation_Id\n"
             f"| top {most} by hash_sha256(operation_Id) asc"
         )
@@ -69,6 +71,7 @@ class History:
             if past.unreadable >= _TRACES_A_QUERY and not past.bundles:
                 raise _always_partial()
             if sum(map(len, past.bundles.values())) > _HELD_BYTES:
+                past.cut_short = True
                 break
         return past
 
@@ -89,24 +92,20 @@ class History:
             "    cloud_RoleName, customDimensions",
             "operation_Id",
         )
-        contents = None if spans is None else self._contents(trace_ids, spans)
+        contents = None if spans is None else self._contents(trace_ids)
         if spans is not None and contents is not None:
             for trace_id in filter(spans.__contains__, trace_ids):
                 key, held = bytes.fromhex(trace_id), contents.get(trace_id, [])
                 past.bundles[key] = pack(bundle_of(key, spans[trace_id], held))
-                past.withheld += not held and any(map(lacks_content, spans[trace_id]))
+                past.withheld += not held and any(map(has_pointer, spans[trace_id]))
         elif half := len(trace_ids) // 2:
             self._read(trace_ids[:half], past)
             self._read(trace_ids[half:], past)
         else:
             past.unreadable += 1
 
-    def _contents(
-        self, trace_ids: Sequence[str], spans: dict[str, list[Record]]
-    ) -> dict[str, list[Record]] | None:
+    def _contents(self, trace_ids: Sequence[str]) -> dict[str, list[Record]] | None:
         """A table that is unknown or forbidden here is not asked for again."""
-        if not any(lacks_content(span) for rows in spans.values() for span in rows):
-            return {}
         for table, column in self._content_tables.copy():
             try:
                 found = self._by_trace(f"{table}\n| where {column} in {literals(trace_ids)}", column)

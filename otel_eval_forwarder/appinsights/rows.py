@@ -12,12 +12,12 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from xxhash import xxh64_digest
 
 from otel_eval_forwarder.appinsights.values import CONTENT_COLUMNS, DELIVERED
+from otel_eval_forwarder.traces.dialects.conventions import INPUT, OUTPUT
 
 Record = Mapping[str, Any]
 
 _POINTER = "_MS.GenAIContentId"
-_MESSAGES = ("gen_ai.input.messages", "gen_ai.output.messages")
-_OLD_LIMIT = 8192  # `customDimensions` may hold only this much of a value that the content table has whole.
+_MESSAGES = (INPUT, OUTPUT)
 
 
 def bundle_of(trace_id: bytes, spans: Sequence[Record], contents: Sequence[Record]) -> bytes:
@@ -38,17 +38,16 @@ def bundle_of(trace_id: bytes, spans: Sequence[Record], contents: Sequence[Recor
     return export.SerializeToString()
 
 
-def lacks_content(span: Record) -> bool:
-    """Whether the content table may hold more of it."""
+def has_pointer(span: Record) -> bool:
+    """Whether its messages were moved to the content table."""
     values = _dimensions(span)
-    return any(
-        _is_pointer(values[key]) or len(values[key]) == _OLD_LIMIT for key in _MESSAGES if key in values
-    )
+    return any(_is_pointer(values.get(key, "")) for key in _MESSAGES)
 
 
 def _span(trace_id: bytes, row: Record, contents: Sequence[Record]) -> Span:
     values = _dimensions(row)
-    contents = [content for content in contents if content.get("id") == values.get(_POINTER)] or contents
+    if pointer := values.get(_POINTER):
+        contents = [content for content in contents if content.get("id") == pointer] or contents
     for key, column in CONTENT_COLUMNS.items():
         if whole := max(
             (_text(content.get(column.lower()) or "") for content in contents), key=len, default=""

@@ -12,6 +12,8 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace import Status as SdkStatus
 
 from otel_eval_forwarder.appinsights.values import DELIVERED, properties
+from otel_eval_forwarder.traces.dialects.conventions import INPUT
+from otel_eval_forwarder.traces.repair import REPAIRED
 
 _KINDS = {
     Span.SPAN_KIND_SERVER: SpanKind.SERVER,
@@ -19,6 +21,7 @@ _KINDS = {
     Span.SPAN_KIND_PRODUCER: SpanKind.PRODUCER,
     Span.SPAN_KIND_CONSUMER: SpanKind.CONSUMER,
 }
+_ORIGINAL_KIND = "eval_forwarder.original_span_kind"
 _ENVELOPE_BYTES = 700  # The fields and tags that the exporter puts around each span and event.
 
 
@@ -33,11 +36,12 @@ class Outgoing:
 
 
 def outgoing(export: ExportTraceServiceRequest) -> list[Outgoing]:
-    """Agent spans come last, so that a trace is whole by the time that it can be found."""
+    """Takes one trace. Agent spans come last, so that it is whole by the time that it can be found."""
     return sorted(_spans(export), key=lambda item: item.is_agent)
 
 
 def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
+    moved = _out_of_reach(export)
     for group in export.resource_spans:
         described = properties(group.resource.attributes)
         resource = Resource({key: str(value) for key, value in described.items()})
@@ -45,8 +49,10 @@ def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
             scope = InstrumentationScope(scoped.scope.name, scoped.scope.version)
             for span in scoped.spans:
                 attributes = properties(span.attributes)
-                is_agent = attributes.get("gen_ai.operation.name") == "invoke_agent"
-                if is_agent:
+                kind = _KINDS.get(span.kind, SpanKind.INTERNAL)
+                if span.span_id in moved:
+                    attributes[_ORIGINAL_KIND], kind = kind.name, SpanKind.INTERNAL
+                if is_agent := _is_agent(span):
                     # Of a resource, the exporter itself keeps only the role, instance and version.
                     attributes = described | attributes | {DELIVERED: "true"}
                 failed = span.status.code == Status.STATUS_CODE_ERROR
@@ -57,8 +63,10 @@ def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
                     resource=resource,
                     attributes=attributes,
                     events=[Event(e.name, properties(e.attributes), e.time_unix_nano) for e in span.events],
-                    links=[Link(_context(link.trace_id, link.span_id)) for link in span.links],
-                    kind=_KINDS.get(span.kind, SpanKind.INTERNAL),
+                    links=[
+                        Link(_context(k.trace_id, k.span_id), properties(k.attributes)) for k in span.links
+                    ],
+                    kind=kind,
                     status=SdkStatus(StatusCode.ERROR if failed else StatusCode.UNSET),
                     start_time=span.start_time_unix_nano,
                     end_time=max(span.start_time_unix_nano, span.end_time_unix_nano),
@@ -66,6 +74,26 @@ def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
                 )
                 size = span.ByteSize() + _ENVELOPE_BYTES * (1 + len(span.events))
                 yield Outgoing(span.trace_id, span.span_id, is_agent, size, readable)
+
+
+def _out_of_reach(export: ExportTraceServiceRequest) -> set[bytes]:
+    """The spans to be scored that would land in `requests`. Foundry documents only `dependencies`."""
+    spans = (span for group in export.resource_spans for scoped in group.scope_spans for span in scoped.spans)
+    agents = list(filter(_is_agent, spans))
+    scorable = [span for span in agents if _has(span, REPAIRED)] or [s for s in agents if _has(s, INPUT)]
+    if all(span.kind in (Span.SPAN_KIND_SERVER, Span.SPAN_KIND_CONSUMER) for span in scorable):
+        return {span.span_id for span in scorable}
+    return set()
+
+
+def _is_agent(span: Span) -> bool:
+    return any(
+        a.key == "gen_ai.operation.name" and a.value.string_value == "invoke_agent" for a in span.attributes
+    )
+
+
+def _has(span: Span, key: str) -> bool:
+    return any(attribute.key == key for attribute in span.attributes)
 
 
 def _context(trace_id: bytes, span_id: bytes) -> SpanContext:

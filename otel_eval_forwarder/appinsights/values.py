@@ -72,13 +72,13 @@ def _shorten(text: str, limit: int) -> str:
     """JSON stays JSON: its longest texts are cut, all to one length, until it fits."""
     try:
         value = json.loads(text)
+        if len(_dump(_cut(value, _SHORTEST_TEXT))) > limit:
+            return _dump(f"{len(text)} characters of JSON {_MARK}")
         lengths = range(_SHORTEST_TEXT, limit + 1)
         fitting = bisect_right(lengths, limit, key=lambda length: len(_dump(_cut(value, length))))
+        return _dump(_cut(value, lengths[fitting - 1]))
     except (ValueError, RecursionError):
         return str(_cut(text, limit))
-    if fitting:
-        return _dump(_cut(value, lengths[fitting - 1]))
-    return _dump(f"{len(text)} characters of JSON {_MARK}")
 
 
 def _cut(value: Any, length: int) -> Any:

@@ -1,0 +1,182 @@
+"""`backfill`: the pipeline over an agent's past traces in Application Insights."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from otel_eval_forwarder.cli.output import JsonOption, note, print_json, print_table, progress, start
+from otel_eval_forwarder.cli.sample import _cells, _row, _summary
+from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.settings import PREFIX, Settings
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.appinsights.queries import Logs
+    from otel_eval_forwarder.foundry.client import Foundry
+    from otel_eval_forwarder.pipeline.offline import SampledRound
+    from otel_eval_forwarder.store.ledger import Ledger
+
+_DEFAULT_HOURS = 24
+_LONGEST_ID = 1024
+
+
+def backfill(
+    agent_id: Annotated[
+        str | None,
+        typer.Argument(metavar="AGENT_ID", help="An agent's ID, name or name:version. Default: AGENT_ID."),
+    ] = None,
+    max_traces: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Traces to judge in all. Default: the budget, 25.")
+    ] = None,
+    lookback_hours: Annotated[
+        int | None, typer.Option(min=1, help="How far back to read. Default: TRACE_LOOKBACK_HOURS, or 24.")
+    ] = None,
+    max_read: Annotated[
+        int, typer.Option(min=1, max=100_000, help="Traces to read. Of more, a random sample is read.")
+    ] = 10_000,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the picks; send and store nothing.")
+    ] = False,
+    wait: Annotated[bool, typer.Option(help="Wait for the scores.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Choose among an agent's past traces in Application Insights, and have Foundry judge the picks.
+
+    It needs APPINSIGHTS_RESOURCE_ID. It shares the daily limit with serve, which may be running,
+    and skips traces that were already picked or judged. It prints the picks; `results` shows the scores.
+    """
+    settings, started_at = start(), time.time()
+    agent, hours = _scope(settings, agent_id, lookback_hours)
+    from otel_eval_forwarder.appinsights.queries import Logs
+    from otel_eval_forwarder.foundry.client import connect
+    from otel_eval_forwarder.foundry.credential import azure_credential
+    from otel_eval_forwarder.foundry.evaluators import check_settings
+    from otel_eval_forwarder.sidecar.backfill import left_today, record
+    from otel_eval_forwarder.store.ledger import Ledger
+
+    credential = azure_credential()
+    logs = Logs(settings, credential, patient=True)
+    foundry = None if dry_run or settings.dry_run else connect(settings, credential)
+    if foundry:  # A wrong setting shows before the reading, which can take minutes.
+        check_settings(settings)
+        foundry.authenticate()
+    with closing(logs), closing(Ledger(settings)) as ledger:
+        wanted = max_traces or settings.budget_for(agent)
+        with ledger.read() as db:
+            total = min(wanted, left_today(db, settings, time.time()))
+        if total < wanted:
+            note(f"The daily limit leaves room for {total} of {wanted} traces today.")
+        bundles = _read(logs, ledger, settings, agent, hours, max_read) if total else {}
+        sampled = _choose(bundles, settings, total)
+        if sampled:
+            _print(sampled, as_json=as_json)
+        if not foundry:
+            note("This was a dry run: nothing was sent or stored.")
+            return
+        chosen = sum(bool(trace.chosen) for round_ in sampled for trace in round_.traces)
+        if left_out := chosen - record(ledger, settings, sampled, bundles):
+            note(f"{left_out} pick(s) are left out: a sidecar has just taken them or their room.")
+        _forward(ledger, settings, foundry, started_at, wait=wait)
+    if wanted and not total:
+        raise ForwarderError(f"Today's limit is spent. Raise {PREFIX}DAILY_LIMIT, or try after midnight UTC.")
+
+
+def _scope(settings: Settings, agent_id: str | None, lookback_hours: int | None) -> tuple[str, int]:
+    agent = (agent_id or settings.agent_id or "").strip()
+    if not agent:
+        raise UsageError("Name an agent, as in `backfill support:1`, or set AGENT_ID.")
+    if len(agent) > _LONGEST_ID or agent.encode(errors="replace").decode() != agent:
+        raise UsageError(f"An agent's ID is Unicode text of at most {_LONGEST_ID} characters.")
+    hours = (
+        lookback_hours or settings.trace_lookback_hours or min(_DEFAULT_HOURS, settings.max_lookback_hours)
+    )
+    if hours > settings.max_lookback_hours:
+        raise UsageError(
+            f"A run looks back {settings.max_lookback_hours} hours at most ({PREFIX}MAX_LOOKBACK_HOURS), "
+            f"so traces from {hours} hours ago could not be judged."
+        )
+    return agent, hours
+
+
+def _read(
+    logs: "Logs", ledger: "Ledger", settings: Settings, agent: str, hours: int, most: int
+) -> dict[bytes, bytes]:
+    from otel_eval_forwarder.appinsights.history import History
+    from otel_eval_forwarder.sidecar.backfill import not_taken
+
+    # The outbox expires a trace in the last hour of a run's lookback. The newest may still be arriving.
+    now, hours_back = time.time(), min(hours, settings.max_lookback_hours - 1.25)
+    history = History(logs, now - hours_back * 3600, now - min(settings.ingestion_delay_seconds, 1800))
+    with progress() as bar:
+        task = bar.add_task("Reading Application Insights", total=None)
+        found = history.trace_ids(agent, most + 1)
+        with ledger.read() as db:
+            new = not_taken(db, found[:most])
+        bar.update(task, total=len(new))
+        past = history.read(new, lambda traces: bar.advance(task, traces))
+    if not found:
+        raise ForwarderError(
+            f"Application Insights has no invoke_agent span of {agent!r} in the last {hours} hour(s), the "
+            "newest minutes aside. The match is exact, and case matters. Try a longer --lookback-hours."
+        )
+    if len(found) > most or past.cut_short:
+        note(f"The agent has more traces than were read. These {len(past.bundles)} are a random sample.")
+    if skipped := len(found[:most]) - len(new):
+        note(f"Skipped {skipped} trace(s) that were already picked or judged.")
+    if past.unreadable:
+        note(f"Warning: skipped {past.unreadable} trace(s) that no query returned whole.")
+    if past.withheld:
+        message = (
+            f"The messages of {past.withheld} trace(s) are in AppGenAIContent, which gave none. This "
+            "identity needs Privileged Monitoring Data Reader on the resource."
+        )
+        if past.withheld == len(past.bundles):
+            raise ForwarderError(message)
+        note(f"Warning: {message}")
+    return past.bundles
+
+
+def _choose(bundles: Mapping[bytes, bytes], settings: Settings, total: int) -> Sequence["SampledRound"]:
+    from otel_eval_forwarder.sidecar.backfill import choose_among
+
+    with progress() as bar:
+        task = bar.add_task("Sampling", total=len(bundles))
+        return choose_among(bundles, settings, total, lambda traces: bar.advance(task, traces))
+
+
+def _print(sampled: Sequence["SampledRound"], *, as_json: bool) -> None:
+    rows = [_row(round_, trace) for round_ in sampled for trace in round_.traces if trace.chosen]
+    if as_json:
+        for row in rows:
+            print_json(row)
+    elif rows:
+        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(_cells, rows))
+    for line in _summary(sampled):
+        note(line)
+
+
+def _forward(ledger: "Ledger", settings: Settings, foundry: "Foundry", since: float, *, wait: bool) -> None:
+    from otel_eval_forwarder.sidecar.backfill import forward, open_rounds
+    from otel_eval_forwarder.store.tables import UNFINISHED, PickState
+
+    if not (round_ids := open_rounds(ledger, since)):
+        return
+    try:
+        with progress() as bar:
+            task = bar.add_task("Judging", total=None)
+            for standing in forward(ledger, settings, foundry, round_ids, wait=wait):
+                total = standing.states.total()
+                bar.update(task, total=total, completed=total - standing.count(*UNFINISHED))
+    except KeyboardInterrupt:
+        note("Stopped. The picks stay in the outbox, where `serve` or the next `backfill` takes them up.")
+        raise
+    for (state, cause), count in standing.notes.most_common():
+        note(f"{count} {state}: {cause}")
+    if running := standing.count(PickState.SUBMITTED):
+        note(f"{running} trace(s) are being judged. `serve` or the next `backfill` collects their scores.")
+    if scored := standing.count(PickState.SCORED):
+        note(f"{scored} of {total} trace(s) were scored. `results` shows the pass rates.")
+    if not scored and not running:
+        raise ForwarderError("No trace was scored.")

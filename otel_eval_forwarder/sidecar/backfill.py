@@ -1,0 +1,165 @@
+"""Chooses among past traces, and sees the picks through the same outbox as `serve`'s."""
+
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, select
+
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.foundry.client import Foundry
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.outbox.arrival import BACKFILL, Arrivals
+from otel_eval_forwarder.outbox.dispatch import Dispatcher
+from otel_eval_forwarder.outbox.enqueue import Pick, Round, committed, record_round, taken
+from otel_eval_forwarder.outbox.rationing import room
+from otel_eval_forwarder.pipeline import offline
+from otel_eval_forwarder.pipeline.pacing import apportion
+from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.sampling.choice import Quota
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.store.tables import UNFINISHED, UNSENT, Kind, PickState, picks, rounds
+from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.traces.validation import read
+
+_STEP_SECONDS = 0.25
+_PATIENT_POLLS = 4
+_LEAST_PATIENCE = 5
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where the picks of some rounds are."""
+
+    states: Counter[str]
+    notes: Counter[tuple[str, str]]
+    """By state and note."""
+
+    def count(self, *states: PickState) -> int:
+        return sum(self.states[state] for state in states)
+
+
+def left_today(db: Connection, settings: Settings, now: float) -> int:
+    """What the daily limits leave, once the picks that are waiting have gone."""
+    owed_too = settings.daily_limit - committed(db, now, dry_run=False)
+    return max(0, min(room(db, settings, now)[0], owed_too))
+
+
+def not_taken(db: Connection, trace_ids: Sequence[str]) -> list[str]:
+    known = taken(db, [bytes.fromhex(trace_id) for trace_id in trace_ids], dry_run=False)
+    return [trace_id for trace_id in trace_ids if bytes.fromhex(trace_id) not in known]
+
+
+def choose_among(
+    bundles: Mapping[bytes, bytes], settings: Settings, total: int, advance: Callable[[int], None]
+) -> list[offline.SampledRound]:
+    """The agent keys that the traces turn out to have, such as an agent's versions, share the total."""
+    # Foundry will read these traces as they stand, so they get no repair.
+    settings = settings.model_copy(update={"deliver": "off"})
+    rules = rules_from(settings)
+    readings = (read(load(trace_id, unpack(packed)), rules) for trace_id, packed in bundles.items())
+    valid = Counter(reading.agent for reading in readings if reading.outcome in VALID)
+    shares = apportion(
+        {agent: Quota(0, n) for agent, n in valid.items()}, total, random.Random(settings.seed)
+    )
+    budgets = {agent: quota.diverse for agent, quota in shares.items()}
+    settings = settings.model_copy(update={"budget": 0, "agent_budgets": budgets})
+    return list(offline.sample(bundles, settings, advance=advance))
+
+
+def record(
+    ledger: Ledger,
+    settings: Settings,
+    sampled: Sequence[offline.SampledRound],
+    bundles: Mapping[bytes, bytes],
+) -> int:
+    """Returns how many picks entered the outbox. A sidecar may have taken some, or the limit, meanwhile."""
+    recorded = 0
+    with ledger.write() as db:
+        now = time.time()
+        left = left_today(db, settings, now)
+        for round_ in sampled:
+            wanted = [
+                Pick(trace.decision, trace.reading, bundles[trace.reading.trace_id], delivered=True)
+                for trace in round_.traces
+                if trace.decision and trace.chosen
+            ]
+            known = taken(db, [pick.reading.trace_id for pick in wanted], dry_run=False)
+            free = [pick for pick in wanted if pick.reading.trace_id not in known]
+            kept = sorted(free, key=lambda pick: pick.decision.kind != Kind.BASELINE)[: left - recorded]
+            if not kept:
+                continue
+            passed_over = [trace.decision for trace in round_.traces if trace.decision and not trace.chosen]
+            decisions = [pick.decision for pick in kept] + passed_over
+            merged = Round(
+                round_.agent,
+                BACKFILL,
+                round_.window,
+                round_.tallies,
+                decisions,
+                kept,
+                limited=len(free) - len(kept),
+            )
+            record_round(db, merged, now=now, dry_run=False, replica=BACKFILL)
+            recorded += len(kept)
+    return recorded
+
+
+def open_rounds(ledger: Ledger, since: float) -> list[str]:
+    """The backfill rounds made since then, and those that an earlier command left unfinished."""
+    unfinished = select(picks.c.round_id).where(picks.c.state.in_(UNFINISHED))
+    mine = (rounds.c.source == BACKFILL) & ((rounds.c.chosen_at >= since) | rounds.c.id.in_(unfinished))
+    with ledger.read() as db:
+        return list(db.scalars(select(rounds.c.id).where(mine)))
+
+
+def forward(
+    ledger: Ledger, settings: Settings, foundry: Foundry, round_ids: Sequence[str], *, wait: bool
+) -> Iterator[Standing]:
+    """Runs until each pick is in a run or, with `wait`, has its end. A sidecar may do some of the steps."""
+    metrics, rng, stopping = Metrics(), random.Random(), threading.Event()
+    arrivals = Arrivals(settings, ledger, metrics, None, None, clock=time.time, rng=rng, stopping=stopping)
+    dispatcher = Dispatcher(
+        settings, ledger, metrics, foundry, replica=BACKFILL, clock=time.time, rng=rng, stopping=stopping
+    )
+    patience = max(_LEAST_PATIENCE, _PATIENT_POLLS * settings.poll_seconds)
+    moved_at = time.monotonic()
+    while True:
+        arrivals.step(round_ids)
+        dispatcher.step(round_ids)
+        with ledger.read() as db:
+            standing, retrying = _standing(db, round_ids), _retry_is_planned(db, round_ids)
+        yield standing
+        if not standing.count(*(UNFINISHED if wait else (*UNSENT, PickState.SUBMITTING))):
+            return
+        if retrying or standing.count(PickState.SUBMITTING, PickState.SUBMITTED):
+            moved_at = time.monotonic()
+        elif time.monotonic() - moved_at > patience:
+            causes = " ".join(note for state, note in standing.notes if state in UNSENT)
+            raise ForwarderError(
+                f"{standing.count(*UNSENT)} pick(s) could not be sent. {causes} They stay in the outbox, "
+                "where `serve` or the next `backfill` takes them up."
+            )
+        time.sleep(_STEP_SECONDS)
+
+
+def _standing(db: Connection, round_ids: Sequence[str]) -> Standing:
+    standing, keys = Standing(Counter(), Counter()), (picks.c.state, picks.c.note)
+    query = select(*keys, func.count()).where(picks.c.round_id.in_(round_ids)).group_by(*keys)
+    for state, note, count in db.execute(query):
+        standing.states[state] += count
+        if note:
+            standing.notes[state, note] = count
+    return standing
+
+
+def _retry_is_planned(db: Connection, round_ids: Sequence[str]) -> bool:
+    """Whether a trace that a run did not find is waiting for its next."""
+    later = (picks.c.state == PickState.WAITING, picks.c.attempts > 0, picks.c.due_at > time.time())
+    return bool(db.scalar(select(func.count()).where(picks.c.round_id.in_(round_ids), *later)))

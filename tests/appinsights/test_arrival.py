@@ -1,0 +1,234 @@
+import random
+import threading
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass
+
+import pytest
+from sqlalchemy import select
+
+from otel_eval_forwarder.appinsights.queries import Logs
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.outbox.arrival import Arrivals
+from otel_eval_forwarder.outbox.enqueue import Pick, Round, record_round
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.store.tables import contents, picks
+from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.reading import Reading
+from tests.appinsights.spans import INPUT, Credential, trace, trace_id
+
+DELAY = 300
+
+
+class KilledError(BaseException):
+    pass
+
+
+@dataclass
+class Outbox:
+    ledger: Ledger
+    azure: dict
+    deliverer: object
+    now: float
+
+    def choose(self, *numbers, source="serve", delivered=False, dry_run=False, **how):
+        chosen = [
+            Pick(
+                Decision(trace_id=trace_id(n), kind="diverse"),
+                Reading(trace_id=trace_id(n), agent="a", outcome=Outcome.ELIGIBLE, started_at=self.now - 600),
+                pack(trace(n, **how).SerializeToString()),
+                delivered,
+            )
+            for n in numbers
+        ]
+        with self.ledger.write() as db:
+            round_ = Round("a", source, Window(0, 1), [], [], chosen)
+            return record_round(db, round_, now=self.now, dry_run=dry_run, replica="r")
+
+    def arrivals(self, *, deliver=True, confirm=False, **more):
+        settings = Settings(deliver="chosen" if deliver else "off", **self.azure, **more)
+        self.metrics, self.stopping = Metrics(), threading.Event()
+        return Arrivals(
+            settings,
+            self.ledger,
+            self.metrics,
+            self.deliverer if deliver else None,
+            Logs(settings, Credential()) if confirm else None,
+            clock=lambda: self.now,
+            rng=random.Random(0),
+            stopping=self.stopping,
+        )
+
+    def run(self, arrivals, seconds, every=5):
+        for _ in range(seconds // every):
+            self.now += every
+            arrivals.step()
+
+    def picks(self):
+        with self.ledger.read() as db:
+            return db.execute(select(picks).order_by(picks.c.trace_id)).all()
+
+    def states(self):
+        return [pick.state for pick in self.picks()]
+
+
+@pytest.fixture
+def outbox(azure, deliverer, tmp_path):
+    with closing(Ledger(Settings(state_dir=tmp_path))) as ledger:
+        yield Outbox(ledger, azure, deliverer, time.time())
+
+
+def copies(insights):
+    return Counter(int(row.trace_id, 16) for row in insights.rows() if row.is_agent)
+
+
+def test_a_round_is_delivered_repaired_and_comes_due_together(ledger, azure, deliverer, insights):
+    outbox = Outbox(ledger, azure, deliverer, time.time())
+    outbox.choose(*range(1, 61), on_child=True)
+    arrivals = outbox.arrivals(confirm=True)
+    arrivals.step()
+    arrivals.step()
+    assert {(pick.state, pick.due_at) for pick in outbox.picks()} == {("waiting", outbox.now)}
+    assert copies(insights) == dict.fromkeys(range(1, 61), 1)
+    assert all("Where is my order?" in row.properties[INPUT] for row in insights.rows())
+    assert len(insights.queries) == 1
+
+
+def test_with_delivery_off_a_pick_waits_out_the_delay(outbox, insights):
+    outbox.choose(1)
+    outbox.arrivals(deliver=False).step()
+    assert [(pick.state, pick.due_at) for pick in outbox.picks()] == [("waiting", outbox.now + DELAY)]
+    assert not insights.authorizations
+
+
+def test_the_delay_counts_from_the_success_of_a_delivery_that_was_retried(outbox, insights):
+    outbox.choose(1, 2, 3)
+    insights.faults.ingestion, insights.faults.retry_after = [503], 100
+    arrivals = outbox.arrivals()
+    arrivals.step()
+    outbox.run(arrivals, 95)
+    assert {(pick.state, "503" in pick.note) for pick in outbox.picks()} == {("chosen", True)}
+    assert len(insights.authorizations) == 1
+    outbox.run(arrivals, 5)
+    assert {(p.state, p.due_at, p.note) for p in outbox.picks()} == {("waiting", outbox.now + DELAY, "")}
+    count = outbox.metrics.registry.get_sample_value
+    assert [count("eval_forwarder_deliveries_total", {"result": r}) for r in ("retry", "delivered")] == [3, 3]
+
+
+def test_an_outage_is_backed_off_from(outbox, insights):
+    outbox.choose(*range(1, 11))
+    insights.faults.ingestion = [503] * 1000
+    outbox.run(outbox.arrivals(), 300, every=1)
+    assert 5 < len(insights.authorizations) < 15
+
+
+def test_bad_traces_do_not_block_the_others(outbox, insights):
+    outbox.choose(1, 2, 3, 4, 5)
+    refusals = {trace_id(1).hex(): (500, "always"), trace_id(2).hex(): (400, "no")}
+    insights.faults.item = lambda row: refusals.get(row.trace_id)
+    with outbox.ledger.write() as db:
+        db.execute(contents.update().where(contents.c.trace_id == trace_id(3).hex()).values(content=b"?"))
+        db.execute(contents.delete().where(contents.c.trace_id == trace_id(4).hex()))
+    arrivals = outbox.arrivals()
+    arrivals.step()
+    assert outbox.states() == ["chosen", "failed", "failed", "expired", "waiting"]
+    outbox.run(arrivals, 300)
+    outbox.choose(6)
+    outbox.run(arrivals, 65)
+    assert outbox.states()[5] == "waiting"
+    outbox.now += 2 * 86_400
+    arrivals.step()
+    assert outbox.states()[0] == "expired"
+
+
+def test_a_crash_during_delivery_is_taken_up_again_but_not_at_once(outbox, insights, monkeypatch):
+    def killed(_):
+        raise KilledError
+
+    outbox.choose(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(outbox.deliverer, "deliver_each", killed)
+        with pytest.raises(KilledError):
+            outbox.arrivals().step()
+    restarted = outbox.arrivals()
+    restarted.step()
+    assert not copies(insights)  # For all it knows, another replica is sending it.
+    outbox.run(restarted, 30)
+    assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1})
+
+
+def test_what_is_there_already_or_a_dry_run_is_never_sent(outbox, insights):
+    outbox.choose(1, dry_run=True)
+    outbox.choose(2, delivered=True)
+    outbox.choose(3, source="backfill")
+    outbox.arrivals().step()
+    found = [(pick.state, round(pick.due_at - outbox.now)) for pick in outbox.picks()]
+    assert found == [("dry_run", 0), ("waiting", DELAY), ("waiting", 0)]
+    assert not insights.authorizations
+
+
+def test_a_step_keeps_to_its_rounds_and_to_a_stop(outbox):
+    mine, _ = outbox.choose(1), outbox.choose(2)
+    arrivals = outbox.arrivals()
+    arrivals.step([mine])
+    outbox.stopping.set()
+    arrivals.step()
+    assert outbox.states() == ["waiting", "chosen"]
+
+
+def test_confirmation_replaces_the_delay_and_names_upstream_sampling(outbox, deliverer):
+    outbox.choose(1, 2, 3)
+    deliverer.deliver(trace(1))
+    arrivals = outbox.arrivals(deliver=False, confirm=True, confirm_timeout_seconds=100)
+    arrivals.step()
+    assert outbox.states() == ["waiting", "chosen", "chosen"]
+    assert outbox.picks()[0].due_at == outbox.now
+    deliverer.deliver(trace(2))
+    outbox.run(arrivals, 90)
+    assert outbox.states() == ["waiting", "waiting", "chosen"]
+    outbox.run(arrivals, 20)
+    assert outbox.states() == ["waiting", "waiting", "missing"]
+    assert "OTEL_TRACES_SAMPLER=always_on" in outbox.picks()[2].note
+
+
+def test_the_applications_own_copy_does_not_confirm_the_repaired_one(outbox, insights, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("otel_eval_forwarder.appinsights.spans.DELIVERED", "sent.by.the.application")
+        outbox.deliverer.deliver(trace(1, on_child=True))
+    outbox.choose(1, on_child=True)
+    insights.faults.hidden = lambda row: "eval_forwarder.repaired" in row.properties
+    arrivals = outbox.arrivals(confirm=True)
+    outbox.run(arrivals, 30)
+    assert outbox.states() == ["delivered"]
+    insights.faults.hidden = lambda row: False
+    outbox.run(arrivals, 10)
+    assert outbox.states() == ["waiting"]
+
+
+def test_only_repairs_leaves_scorable_traces_to_the_application(outbox, insights):
+    outbox.choose(1)
+    outbox.choose(2, on_child=True)
+    outbox.arrivals(deliver_only_repairs=True).step()
+    assert (outbox.states(), copies(insights)) == (["waiting", "waiting"], {2: 1})
+
+
+def test_a_query_that_fails_never_makes_a_pick_missing(outbox, insights):
+    outbox.choose(1)
+    insights.faults.queries = [403] * 100
+    arrivals = outbox.arrivals(deliver=False, confirm=True, confirm_timeout_seconds=400)
+    outbox.run(arrivals, 395)
+    assert "Log Analytics Reader" in outbox.picks()[0].note
+    outbox.run(arrivals, 70)
+    assert outbox.states() == ["waiting"]
+
+
+def test_a_partial_result_never_makes_a_pick_missing(outbox, insights):
+    outbox.choose(1, 2)
+    insights.faults.max_rows = 0
+    outbox.run(outbox.arrivals(confirm=True, confirm_timeout_seconds=20), 50)
+    assert outbox.states() == ["waiting", "waiting"]

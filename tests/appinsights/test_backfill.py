@@ -1,0 +1,173 @@
+import json
+import time
+from contextlib import closing
+
+import pytest
+from sqlalchemy import func, select
+from typer.testing import CliRunner
+
+from otel_eval_forwarder.appinsights.history import History
+from otel_eval_forwarder.appinsights.queries import Logs, QueryError
+from otel_eval_forwarder.cli import app
+from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.settings import Settings, load_settings
+from otel_eval_forwarder.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.store.spending import spend
+from otel_eval_forwarder.store.tables import evaluated, rounds
+from otel_eval_forwarder.traces.context import full_turn
+from otel_eval_forwarder.traces.trace import is_complete, load
+from tests.appinsights.spans import Credential, trace, trace_id
+
+TOPICS = "refund invoice password delivery warranty voucher address upgrade receipt battery language printer"
+TEXTS = [f"Can you help me with my {topic} today?" for topic in TOPICS.split()]
+
+
+@pytest.fixture
+def past(deliverer):
+    """Twelve traces of `support`, and one of another agent."""
+    others = [trace(99, agent="billing")]
+    assert not deliverer.deliver_each([trace(n, text) for n, text in enumerate(TEXTS, 1)] + others)
+
+
+@pytest.fixture
+def history(azure):
+    with closing(Logs(Settings(**azure), Credential())) as logs:
+        yield History(logs, time.time() - 3600, time.time())
+
+
+@pytest.fixture
+def foundry(insights, monkeypatch):
+    with FoundryStandIn(telemetry=insights) as stand_in:
+        quick = {"EVAL_FORWARDER_POLL_SECONDS": "0.05", "EVAL_FORWARDER_DELIVER": "chosen"}
+        for name, value in (
+            stand_in.environment() | insights.environment() | insights.query_environment() | quick
+        ).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr("otel_eval_forwarder.sidecar.backfill._STEP_SECONDS", 0.02)
+        monkeypatch.setattr("logging.root.handlers", [])  # The command filters the root's handler.
+        yield stand_in
+
+
+@pytest.fixture
+def stored():
+    with closing(Ledger(load_settings())) as ledger:
+        yield ledger
+
+
+def backfill(*arguments):
+    result = CliRunner().invoke(app, ["backfill", "--json", *arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return {json.loads(line)["trace_id"] for line in result.stdout.splitlines()}, result.stderr
+
+
+def user_texts(past):
+    traces = [load(key, unpack(packed)) for key, packed in past.bundles.items()]
+    assert all(is_complete(one) and len(one.spans) == 2 for one in traces)
+    return sorted(full_turn(one).user_text for one in traces)
+
+
+@pytest.mark.parametrize("table", ["AppGenAIContent", "genAIContent", None])
+def test_content_is_read_wherever_it_lives(insights, past, history, table):
+    insights.faults.content_table = table
+    found = history.read(history.trace_ids("support", 100), lambda _: None)
+    assert (user_texts(found), found.withheld) == (sorted(TEXTS), 0)
+
+
+def test_a_row_limit_halves_the_query_and_no_trace_is_read_in_part(insights, deliverer, history):
+    deliverer.deliver_each(trace(n, text, age=250 * n) for n, text in enumerate(TEXTS, 1))
+    for _ in range(2):  # Three copies of one trace pass the limit alone.
+        deliverer.deliver(trace(1, TEXTS[0]))
+    insights.faults.max_rows = 5
+    found = history.read(history.trace_ids("support", 100), lambda _: None)
+    assert (user_texts(found), found.unreadable) == (sorted(TEXTS[1:]), 1)
+
+
+def test_results_that_are_always_partial_end_in_an_error(insights, past, history):
+    insights.faults.max_rows = 0
+    with pytest.raises(QueryError, match="only part"):
+        history.trace_ids("support", 100)
+
+
+@pytest.mark.parametrize("agent", ['a" or true or "', "back\\slash\\", "two\nlines\t'", "旅程:1 // x; y"])
+def test_an_agent_id_stays_text(past, deliverer, history, agent):
+    deliverer.deliver(trace(50, extra={"gen_ai.agent.id": agent}))
+    assert history.trace_ids(agent, 100) == [trace_id(50).hex()]
+
+
+def test_it_judges_its_picks_once_and_delivers_nothing(insights, past, foundry):
+    rows = len(insights.rows())
+    first, said = backfill("support", "--max-traces", "5")
+    assert (len(first), foundry.billed()) == (5, dict.fromkeys(first, 1))
+    assert sorted(run.metadata["kind"] for run in foundry.runs) == ["baseline", "diverse"]
+    assert "5 of 5 trace(s) were scored" in said
+    second, said = backfill("support")
+    assert foundry.billed() == {trace_id(n).hex(): 1 for n in range(1, 13)}
+    assert (len(second), len(insights.rows())) == (7, rows)
+    assert "Skipped 5" in said
+    assert not backfill("support")[0]
+
+
+def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, stored):
+    with stored.write() as db:
+        db.execute(evaluated.insert().values(trace_id=trace_id(1).hex(), at=time.time()))
+    chosen, _ = backfill("support", "--dry-run")
+    assert chosen == {trace_id(n).hex() for n in range(2, 13)}
+    with stored.read() as db:
+        assert (db.scalar(select(func.count()).select_from(rounds)), foundry.runs) == (0, [])
+
+
+def test_it_shares_the_daily_limit(past, foundry, stored, monkeypatch):
+    monkeypatch.setenv("EVAL_FORWARDER_DAILY_LIMIT", "10")
+    with stored.write() as db:
+        spend(db, time.time(), traces=7)
+    assert "room for 3 of 25" in backfill("support")[1]
+    with pytest.raises(ForwarderError, match="limit is spent"):
+        backfill("support")
+    assert foundry.billed().total() == 3
+
+
+def test_the_total_covers_every_version_and_content_elsewhere_is_not_eligible(deliverer, foundry):
+    versions = [trace(n, text, extra={"gen_ai.agent.version": str(n % 2)}) for n, text in enumerate(TEXTS, 1)]
+    deliverer.deliver_each([*versions, trace(50, "Something else entirely", on_child=True)])
+    chosen, said = backfill("support", "--max-traces", "6", "--dry-run")
+    assert sorted(int(one, 16) % 2 for one in chosen) == [0, 0, 0, 1, 1, 1]
+    assert "1 content_elsewhere" in said
+
+
+def test_a_read_limit_gives_a_sample_and_says_so(past, foundry):
+    chosen, said = backfill("support", "--max-read", "4", "--dry-run")
+    assert len(chosen) == 4
+    assert "random sample" in said
+
+
+def test_the_next_backfill_takes_up_what_could_not_be_sent(past, foundry, monkeypatch):
+    foundry.outage = 403
+    with monkeypatch.context() as patch:
+        patch.setattr("otel_eval_forwarder.sidecar.backfill._LEAST_PATIENCE", 0)
+        with pytest.raises(ForwarderError, match=r"12 pick.* stay in the outbox"):
+            backfill("support")
+    foundry.outage = None
+    assert not backfill("support", "--no-wait")[0]
+    assert foundry.billed().total() == 12
+
+
+def test_each_dead_end_names_its_cause(insights, past, foundry, monkeypatch):
+    with pytest.raises(ForwarderError, match="no invoke_agent span of 'Support'"):
+        backfill("Support")
+    with pytest.raises(UsageError, match="168 hours at most"):
+        backfill("support", "--lookback-hours", "169")
+    with pytest.raises(UsageError, match="Name an agent"):
+        backfill()
+    monkeypatch.setenv("AGENT_ID", "support")
+    insights.faults.content_denied = True
+    with pytest.raises(ForwarderError, match="Privileged Monitoring Data Reader"):
+        backfill()
+    insights.faults.queries = [403]
+    with pytest.raises(ForwarderError, match="Log Analytics Reader"):
+        backfill()
+    monkeypatch.delenv("APPINSIGHTS_RESOURCE_ID")
+    with pytest.raises(UsageError, match="APPINSIGHTS_RESOURCE_ID"):
+        backfill()
+    assert not foundry.runs
