@@ -1,0 +1,100 @@
+"""`demo`"""
+
+import random
+import signal
+import time
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from otel_eval_forwarder.cli.output import note, plain, print_table, progress, start
+from otel_eval_forwarder.cli.results import print_rates
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.demo.show import Comparison
+    from otel_eval_forwarder.demo.stage import Stage
+
+_VISITS = 1_000
+_MORE_WINDOWS = 24  # With --keep-open. They stay within the free half of the daily limit.
+
+
+def demo(
+    keep_open: Annotated[
+        bool, typer.Option("--keep-open", help="Go on sending traffic, and serve the dashboard until Ctrl-C.")
+    ] = False,
+) -> None:
+    """Run the whole job on this machine, with no account, and print a report.
+
+    Made-up traffic goes through a stock OpenTelemetry exporter, the real sidecar and the real Azure SDKs
+    to stand-ins for Foundry and Application Insights on loopback. Nothing is kept afterwards.
+    """
+    settings = start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    note("Starting the sidecar, and stand-ins for Foundry and Application Insights.")
+    from otel_eval_forwarder.demo.stage import stage
+
+    rng = random.Random(0)
+    with stage(settings.admin_address.port if keep_open else 0) as running:
+        _report(running, rng)
+        if keep_open:
+            typer.echo(f"\nDashboard: http://{running.settings.admin_address}/ (Ctrl-C ends the demo)")
+            with suppress(KeyboardInterrupt):
+                _go_on(running, rng)
+
+
+def _report(running: "Stage", rng: random.Random) -> None:
+    from otel_eval_forwarder.demo import show
+    from otel_eval_forwarder.demo.stage import NOTICE
+    from otel_eval_forwarder.results.rates import rates
+    from otel_eval_forwarder.store.ledger import Ledger
+
+    note(f"Sending {_VISITS} made-up agent traces, then waiting for the window to close.")
+    with closing(Ledger(running.settings)) as ledger, progress() as bar:
+        bar.add_task("Choosing, delivering and judging", total=None)
+        played = show.send_window(running, _VISITS, rng)
+        running.wait_until(lambda: show.all_judged(ledger, len(played)))
+        with ledger.read() as db:
+            rows = rates(db)
+    _print_comparison(show.compare(running, played, rng))
+    repairs = show.repairs(running, played)
+    typer.echo(
+        f"\nA second agent keeps its messages on child spans, where Foundry does not look. Repair made "
+        f"{len(repairs)} of its traces scorable, such as\n{repairs[0].trace_id}: {repairs[0].text}\n"
+    )
+    typer.secho(NOTICE, bold=True)
+    print_rates(rows)
+
+
+def _print_comparison(compared: "Comparison") -> None:
+    from otel_eval_forwarder.demo.show import topics
+
+    budget = len(compared.picked)
+    typer.echo(
+        f"\n{len(compared.valid)} valid requests on {topics(compared.valid)} topics; a budget of {budget}.\n"
+    )
+    print_table(
+        ["Pick", "Chosen by the sidecar", "A typical random sample"],
+        [
+            [
+                kind,
+                plain(visit.text, 44) + (" [tool error]" if visit.tool_fails else ""),
+                plain(drawn.text, 44),
+            ]
+            for (kind, visit), drawn in zip(compared.picked, compared.drawn, strict=True)
+        ],
+    )
+    covered = topics(visit for _, visit in compared.picked)
+    typer.echo(
+        f"\nTopics covered: {covered} by the sidecar, {compared.usual_topics:.1f} on average at random."
+    )
+
+
+def _go_on(running: "Stage", rng: random.Random) -> None:
+    from otel_eval_forwarder.demo.show import send_window
+
+    seconds = running.settings.window_seconds
+    for _ in range(_MORE_WINDOWS):
+        send_window(running, rng.randrange(200, 600), rng)
+        time.sleep(seconds - time.time() % seconds)
+    running.process.wait()

@@ -1,0 +1,90 @@
+"""A real `serve` process, with stand-ins for Foundry and Application Insights, all on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from otel_eval_forwarder.demo.script import ADVISER_AGENT, GIVING_UP
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.settings import PREFIX, Settings, load_settings
+from otel_eval_forwarder.settings.environment import KNOWN
+from otel_eval_forwarder.standin.appinsights import AppInsightsStandIn
+from otel_eval_forwarder.standin.foundry import FoundryStandIn
+
+NOTICE = "Demo: Foundry and Application Insights are stand-ins. No model judged, and the scores are made up."
+_PATIENCE_SECONDS = 120
+_SETTINGS = {
+    "WINDOW_SECONDS": 5,
+    "SETTLE_SECONDS": 0.5,
+    "INGESTION_DELAY_SECONDS": 0,
+    "POLL_SECONDS": 0.2,
+    "BUDGET": 15,
+    "AGENT_BUDGETS": f"{ADVISER_AGENT}=5",
+    "DELIVER": "chosen",
+    "PAGE_BANNER": NOTICE,
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    settings: Settings
+    foundry: FoundryStandIn
+    insights: AppInsightsStandIn
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        latest = time.monotonic() + _PATIENCE_SECONDS
+        while not condition():
+            if self.process.poll() is not None or time.monotonic() > latest:
+                raise ForwarderError(f"The demo's sidecar did not finish. Its log: {self.log.read_text()}")
+            time.sleep(0.1)
+
+
+@contextmanager
+def stage(admin_port: int) -> Iterator[Stage]:
+    """The admin port is used if it is free. The user's own settings and credentials are left out."""
+    for name in list(os.environ):
+        if name in KNOWN or name.startswith((PREFIX, "AZURE_", "OTEL_")) or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otel-eval-forwarder-demo-")))
+        insights = stack.enter_context(AppInsightsStandIn())
+        foundry = stack.enter_context(FoundryStandIn(insights))
+        foundry.passes = lambda item, name: (
+            name == "violence" or GIVING_UP not in json.dumps(item["response"])
+        )
+        own = _SETTINGS | _addresses(admin_port) | {"STATE_DIR": folder}
+        variables = (
+            foundry.environment() | insights.environment() | {PREFIX + k: str(v) for k, v in own.items()}
+        )
+        log = folder / "serve.log"
+        command = [sys.executable, "-m", "otel_eval_forwarder", "serve"]
+        output = stack.enter_context(log.open("wb"))
+        process = subprocess.Popen(
+            command, env=os.environ | variables, stdout=output, stderr=output, cwd=folder
+        )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        running = Stage(load_settings(variables), foundry, insights, process, log)
+        running.wait_until(lambda: "Receiving OTLP" in log.read_text())
+        yield running
+
+
+def _addresses(admin_port: int) -> dict[str, str]:
+    with ExitStack() as stack:
+        probes = {
+            name: stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            for name in ("GRPC", "HTTP", "ADMIN")
+        }
+        with suppress(OSError):
+            probes["ADMIN"] = stack.enter_context(socket.create_server(("127.0.0.1", admin_port)))
+        return {f"{name}_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}" for name, probe in probes.items()}
