@@ -7,9 +7,9 @@ from sqlalchemy import ColumnElement, Connection, exists, select
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.results.purchases import Score, scores_of
-from otel_eval_forwarder.results.scope import Scope
+from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.store.ledger import Ledger, chunks
-from otel_eval_forwarder.store.tables import Verdict, contents, picks, rounds, scores
+from otel_eval_forwarder.store.tables import Verdict, contents, picks, scores
 
 _BATCH = 20  # Traces in memory at once, at up to 16 MiB each.
 
@@ -38,7 +38,7 @@ def matching(
     failed = has(Verdict.FAIL)
     # A judge that errored might have failed it, and a trace that passed may be used for training.
     passed = has(Verdict.PASS) & ~has(Verdict.FAIL, Verdict.ERRORED)
-    query = select(picks.c.trace_id).join(rounds, rounds.c.id == picks.c.round_id).where(*scope.conditions())
+    query = select(picks.c.trace_id).select_from(PICKED).where(*scope.conditions())
     if verdict:
         query = query.where({"pass": passed, "fail": failed, "none": ~passed & ~failed}[verdict])
     elif evaluator:

@@ -28,7 +28,7 @@ _EVALUATED = "evaluated"
 _REASONS = {reason.value: reason.text for reason in Reason} | {
     CANDIDATE: "It is a candidate in the open window. Picks are made when that closes, or on `flush`.",
     PUBLISHED: "It was shortlisted, and the choice among the shortlisted is not recorded yet.",
-    _EVALUATED: "It was sent for judging by `evaluate`, so it is never picked.",
+    _EVALUATED: "It was sent by `evaluate`, or as a pick that is now past retention. It is not picked again.",
 }
 _MEANINGS = {outcome.value: outcome.meaning for outcome in Outcome}
 _ROUND = (rounds.c.agent, rounds.c.window_start, rounds.c.window_end)
@@ -67,6 +67,8 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
             )
         if self.reason in (CANDIDATE, PUBLISHED):
             return "Not decided yet"
+        if self.reason == _EVALUATED:
+            return "Already judged"
         return "Not chosen" if self.reason else "Refused"
 
 

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import Connection, and_, func, or_, select
 
-from otel_eval_forwarder.results.scope import Scope
+from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic
 from otel_eval_forwarder.store.intake_view import Tally
 from otel_eval_forwarder.store.tables import UNFINISHED, PickState, picks, refusals, rounds
 from otel_eval_forwarder.traces.outcomes import VALID, Outcome
 
-_PICKED = rounds.join(picks, picks.c.round_id == rounds.c.id)
 _LOST = (PickState.MISSING, PickState.FAILED, PickState.EXPIRED)
 _SENT = or_(
     picks.c.state.in_((PickState.SUBMITTED, PickState.SCORED)),
@@ -60,10 +59,13 @@ def progress(db: Connection, scope: Scope) -> defaultdict[str, Counter[str]]:
         "under_way": picks.c.state.in_(UNFINISHED),
         "dry_run": picks.c.state == PickState.DRY_RUN,
     }
-    query = select(rounds.c.agent, *(func.count().filter(test) for test in counts.values())).select_from(
-        _PICKED
+    rows = db.execute(
+        select(rounds.c.agent, *(func.count().filter(test) for test in counts.values()))
+        # An outer join makes SQLite start from the range's rounds, and not from every pick.
+        .outerjoin_from(rounds, picks, picks.c.round_id == rounds.c.id)
+        .where(rounds.c.chosen > 0, *scope.conditions())
+        .group_by(rounds.c.agent)
     )
-    rows = db.execute(query.where(*scope.conditions()).group_by(rounds.c.agent))
     return defaultdict(Counter, {agent: Counter(dict(zip(counts, row, strict=True))) for agent, *row in rows})
 
 
@@ -106,7 +108,7 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
     troubled = or_(picks.c.state.in_(_LOST), and_(picks.c.state.in_(UNFINISHED), picks.c.note != ""))
     rows = db.execute(
         select(picks.c.state, func.count(), func.max(picks.c.trace_id), picks.c.note)
-        .select_from(_PICKED)
+        .select_from(PICKED)
         .where(troubled, *scope.conditions())
         .group_by(picks.c.state, picks.c.note)
         .order_by(func.count().desc(), picks.c.state, picks.c.note)

@@ -8,7 +8,7 @@ import msgspec
 from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.results.scope import Scope, moment
+from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.store.ledger import chunks
 from otel_eval_forwarder.store.spending import DAY_SECONDS
 from otel_eval_forwarder.store.tables import batches, contents, picks, rounds, scores, spending
@@ -72,10 +72,10 @@ def spending_by_agent(db: Connection, scope: Scope) -> list[AgentSpending]:
     """The largest first."""
     used = (
         select(rounds.c.agent, func.sum(batches.c.tokens))
-        .join_from(batches, rounds, batches.c.round_id == rounds.c.id)
-        .where(*scope.conditions())
+        .outerjoin_from(rounds, batches, batches.c.round_id == rounds.c.id)
+        .where(rounds.c.chosen > 0, *scope.conditions())
     )
-    tokens = {agent: int(total) for agent, total in db.execute(used.group_by(rounds.c.agent))}
+    tokens = {agent: int(total or 0) for agent, total in db.execute(used.group_by(rounds.c.agent))}
     query = select(rounds.c.agent, func.sum(rounds.c.chosen), func.sum(rounds.c.limited))
     found = [
         AgentSpending(agent, int(chosen), int(limited), tokens.get(agent, 0))
@@ -106,7 +106,7 @@ def purchases(db: Connection, scope: Scope) -> list[Purchase]:
     """Those that stand for the most traffic first."""
     rows = db.execute(
         select(picks.c.trace_id, picks.c.kind, picks.c.state, picks.c.decision, contents.c.user_text)
-        .join_from(rounds, picks, picks.c.round_id == rounds.c.id)
+        .select_from(PICKED)
         .outerjoin(contents, contents.c.trace_id == picks.c.trace_id)
         .where(*scope.conditions())
     )

@@ -9,13 +9,11 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, select
 
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
-from otel_eval_forwarder.results.scope import EVERYTHING, Scope, moment
+from otel_eval_forwarder.results.scope import EVERYTHING, PICKED, Scope, moment
 from otel_eval_forwarder.results.traffic import Traffic, traffic
 from otel_eval_forwarder.store.tables import Kind, Verdict, picks, rounds, scores
 
-JUDGED = rounds.join(picks, picks.c.round_id == rounds.c.id).join(
-    scores, scores.c.trace_id == picks.c.trace_id
-)
+JUDGED = PICKED.join(scores, scores.c.trace_id == picks.c.trace_id)
 _MAX_PERIODS = 33  # A month by the day, and still legible on a phone.
 _ROUND_STEPS = (10, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86_400, 7 * 86_400)
 

@@ -11,8 +11,10 @@ from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.settings import agent_names
-from otel_eval_forwarder.store.tables import rounds
+from otel_eval_forwarder.store.tables import picks, rounds
 
+# Under a binding daily limit most rounds have no pick, and their count saves looking for one.
+PICKED = rounds.join(picks, (rounds.c.chosen > 0) & (picks.c.round_id == rounds.c.id))
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AGE = re.compile(
@@ -36,13 +38,11 @@ class Scope:
 
     def conditions(self) -> list[ColumnElement[bool]]:
         """On the table of rounds."""
-        found = []
-        if self.since is not None:
-            since = int(self.since)
-            found.append(rounds.c.window_start == since if self.exact else rounds.c.window_end > since)
-        if self.until is not None:
-            until = math.ceil(self.until)
-            found.append(rounds.c.window_end == until if self.exact else rounds.c.window_start < until)
+        since, until = int(self.since or 0), math.ceil(_LATEST if self.until is None else self.until)
+        if self.exact:
+            found = [rounds.c.window_start == since, rounds.c.window_end == until]
+        else:  # SQLite takes an index for a range only when it has both ends.
+            found = [rounds.c.window_end.between(since + 1, int(_LATEST)), rounds.c.window_start < until]
         if self.agents is not None:
             found.append(rounds.c.agent.in_(self.agents))
         return found

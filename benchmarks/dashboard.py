@@ -1,0 +1,117 @@
+"""What each page costs with a month of hourly windows from 200 agents.
+
+Run it from the repository's root: python -m benchmarks.dashboard [--daily-limit N] [--database-url URL]
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.store.ledger import Ledger
+from tests.admin.server import serving
+from tests.results.history import HOUR, NOON, export_request
+
+AGENTS, HOURS = 200, 30 * 24
+EVALUATORS = ("intent_resolution", "tool_call_accuracy", "violence")
+TEXT = "My parcel was due on Tuesday, and the tracking page has not changed since. " * 3
+
+
+def rows_of_round(agent, start, picks, rng):
+    round_id, end = rng.randbytes(16).hex(), start + HOUR
+    window = {"window_start": start, "window_end": end, "chosen_at": end, "closes_window": True}
+    counts = {"received": 520, "valid": 500, "eligible": 300, "unanswered": 10, "chosen": picks, "limited": 1}
+    yield tables.rounds, {"id": round_id, "agent": agent, "source": "serve"} | window | counts
+    for outcome in ("no_response", "truncated"):
+        refusal = {"outcome": outcome, "traces": 10, "example": rng.randbytes(16).hex(), "hint": TEXT[:120]}
+        yield tables.refusals, {"round_id": round_id} | refusal
+    shared = {"round_id": round_id, "agent": agent, "kind": "baseline", "state": "scored", "due_at": end}
+    if picks:
+        run = {"key": round_id, "replica": "a", "size": picks, "created_at": end, "tokens": 9000 * picks}
+        yield tables.batches, shared | run
+    for _ in range(picks):
+        trace = {"trace_id": rng.randbytes(16).hex()}
+        times = dict.fromkeys(("changed_at", "chosen_at", "started_at", "ended_at"), end)
+        decision = Decision(kind="baseline", reason="baseline", stands_for=100).SerializeToString()
+        ids = {"batch_key": round_id, "conversation_id": "", "agent_span_id": "00" * 8}
+        yield tables.picks, trace | shared | times | ids | {"decision": decision}
+        content = pack(export_request(trace["trace_id"], agent, TEXT, TEXT))
+        yield tables.contents, trace | {"size": len(content), "user_text": TEXT, "content": content}
+        for name in EVALUATORS:
+            score = {"evaluator": name, "verdict": "pass" if rng.random() < 0.9 else "fail", "score": 4}
+            yield tables.scores, trace | score | {"reason": TEXT, "scored_at": end}
+
+
+def fill(ledger, daily_limit):
+    rng, each = random.Random(1), daily_limit / 24 / AGENTS
+    for day in range(HOURS, 0, -24):
+        rows = defaultdict(list)
+        for start in range(NOON - day * HOUR, NOON - (day - 24) * HOUR, HOUR):
+            for agent in range(AGENTS):
+                for table, row in rows_of_round(f"agent-{agent}", start, int(each + rng.random()), rng):
+                    rows[table].append(row)
+        with ledger.write() as db:
+            for table, some in rows.items():
+                db.execute(table.insert(), some)
+
+
+def seconds(clock, admin, path, **parameters):
+    started = clock()
+    assert admin.get(path, **parameters).status == 200
+    return clock() - started
+
+
+def probe(admin):
+    time.sleep(0.005)
+    return seconds(time.perf_counter, admin, "/healthz")
+
+
+def measure(admin, clock):
+    agent = admin.get("/api/agent", agent="agent-7", since="30d").json
+    admin.get("/")  # Compiles the templates.
+    window = agent["windows"]["rows"][0]
+    print("| Page | 24 hours | 30 days |\n|---|---|---|")
+    for path, parameters in (("/", {}), ("/agent", {"agent": "agent-7"}), ("/budget", {})):
+        # A parameter that differs each time keeps an earlier reply from being reused.
+        costs = (
+            statistics.median(seconds(clock, admin, path, since=since, run=n, **parameters) for n in range(3))
+            for since in ("24h", "30d")
+        )
+        print(f"| `{path}` |", *(f"{1000 * cost:.0f} ms |" for cost in costs))
+    for path, parameters in (
+        ("/window", {"agent": "agent-7", "since": window["start"], "until": window["end"]}),
+        ("/trace", {"id": agent["failing"]["rows"][0]["trace_id"]}),
+        ("/metrics", {}),
+    ):
+        print(f"| `{path}` | {1000 * seconds(clock, admin, path, **parameters):.0f} ms | |")
+    idle, busy = [probe(admin) for _ in range(100)], []
+    with ThreadPoolExecutor(1) as pool:
+        pages = pool.submit(lambda: [admin.get("/", since="30d", again=n) for n in range(3)])
+        while not pages.done():
+            busy.append(probe(admin))
+    for name, waits in (("idle", idle), ("while the 30-day overview is prepared", busy)):
+        print(f"A request on the same event loop, {name}: median {1000 * statistics.median(waits):.1f} ms")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--daily-limit", type=int, default=1000)
+    parser.add_argument("--database-url", help="An empty PostgreSQL database. Times are then wall times.")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = Settings(state_dir=folder, **vars(arguments))
+        ledger = Ledger(settings)
+        fill(ledger, settings.daily_limit)
+        with serving(settings, ledger) as admin:
+            measure(admin, time.perf_counter if ledger.shared else time.process_time)
+
+
+if __name__ == "__main__":
+    main()

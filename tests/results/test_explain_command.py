@@ -1,0 +1,89 @@
+import uuid
+
+import pytest
+from sqlalchemy import select
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.store.tables import contents, evaluated, refusals
+from tests.results.history import REPORT, Chosen, add_round, new_id
+
+
+def test_a_pick_has_its_reason_neighbour_state_and_scores(ledger, command):
+    near = Chosen("pass", text="Where is my order?")
+    decision = {"distance": 0.75, "nearest": bytes.fromhex(near.trace_id), "stands_for": 12}
+    pick = Chosen("fail", "diverse", text="Refund\x1b[2J me", reason="No refund.", decision=decision)
+    add_round(ledger, [near, pick])
+    (row,) = command("explain", pick.trace_id, "--json").rows
+    expected = {
+        "agent": "shop",
+        "window_start": "2026-03-01T11:00:00Z",
+        "user_text": pick.text,
+        "chosen": "diverse",
+        "why": Reason.FARTHEST.text,
+        "distance": 0.75,
+        "nearest": near.trace_id,
+        "nearest_user_text": near.text,
+        "junk": False,
+        "stands_for": 12,
+        "state": "scored",
+        "report_url": REPORT,
+        "scores": [{"evaluator": "coherence", "verdict": "fail", "score": 2, "reason": "No refund."}],
+    }
+    assert {name: row[name] for name in expected} == expected
+    out = command("explain", pick.trace_id).out
+    for part in (
+        "Chosen as a diverse pick",
+        near.trace_id,
+        "0.75",
+        "coherence: fail (2). No refund.",
+        REPORT,
+    ):
+        assert part in out
+    assert "\x1b" not in out
+
+
+def test_a_candidate_that_lost_keeps_a_distance_of_zero(ledger, command):
+    lost = Decision(trace_id=bytes.fromhex(new_id()), reason="junk", junk=True, distance=0)
+    add_round(ledger, left=[lost])
+    (row,) = command("explain", lost.trace_id.hex(), "--json").rows
+    assert (row["chosen"], row["junk"], row["distance"], row["state"]) == (None, True, 0, None)
+    assert command("explain", lost.trace_id.hex()).out.startswith(f"Not chosen. {Reason.JUNK.text}")
+
+
+def test_a_pick_is_still_explained_when_its_content_is_gone(ledger, command):
+    pick = Chosen(state="missing", note="Grant the Reader role.")
+    add_round(ledger, [pick])
+    with ledger.write() as db:
+        db.execute(contents.delete())
+    (row,) = command("explain", pick.trace_id, "--json").rows
+    assert (row["user_text"], row["state"], row["note"]) == (None, "missing", "Grant the Reader role.")
+
+
+def test_the_ledger_alone_knows_a_refusal_s_example_and_an_evaluated_trace(ledger, command):
+    add_round(ledger, refused={"truncated": 4})
+    judged = new_id()
+    with ledger.write() as db:
+        example = db.scalar(select(refusals.c.example))
+        db.execute(evaluated.insert().values(trace_id=judged, at=0))
+    assert "The fix for truncated." in command("explain", example).out
+    assert command("explain", judged).out.startswith("Already judged")
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_an_id_is_taken_as_people_paste_it(ledger, command):
+    pick = Chosen()
+    add_round(ledger, [pick])
+    plain = pick.trace_id
+    for pasted in (
+        plain.upper(),
+        f' "{plain}"\r\n',
+        f"0x{plain}",
+        str(uuid.UUID(plain)),
+        f"00-{plain}-{'1' * 16}-01",
+    ):
+        assert command("explain", pasted, "--json").rows[0]["trace_id"] == plain
+    wrong, unknown = command("explain", plain[:16]), command("explain", new_id())
+    assert (wrong.status, unknown.status) == (2, 1)
+    assert "span ID" in wrong.err
+    assert "30 days" in unknown.err
