@@ -28,13 +28,18 @@ def backfill(
         typer.Argument(metavar="AGENT_ID", help="An agent's ID, name or name:version. Default: AGENT_ID."),
     ] = None,
     max_traces: Annotated[
-        int | None, typer.Option(min=1, max=10_000, help="Traces to judge in all. Default: the budget, 25.")
+        int | None,
+        typer.Option(metavar="N", min=1, max=10_000, help="Traces to judge in all. Default: the budget, 25."),
     ] = None,
     lookback_hours: Annotated[
-        int | None, typer.Option(min=1, help="How far back to read. Default: TRACE_LOOKBACK_HOURS, or 24.")
+        int | None,
+        typer.Option(metavar="H", min=1, help="How far back to read. Default: TRACE_LOOKBACK_HOURS, or 24."),
     ] = None,
     max_read: Annotated[
-        int, typer.Option(min=1, max=100_000, help="Traces to read. Of more, a random sample is read.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=100_000, help="Traces to read. Of more, a random sample is read."
+        ),
     ] = 10_000,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the picks; send and store nothing.")
@@ -42,10 +47,11 @@ def backfill(
     wait: Annotated[bool, typer.Option(help="Wait for the scores.")] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Choose among an agent's past traces in Application Insights, and have Foundry judge the picks.
+    """Sample an agent's past traces and have them judged.
 
-    It needs APPINSIGHTS_RESOURCE_ID. It shares the daily limit with serve, which may be running,
-    and skips traces that were already picked or judged. It prints the picks; `results` shows the scores.
+    It reads the Application Insights resource that APPINSIGHTS_RESOURCE_ID names. It shares the daily limit
+    with `serve`, which may be running, and skips traces that were already picked or judged. It prints the
+    picks; `results` shows the scores.
     """
     settings, started_at = start(), time.time()
     agent, hours = _scope(settings, agent_id, lookback_hours)

@@ -17,14 +17,16 @@ def check(
         typer.Option(
             "--end-to-end",
             help="Also deliver one test trace and have it judged. This bills one run and takes minutes, and "
-            "is the only proof that the project's own identity has its roles.",
+            "is the only proof that the project's own identity has its roles. It needs "
+            "APPLICATIONINSIGHTS_CONNECTION_STRING.",
         ),
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Test the settings, store, credential, project, judge and Application Insights, and name each fix.
+    """Test the set-up and name the fix for each failure.
 
-    Creates no run and sends no trace, unless --end-to-end.
+    It tests the settings, store, credential, project, judge and Application Insights, so give it the
+    environment that `serve` has. It creates no run and sends no trace, unless --end-to-end.
     """
     settings = start()
     if end_to_end and settings.dry_run:

@@ -1,9 +1,10 @@
 """`evaluate`: one Foundry run for traces, responses, conversations or an agent."""
 
-import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from os.path import isfile
 from pathlib import Path
 from typing import Annotated
 
@@ -19,11 +20,13 @@ from otel_eval_forwarder.settings.types import Percent
 
 evaluate = typer.Typer(
     no_args_is_help=True,
-    help="Create one Foundry run now, wait for it and print its results.\n\n"
-    "The run is billed outside the budget and the daily limit, and needs no sidecar. A sidecar with the same "
-    "state does not judge these traces again. With EVAL_FORWARDER_DRY_RUN, the requests are only printed.",
+    help="Create one Foundry run now and print its results.\n\n"
+    "It needs FOUNDRY_PROJECT_ENDPOINT, FOUNDRY_MODEL_NAME and an Azure credential, such as `az login`, but "
+    "no sidecar. The run is billed outside the budget and the daily limit, and its scores stay out of "
+    "`results`. With EVAL_FORWARDER_DRY_RUN=true, the requests are only printed.",
 )
 
+_STDIN = Path("-")
 _AGENT_HOURS = 24
 _ID_HOURS = 168  # Foundry's own default.
 
@@ -37,7 +40,7 @@ def _rate(text: str) -> float:
 
 Ids = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[ID]...", help="With none, or with -, they are read from standard input."),
+    typer.Argument(metavar="ID", help="With none, or with -, they are read from standard input."),
 ]
 Files = Annotated[
     list[Path] | None,
@@ -49,9 +52,9 @@ Files = Annotated[
     ),
 ]
 Evaluators = Annotated[
-    str | None, typer.Option(metavar="A,B", help="These evaluators, in place of those in the settings.")
+    str | None, typer.Option(metavar="A,B", help="In place of the settings' list: coherence,fluency.")
 ]
-Name = Annotated[str | None, typer.Option(help="The run's name in the portal.")]
+Name = Annotated[str | None, typer.Option(metavar="TEXT", help="The run's name in the portal.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Print the new run's ID and exit.")]
 Timeout = Annotated[
     float | None,
@@ -71,7 +74,9 @@ FailUnder = Annotated[
 def traces(
     ids: Ids = None,
     file: Files = None,
-    lookback_hours: Annotated[int, typer.Option(min=1, help="How far back to look for them.")] = _ID_HOURS,
+    lookback_hours: Annotated[
+        int, typer.Option(metavar="H", min=1, help="How far back to look.")
+    ] = _ID_HOURS,
     evaluators: Evaluators = None,
     name: Name = None,
     no_wait: NoWait = False,
@@ -79,7 +84,11 @@ def traces(
     fail_under: FailUnder = None,
     json: JsonOption = False,
 ) -> None:
-    """Judge traces in Application Insights, by trace ID (there called operation_Id)."""
+    """Judge traces by their IDs.
+
+    They must be in the project's Application Insights, where a trace ID is called operation_Id. A sidecar
+    with the same state does not judge them again.
+    """
     settings = start()
     source = sources.traces(settings, _gather(ids, file, identifiers.TRACES), lookback_hours)
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
@@ -96,7 +105,10 @@ def responses(
     fail_under: FailUnder = None,
     json: JsonOption = False,
 ) -> None:
-    """Judge responses that the Foundry project has stored, by response ID (resp_...)."""
+    """Judge stored responses by their IDs (resp_...).
+
+    Foundry reads only the responses that this project has stored.
+    """
     settings = start()
     source = sources.responses(_gather(ids, file, identifiers.RESPONSES, sources.MAX_ROWS))
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
@@ -107,7 +119,8 @@ def conversations(
     ids: Ids = None,
     file: Files = None,
     lookback_hours: Annotated[
-        int, typer.Option(min=1, max=sources.MAX_CONVERSATION_HOURS, help="How far back to look for them.")
+        int,
+        typer.Option(metavar="H", min=1, max=sources.MAX_CONVERSATION_HOURS, help="How far back to look."),
     ] = _ID_HOURS,
     evaluators: Evaluators = None,
     name: Name = None,
@@ -116,7 +129,11 @@ def conversations(
     fail_under: FailUnder = None,
     json: JsonOption = False,
 ) -> None:
-    """Judge whole conversations, by gen_ai.conversation.id."""
+    """Judge whole conversations by their IDs.
+
+    An ID is the agent spans' gen_ai.conversation.id. The evaluators are those of
+    EVAL_FORWARDER_CONVERSATION_EVALUATORS.
+    """
     settings = start()
     source = sources.conversations(settings, _gather(ids, file, identifiers.CONVERSATIONS), lookback_hours)
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
@@ -127,14 +144,19 @@ def agent(
     agent_id: Annotated[
         str | None,
         typer.Argument(
-            metavar="[AGENT_ID]", help="Its exact gen_ai.agent.id, such as support:3. Default: $AGENT_ID."
+            metavar="AGENT_ID", help="Its exact gen_ai.agent.id, such as support:3. Default: $AGENT_ID."
         ),
     ] = None,
-    max_traces: Annotated[int, typer.Option(min=1, max=sources.MAX_IDS, help="The most to judge.")] = 50,
+    max_traces: Annotated[
+        int, typer.Option(metavar="N", min=1, max=sources.MAX_IDS, help="The most to judge.")
+    ] = 50,
     lookback_hours: Annotated[
-        int | None, typer.Option(min=1, help=f"Default: $TRACE_LOOKBACK_HOURS, or {_AGENT_HOURS}.")
+        int | None,
+        typer.Option(metavar="H", min=1, help=f"Default: $TRACE_LOOKBACK_HOURS, or {_AGENT_HOURS}."),
     ] = None,
-    smart: Annotated[bool, typer.Option("--smart", help="Have Foundry's smart filtering choose.")] = False,
+    smart: Annotated[
+        bool, typer.Option("--smart", help="Have Foundry's smart filtering choose 15 traces or more.")
+    ] = False,
     evaluators: Evaluators = None,
     name: Name = None,
     no_wait: NoWait = False,
@@ -142,7 +164,10 @@ def agent(
     fail_under: FailUnder = None,
     json: JsonOption = False,
 ) -> None:
-    """Judge an agent's recent traces, as Foundry chooses them."""
+    """Judge an agent's recent traces, as Foundry chooses.
+
+    To have this sampler choose among them instead, use `backfill`.
+    """
     settings = start()
     if not (agent_id := (agent_id or settings.agent_id or "").strip()):
         raise UsageError("Name an agent, as in `evaluate agent support:3`, or set AGENT_ID.")
@@ -160,11 +185,11 @@ def _gather(
     arguments: Sequence[str] | None, files: Sequence[Path] | None, kind: IdKind, most: int = sources.MAX_IDS
 ) -> list[str]:
     words = [word for word in arguments or () if word != "-"]
-    if path := next(filter(os.path.isfile, words), None):
+    if path := next(filter(isfile, words), None):
         raise UsageError(f"{path} is a file. To read IDs from it, use --file {path}.")
     paths = list(files or ())
     if "-" in (arguments or ()) or not (words or paths or sys.stdin.isatty()):
-        paths.append(Path("-"))
+        paths.append(_STDIN)
     given = identifiers.from_arguments(words, kind) + [id_ for path in paths for id_ in _read(path, kind)]
     if not (ids := list(dict.fromkeys(given))):
         raise UsageError(
@@ -180,9 +205,10 @@ def _gather(
 
 
 def _read(path: Path, kind: IdKind) -> list[str]:
-    name = "Standard input" if path == Path("-") else str(path)
+    piped = path == _STDIN
+    name = "Standard input" if piped else str(path)
     try:
-        with typer.open_file(str(path), "rb") as stream:
+        with nullcontext(sys.stdin.buffer) if piped else path.open("rb") as stream:
             return identifiers.from_file(name, stream.read(identifiers.MAX_FILE_BYTES + 1), kind)
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None

@@ -42,9 +42,10 @@ def export(
     ] = None,
     _json: Annotated[bool, typer.Option("--json", hidden=True)] = True,  # As every other command takes it.
 ) -> None:
-    """Print chosen traces as JSON Lines, oldest first, for rubric writing or fine-tuning.
+    """Print chosen traces as a data set, in JSON Lines.
 
-    The rows hold users' prompts. Picks of a dry run are included. Works while `serve` runs.
+    It is for rubric writing or fine-tuning. The rows come oldest first and hold users' prompts. Picks of a
+    dry run are included. Works while `serve` runs.
     """
     settings = start()
     from otel_eval_forwarder.results.dataset import examples, matching

@@ -32,10 +32,11 @@ def results(
     ] = 10,
     json: JsonOption = False,
 ) -> None:
-    """Show each agent's pass rates, with 95% intervals, and its failing traces.
+    """Show each agent's pass rates and failing traces.
 
-    The pass rate estimates all valid traffic from the random baseline alone. The diverse picks are unusual on
-    purpose, so their rate stands apart. Covers all that is stored unless told, and works while `serve` runs.
+    A pass rate and its 95% interval estimate all valid traffic, from the random baseline alone. The diverse
+    picks are unusual on purpose, so their rate stands apart. Covers all that is stored unless told, and works
+    while `serve` runs.
     """
     settings = start()
     from otel_eval_forwarder.results.failures import failures

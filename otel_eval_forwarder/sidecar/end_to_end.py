@@ -56,8 +56,8 @@ def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) 
     while not logs.arrived([trace_id], began - sources.HOUR_SECONDS).found:
         if time.monotonic() >= deadline:
             raise ForwarderError(
-                "The test trace was delivered but never appeared. Check the resource's ingestion sampling, and "
-                "that APPINSIGHTS_RESOURCE_ID and the connection string name the same resource."
+                "The test trace was delivered but never appeared. Check the resource's ingestion sampling, "
+                "and that APPINSIGHTS_RESOURCE_ID and the connection string name the same resource."
             )
         time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))
 
