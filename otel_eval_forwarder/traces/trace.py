@@ -24,7 +24,7 @@ _SERVER, _CONSUMER = 2, 5
 _STATUS_ERROR = 2
 
 by_start = attrgetter("view.start")
-by_end = attrgetter("view.end")
+by_end = attrgetter("view.end", "id")  # The ID settles a tie, so that the order of arrival never does.
 
 
 class Span(msgspec.Struct, gc=False, eq=False):
@@ -67,7 +67,7 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
         found = [agent]
         for span in found:
             if span.id in self.children and span.operation != TOOL:
-                found += [child for child in self.children[span.id] if child is not agent]
+                found += [child for child in sorted(self.children[span.id], key=by_end) if child is not agent]
         return sorted(found[1:], key=by_start)
 
 

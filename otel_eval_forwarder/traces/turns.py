@@ -88,6 +88,8 @@ def _answered(
         outputs, reply, in_place = _outputs(trace, agent, works[agent], is_last=agent is agents[-1])
         if len(outputs) > 1:
             outputs = without_echoes(outputs, turn.history if agent is agents[0] else ())
+            reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
+            in_place = in_place and reply is not None
         if works[agent] and (reply is None or not calls_in(run + outputs)):
             gathered = steps.gather(works[agent], reply)
             run = joined(run, gathered)

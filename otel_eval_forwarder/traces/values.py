@@ -20,6 +20,7 @@ MAX_CONTENT = 262_144
 MAX_DEPTH = 200
 
 _decode = msgspec.json.Decoder().decode
+_NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number that is cut.
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
 _PLACEHOLDER = re.compile(
     r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
@@ -82,7 +83,7 @@ def parsed(value: Any) -> Any:
         # Python's exporters write NaN, and JavaScript's write half an emoji where a text was shortened.
         return json.loads(json.dumps(json.loads(value), ensure_ascii=False).encode(errors="replace"))
     except json.JSONDecodeError as error:
-        ends_early |= error.pos == len(value) or error.msg.startswith("Unterminated")
+        ends_early |= bool(_NUMBER_END.fullmatch(value, error.pos)) or error.msg.startswith("Unterminated")
     except (ValueError, RecursionError):
         pass
     if value.lstrip().startswith(("[", "{")) and (ends_early or _CUT_MARK.search(value[-16:])):

@@ -7,6 +7,8 @@ ends of long tool data and attachments, the earliest steps, and last the ends of
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from otel_eval_forwarder.traces.conversation import Message, Other, Part, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.traces.values import MAX_CONTENT, as_text
 
@@ -92,13 +94,15 @@ def _part(part: Part, data: int | None, text: int | None) -> _Json:
             return {"type": "text", "content": _cut(content, text)}
         case Other():
             return {key: _cut(value, data) for key, value in part.fields.items()}
-        case ToolCall(call_id, name, arguments):
+        case ToolCall(call_id, name, arguments, malformed):
             fields = {"type": "tool_call", "id": call_id or None, "name": name}
             fields["arguments"] = (
                 {key: _cut(value, data) for key, value in arguments.items()}
                 if isinstance(arguments, dict)
                 else _cut(arguments, data)
             )
+            if isinstance(fields["arguments"], str) and not malformed:  # A reader parses a string as JSON.
+                fields["arguments"] = msgspec.json.encode(fields["arguments"]).decode()
         case ToolResult(call_id, response):
             fields = {"type": "tool_call_response", "id": call_id or None, "response": _cut(response, data)}
     return {key: value for key, value in fields.items() if value is not None or key == "response"}

@@ -26,7 +26,8 @@ LEAST_CONTRAST = """() => {
   const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(c => c / 255)
     .map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4)
     .reduce((sum, c, i) => sum + c * [0.2126, 0.7152, 0.0722][i], 0.05);
-  const behind = e => (c => c == "rgba(0, 0, 0, 0)" ? behind(e.parentElement) : c)(getComputedStyle(e).backgroundColor);
+  const fill = e => getComputedStyle(e).backgroundColor;
+  const behind = e => fill(e) == "rgba(0, 0, 0, 0)" ? behind(e.parentElement) : fill(e);
   return Math.min(...[...document.body.querySelectorAll("*")]
     .filter(e => [...e.childNodes].some(n => n.nodeType == Node.TEXT_NODE && n.data.trim()))
     .map(e => light(getComputedStyle(e).color) / light(behind(e))).map(r => Math.max(r, 1 / r)));

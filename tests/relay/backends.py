@@ -53,7 +53,7 @@ def eventually(condition):
 
 
 class Backend:
-    """`refuse(signal, body)` may give an HTTP status or a gRPC code's name. It keeps its port when restarted."""
+    """`refuse(signal, body)` may give an HTTP status or a gRPC code's name. A restart keeps the port."""
 
     def __init__(self, tls=None):
         self.port, self.tls = free_port(), tls

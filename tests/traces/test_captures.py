@@ -148,7 +148,12 @@ def test_a_follow_up_is_delivered_with_its_history(capture):
         ("user", capture.expected["earlier_user_text"]),
         ("assistant", "The old town and the harbour museum."),
     ]
-    assert turn.instructions.startswith("You are a concise travel assistant.")
+    instructions = "You are a concise travel assistant."
+    if capture.framework == "openai-agents-v2":  # It records none, and none may be invented.
+        assert instructions.encode() not in capture.bundle(Signal.TRACES)
+        assert turn.instructions == ""
+    else:
+        assert turn.instructions.startswith(instructions)
 
 
 @pytest.mark.parametrize("name", ["google-adk/event_only", "openai-agents/event_only"])

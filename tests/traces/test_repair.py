@@ -142,3 +142,9 @@ def test_of_too_many_definitions_those_of_called_tools_stay():
     offers = [offering(n, name) for n, name in enumerate(["a", "b", "c", "lookup"], 2)]
     definitions = json.loads(written(agent(ASKED, [call(), *ANSWERED]), *offers)[DEFINITIONS])
     assert [definition["name"] for definition in definitions] == ["lookup", "a"]
+
+
+def test_the_arguments_of_a_tool_that_ran_stay_readable_if_they_are_no_json():
+    export = repaired(trace(agent(), tool(2, arguments="{'order': 7}")), Rules())
+    (written,) = parts_of(attributes_of(export, span_id(1))[OUTPUT], "tool_call")
+    assert json.loads(written["arguments"]) == "{'order': 7}"

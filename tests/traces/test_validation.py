@@ -292,3 +292,10 @@ def test_an_answer_that_repeats_an_earlier_one_is_still_the_answer():
 def test_an_output_that_holds_the_whole_conversation_gives_only_this_turn():
     history = [text("user", "Hi"), call(None), text("assistant", "Hello"), *ASKED]
     assert [m.text for m in full_turn(trace(agent(history, [*history, *ANSWERED]))).response] == [ANSWER]
+
+
+def test_an_earlier_answer_that_is_echoed_does_not_answer_this_turn():
+    inputs = [*ASKED, *ANSWERED, text("user", "And the other one?")]
+    assert reading(agent(inputs, [*ANSWERED, call()])).outcome == "no_response"
+    found = reading(agent(inputs, [*ANSWERED, call()]), chat(2, inputs, [text("assistant", "Soon.")]))
+    assert found.outcome == "content_elsewhere"
