@@ -1,5 +1,6 @@
 """OTLP's JSON, which differs from protobuf's own mapping: its IDs are hex, not base64."""
 
+import re
 from base64 import b64encode
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ _objects = msgspec.json.Decoder(list[dict[str, msgspec.Raw]] | None)
 _elements = msgspec.json.Decoder(list[msgspec.Raw] | None)
 _NULL = msgspec.Raw(b"null")
 _BAD_JSON = (msgspec.MsgspecError, UnicodeError, RecursionError)
+# An escaped backslash and a surrogate pair are matched only so as to be passed over.
+_HALF_CHARACTER = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 
 
 class _NotHexError(Exception):
@@ -63,7 +66,7 @@ _LAYOUTS = {
 def signal_of(document: bytes) -> Signal | None:
     """Which signal a JSON export holds, if any."""
     try:
-        fields = _fields.decode(document)
+        fields = _top_level(document)
     except _BAD_JSON as error:
         raise _undecodable(error) from None
     return next(
@@ -75,7 +78,7 @@ def to_protobuf(signal: Signal, document: bytes, rejections: Rejections) -> byte
     """The same export in OTLP's binary encoding, less the items that are not valid."""
     layout, export = _LAYOUTS[signal], Bundle()
     try:
-        for resource in _objects.decode(_get(_fields.decode(document or b"{}"), layout.resources)) or ():
+        for resource in _objects.decode(_get(_top_level(document or b"{}"), layout.resources)) or ():
             group = export.spans.add(schema_url=_schema_url(resource))
             group.resource = _encode(resource.get("resource", _NULL), Resource)
             for scope in _objects.decode(_get(resource, layout.scopes)) or ():
@@ -89,6 +92,11 @@ def to_protobuf(signal: Signal, document: bytes, rejections: Rejections) -> byte
     except _BAD_JSON as error:
         raise _undecodable(error) from None
     return export.SerializeToString()
+
+
+def _top_level(document: bytes) -> dict[str, msgspec.Raw]:
+    """JavaScript writes half a surrogate pair where a length limit cut an emoji. It would fail the export."""
+    return _fields.decode(_HALF_CHARACTER.sub(lambda found: rb"\ufffd" if found[1] else found[0], document))
 
 
 def _undecodable(error: Exception) -> UndecodableError:
