@@ -1,13 +1,24 @@
 """The `otel-eval-forwarder` command. Each command imports its heavy libraries when it runs."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from otel_eval_forwarder import __version__
+from otel_eval_forwarder.cli import (
+    backfill,
+    check,
+    demo,
+    evaluate,
+    explain,
+    export,
+    flush,
+    purge,
+    results,
+    sample,
+    serve,
+)
 from otel_eval_forwarder.cli.output import note
 from otel_eval_forwarder.errors import ForwarderError
 
@@ -15,13 +26,17 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-for _name in "demo serve flush sample results explain evaluate backfill export check purge".split():  # noqa: SIM905
-    if find_spec(f"{__name__}.{_name}"):
-        _command = getattr(import_module(f"{__name__}.{_name}"), _name)
-        if isinstance(_command, typer.Typer):
-            app.add_typer(_command, name=_name)
-        else:
-            app.command(_name)(_command)
+app.command()(demo.demo)
+app.command()(serve.serve)
+app.command()(flush.flush)
+app.command()(sample.sample)
+app.command()(results.results)
+app.command()(explain.explain)
+app.command()(backfill.backfill)
+app.command()(export.export)
+app.command()(check.check)
+app.command()(purge.purge)
+app.add_typer(evaluate.evaluate, name="evaluate")
 
 
 def _print_version(asked: bool) -> None:

@@ -24,7 +24,7 @@ def demo(
         bool, typer.Option("--keep-open", help="Go on sending traffic, and serve the dashboard until Ctrl-C.")
     ] = False,
 ) -> None:
-    """Run the whole job on this machine, with no account, and print a report.
+    """Run the whole job on this machine, with no account.
 
     Made-up traffic goes through a stock OpenTelemetry exporter, the real sidecar and the real Azure SDKs
     to stand-ins for Foundry and Application Insights on loopback. Nothing is kept afterwards.

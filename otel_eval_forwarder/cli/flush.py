@@ -9,10 +9,10 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 
 
 def flush(as_json: JsonOption = False) -> None:
-    """Have the running sidecar choose now, out of the current window's budget.
+    """Have the running sidecar choose now.
 
-    It first gives traces that have just arrived up to 10 s to settle. What it spends is gone for the rest
-    of the window.
+    It first gives traces that have just arrived up to 10 s to settle. The picks come out of the current
+    window's budget, so less is left for the rest of the window.
     """
     settings = start()
     from otel_eval_forwarder.admin.client import post

@@ -21,9 +21,10 @@ def purge(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Erase the stored prompts, answers and judges' reasons of a trace, a conversation or an agent.
+    """Erase a trace's, conversation's or agent's stored content.
 
-    Counts and verdicts stay. It works whether or not the sidecar runs. In a fleet, run it on each replica.
+    Prompts, answers and judges' reasons go. Counts and verdicts stay. It works whether or not the sidecar
+    runs. In a fleet, run it on each replica.
 
     What has already gone to Application Insights, Foundry or the relay's queue is not touched.
     """

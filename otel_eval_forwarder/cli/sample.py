@@ -44,7 +44,7 @@ def sample(
         typer.Option("--format", case_sensitive=False, help="Print the picks as a data set, as export does."),
     ] = None,
 ) -> None:
-    """Run the pipeline over OTLP files and print the traces that it would choose.
+    """Print the traces that would be chosen from OTLP files.
 
     Nothing is sent or stored. A trace may be spread over several files, logs included. The settings for
     reading and sampling apply as in serve, the daily limit aside.

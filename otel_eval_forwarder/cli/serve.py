@@ -4,7 +4,9 @@ from otel_eval_forwarder.cli.output import start
 
 
 def serve() -> None:
-    """Run the sidecar: receive OTLP, choose traces, and have Foundry judge them.
+    """Run the sidecar.
+
+    It receives OTLP, chooses traces, and has Foundry judge them.
 
     It listens on 127.0.0.1: port 4317 for gRPC, 4318 for HTTP, and 4319 for the dashboard, probes and
     metrics.

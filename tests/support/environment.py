@@ -1,6 +1,8 @@
 """The variables that keep Azure's libraries, and every Python child process, on loopback."""
 
+import random
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 OFFLINE = {
@@ -13,8 +15,11 @@ OFFLINE = {
     "PYTHONPATH": str(Path(__file__).with_name("loopback_only")),
 }
 
+# Below the range that the system hands out, so no client takes a port while its server restarts.
+_PORTS = random.SystemRandom().sample(range(10_000, 32_000), 5_000)
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", _PORTS.pop())) as probe:
+            return probe.getsockname()[1]

@@ -1,0 +1,12 @@
+import re
+
+from tests.support.sidecar import run
+
+
+def test_the_demo_beats_a_random_sample_and_says_what_is_made_up():
+    result = run("demo", env={"EVAL_FORWARDER_BUDGET": "1", "FOUNDRY_MODEL_NAME": "the user's own"})
+    assert result.returncode == 0, result.stderr
+    chosen, drawn = re.search(r"covered: (\d+) by the sidecar, ([\d.]+) on average", result.stdout).groups()
+    assert int(chosen) > float(drawn)
+    assert "stand-ins" in result.stdout
+    assert re.search(r"Repair made [1-9]\d* of its traces scorable", result.stdout)

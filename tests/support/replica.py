@@ -1,0 +1,104 @@
+"""The sidecar's steps in this process, with no ports, on a clock that the test moves."""
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.bundles import Rejections, split
+from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.sidecar.accepting import accept
+from otel_eval_forwarder.sidecar.choosing import Chooser
+from otel_eval_forwarder.sidecar.closing import follow_clock
+from otel_eval_forwarder.sidecar.local import Clock, Local
+from otel_eval_forwarder.sidecar.settling import settle_due
+from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.store.ledger import Ledger
+
+HOUR, DAY = 3_600, 86_400
+MIDNIGHT = 20_000 * DAY
+
+
+@dataclass
+class Time:
+    now: float = MIDNIGHT
+    """Set it to step the wall clock."""
+    elapsed: float = 0
+
+    def advance(self, seconds):
+        self.now += seconds
+        self.elapsed += seconds
+
+
+class Replica:
+    def __init__(self, time, **settings):
+        self.time, self.settings, self.metrics = time, Settings(**settings), Metrics()
+        self._open()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.local.close()
+        self.ledger.close()
+
+    def _open(self):
+        self.ledger = Ledger(self.settings)
+        self.local = Local(
+            self.settings, self.metrics, Clock(lambda: self.time.now, lambda: self.time.elapsed)
+        )
+        self.chooser = Chooser(self.local, self.ledger, threading.Event())
+        follow_clock(self.local)
+
+    def restart(self):
+        """As after a crash: nothing is saved first."""
+        self.__exit__()
+        self._open()
+
+    def send(self, export, signal=Signal.TRACES):
+        rejections = Rejections()
+        accept(self.local, split(signal, export, rejections), rejections)
+        return rejections
+
+    def settle(self):
+        follow_clock(self.local)
+        while settle_due(self.local):
+            pass
+
+    def step(self):
+        self.settle()
+        self.chooser.poll()
+        self.chooser.step()
+
+    def wait(self, seconds):
+        self.time.advance(seconds)
+        self.step()
+
+    def take(self, export):
+        """Send it, and let it settle."""
+        self.send(export)
+        self.wait(self.settings.settle_seconds)
+
+    def close_window(self):
+        self.wait(self.settings.window_seconds - self.time.now % self.settings.window_seconds)
+
+    @property
+    def counted(self):
+        """By agent and outcome, over all restarts."""
+        (family,) = self.metrics.traces.collect()
+        return Counter({(s.labels["agent"], s.labels["outcome"]): s.value for s in family.samples})
+
+    def rows(self, table):
+        with self.ledger.read() as db:
+            return db.execute(select(table)).all()
+
+    @property
+    def picks(self):
+        return self.rows(tables.picks)
+
+    @property
+    def rounds(self):
+        return sorted(self.rows(tables.rounds), key=lambda row: row.chosen_at)
