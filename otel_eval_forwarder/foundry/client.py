@@ -16,7 +16,7 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.foundry import failures
 from otel_eval_forwarder.foundry.evaluators import Eval
 from otel_eval_forwarder.foundry.failures import Cause, FoundryError
-from otel_eval_forwarder.foundry.replies import Item, Run, error_text, read_item, read_run
+from otel_eval_forwarder.foundry.replies import FINGERPRINT, Item, Run, error_text, read_item, read_run
 from otel_eval_forwarder.otlp.backoff import retry_after
 from otel_eval_forwarder.settings import Settings
 
@@ -52,6 +52,18 @@ class Foundry:
         """A request that needs the project and a role in it, and changes nothing."""
         self.authenticate()
         _rows(self._request("/evals", query={"limit": 1}))
+
+    def find_eval(self, definition: Eval) -> str | None:
+        """An equal eval among the project's newest. Foundry has no filter, and a spare one costs nothing."""
+        try:
+            for row in next(self._pages("/evals", order="desc")):
+                metadata = row.get("metadata")
+                if isinstance(metadata, dict) and metadata.get(FINGERPRINT) == definition.fingerprint:
+                    return _id(row)
+        except FoundryError as error:
+            if error.cause in (Cause.UNREACHABLE, Cause.THROTTLED, Cause.DENIED):
+                raise
+        return None
 
     def create_eval(self, definition: Eval) -> str:
         self.authenticate()

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.foundry.replies import FINGERPRINT
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def define(
     fingerprint = hashlib.sha256(msgspec.json.encode(essence, order="sorted")).hexdigest()[:32]
     body = {
         "name": f"otel-eval-forwarder {scope}: {', '.join(names)}"[:200],
-        "metadata": {"created_by": "otel-eval-forwarder", "fingerprint": fingerprint},
+        "metadata": {"created_by": "otel-eval-forwarder", FINGERPRINT: fingerprint},
         "data_source_config": source,
         "testing_criteria": criteria,
     }

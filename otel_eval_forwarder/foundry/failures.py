@@ -53,6 +53,7 @@ STUCK = (
     "Cancel the run in the portal, since it can block others. Either the judge's deployment lacks quota, "
     f"or a role is missing. {_ROLES}"
 )
+UNLISTED = "Foundry lists fewer results than the run has judged. Its report may show the rest."
 CANCELED = "The run was cancelled in Foundry."
 NO_ANSWER = "Foundry never said what became of the run, so the traces are not sent again."
 

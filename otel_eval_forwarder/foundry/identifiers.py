@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 32 * 2**20  # Room for 1,000 exported traces with their message
 _TRACE_ID = re.compile(r"(?:0x)?([0-9a-f]{32})|00-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}|([0-9a-f-]{36})")
 _AROUND = " \t\"'`[](),;\ufeff\u200b\u00a0\u2018\u2019\u201c\u201d"
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,4}[.)])\s+")
+_NO_DATA_ROW = re.compile(r"#.*|\s*(grand )?totals?:?\s*", re.IGNORECASE | re.DOTALL)  # By its first cell.
 _HEADER_ROWS = 50  # How far down a header is looked for.
 
 
@@ -115,7 +116,7 @@ def _from_table(text: str, mark: str, header: int, column: int, kind: IdKind) ->
             yield from (
                 (f"line {line}", cell) for cell in row if kind is TRACES and _TRACE_ID.fullmatch(cell.lower())
             )
-        elif len(row) > column and not row[0].startswith("#"):
+        elif len(row) > column and not _NO_DATA_ROW.fullmatch(row[0]):
             cell = row[column]
             if cell.strip("-: ") and not _column([cell], kind):  # Neither a rule nor a repeated header.
                 yield f"line {line}", cell

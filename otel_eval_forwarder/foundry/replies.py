@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
+FINGERPRINT = "fingerprint"  # The same, for an eval.
 _TEXT_CHARACTERS = 4000  # Of a reason or an error. A judge writes a paragraph.
 
 Word = Literal["pass", "fail", "skipped", "errored"]
@@ -27,6 +28,10 @@ class Run:
     @property
     def final(self) -> bool:
         return self.status in ("completed", "failed", "canceled")
+
+    def judged_more_than(self, listed: int) -> bool:
+        """Whether a listing of that many items leaves something out. Spent tokens show it without a count."""
+        return listed < self.items or (not listed and self.tokens > 0)
 
 
 @dataclass(frozen=True)

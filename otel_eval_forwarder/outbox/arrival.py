@@ -44,7 +44,7 @@ _NEVER_ARRIVED = (
     "It never reached Application Insights. The application may sample its traces, as Azure Monitor's "
     f"distro does by default: set OTEL_TRACES_SAMPLER=always_on there, or {PREFIX}DELIVER=chosen here."
 )
-_NEVER_INGESTED = (
+NEVER_INGESTED = (
     "It was delivered but never appeared. Check the resource's ingestion sampling, and that "
     "APPINSIGHTS_RESOURCE_ID and the connection string name the same resource."
 )
@@ -167,7 +167,7 @@ class Arrivals:
 
     def _confirm(self, logs: Logs, sent: Sequence[_Pick]) -> None:
         found: list[_Pick] = []
-        for state, note in ((PickState.CHOSEN, _NEVER_ARRIVED), (PickState.DELIVERED, _NEVER_INGESTED)):
+        for state, note in ((PickState.CHOSEN, _NEVER_ARRIVED), (PickState.DELIVERED, NEVER_INGESTED)):
             for some in chunks([pick for pick in sent if pick.state == state]):
                 if not self._stopping.is_set() and self._clock() >= self._query_at:
                     found += self._look_for(logs, some, note)

@@ -9,14 +9,14 @@ from otel_eval_forwarder.store.tables import evals
 
 
 def eval_id_for(ledger: Ledger, foundry: Foundry, definition: Eval) -> str:
-    """A crash or a race may leave a spare eval in the project, which costs nothing."""
+    """The project is asked too, since a release pipeline starts each job with no state."""
     known = select(evals.c.eval_id).where(evals.c.fingerprint == definition.fingerprint)
     with ledger.read() as db:
         if eval_id := db.scalar(known):
             return str(eval_id)
-    created = foundry.create_eval(definition)
+    found = foundry.find_eval(definition) or foundry.create_eval(definition)
     with ledger.write() as db:
-        row = insert(db, evals).values(fingerprint=definition.fingerprint, eval_id=created)
+        row = insert(db, evals).values(fingerprint=definition.fingerprint, eval_id=found)
         db.execute(row.on_conflict_do_nothing())
         return str(db.scalar(known))
 

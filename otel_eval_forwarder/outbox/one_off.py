@@ -26,6 +26,7 @@ _SUBJECTS = {Scope.TRACES: "trace_id", Scope.RESPONSES: "response_id", Scope.CON
 _LONGEST_POLL_SECONDS = 10  # Someone is watching.
 _SEARCH_SECONDS = 30  # How long they wait for a run whose reply was lost.
 _THROTTLED_TRIES = 5
+_SHORT_LISTINGS = 4  # A run may end before its items are listed.
 _FAILED_POLLS = 30  # In a row: about four minutes.
 
 
@@ -79,15 +80,18 @@ class OneOff:
                     raise ForwarderError(error.in_full) from None
 
     def wait(self, run: Run, seconds: float, show: Callable[[Run], None] = lambda run: None) -> Outcome:
-        deadline, failed = time.monotonic() + seconds, 0
+        deadline, failed, listings = time.monotonic() + seconds, 0, 0
         while True:
             asked = 0.0
             try:
                 run = self._foundry.run(self.eval_id, run.id)
                 show(run)
                 if run.final:
-                    pages = self._foundry.items(self.eval_id, run)
-                    return self._outcome(run, [item for page in pages for item in page])
+                    items = [item for page in self._foundry.items(self.eval_id, run) for item in page]
+                    listings += 1
+                    last = listings == _SHORT_LISTINGS or time.monotonic() >= deadline
+                    if last or not run.judged_more_than(len(items)):
+                        return self._outcome(run, items)
                 failed = 0
             except FoundryError as error:
                 asked, failed = error.retry_after, failed + 1
@@ -135,13 +139,16 @@ class OneOff:
         source, subject = self._source, _SUBJECTS[self._source.scope]
         identity = attrgetter(subject)
         judged = verdicts(items, self._definition, lambda item: identity(item) or f"item {item.id}")
-        accounted = judged.keys() <= set(source.ids) and len(items) >= run.items
+        short = run.judged_more_than(len(items))
+        accounted = judged.keys() <= set(source.ids) and not short
         missing = [id_ for id_ in source.ids if id_ not in judged] if accounted else []
         self._mark(item.trace_id for item in items if item.trace_id)
         self._unmark(sorted(set(self._marked) & set(missing)))
         advice = [failures.why_errored(judgements) for judgements in judged.values()]
         if run.status != "completed":
             advice.append(failures.why_not_completed(run.status, run.error))
+        elif short:
+            advice.append(failures.UNLISTED)
         elif missing or not items:
             advice.append(
                 failures.NO_RESPONSES if source.scope is Scope.RESPONSES else failures.NO_TRACE_DATA

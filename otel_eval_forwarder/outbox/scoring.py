@@ -64,7 +64,11 @@ def _record_usage(db: Connection, batch: Batch, run: Run, now: float) -> int:
 def _items_lag(
     batch: Batch, run: Run, items: Sequence[Item], judged: Mapping[str, object], now: float
 ) -> bool:
-    short = len(items) < run.items and len(judged) < batch.size and not failures.found_no_data(run.error)
+    short = (
+        run.judged_more_than(len(items))
+        and len(judged) < batch.size
+        and not failures.found_no_data(run.error)
+    )
     return short and (batch.note != _ITEMS_LAG_NOTE or now < batch.unclear_until)
 
 
@@ -106,7 +110,7 @@ def _fate_of_the_rest(run: Run, items: Sequence[Item], *, accounted: bool) -> tu
         return PickState.MISSING, failures.NO_TRACE_DATA
     if run.status == "canceled" or (run.status == "failed" and not items):
         return PickState.FAILED, failures.why_not_completed(run.status, run.error)
-    if not accounted or len(items) < run.items:
+    if not accounted or run.judged_more_than(len(items)):
         return PickState.FAILED, _UNMATCHED_NOTE
     if run.status == "failed":
         return PickState.MISSING, failures.why_not_completed(run.status, run.error)

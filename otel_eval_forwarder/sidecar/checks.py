@@ -57,9 +57,8 @@ class Checks:
         for name, check, needs in plan:
             unmet = [need for need in needs if need not in passed]
             try:
-                finding = Finding(
-                    name, *(("skipped", f"It needs `{unmet[0]}` to pass.") if unmet else check())
-                )
+                result: _Result = ("skipped", f"It needs `{unmet[0]}` to pass.") if unmet else check()
+                finding = Finding(name, *result)
             except ForwarderError as error:
                 finding = Finding(name, "failed", str(error), error.exit_status)
             if finding.status in ("ok", "warning"):
@@ -141,7 +140,8 @@ class Checks:
     def _queries(self) -> _Result:
         if not self._settings.appinsights_resource_id:
             return "skipped", f"{setup.RESOURCE_ID} is not set. Confirming arrival and `backfill` need it."
-        Logs(self._settings, self._credential).arrived([f"{1:032x}"], time())
+        with closing(Logs(self._settings, self._credential)) as logs:
+            logs.arrived([f"{1:032x}"], time())
         return "ok", "This identity can query Application Insights."
 
     def _end_to_end(self) -> _Result:

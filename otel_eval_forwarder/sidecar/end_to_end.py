@@ -20,6 +20,7 @@ from otel_eval_forwarder.foundry import sources
 from otel_eval_forwarder.foundry.client import Foundry
 from otel_eval_forwarder.foundry.credential import Credential
 from otel_eval_forwarder.foundry.evaluators import define
+from otel_eval_forwarder.outbox.arrival import NEVER_INGESTED
 from otel_eval_forwarder.outbox.one_off import OneOff, Outcome
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.store.ledger import Ledger
@@ -37,7 +38,8 @@ def prove(
         deliverer.deliver(_test_trace(trace_id, began))
     if settings.appinsights_resource_id:
         tell(f"Delivered test trace {trace_id}. Waiting until it can be queried.")
-        _await_arrival(settings, Logs(settings, credential), trace_id, began)
+        with closing(Logs(settings, credential, patient=True)) as logs:
+            _await_arrival(settings, logs, trace_id, began)
     else:
         tell(
             f"Delivered test trace {trace_id}. Waiting {settings.ingestion_delay_seconds:g} s for ingestion."
@@ -55,10 +57,7 @@ def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) 
     deadline = time.monotonic() + settings.confirm_timeout_seconds
     while not logs.arrived([trace_id], began - sources.HOUR_SECONDS).found:
         if time.monotonic() >= deadline:
-            raise ForwarderError(
-                "The test trace was delivered but never appeared. Check the resource's ingestion sampling, "
-                "and that APPINSIGHTS_RESOURCE_ID and the connection string name the same resource."
-            )
+            raise ForwarderError(f"Test trace {trace_id}: {NEVER_INGESTED}")
         time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))
 
 
