@@ -8,7 +8,7 @@ from otel_eval_forwarder.traces.values import as_text
 
 
 def counted(messages: Iterable[Message]) -> Counter[Hashable]:
-    return Counter(_key(part) for message in messages for part in message.parts)
+    return Counter(_key(message, part) for message in messages for part in message.parts)
 
 
 def unseen(messages: Iterable[Message], seen: Counter[Hashable]) -> list[Message]:
@@ -18,7 +18,7 @@ def unseen(messages: Iterable[Message], seen: Counter[Hashable]) -> list[Message
     for message in messages:
         parts = []
         for part in message.parts:
-            met[key := _key(part)] += 1
+            met[key := _key(message, part)] += 1
             if met[key] > seen[key]:
                 parts.append(part)
         if parts:
@@ -37,7 +37,7 @@ def without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[M
         return outputs[index + 1 :]
     earlier = counted(history)
     start = 0
-    while start < len(outputs) - 1 and all(_key(part) in earlier for part in outputs[start].parts):
+    while start < len(outputs) - 1 and counted([outputs[start]]).keys() <= earlier.keys():
         start += 1
     # The same call may be made again in a new turn, so an echo ends with an answer.
     while start and not outputs[start - 1].text:
@@ -45,10 +45,10 @@ def without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[M
     return outputs[start:]
 
 
-def _key(part: Part) -> Hashable:
+def _key(message: Message, part: Part) -> Hashable:
     """Equal for two records of the same part."""
     if isinstance(part, Text):
-        return part.content.strip()
+        return "text", message.role, part.content.strip()
     if isinstance(part, ToolCall):
         return "call", part.id, part.name
     if isinstance(part, ToolResult):

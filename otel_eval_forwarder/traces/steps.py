@@ -75,7 +75,7 @@ class Steps:
         return outputs if calls or not calls_only else []
 
     def _tool(self, span: Span) -> list[Message]:
-        name = text_of(span.attributes, "gen_ai.tool.name")
+        name = text_of(span.attributes, "gen_ai.tool.name").strip()
         if not name or name == google_adk.MERGED_TOOLS:
             return []
         call_id, result = text_of(span.attributes, "gen_ai.tool.call.id"), _recorded(span, _RESULTS)

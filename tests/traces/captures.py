@@ -21,12 +21,17 @@ class Capture:
     def __str__(self):
         return f"{self.framework}/{self.scenario}"
 
-    def bundle(self, signal):
+    def export(self, signal):
+        """Binary OTLP. It is empty if the framework sent none of this signal."""
         data = b""
         for path in (FOLDER / self.framework).glob(f"{self.scenario}.{signal}.*"):
             data = path.read_bytes()
             data = to_protobuf(signal, data, Rejections()) if path.suffix == ".json" else data
-        return b"".join(f.bundle for f in split(signal, data, Rejections()) if f.trace_id == self.trace_id)
+        return data
+
+    def bundle(self, signal):
+        fragments = split(signal, self.export(signal), Rejections())
+        return b"".join(f.bundle for f in fragments if f.trace_id == self.trace_id)
 
     @property
     def trace_id(self):

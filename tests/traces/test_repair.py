@@ -148,3 +148,8 @@ def test_the_arguments_of_a_tool_that_ran_stay_readable_if_they_are_no_json():
     export = repaired(trace(agent(), tool(2, arguments="{'order': 7}")), Rules())
     (written,) = parts_of(attributes_of(export, span_id(1))[OUTPUT], "tool_call")
     assert json.loads(written["arguments"]) == "{'order': 7}"
+
+
+def test_an_answer_that_repeats_a_tools_words_is_kept():
+    export = repaired(trace(agent([*ASKED, call(), text("tool", ANSWER)])), Rules())
+    assert json.loads(attributes_of(export, span_id(1))[OUTPUT])[-1] == text("assistant", ANSWER)
