@@ -11,7 +11,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
 from otel_eval_forwarder.sampling.junk import MISSPELT
 from otel_eval_forwarder.sampling.rows import Floats, Rows
 from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
-from otel_eval_forwarder.sampling.tokens import Tokens, is_symbol, tokenize
+from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.traces.reading import Reading
 
@@ -80,9 +80,8 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     same_wording, _, same_path = vocabulary.repeats.add(repeats).reshape(3, count)
     spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
 
-    rarity = vocabulary.rarity(counts) * ~is_symbol(words.hashes)
-    promise = words.sum(rarity * rarity * rarity) / (words.sum(rarity) + 2)
-    promise = np.maximum(promise, vocabulary.rarity(same_path) ** 2) * (spelling > MISSPELT)
+    promise = np.maximum(vocabulary.novelty(words, counts), vocabulary.rarity(same_path) ** 2)
+    promise *= spelling > MISSPELT
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(reading, path) for reading, path in zip(readings, paths, strict=True)]

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.sampling.allowance import Allowance
 from otel_eval_forwarder.sampling.coverage import Coverage
-from otel_eval_forwarder.sampling.junk import suspect
+from otel_eval_forwarder.sampling.junk import MISSPELT, suspect
 from otel_eval_forwarder.sampling.kinship import Kinship
 from otel_eval_forwarder.sampling.memory import Remembered
 from otel_eval_forwarder.sampling.reasons import Reason
@@ -20,17 +21,23 @@ from otel_eval_forwarder.sampling.traits import Traits
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
 # For each factor of e in a text's words, up to a sentence's worth: a longer text is far for better reasons.
-_LENGTH, _SENTENCE = 0.04, 12
+_LENGTH, _SENTENCE = 0.08, 12
 # For each factor of e in a request's copies, its kinship with a pick counts for this much more.
 _COPIES = 0.25
 # For having only words that picks already have.
-_COVERED = 0.3
-CC = 0
-PERM = 240
-# Classes of candidate that wait for all the others.
-_STRANGER, _REPEAT, _JUNK = 0.5, 100, 200
-# The shares of the picks that may go to strangers, and to new paths, before they lose their advantage.
-_STRANGER_SHARE, _PATH_SHARE = 0.04, 0.4
+_COVERED = 0.2
+# A signature's values; fewer among very many candidates, since the work grows with their square.
+_PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
+# Candidates are landmarks as far as this many similarities allow, at about 20 bytes each.
+_LANDMARK_PAIRS = 1_500_000
+# For having only words that no other request has, in this share of the picks: it finds new topics.
+_NOVEL, _NOVEL_SHARE = 2.0, 0.35
+# The share of the picks that a new path may decide.
+_PATH_SHARE = 0.4
+# Strangers and tool errors always stand out. Past these shares of the picks, they are held back by so much.
+_STRANGER_SHARE, _ERROR_SHARE, _WAITING = 0.04, 0.25, 0.5
+# Repeats of earlier picks come after all other requests, and junk after them.
+_REPEAT, _JUNK = 100, 200
 
 
 class Ranking:
@@ -44,9 +51,11 @@ class Ranking:
         count = len(candidates)
         self.traces = [*candidates, *witnesses, *(old.pick for old in remembered)]
         self._candidates, self._witnesses = slice(count), slice(count, count + len(witnesses))
-        # The work grows with the square of the candidates, so very many get shorter signatures.
-        self._space = Space(self.traces, vocabulary, PERM if count <= 4000 else 64)
-        self._kinship = Kinship(self._space, self._candidates, self._witnesses)
+        permutations = _PERMUTATIONS if count <= _MANY_CANDIDATES else _FEW_PERMUTATIONS
+        self._space = Space(self.traces, vocabulary, permutations)
+        # Without witnesses this is a pool being thinned, for which plain similarity is enough.
+        room = max(0, _LANDMARK_PAIRS // len(self.traces) - len(witnesses)) if witnesses else 0
+        self._kinship = Kinship(self._space, self._candidates, np.r_[: min(count, room), self._witnesses])
         self._coverage = Coverage(self._space.tokens, self._space.weights)
         self._nearness = np.zeros(count, np.float32)
         self._traits = Traits(candidates)
@@ -64,12 +73,12 @@ class Ranking:
         self._popularity = 1 + _COPIES * np.log(copies)
         counts = vocabulary.words.of(words.hashes)
         length = words.sum(counts < 0.5 * vocabulary.traces) + [len(c.context) / 16 for c in candidates]
-        self._merit = (
-            _LENGTH * np.log(length.clip(1, _SENTENCE))
-            - CC * np.log(copies)
-            - _REPEAT * self._repeats
-            - _JUNK * self.suspicion.junk
-        )
+        self._merit = _LENGTH * np.log(length.clip(1, _SENTENCE))
+        self._merit -= _REPEAT * self._repeats + _JUNK * self.suspicion.junk
+        alike = vocabulary.repeats.of(self._space.wordings[self._candidates])
+        self._novelty = vocabulary.novelty(words, np.maximum(counts - alike[words.owners], 0) + 1)
+        self._novelty *= np.array([c.spelling for c in candidates]) > MISSPELT
+        self._errors = np.array([trace.path.tool_error for trace in self.traces])
         for index, old in enumerate(remembered, self._witnesses.stop):
             self._approach(index, old.strength)
 
@@ -80,9 +89,6 @@ class Ranking:
     def nearest(self, index: int) -> bytes:
         return self.traces[self._nearest[index]].trace_id if self._nearest[index] >= 0 else b""
 
-    def rule_out(self, index: int) -> None:
-        self._merit[index] = -np.inf
-
     def take(self, index: int) -> None:
         """Its exact duplicates are out of the running too."""
         self._merit[self._fingerprints == self._fingerprints[index]] = -np.inf
@@ -91,26 +97,32 @@ class Ranking:
 
     def farthest(self, count: int, min_distance: float = 0) -> Iterator[tuple[int, Reason]]:
         """Each is taken when the next is asked for, so its distance can be read first."""
-        strangers, new_paths = max(1, int(count * _STRANGER_SHARE)), max(1, int(count * _PATH_SHARE))
+        strangers = Allowance(self.suspicion.stranger, count, _STRANGER_SHARE)
+        errors = Allowance(self._errors[self._candidates], count, max(_ERROR_SHARE, self._error_rate()))
+        new_paths = max(1, int(count * _PATH_SHARE))
         if min_distance:
             self._merit[self.suspicion.junk] = -np.inf
-        for _ in range(count):
+        for place in range(count):
+            waiting = strangers.waiting | errors.waiting
             score = (
                 self._merit
                 - self._nearness * self._popularity
                 - _COVERED * self._coverage.share[self._candidates]
+                - _WAITING * waiting
             )
+            if place < count * _NOVEL_SHARE:
+                score += _NOVEL * self._novelty * ~waiting
             if min_distance:
                 score[self._closeness > 1 - min_distance] = -np.inf
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return
-            best = int((score + self._traits.bonus).argmax()) if new_paths else plain
+            best = int((score + self._traits.bonus * ~waiting).argmax()) if new_paths else plain
             new_paths -= best != plain
             yield best, self._reason(best, for_path=best != plain)
             self.take(best)
-            if self.suspicion.stranger[best] and (strangers := strangers - 1) == 0:
-                self._merit -= _STRANGER * self.suspicion.stranger
+            strangers.spend(best)
+            errors.spend(best)
 
     def shares(self, picks: Sequence[int]) -> Floats:
         """For each pick, the share of the witnesses that are nearer to it than to any other."""
@@ -121,6 +133,10 @@ class Ranking:
             owners[alike > best] = place
             best = np.maximum(best, alike)
         return np.bincount(owners, minlength=len(picks)) / max(1, len(best))
+
+    def _error_rate(self) -> float:
+        errors = self._errors[self._witnesses]
+        return int(errors.sum()) / max(1, len(errors))
 
     def _reason(self, index: int, *, for_path: bool) -> Reason:
         if self.suspicion.junk[index]:

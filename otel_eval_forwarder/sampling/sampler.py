@@ -75,7 +75,7 @@ class Sampler:
         return Admission(frozenset(duplicates), list(changes.admitted.values()), changes.evicted)
 
     def learned(self, agent: str) -> bytes:
-        """What `restore` needs beside the candidates. A stale copy costs a little quality and nothing else."""
+        """What `restore` needs beside the candidates. A stale copy costs only a little quality."""
         if agent in self._pools:
             return self._pools[agent].learned().SerializeToString()
         return self._idle[agent].record().SerializeToString() if agent in self._idle else b""

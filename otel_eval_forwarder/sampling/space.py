@@ -15,7 +15,8 @@ _OTHER_PATH = 0.6
 _TELLING = 2.0
 # However much the text says, its context may add this share.
 _CONTEXT_SHARE = 0.25
-PW, W1 = 1, 0.7
+# A word seen once may be a name or a typo, and keeps this share of its weight.
+_SEEN_ONCE = 0.6
 
 
 class Space:
@@ -55,6 +56,6 @@ def _weigh(traces: Sequence[Candidate], wordings: Hashes, vocabulary: Vocabulary
 
 
 def _weights(rows: Rows, vocabulary: Vocabulary) -> Floats:
-    """Boilerplate weighs nothing. A word seen once may be a name or a typo, and weighs less than a rare one."""
+    """Boilerplate weighs nothing."""
     counts = vocabulary.words.of(rows.hashes)
-    return vocabulary.rarity(counts) ** PW * np.where(counts < 1.1, W1, 1)
+    return vocabulary.rarity(counts) * np.where(counts < 1.1, _SEEN_ONCE, 1)

@@ -21,7 +21,8 @@ _LONGEST_WORD = 40
 
 _UNSEEN, _OTHER, _SYMBOL, _PAIRED, _TRIPLED, _JOINER, _DIGIT, _LETTER = range(8)
 _JOINERS = "-_+/="  # They hold UUIDs, dates, paths and base64 together.
-_PAIRED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "YI ")
+# Not hiragana: it mostly spells grammar, so a run of it makes one word.
+_PAIRED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "KATAKANA", "HANGUL", "YI ")
 _TRIPLED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 # Filled as characters turn up: classifying all of Unicode would take most of a second.

@@ -9,6 +9,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned
 from otel_eval_forwarder.sampling.counts import Counts
 from otel_eval_forwarder.sampling.rows import STORED_FLOAT, Floats, Hashes, Rows
 from otel_eval_forwarder.sampling.spelling import PAIRS
+from otel_eval_forwarder.sampling.tokens import is_symbol
 
 # What a round's counts are worth in the next: a new template is learned within a few rounds.
 _FADE = 0.7
@@ -31,6 +32,11 @@ class Vocabulary:
         """From about 0 for what is in every trace to 1 for what is in a single one."""
         traces = max(self.traces, float(counts.max(initial=1))) + 1
         return 1 - np.log(counts) / math.log(traces)
+
+    def novelty(self, words: Rows, counts: Floats) -> Floats:
+        """For each text, from 0 to 1: how much of what it says is in words that are hardly ever seen."""
+        rarity = self.rarity(counts) * ~is_symbol(words.hashes)
+        return words.sum(rarity * rarity * rarity) / (words.sum(rarity) + 2)
 
     def relearn(self, candidates: Sequence[Candidate]) -> None:
         """After a crash that left no counts, the candidates at least show the boilerplate."""
