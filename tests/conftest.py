@@ -1,6 +1,7 @@
 """Every test runs with a clean environment in which nothing can call home."""
 
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck
@@ -11,11 +12,16 @@ from otel_eval_forwarder.settings.environment import KNOWN
 from otel_eval_forwarder.store.ledger import Ledger
 from tests.support.environment import OFFLINE
 from tests.support.postgres import new_database, postgres_server
+from tests.support.replica import Replica, Time
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 hypothesis_settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="Run the long versions of the tests in tests/soak.")
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +57,15 @@ def ledger(store_settings):
     opened = Ledger(Settings(**store_settings))
     yield opened
     opened.close()
+
+
+@pytest.fixture
+def time():
+    return Time()
+
+
+@pytest.fixture
+def replica(time, tmp_path):
+    """Makes replicas on the test's clock. Keywords are settings."""
+    with ExitStack() as stack:
+        yield lambda **given: stack.enter_context(Replica(time, **{"state_dir": tmp_path / "state"} | given))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.store.ledger import Ledger, insert
-from otel_eval_forwarder.store.tables import signals
+from otel_eval_forwarder.store.tables import publications, signals
 
 LEASE_SECONDS = 9  # How long a dead replica delays the fleet. It is renewed after a third of this.
 _FORWARDER, _FLUSH = "forwarder", "flush"
@@ -44,9 +44,12 @@ class Lease:
         return is_new and asker != self._replica
 
     def ask_for_flush(self) -> None:
+        """It also covers what replicas that have since stopped published for this window."""
         if self._ledger.shared:
             with self._ledger.write() as db:
-                self._signal(db, _FLUSH, self._clock())
+                _, now = self._signal(db, _FLUSH, self._clock())
+                early = ~publications.c.merged & ~publications.c.flushed & (publications.c.window_end > now)
+                db.execute(publications.update().where(early).values(flushed=True, published_at=now))
 
     def release(self) -> None:
         if self._ledger.shared and self.held:

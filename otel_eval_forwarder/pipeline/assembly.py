@@ -67,7 +67,7 @@ class Assembler:
     def take_due(self, now: float, most: int, most_bytes: int) -> list[OpenTrace]:
         """The caller must `close` or `keep_waiting` each of them."""
         due: list[OpenTrace] = []
-        while self._queue and self._queue[0][0] <= now and len(due) < most and most_bytes > 0:
+        while self.has_due(now) and len(due) < most and most_bytes > 0:
             time, trace_id = heapq.heappop(self._queue)
             trace = self.traces.get(trace_id)
             if trace is None or trace.scheduled != time:
@@ -79,6 +79,9 @@ class Assembler:
                 due.append(trace)
                 most_bytes -= trace.size
         return due
+
+    def has_due(self, now: float) -> bool:
+        return bool(self._queue) and self._queue[0][0] <= now
 
     def timed_out(self, trace: OpenTrace, now: float) -> bool:
         return now >= self._deadline(trace)

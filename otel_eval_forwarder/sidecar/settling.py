@@ -40,8 +40,9 @@ def settle_due(local: Local) -> bool:
         for trace in due:
             if trace.trace_id in assembler.traces:
                 assembler.keep_waiting(trace, now)
+        more = assembler.has_due(now)
     _report(local, counts)
-    return assembler.lag(now) > 0
+    return more
 
 
 def settle_early(local: Local, wanted: Callable[[OpenTrace], bool], ready: Ready) -> Iterator[None]:

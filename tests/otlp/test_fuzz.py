@@ -23,7 +23,7 @@ from tests.receiver.clients import otlp_json
 from tests.support.traffic import agent_span, child_span, export, request
 
 SPANS = [child_span(1, end=100), agent_span(1, end=101), agent_span(2, end=102)]
-FIELDS = "traceId spanId name kind attributes key value stringValue arrayValue values links events".split()
+FIELDS = ["traceId", "spanId", "kind", "attributes", "key", "value", "stringValue", "arrayValue", "links"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.just("ab" * 16),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),

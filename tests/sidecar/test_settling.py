@@ -92,6 +92,20 @@ def test_a_restart_with_a_full_buffer_decides_each_trace_once(replica):
     assert len(sidecar.picks) == 10
 
 
+def test_a_restart_changes_no_trace_s_chance_of_the_baseline(replica, tmp_path):
+    steady, crashing = (replica(state_dir=tmp_path / name) for name in ("steady", "crashing"))
+    for start in range(0, 1500, 300):
+        crashing.send(traces(range(start, start + 300)))
+        steady.take(traces(range(start, start + 300)))
+        crashing.step()
+        crashing.restart()
+    steady.close_window()
+    crashing.step()
+    drawn = [{pick.trace_id for pick in one.picks if pick.kind == "baseline"} for one in (steady, crashing)]
+    assert drawn[0] == drawn[1]
+    assert len(drawn[0]) == 5
+
+
 def test_the_judge_s_own_traces_and_probes_can_be_filtered(replica):
     sidecar = replica(deny_agents="*-judge", exclude_attributes="url.path=/health*")
     sidecar.send(traces([1], "quality-judge") + traces([2], attributes={"url.path": "/healthz"}))

@@ -22,8 +22,9 @@ class Ran:
 
 
 def invoke(capfd, *arguments):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["otel-eval-forwarder", *map(str, arguments)])
         patch.setattr(logging.getLogger(), "handlers", [])
-        main()
+        with pytest.raises(SystemExit) as ended:
+            main()
     return Ran(ended.value.code, *capfd.readouterr())

@@ -7,10 +7,14 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy import select
 
+from otel_eval_forwarder.settings import load_settings
+from otel_eval_forwarder.store.ledger import Ledger
 from tests.support.environment import OFFLINE, free_port
 
 COMMAND = [sys.executable, "-m", "otel_eval_forwarder"]
@@ -142,6 +146,15 @@ class Sidecar:
         status, _, body = fetch(f"http://{self.admin}/flush", b"")
         assert status == 200, body
         return json.loads(body)
+
+    @property
+    def peak_mib(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    def rows(self, table):
+        with closing(Ledger(load_settings(self.env))) as ledger, ledger.read() as db:
+            return db.execute(select(table)).all()
 
     def run(self, *arguments, **options):
         """Another command, with the same settings."""
