@@ -5,6 +5,7 @@ import hmac
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -64,10 +65,9 @@ class Exports:
                 raise RefusedError(Refusal.RETRY, BUSY)
             yield request
         except Exception as error:  # noqa: BLE001 (whatever went wrong, the reply must be one of OTLP's)
-            refused = _as_refusal(error)
-            self._metrics.exports.labels(signal, refused.refusal.label).inc()
-            self._warn(refused.refusal, f"An export of {signal} was refused. {refused}")
-            raise refused from None
+            # Its frames hold the body. Left in a cycle, they would wait for the garbage collector.
+            traceback.clear_frames(error.__traceback__)
+            raise self._count(signal, _as_refusal(error)) from None
         else:
             self._metrics.exports.labels(signal, "accepted").inc()
         finally:
@@ -113,6 +113,11 @@ class Exports:
                 export = to_protobuf(signal, export, rejections)
             self._sink(signal, export, split(signal, export, rejections), rejections)
         return rejections
+
+    def _count(self, signal: Signal, refused: RefusedError) -> RefusedError:
+        self._metrics.exports.labels(signal, refused.refusal.label).inc()
+        self._warn(refused.refusal, f"An export of {signal} was refused. {refused}")
+        return refused
 
     def _check_token(self, authorization: str) -> None:
         if self._token is None:

@@ -1,0 +1,128 @@
+"""Promise 5: whatever arrives, memory is bounded and the probes are answered."""
+
+import asyncio
+import gzip
+import itertools
+import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import grpc
+import pytest
+import zstandard
+
+from tests.receiver.clients import call, otlp_json
+from tests.support.sidecar import Sidecar, until
+from tests.support.traffic import agent_span, child_span, export, sentence
+
+BATCH, MIB = 256, 2**20
+USUAL_MIB, MOST_MIB = 300, 1024
+MARK = b"\xab" * 8
+
+
+def exports():
+    """Endless exports of new traces, at the cost of one copy each."""
+    spans = [
+        agent_span(n, text=f"{sentence(n)} {MARK.hex()}", answer=sentence(-n) * 10) for n in range(BATCH)
+    ]
+    for span in spans:
+        span.trace_id = MARK + span.trace_id[:8]
+    template = export(spans)
+    for number in itertools.count(1):
+        mark = number.to_bytes(8)
+        yield template.replace(MARK, mark).replace(MARK.hex().encode(), mark.hex().encode())
+
+
+async def flood(sidecar, bodies, per_second, enough):
+    """Sends at that rate whatever the replies are. With no rate, sends one after another."""
+    replies, probes, tasks = Counter(), Counter(), []
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as client:
+
+        async def send():
+            headers = {"Content-Type": "application/x-protobuf"}
+            async with client.post(
+                f"http://{sidecar.http}/v1/traces", data=next(bodies), headers=headers
+            ) as r:
+                replies[r.status, r.headers.get("Retry-After")] += 1
+
+        async def probe():
+            async with client.get(f"http://{sidecar.admin}/healthz") as reply:
+                probes[reply.status] += 1
+
+        began = time.monotonic()
+        while not enough(elapsed := time.monotonic() - began, replies):
+            while per_second and len(tasks) < elapsed * per_second:
+                tasks.append(asyncio.create_task(send()))
+            await (asyncio.gather(probe(), asyncio.sleep(0.02)) if per_second else send())
+        await asyncio.gather(*tasks)
+    return replies, probes
+
+
+def test_three_times_its_capacity_is_pushed_back(tmp_path, long):
+    bodies, accepted, refused = exports(), (200, None), (503, "1")
+    with Sidecar(tmp_path) as sidecar:
+        began = time.monotonic()
+        warm, _ = asyncio.run(flood(sidecar, bodies, None, lambda seconds, _: seconds > (10 if long else 1)))
+        sidecar.settled(warm[accepted] * BATCH)
+        capacity = warm[accepted] / (time.monotonic() - began)
+
+        def enough(seconds, replies):
+            return seconds > 60 or (replies[refused] > 20 and not long)
+
+        replies, probes = asyncio.run(flood(sidecar, bodies, 3 * capacity, enough))
+        assert replies.keys() == {accepted, refused}
+        assert probes.keys() == {200}
+        until(lambda: not sidecar.metric("open_traces"))
+        sidecar.settled(total := (warm + replies)[accepted] * BATCH)
+        assert sidecar.metric("traces_total") == total
+        assert sidecar.peak_mib < USUAL_MIB
+        print(
+            f"\nCapacity {capacity * BATCH:.0f} traces/s; at 3x: {dict(replies)}; {sidecar.peak_mib:.0f} MiB"
+        )
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_bodies_that_unpack_to_a_gigabyte_are_refused(tmp_path, long, encoding):
+    bomb = {"gzip": gzip.compress, "zstd": zstandard.compress}[encoding](bytes(8 * MIB)) * 128
+    with Sidecar(tmp_path) as sidecar, ThreadPoolExecutor(8) as clients:
+        statuses = set(clients.map(lambda _: sidecar.post(bomb, Content_Encoding=encoding)[0], range(8)))
+        assert statuses - {503} == {413}
+        assert sidecar.peak_mib < MOST_MIB / 2
+
+
+def test_exports_of_the_greatest_size(tmp_path, long):
+    if not long:
+        pytest.skip("Only in `make soak`")
+
+    def large(start):
+        tool = {"gen_ai.tool.call.result": sentence(start) * 3000}
+        spans = [(agent_span(n), child_span(n, attributes=tool)) for n in range(start, start + 395)]
+        return [span for pair in spans for span in pair]
+
+    def over_grpc(body):
+        try:
+            return call(sidecar.grpc, body) == b""
+        except grpc.RpcError as error:
+            assert error.code() == grpc.StatusCode.UNAVAILABLE  # noqa: PT017 (success is allowed too)
+
+    def over_http(body, kind):
+        status = sidecar.post(body, Content_Type=kind)[0]
+        assert status in (200, 503)
+        return status == 200
+
+    tiny = export(child_span(n) for n in range(10**6, 10**6 + 150_000))
+    sends = [(over_http, tiny, "application/x-protobuf")]
+    for start in range(0, 9000, 3000):
+        sends += [
+            (over_grpc, export(large(start))),
+            (over_http, export(large(start + 1000)), "application/x-protobuf"),
+            (over_http, json.dumps(otlp_json(large(start + 2000))).encode(), "application/json"),
+        ]
+    assert all(60 * MIB < len(send[1]) <= 64 * MIB for send in sends[1:])
+    with Sidecar(tmp_path) as sidecar, ThreadPoolExecutor(len(sends)) as clients:
+        list(clients.map(lambda send: until(lambda: send[0](*send[1:]), 300), sends))
+        sidecar.settled(9 * 395)
+        assert sidecar.peak_mib < MOST_MIB
+        print(f"\nNine exports of 64 MiB and one of 150,000 traces, at once: {sidecar.peak_mib:.0f} MiB")
