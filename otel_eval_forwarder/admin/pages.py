@@ -20,6 +20,7 @@ from otel_eval_forwarder.results.scope import NotFoundError, moment
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.store.ledger import Ledger, storable
+from otel_eval_forwarder.traces.outcomes import Outcome
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -152,6 +153,7 @@ def _templates() -> "Environment":
         counted=figures.counted,
         when=figures.when,
         why={reason.value: reason.text for reason in Reason}.get,
+        meaning=lambda outcome: Outcome(outcome).meaning,
         share=lambda share: f"{100 * min(1, share):.2f}%",  # A length in a drawing.
     )
     templates.tests["web_address"] = _is_web_address

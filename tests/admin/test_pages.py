@@ -150,3 +150,10 @@ def test_a_huge_transcript_is_cut_and_says_so():
     assert lines[0].text.endswith("(1 more characters)")
     assert lines[1] == Line("omitted", "921 more are left out here.")
     assert lines[-3:] == [Line("tool call", 'look({"n":1})'), Line("tool", "ok"), Line("assistant", "Done.")]
+
+
+@sqlite_only
+def test_a_trace_that_fails_twice_is_listed_once_with_both_reasons(ledger, serve):
+    add_round(ledger, [Chosen({"coherence": "fail", "fluency": "fail"}, text="Refund me", reason="Poor.")])
+    page = serve().get("/agent", agent="shop").text
+    assert (page.count("Refund me"), page.count("Poor.")) == (1, 2)

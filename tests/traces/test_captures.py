@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.context import full_turn
@@ -178,3 +179,12 @@ def test_one_log_record_for_each_message_is_enough(name):
     assert (turn.user_text, turn.answer) == (capture.expected["user_text"], capture.expected["final_answer"])
     assert [message.role for message in turn.response] == ["assistant", "tool", "assistant"]
     assert list(turn.tools) == capture.expected["tool_names"]
+
+
+@pytest.mark.parametrize("capture", [c for c in VALID if len(c.trace.agents) > 1], ids=str)
+def test_a_handoff_or_tool_loop_is_not_complete_before_its_last_agent(capture):
+    trace = capture.trace
+    between = trace.agents[-1].view.start
+    ended = [Span.FromString(span.item) for span in trace.spans.values() if span.view.end <= between]
+    assert trace.agents[0].id in {span.span_id for span in ended}
+    assert not is_complete(load(capture.trace_id, bundle(*ended)))
