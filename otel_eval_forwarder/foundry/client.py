@@ -175,11 +175,15 @@ class Foundry:
 
 def connect(settings: Settings, credential: "Credential") -> Foundry:
     """Makes no request. Call `authenticate` to learn whether the credential works."""
+    return Foundry(project_endpoint(settings), settings.foundry_timeout_seconds, credential)
+
+
+def project_endpoint(settings: Settings) -> str:
     if not settings.foundry_endpoint:
         raise UsageError(
             "Set FOUNDRY_PROJECT_ENDPOINT to https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT."
         )
-    return Foundry(settings.foundry_endpoint, settings.foundry_timeout_seconds, credential)
+    return settings.foundry_endpoint
 
 
 def _path(eval_id: str, run_id: str = "") -> str:

@@ -12,7 +12,7 @@ from otel_eval_forwarder.appinsights import setup
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.foundry import evaluators
-from otel_eval_forwarder.foundry.client import Foundry, connect
+from otel_eval_forwarder.foundry.client import Foundry, connect, project_endpoint
 from otel_eval_forwarder.foundry.credential import Credential, azure_credential
 from otel_eval_forwarder.foundry.failures import FoundryError
 from otel_eval_forwarder.relay import target
@@ -95,10 +95,9 @@ class Checks:
         return "ok", ", ".join(evaluators.define(self._settings).evaluators)
 
     def _endpoint(self) -> _Result:
-        endpoint = self._settings.foundry_endpoint or ""
-        if not endpoint and self._settings.dry_run:
+        if not self._settings.foundry_endpoint and self._settings.dry_run:
             return "skipped", "A dry run needs no FOUNDRY_PROJECT_ENDPOINT."
-        _ = self._foundry
+        endpoint = project_endpoint(self._settings)
         if "/api/projects/" not in endpoint or "/" in endpoint.partition("/api/projects/")[2]:
             return "warning", "FOUNDRY_PROJECT_ENDPOINT should end in /api/projects/PROJECT."
         return "ok", endpoint

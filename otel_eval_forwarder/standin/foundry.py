@@ -166,8 +166,7 @@ class FoundryStandIn(Project):
             case "get_run":
                 return self._describe(self._run(*ids))
             case "list_items":
-                run = self._run(*ids)
-                return self._page(run.items if self._ended(run) else [], query)
+                return self._page(self._items(self._run(*ids)), query)
 
     def _page(self, rows: list[Json], query: Json) -> Json:
         limit = query.get("limit", str(min(20, self.max_page_size)))

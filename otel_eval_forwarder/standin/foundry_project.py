@@ -25,6 +25,11 @@ class Run:
     """The body that created it."""
     items: list[Json] = field(default_factory=list)
     error: Any = None
+    canceled: bool = False
+
+    def cancel(self) -> None:
+        """As a user might in the portal, before it has judged anything."""
+        self.canceled, self.items = True, []
 
     @property
     def data_source(self) -> Json:
@@ -48,8 +53,8 @@ class Project:
         self.runs: list[Run] = []
         self.verdicts: dict[str, bool] = {}
         """Whether a trace, conversation or response passes, by its ID."""
-        self.passes: Callable[[Json, str], bool] = lambda item, evaluator: True
-        """The verdict on any other item."""
+        self.passes: Callable[[Json, str], bool | None] = lambda item, evaluator: True
+        """The verdict on any other item, or None for a judge that fails."""
         self.errored: set[str] = set()
         """IDs on which the judge fails."""
         self.missing: set[str] = set()
@@ -62,6 +67,10 @@ class Project:
         """How long a run is in progress."""
         self.listing_delay = 0.0
         """How long a new run is left out of listings."""
+        self.items_delay = 0.0
+        """How long after a run's end its items are listed."""
+        self.result_counts = True
+        """Whether a run says how many items it has."""
 
     def billed(self) -> Counter[str]:
         """How many runs have judged each trace."""
@@ -109,25 +118,30 @@ class Project:
     def _ended(self, run: Run) -> bool:
         return self._clock() >= run.created_at + self.run_seconds
 
+    def _items(self, run: Run) -> list[Json]:
+        return run.items if self._clock() >= run.created_at + self.run_seconds + self.items_delay else []
+
     def _describe(self, run: Run, status: str = "") -> Json:
         ended = not status and self._ended(run)
         items = run.items if ended else []
         counts = Counter(item["status"] for item in items)
         tokens = TOKENS_PER_JUDGEMENT * sum(len(item["results"]) for item in items)
+        totals = {
+            "total": len(items),
+            "passed": counts["pass"],
+            "failed": counts["fail"],
+            "errored": counts["error"],
+        }
+        final = "canceled" if run.canceled else "failed" if run.error else "completed"
         return {
             **run.request,
             "object": "eval.run",
             "id": run.id,
             "eval_id": run.eval_id,
             "created_at": int(run.created_at),
-            "status": status or ("in_progress" if not ended else "failed" if run.error else "completed"),
+            "status": status or (final if ended else "in_progress"),
             "report_url": f"https://stand-in.invalid/runs/{run.id}",
-            "result_counts": {
-                "total": len(items),
-                "passed": counts["pass"],
-                "failed": counts["fail"],
-                "errored": counts["error"],
-            },
+            "result_counts": totals if self.result_counts else None,
             "per_model_usage": [{"model_name": JUDGE_MODEL, "total_tokens": tokens}] if tokens else [],
             "error": run.error if ended else None,
         }

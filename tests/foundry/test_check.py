@@ -1,0 +1,141 @@
+import math
+
+import pytest
+
+from otel_eval_forwarder.standin.foundry_project import NO_TRACE_DATA
+
+
+@pytest.fixture
+def check(command):
+    """The exit status, and each check's status and message."""
+
+    def run(*arguments):
+        ran = command("check", "--json", *arguments)
+        return ran.status, {row["check"]: f"{row['status']}: {row['message']}" for row in ran.rows}
+
+    return run
+
+
+def failures(found):
+    return {name: text for name, text in found.items() if text.startswith("failed")}
+
+
+def test_a_sound_set_up_passes_and_nothing_is_created_or_sent(command, foundry, insights, setenv):
+    setenv(deliver="chosen")
+    ran = command("check")
+    assert ran.status == 0
+    assert [line.split()[0] for line in ran.out.splitlines()] == ["ok"] * 9
+    assert set(foundry.requests) == {"token", "list_evals", "deployments"}
+    assert not insights.rows()
+
+
+def test_with_nothing_set_it_asks_for_the_endpoint_unless_this_is_a_dry_run(check, setenv):
+    status, found = check()
+    assert (status, list(failures(found))) == (2, ["endpoint"])
+    assert found["credential"].startswith("skipped")
+    assert "Neither delivery nor confirmation" in found["delivery"]
+    setenv(dry_run=True)
+    assert check()[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "name", "fix"),
+    [
+        ({"AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential"}, "credential", "az login"),
+        ({"AZURE_TOKEN_CREDENTIALS": "wrong"}, "credential", "AZURE_TOKEN_CREDENTIALS"),
+        ({"FOUNDRY_MODEL_NAME": "standin-judge"}, "judge", "Did you mean stand-in-judge?"),
+        ({"FOUNDRY_MODEL_NAME": ""}, "evaluators", "Set FOUNDRY_MODEL_NAME"),
+        ({"FOUNDRY_MODEL_NAME": "", "EVAL_FORWARDER_DRY_RUN": "1"}, "judge", "Set FOUNDRY_MODEL_NAME"),
+        ({"EVAL_FORWARDER_EVALUATORS": "violense"}, "evaluators", "Did you mean violence?"),
+        ({"EVAL_FORWARDER_DELIVER": "chosen"}, "settings", "APPLICATIONINSIGHTS_CONNECTION_STRING"),
+        ({"EVAL_FORWARDER_STATE_DIR": __file__}, "store", "STATE_DIR"),
+    ],
+)
+def test_a_wrong_setting_fails_its_own_check(check, foundry, setenv, variables, name, fix):
+    setenv(variables)
+    status, found = check()
+    assert status
+    assert next(iter(failures(found))) == name
+    assert fix in found[name]
+
+
+def test_a_damaged_store_is_reported(check, foundry, tmp_path):
+    (tmp_path / "state").mkdir(mode=0o700)
+    (tmp_path / "state" / "ledger.db").write_text("Not a database. " * 100)
+    assert "ledger.db" in failures(check()[1])["store"]
+
+
+def test_an_account_s_address_is_told_from_a_project_s(check, foundry, setenv):
+    setenv({"FOUNDRY_PROJECT_ENDPOINT": foundry.endpoint.partition("/api")[0]})
+    status, found = check()
+    assert (status, list(failures(found))) == (1, ["project"])
+    assert "should end in /api/projects/PROJECT" in found["endpoint"]
+
+
+def test_each_missing_role_is_named(check, foundry, insights):
+    foundry.outage, insights.faults.queries = 403, [403]
+    status, found = check()
+    assert (status, list(failures(found))) == (1, ["project", "queries"])
+    assert "Foundry User" in found["project"]
+    assert "Log Analytics Reader" in found["queries"]
+
+
+def test_a_judge_that_cannot_be_confirmed_is_only_a_warning(check, foundry):
+    foundry.inject("deployments", 403)
+    status, found = check()
+    assert (status, found["judge"].partition(":")[0]) == (0, "warning")
+
+
+@pytest.mark.parametrize("variables", [{}, {"APPINSIGHTS_RESOURCE_ID": ""}], ids=["confirmed", "delayed"])
+def test_end_to_end_has_one_delivered_trace_judged(check, foundry, insights, setenv, variables):
+    setenv(variables)
+    foundry.passes = lambda item, evaluator: False  # Any verdict proves the roles.
+    status, found = check("--end-to-end")
+    (row,) = insights.rows()
+    assert (status, foundry.billed()) == (0, {row.trace_id: 1})
+    assert "scored by intent_resolution, tool_call_accuracy, violence" in found["end-to-end"]
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"run_error": NO_TRACE_DATA},
+        {"run_error": "Something went wrong during data generation"},
+        {"run_seconds": math.inf},
+    ],
+)
+def test_end_to_end_names_the_roles_that_the_project_may_lack(check, foundry, insights, setenv, state):
+    setenv(run_timeout_seconds=0.001)
+    vars(foundry).update(state)
+    status, found = check("--end-to-end")
+    assert status == 1
+    assert "project's managed identity Reader" in failures(found)["end-to-end"]
+
+
+def test_end_to_end_fails_if_a_judge_does(check, foundry, insights):
+    foundry.passes = lambda item, evaluator: None if evaluator == "violence" else True
+    assert "violence gave no verdict" in failures(check("--end-to-end")[1])["end-to-end"]
+
+
+@pytest.mark.parametrize(
+    ("faults", "fix"),
+    [
+        ({"ingestion": [403]}, "Monitoring Metrics Publisher"),
+        ({"hidden": lambda row: True}, "ingestion sampling"),
+    ],
+)
+def test_end_to_end_buys_no_run_for_a_trace_that_did_not_arrive(
+    check, foundry, insights, setenv, faults, fix
+):
+    setenv(confirm_timeout_seconds=0.001)
+    vars(insights.faults).update(faults)
+    assert fix in failures(check("--end-to-end")[1])["end-to-end"]
+    assert not foundry.runs
+
+
+@pytest.mark.parametrize(("dry_run", "needed"), [(True, "DRY_RUN"), (False, "CONNECTION_STRING")])
+def test_end_to_end_says_what_it_needs(command, setenv, dry_run, needed):
+    setenv(dry_run=dry_run)
+    ran = command("check", "--end-to-end")
+    assert ran.status == 2
+    assert needed in ran.err
