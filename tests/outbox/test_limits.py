@@ -3,6 +3,7 @@
 from collections import Counter
 
 from otel_eval_forwarder.standin.foundry_project import TOKENS_PER_JUDGEMENT
+from otel_eval_forwarder.store.spending import spend
 from tests.outbox.forwarder import POLL
 from tests.support.replica import DAY, HOUR, MIDNIGHT
 
@@ -32,6 +33,19 @@ def test_a_clock_that_steps_back_over_midnight_does_not_renew_the_limit(sidecar,
         sidecar.time.now = MIDNIGHT + day * DAY + 2 * HOUR
         sidecar.forward_for(2 * POLL)
     assert foundry.billed().total() == 10
+
+
+def test_what_another_process_spends_in_the_middle_of_a_step_is_counted(start, foundry):
+    sidecar = start(daily_limit=100)
+    sidecar.choose(5, agents="abc")
+
+    def backfill(_):
+        with sidecar.ledger.write() as db:
+            spend(db, sidecar.time.now, traces=93)
+
+    foundry.on_run_created = backfill
+    sidecar.forward()
+    assert [len(run.trace_ids) for run in foundry.runs] == [5, 2]
 
 
 def test_a_refused_run_is_refunded_and_one_that_may_exist_is_not(sidecar, foundry):
