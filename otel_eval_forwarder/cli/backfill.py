@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, print_table, progress, start
-from otel_eval_forwarder.cli.sample import _cells, _row, _summary
+from otel_eval_forwarder.cli.sample import summary_lines, table_cells, trace_row
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.settings import PREFIX, Settings
 
@@ -153,13 +153,13 @@ def _choose(bundles: Mapping[bytes, bytes], settings: Settings, total: int) -> S
 
 
 def _print(sampled: Sequence["SampledRound"], *, as_json: bool) -> None:
-    rows = [_row(round_, trace) for round_ in sampled for trace in round_.traces if trace.chosen]
+    rows = [trace_row(round_, trace) for round_ in sampled for trace in round_.traces if trace.chosen]
     if as_json:
         for row in rows:
             print_json(row)
     elif rows:
-        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(_cells, rows))
-    for line in _summary(sampled):
+        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(table_cells, rows))
+    for line in summary_lines(sampled):
         note(line)
 
 

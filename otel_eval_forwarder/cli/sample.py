@@ -70,12 +70,12 @@ def sample(
             print_json(dataset_row(row_format, trace.reading.trace_id, bundles[trace.reading.trace_id]))
     elif as_json:
         for round_, trace in shown:
-            print_json(_row(round_, trace))
+            print_json(trace_row(round_, trace))
     elif shown:
-        rows = (_row(round_, trace) for round_, trace in shown)
-        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(_cells, rows))
+        rows = (trace_row(round_, trace) for round_, trace in shown)
+        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(table_cells, rows))
     sys.stdout.flush()
-    for line in _summary(rounds):
+    for line in summary_lines(rounds):
         note(line)
 
 
@@ -115,7 +115,7 @@ def _contents(path: Path) -> bytes:
     return data
 
 
-def _row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
+def trace_row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
     from otel_eval_forwarder.sampling.reasons import Reason
 
     ruling, decision = trace.ruling, trace.decision
@@ -138,7 +138,7 @@ def _row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
     }
 
 
-def _cells(row: Mapping[str, Any]) -> list[object]:
+def table_cells(row: Mapping[str, Any]) -> list[object]:
     near = "" if row["distance"] is None else f" {row['distance']:.2f}"
     if row["nearest"]:
         near += f" from {row['nearest'][:8]}"
@@ -146,7 +146,7 @@ def _cells(row: Mapping[str, Any]) -> list[object]:
     return [row["trace_id"], row["agent"], row["chosen"] or "no", why, plain(row["user_text"], 80)]
 
 
-def _summary(rounds: Sequence["SampledRound"]) -> Iterator[str]:
+def summary_lines(rounds: Sequence["SampledRound"]) -> Iterator[str]:
     traces = [trace for round_ in rounds for trace in round_.traces]
     refused = Counter((t.ruling.outcome, t.ruling.hint) for t in traces if t.ruling.outcome not in VALID)
     chosen = sum(1 for trace in traces if trace.chosen)
