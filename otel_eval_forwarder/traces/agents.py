@@ -9,7 +9,7 @@ from xxhash import xxh32_hexdigest
 from otel_eval_forwarder.settings.declared import agent_names
 from otel_eval_forwarder.traces.reading import Rules
 from otel_eval_forwarder.traces.trace import AGENT_NAME, Span, Trace, resource_of
-from otel_eval_forwarder.traces.values import text_of
+from otel_eval_forwarder.traces.values import Attributes, text_of
 
 AGENT_ID = "gen_ai.agent.id"
 UNKNOWN = "(unknown)"
@@ -22,10 +22,13 @@ _INSTANCE_ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|agent", 
 
 def versioned_name(span: Span) -> str:
     """`name:version`, the name alone, the ID, or the service's name: the first that the span has."""
-    attributes = span.attributes
+    return declared_name(span.attributes) or service_name(span)
+
+
+def declared_name(attributes: Attributes) -> str:
     name, agent_id = text_of(attributes, AGENT_NAME).strip(), text_of(attributes, AGENT_ID).strip()
     if not name:
-        return agent_id or service_name(span)
+        return agent_id
     if version := text_of(attributes, _VERSION).strip():
         return name if name.endswith(f":{version}") else f"{name}:{version}"
     prefix, _, version = agent_id.rpartition(":")

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+GENERATED_END = "\n\nFix the errors and try again."
 _MEDIA = frozenset({"blob", "uri", "file", "image", "audio"})
 
 
@@ -116,5 +117,5 @@ def _is_generated(message: Message) -> bool:
     """Under the role `user`, Google's ADK quotes other agents and Pydantic AI asks the model to retry."""
     text = message.text
     return (text.startswith("For context:") and len(message.parts) > 1 and "\n[" in text) or text.endswith(
-        "\n\nFix the errors and try again."
+        GENERATED_END
     )

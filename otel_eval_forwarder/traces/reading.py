@@ -6,6 +6,10 @@ import msgspec
 
 from otel_eval_forwarder.traces.outcomes import Outcome
 
+# A few exchanges, which is all that a follow-up refers to.
+EARLIER_MESSAGES, _EARLIER_CHARACTERS = 20, 2000
+MOST_TOOLS = 256  # A longer run says nothing more about what kind of run it is.
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -38,3 +42,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     ended_at: float = 0.0
     conversation_id: str = ""
     agent_span_id: bytes = b""
+
+
+def earlier_text(texts: list[str]) -> str:
+    return "\n".join(texts)[-_EARLIER_CHARACTERS:].replace("\0", "\ufffd")

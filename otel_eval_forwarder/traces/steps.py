@@ -20,11 +20,17 @@ from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, p
 
 _ARGUMENTS = (conventions.ARGUMENTS, google_adk.ARGUMENTS)
 _RESULTS = (conventions.RESULT, google_adk.RESULT)
+RECORDED = _ARGUMENTS + _RESULTS
 
 
 def speakers(work: list[Span]) -> list[Span]:
     """The spans whose messages may be the turn's: model calls, and agents that it was passed to."""
     return [span for span in work if span.operation == AGENT or _is_model_call(span)]
+
+
+def may_hold_calls(messages: str) -> bool:
+    """Every spelling of a call has one of these words."""
+    return "tool" in messages or "Tool" in messages or "function" in messages
 
 
 def _is_model_call(span: Span) -> bool:
@@ -63,8 +69,8 @@ class Steps:
 
     def _said(self, span: Span, *, calls_only: bool) -> list[Message]:
         text = text_of(span.attributes, conventions.OUTPUT) if calls_only else ""
-        if text and "tool" not in text and "Tool" not in text and "function" not in text:
-            return []  # Every spelling of a call has one of these words.
+        if text and not may_hold_calls(text):
+            return []
         outputs = dialects.outputs(span)[0]
         calls = calls_in(outputs)
         if calls or any(message.text for message in outputs):

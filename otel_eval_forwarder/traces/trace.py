@@ -16,8 +16,8 @@ from otel_eval_forwarder.traces.values import Attributes, text_of
 AGENT, TOOL = "invoke_agent", "execute_tool"
 MODEL_CALLS = frozenset({"chat", "generate_content", "text_completion"})
 AGENT_NAME = "gen_ai.agent.name"
+OPERATION = "gen_ai.operation.name"
 
-_OPERATION = "gen_ai.operation.name"
 _NO_PARENT = (b"", bytes(8))
 _KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.
 _SERVER, _CONSUMER = 2, 5
@@ -42,7 +42,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     @property
     def failed(self) -> bool:
-        return self.view.status.code == _STATUS_ERROR or "error.type" in self.attributes
+        return has_failed(self.view, self.attributes)
 
 
 class Trace(msgspec.Struct, frozen=True, gc=False):
@@ -91,7 +91,7 @@ def load(trace_id: bytes, bundle: bytes) -> Trace:
                 span_id, parent_id, attributes = view.span_id, view.parent_span_id, view.attributes
                 if span_id in spans or not span_id:
                     continue
-                operation = attributes[_OPERATION].text if _OPERATION in attributes else ""
+                operation = attributes[OPERATION].text if OPERATION in attributes else ""
                 span = spans[span_id] = Span(
                     span_id, parent_id, operation, attributes, view, item, group, scope
                 )
@@ -111,6 +111,15 @@ def is_complete(trace: Trace) -> bool:
         return False
     agent = trace.agents[0]
     return agent.parent_id in _NO_PARENT or _is_entry([agent, *trace.ancestors(agent)][-1])
+
+
+def has_failed(span: SpanView, attributes: Attributes) -> bool:
+    return span.status.code == _STATUS_ERROR or "error.type" in attributes
+
+
+def tool_failed(span: SpanView) -> bool:
+    attributes = span.attributes
+    return has_failed(span, attributes) or text_of(attributes, "gen_ai.tool.status") == "error"
 
 
 def resource_of(group: ResourceGroup) -> Attributes:

@@ -16,10 +16,10 @@ from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Turn
 from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai, wrapped
 from otel_eval_forwarder.traces.frameworks import content_switch
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Reading, Rules
-from otel_eval_forwarder.traces.trace import AGENT, MODEL_CALLS, TOOL, Span, Trace
+from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, Reading, Rules, earlier_text
+from otel_eval_forwarder.traces.trace import AGENT, MODEL_CALLS, TOOL, Span, Trace, tool_failed
 from otel_eval_forwarder.traces.turns import Found, find_turn
-from otel_eval_forwarder.traces.values import MAX_CONTENT, UnreadableError, parsed, text_of
+from otel_eval_forwarder.traces.values import MAX_CONTENT, SURELY_SMALL, UnreadableError, parsed, text_of
 
 _CONTENT = (
     conventions.INPUT,
@@ -32,8 +32,6 @@ _CONTENT = (
     google_adk.REQUEST,
     google_adk.RESPONSE,
 )
-_EARLIER_TEXT = 2000  # Characters: a few exchanges, which is all that a follow-up refers to.
-_TOOLS = 256  # Names. A longer run says nothing more about what kind of run it is.
 
 _OVERFLOWED = f"The trace passed {PREFIX}MAX_TRACE_SPANS or {PREFIX}MAX_TRACE_BYTES. Raise that limit."
 _NO_TEXT = "The user's message has pictures, audio or files, but no text to sample by."
@@ -59,9 +57,7 @@ def read(trace: Trace, rules: Rules) -> Reading:
     for span in found.work:
         if span.operation == TOOL:
             steps += 1
-            tool_error = (
-                tool_error or span.failed or text_of(span.attributes, "gen_ai.tool.status") == "error"
-            )
+            tool_error = tool_error or tool_failed(span.view)
         elif span.operation in MODEL_CALLS:
             steps += 1
     if turn and not steps:
@@ -74,7 +70,7 @@ def read(trace: Trace, rules: Rules) -> Reading:
         hint=hint,
         user_text=turn.request.text[:MAX_CONTENT].replace("\0", "\ufffd") if turn else "",
         earlier_text=_earlier_text(turn.history) if turn else "",
-        tools=tuple(map(label, turn.tools[:_TOOLS])) if turn else (),
+        tools=tuple(map(label, turn.tools[:MOST_TOOLS])) if turn else (),
         tool_error=tool_error,
         steps=steps,
         started_at=first.view.start / 1e9,
@@ -111,8 +107,7 @@ def _screen(trace: Trace, agent: str, rules: Rules) -> _Verdict | None:
         return _filtered(setting)
     if verdict := _screen_trace(trace, rules):
         return verdict
-    # Written as JSON, a structured value may be several times as long as it is on the wire.
-    if trace.size > MAX_CONTENT // 8 and any(map(_has_oversized_content, trace.spans.values())):
+    if trace.size > SURELY_SMALL and any(map(_has_oversized_content, trace.spans.values())):
         return _general(Outcome.TOO_LARGE)
     return None
 
@@ -189,5 +184,4 @@ def _has_cut_definitions(agent: Span) -> bool:
 
 
 def _earlier_text(history: Sequence[Message]) -> str:
-    texts = [message.text for message in history[-20:] if message.text and message.role != "system"]
-    return "\n".join(texts)[-_EARLIER_TEXT:].replace("\0", "\ufffd") if texts else ""
+    return earlier_text([m.text for m in history[-EARLIER_MESSAGES:] if m.text and m.role != "system"])
