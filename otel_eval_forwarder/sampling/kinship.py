@@ -14,6 +14,8 @@ _NEIGHBOURS = 10
 _PULL = 2.0
 # A neighbour about this alike has half its pull: less is likely to be chance.
 _CHANCE = 0.06
+# More alike than this is the same request with another name or date in it, and tells nothing new.
+_COPY = 0.4
 
 
 class Kinship:
@@ -27,8 +29,8 @@ class Kinship:
             self._to_landmark[place] = space.similarity(index, everyone)
         self._between = self._to_landmark[:, landmarks]
 
-        # A trace's own copies tell nothing new about it.
-        alike = self._to_landmark * (space.wordings[landmarks, None] != space.wordings)
+        copies = (self._to_landmark > _COPY) | (space.wordings[landmarks, None] == space.wordings)
+        alike = self._to_landmark * ~copies
         self._neighbours = np.argpartition(-alike, count - 1, axis=0)[:count].copy()
         pulls = np.take_along_axis(alike, self._neighbours, axis=0) ** 3
         self._pulls = pulls * (_PULL / (pulls.sum(axis=0) + _CHANCE**3))

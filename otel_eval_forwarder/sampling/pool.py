@@ -21,8 +21,6 @@ from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 _ROOM_PER_PICK, _LEAST_ROOM = 5, 150
 # A large budget is already a large pool.
 _MOST_SPARE_ROOM = 2000
-# The nth trace passes the gate with a chance of about _GATE * room / n.
-_GATE = 2
 _SHORTLIST_PER_PICK = 2
 # Drawn beyond the baseline's quota, to stand in for those that were judged before or are purged.
 _SPARE_DRAWS = 8
@@ -139,15 +137,15 @@ class Pool:
         return learned
 
     def _passes(self, promise: float) -> bool:
-        """The bar rises with each trace that passes and sinks with time, so that admissions grow
-        with the logarithm of the traffic."""
+        """The bar rises with each trace that passes and sinks with time, so that the nth trace
+        has a chance of about room / n: admissions grow with the logarithm of the traffic."""
         if len(self._contenders) < self._room:
             return promise >= 0
         if not self._room:
             return False
         passes = promise >= self._bar
         step = 1 / (2 * _LEAST_ROOM)
-        self._bar = max(0, self._bar + step * (passes - _GATE * self._room / self.valid))
+        self._bar = max(0, self._bar + step * (passes - self._room / self.valid))
         return passes
 
     def _enter(self, candidate: Candidate, drawn: int, contends: bool, changes: Changes) -> None:

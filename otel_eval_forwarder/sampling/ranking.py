@@ -21,7 +21,7 @@ from otel_eval_forwarder.sampling.traits import Traits
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
 # For each factor of e in a text's words, up to a sentence's worth: a longer text is far for better reasons.
-_LENGTH, _SENTENCE = 0.08, 12
+_LENGTH, _SENTENCE = 0.13, 14
 # For each factor of e in a request's copies, its kinship with a pick counts for this much more.
 _COPIES = 0.25
 # For having only words that picks already have.

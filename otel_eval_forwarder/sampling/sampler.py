@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+import msgspec
+
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, Shortlist
 from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
 from otel_eval_forwarder.sampling.choice import split_budget
@@ -21,8 +23,7 @@ _IDLE_BYTES = 12 * 2**20
 _RECENT = 50_000
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(msgspec.Struct, frozen=True, gc=False):
     reading: Reading
     size: int
     """The bytes of its stored spans."""
@@ -59,7 +60,7 @@ class Sampler:
         self._memory = self._stored = 0
 
     def offer(self, agent: str, entries: Sequence[Entry]) -> Admission:
-        pool = self._pools.get(agent) or self._open(agent, self._idle.pop(agent, None) or Vocabulary())
+        pool = self._pools.get(agent) or self._open(agent, self._idle.pop(agent, Vocabulary()))
         readings = [entry.reading for entry in entries]
         changes = Changes()
         duplicates: list[bytes] = []

@@ -16,7 +16,7 @@ _TELLING = 2.0
 # However much the text says, its context may add this share.
 _CONTEXT_SHARE = 0.25
 # A word seen once may be a name or a typo, and keeps this share of its weight.
-_SEEN_ONCE = 0.6
+_SEEN_ONCE = 0.3
 
 
 class Space:

@@ -36,7 +36,7 @@ class Vocabulary:
     def novelty(self, words: Rows, counts: Floats) -> Floats:
         """For each text, from 0 to 1: how much of what it says is in words that are hardly ever seen."""
         rarity = self.rarity(counts) * ~is_symbol(words.hashes)
-        return words.sum(rarity * rarity * rarity) / (words.sum(rarity) + 2)
+        return words.sum(np.square(np.square(rarity))) / (words.sum(rarity) + 1)
 
     def relearn(self, candidates: Sequence[Candidate]) -> None:
         """After a crash that left no counts, the candidates at least show the boilerplate."""

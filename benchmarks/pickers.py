@@ -1,0 +1,90 @@
+"""The ways of spending a budget that the scoreboard compares."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+from datasketch import MinHash
+
+from benchmarks import traffic
+from benchmarks.scenarios import Windows
+from benchmarks.traffic import Request
+from otel_eval_forwarder.records.v1.sampling_pb2 import Shortlist
+from otel_eval_forwarder.sampling.choice import choose, split_budget
+from otel_eval_forwarder.sampling.sampler import Entry, Sampler
+from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.reading import Reading
+
+_HOUR = 3600
+_AGENT = "support"
+
+
+def at_random(windows: Windows, budget: int, rng: random.Random) -> list[Request]:
+    return [one for window in windows for one in rng.sample(window, budget)]
+
+
+def by_textbook(windows: Windows, budget: int, rng: random.Random) -> list[Request]:
+    """In each window, drop exact duplicates, then go farthest-first over MinHash signatures of the words."""
+    picks = []
+    for window in windows:
+        distinct = list({one.text: one for one in window}.values())
+        rng.shuffle(distinct)
+        words = [[word.encode() for word in re.findall(r"\w+", one.text.lower())] for one in distinct]
+        signatures = np.array([signature.hashvalues for signature in MinHash.bulk(words, num_perm=128)])
+        agreement = np.zeros(len(distinct))
+        for _ in range(min(budget, len(distinct))):
+            farthest = int(agreement.argmin())
+            picks.append(distinct[farthest])
+            agreement = np.maximum(agreement, (signatures == signatures[farthest]).sum(axis=1))
+    return picks
+
+
+def by_command(windows: Windows, budget: int) -> list[Request]:
+    """The `sample` command on an OTLP export, with default settings."""
+    timed = [(one, traffic.EPOCH + _HOUR * (n + 0.5)) for n, window in enumerate(windows) for one in window]
+    arguments = ["sample", "-", f"--budget={budget}", f"--window-seconds={_HOUR}", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", "otel_eval_forwarder", *arguments],
+        input=traffic.encode(timed),
+        env={name: value for name, value in os.environ.items() if not name.startswith(PREFIX)},
+        capture_output=True,
+    )
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    by_id = {one.trace_id: one for one, _ in timed}
+    return [by_id[json.loads(line)["trace_id"]] for line in done.stdout.splitlines()]
+
+
+def by_fleet(windows: Windows, budget: int, replicas: int, rng: random.Random) -> Iterator[Request]:
+    """Each replica publishes a shortlist, and one choice is made from them all."""
+    share, seed = Settings().baseline_share, Settings().seed
+    fleet = [Sampler(budget_for=lambda _: budget, baseline_share=share, seed=seed) for _ in range(replicas)]
+    memory = b""
+    for window in windows:
+        # The nth replica gets an nth of the first one's traffic.
+        routes = rng.choices(fleet, [1 / n for n in range(1, replicas + 1)], k=len(window))
+        shortlists = [
+            _shortlist(sampler, [one for one, route in zip(window, routes, strict=True) if route is sampler])
+            for sampler in fleet
+        ]
+        choice = choose(shortlists, memory, split_budget(budget, share), seed=seed)
+        by_id = {one.trace_id: one for one in window}
+        yield from (by_id[decision.trace_id.hex()] for decision in choice.decisions if decision.kind)
+        memory = choice.memory
+
+
+def _shortlist(sampler: Sampler, requests: list[Request]) -> Shortlist:
+    readings = [
+        Reading(
+            trace_id=bytes.fromhex(one.trace_id), agent=_AGENT, outcome=Outcome.ELIGIBLE, user_text=one.text
+        )
+        for one in requests
+    ]
+    sampler.offer(_AGENT, [Entry(reading, size=2000) for reading in readings])
+    return sampler.drain(_AGENT, shortlist=True)
