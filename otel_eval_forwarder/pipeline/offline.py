@@ -12,9 +12,11 @@ from otel_eval_forwarder.pipeline.windows import Window
 from otel_eval_forwarder.records.v1.publication_pb2 import Tally
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.choice import choose, split_budget
+from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.reading import Reading, Rules
 from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.traces.usual import read_usual
 from otel_eval_forwarder.traces.validation import read
 
 _BATCH = 512
@@ -51,22 +53,23 @@ def sample(
     advance: Callable[[int], None] = lambda _: None,
 ) -> Iterator[SampledRound]:
     """Sample packed bundles, by trace ID. A trace belongs to the window of its end time, if windows are
-    given. `advance` is told how many more traces have been pooled."""
+    given. `advance` is told how many more traces have been read."""
     pools = Pools(settings)
     memories: defaultdict[str, bytes] = defaultdict(bytes)
-    for trace_ids, window in _windows(bundles, settings, window_seconds):
-        readings: dict[bytes, Reading] = {}
+    rules = rules_from(settings)
+    readings: dict[bytes, Reading] = {}
+    for trace_id, packed in bundles.items():
+        readings[trace_id] = _read(trace_id, unpack(packed), rules)
+        advance(1)
+    for trace_ids, window in _windows(readings, window_seconds):
         rulings: dict[bytes, Ruling] = {}
         for start in range(0, len(trace_ids), _BATCH):
             batch = trace_ids[start : start + _BATCH]
-            pooled = pools.take((load(t, unpack(bundles[t])), len(bundles[t])) for t in batch)
-            readings |= pooled.readings
-            rulings |= pooled.rulings
-            advance(len(batch))
+            rulings |= pools.take(Entry(readings[t], len(bundles[t])) for t in batch).rulings
         by_agent: defaultdict[str, list[bytes]] = defaultdict(list)
         for trace_id in trace_ids:
             by_agent[rulings[trace_id].agent].append(trace_id)
-        ends = [int(reading.ended_at) for reading in readings.values()]
+        ends = [int(readings[t].ended_at) for t in trace_ids]
         for agent, tallies in sorted(tally(rulings).items()):
             choice = choose(
                 [pools.sampler.drain(agent)],
@@ -87,13 +90,16 @@ def sample(
         pools.agents.clear()
 
 
+def _read(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading:
+    return read_usual(trace_id, bundle, rules) or read(load(trace_id, bundle), rules)
+
+
 def _windows(
-    bundles: Mapping[bytes, bytes], settings: Settings, seconds: int | None
+    readings: Mapping[bytes, Reading], seconds: int | None
 ) -> list[tuple[list[bytes], Window | None]]:
     if seconds is None:
-        return [(list(bundles), None)]
-    rules = rules_from(settings)
+        return [(list(readings), None)]
     windows: defaultdict[Window, list[bytes]] = defaultdict(list)
-    for trace_id, packed in bundles.items():
-        windows[Window.at(read(load(trace_id, unpack(packed)), rules).ended_at, seconds)].append(trace_id)
+    for trace_id, reading in readings.items():
+        windows[Window.at(reading.ended_at, seconds)].append(trace_id)
     return [(windows[window], window) for window in sorted(windows)]

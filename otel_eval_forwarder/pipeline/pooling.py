@@ -1,4 +1,4 @@
-"""Reads settled traces and offers the valid ones to their agents' pools."""
+"""Offers the valid ones among settled traces to their agents' pools, and rules on all."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,17 +6,14 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from otel_eval_forwarder.pipeline.rules import rules_from
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Reading
-from otel_eval_forwarder.traces.trace import Trace
-from otel_eval_forwarder.traces.validation import read
 
 OTHER_AGENTS = "(other)"
+_ELIGIBLE = Outcome.ELIGIBLE
 
 
 class Ruling(msgspec.Struct, frozen=True, gc=False):
@@ -32,7 +29,6 @@ class Ruling(msgspec.Struct, frozen=True, gc=False):
 class Pooled:
     """What one batch of traces changed."""
 
-    readings: dict[bytes, Reading] = field(default_factory=dict)
     rulings: dict[bytes, Ruling] = field(default_factory=dict)
     admitted: dict[bytes, Candidate] = field(default_factory=dict)
     evicted: list[bytes] = field(default_factory=list)
@@ -40,7 +36,6 @@ class Pooled:
 
 class Pools:
     def __init__(self, settings: Settings) -> None:
-        self._rules = rules_from(settings)
         self._max_agents = settings.max_agents
         self.sampler = Sampler(
             budget_for=settings.budget_for, baseline_share=settings.baseline_share, seed=settings.seed
@@ -49,20 +44,18 @@ class Pools:
         """Those seen in this round."""
         self._changed: set[str] = set()
 
-    def take(self, traces: Iterable[tuple[Trace, int]]) -> Pooled:
-        """Each trace comes with the size of its stored spans."""
+    def take(self, entries: Iterable[Entry]) -> Pooled:
         pooled = Pooled()
         valid: defaultdict[str, list[Entry]] = defaultdict(list)
-        for trace, size in traces:
-            reading = read(trace, self._rules)
-            pooled.readings[reading.trace_id] = reading
-            agent = self._key(reading.agent)
-            if reading.outcome is Outcome.ELIGIBLE:
-                valid[agent].append(Entry(reading, size))
+        for entry in entries:
+            reading = entry.reading
+            agent = reading.agent if reading.agent in self.agents else self._admit(reading.agent)
+            if reading.outcome is _ELIGIBLE:
+                valid[agent].append(entry)
             else:
                 pooled.rulings[reading.trace_id] = Ruling(agent, reading.outcome, "", reading.hint)
-        for agent, entries in valid.items():
-            self._offer(agent, entries, pooled)
+        for agent, some in valid.items():
+            self._offer(agent, some, pooled)
         self._changed.update(valid)
         return pooled
 
@@ -71,18 +64,16 @@ class Pools:
         changed, self._changed = self._changed, set()
         return changed
 
-    def _key(self, agent: str) -> str:
-        if agent not in self.agents:
-            agent = agent if len(self.agents) < self._max_agents else OTHER_AGENTS
-            self.agents.add(agent)
+    def _admit(self, agent: str) -> str:
+        agent = agent if len(self.agents) < self._max_agents else OTHER_AGENTS
+        self.agents.add(agent)
         return agent
 
     def _offer(self, agent: str, entries: list[Entry], pooled: Pooled) -> None:
         admission = self.sampler.offer(agent, entries)
         duplicate = Ruling(agent, Outcome.DUPLICATE, Reason.DUPLICATE, "")
         distinct = Ruling(agent, Outcome.ELIGIBLE, Reason.REDUNDANT, "")
-        for entry in entries:
-            trace_id = entry.reading.trace_id
-            pooled.rulings[trace_id] = duplicate if trace_id in admission.duplicates else distinct
+        pooled.rulings |= dict.fromkeys([entry.reading.trace_id for entry in entries], distinct)
+        pooled.rulings |= dict.fromkeys(admission.duplicates, duplicate)
         pooled.admitted.update((candidate.trace_id, candidate) for candidate in admission.admitted)
         pooled.evicted += [t for t in admission.evicted if pooled.admitted.pop(t, None) is None]

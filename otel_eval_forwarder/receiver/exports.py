@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, TooLargeError, UndecodableError, split
+from otel_eval_forwarder.otlp.bundles import Rejections, TooLargeError, UndecodableError
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.compression import decompress
@@ -22,8 +22,8 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 
 log = logging.getLogger(__name__)
 
-Sink = Callable[[Signal, bytes, list[Fragment], Rejections], None]
-"""Stores an export durably, or raises."""
+Sink = Callable[[Signal, bytes, Rejections], None]
+"""Stores a protobuf export durably, or raises."""
 
 READ_SECONDS = 30  # For a whole request to arrive. Exporters give up after 10 s by default.
 WAIT_SECONDS = 3  # In a queue. After that, a refusal still leaves the exporter time to try again.
@@ -111,7 +111,7 @@ class Exports:
         with self._large if len(export) > _LARGE_BYTES else nullcontext():
             if is_json:
                 export = to_protobuf(signal, export, rejections)
-            self._sink(signal, export, split(signal, export, rejections), rejections)
+            self._sink(signal, export, rejections)
         return rejections
 
     def _count(self, signal: Signal, refused: RefusedError) -> RefusedError:

@@ -1,38 +1,46 @@
-"""Stores an export's fragments before it is acknowledged, or says that the exporter must retry."""
+"""Stores an export before it is acknowledged, or says that the exporter must retry."""
 
 from collections.abc import Sequence
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
-from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
-from otel_eval_forwarder.otlp.packing import digest, pack
-from otel_eval_forwarder.pipeline.assembly import Stored
-from otel_eval_forwarder.pipeline.limits import AGENT_MARK, within_limits
+from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, extract, sound_spans, split
+from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.pipeline.limits import AGENT_MARK
+from otel_eval_forwarder.pipeline.parcels import Parcel, usual_entries
+from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.sidecar.local import Local
+from otel_eval_forwarder.sidecar.storing import open_parcels, to_store
 from otel_eval_forwarder.traces.outcomes import VALID
 
 _TURN_SECONDS = 3
 _MAX_LAG_SECONDS = 5  # Further behind than this, storing more would only grow the backlog.
 
 
-def accept(local: Local, fragments: Sequence[Fragment], rejections: Rejections) -> None:
-    if not fragments:
+def accept(local: Local, signal: Signal, export: bytes, rejections: Rejections) -> None:
+    usual, fragments = _sort(local, signal, export, rejections)
+    if not usual and not fragments:
         return
+    packed = pack(export) if usual else b""
     with local.held(_TURN_SECONDS):
-        open_traces = local.assembler.traces
-        unknown = [fragment.trace_id for fragment in fragments if fragment.trace_id not in open_traces]
+        trace_ids = {*usual, *(fragment.trace_id for fragment in fragments)}
+        known = (trace_ids & local.assembler.traces.keys()) | (trace_ids & local.parcels.holding.keys())
         with local.intake.file.transaction():
-            decided = local.intake.decisions.outcomes(unknown)
-        if reason := overload(local, new_traces=len(unknown) > len(decided)):
+            decided = local.intake.decisions.outcomes(list(trace_ids - known))
+        if reason := overload(local, new_traces=len(trace_ids) > len(known) + len(decided)):
             raise StoreUnavailableError(reason)
-        stored = _to_store(local, [f for f in fragments if f.trace_id not in decided], rejections)
+        fragments += extract(export, known & usual.keys())
+        for trace_id in known.union(decided):
+            usual.pop(trace_id, None)
         try:
-            with local.intake.file.transaction():
-                local.intake.fragments.add(stored)
+            if reopened := {local.parcels.holding[t] for t in known & local.parcels.holding.keys()}:
+                with local.mirrored():
+                    open_parcels(local, reopened)
+            _store(local, [f for f in fragments if f.trace_id not in decided], usual, packed, rejections)
         except ForwarderError as error:
             local.failure = str(error)
             raise
-        local.assembler.add((fragment for fragment, _ in stored), local.clock.elapsed())
     if decided:
         if local.settings.deliver == "all":
             _deliver_late(local, fragments, decided)
@@ -41,29 +49,39 @@ def accept(local: Local, fragments: Sequence[Fragment], rejections: Rejections) 
 
 def overload(local: Local, *, new_traces: bool = True) -> str | None:
     """Why no more can be taken for now. Needs no turn."""
-    settings, assembler = local.settings, local.assembler
-    if assembler.lag(local.clock.elapsed()) > _MAX_LAG_SECONDS:
+    settings, now = local.settings, local.clock.elapsed()
+    if max(local.assembler.lag(now), local.parcels.lag(now)) > _MAX_LAG_SECONDS:
         return "The sidecar is behind with the traces that it has stored."
-    if new_traces and len(assembler.traces) >= settings.max_open_traces:
+    if new_traces and local.open_traces >= settings.max_open_traces:
         return f"{PREFIX}MAX_OPEN_TRACES ({settings.max_open_traces}) traces are waiting to settle."
     if local.size >= settings.max_intake_bytes:
         return f"The intake holds {PREFIX}MAX_INTAKE_BYTES ({settings.max_intake_bytes:d})."
     return None
 
 
-def _to_store(local: Local, fragments: list[Fragment], rejections: Rejections) -> list[tuple[Stored, bytes]]:
-    stored = []
-    for fragment in fragments:
-        trace, key = local.assembler.traces.get(fragment.trace_id), digest(fragment.bundle)
-        if trace and key in trace.rows:
-            continue
-        items, size = (trace.items, trace.size) if trace else (0, 0)
-        if kept := within_limits(fragment, items, size, local.settings, rejections):
-            bundle, packed = kept.bundle, pack(kept.bundle)
-            local.last_row += 1
-            described = kept.trace_id, kept.items, len(bundle), len(packed), key, AGENT_MARK in bundle
-            stored.append((Stored(local.last_row, *described), packed))
-    return stored
+def _sort(
+    local: Local, signal: Signal, export: bytes, rejections: Rejections
+) -> tuple[dict[bytes, Entry], list[Fragment]]:
+    """The traces for a parcel, and the fragments of all others. Needs no turn."""
+    sound = sound_spans(export) if signal is Signal.TRACES else None
+    if not sound:
+        return {}, split(signal, export, rejections)
+    has_room = local.parcels.has_room
+    usual = usual_entries(export, *sound, local.settings, skip=local.assembler.traces) if has_room else {}
+    return usual, extract(export, set(sound[0]).difference(usual))
+
+
+def _store(
+    local: Local, fragments: list[Fragment], usual: dict[bytes, Entry], packed: bytes, rejections: Rejections
+) -> None:
+    stored, trace_ids = to_store(local, fragments, rejections), list(usual)
+    with local.intake.file.transaction():
+        local.intake.fragments.add(stored)
+        row = local.intake.parcels.add(trace_ids, packed) if usual else 0
+    now = local.clock.elapsed()
+    local.assembler.add((fragment for fragment, _ in stored), now)
+    if usual:
+        local.parcels.add(Parcel(row, now, len(packed), trace_ids, usual))
 
 
 def _deliver_late(local: Local, fragments: Sequence[Fragment], decided: dict[bytes, str]) -> None:

@@ -59,7 +59,7 @@ class Chooser:
         asked_at, began = clock.elapsed(), clock.now()
         # What was sent just before the flush gets its usual time to arrive whole, here and in the fleet.
         while clock.elapsed() - asked_at < min(local.settings.settle_seconds, _FLUSH_WAIT_SECONDS):
-            if not (local.assembler.traces or self._ledger.shared) or self._stopping.wait(_TICK_SECONDS):
+            if not (local.open_traces or self._ledger.shared) or self._stopping.wait(_TICK_SECONDS):
                 break
         follow_clock(local)
         for _ in settle_early(local, lambda t: t.may_have_agent and t.last_seen <= asked_at, is_whole):
@@ -78,7 +78,7 @@ class Chooser:
             valid=valid,
             chosen=chosen if done and not self._ledger.shared else None,
             limited=limited,
-            open_traces=len(local.assembler.traces),
+            open_traces=local.open_traces,
             dry_run=not local.settings.sending,
         )
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.pipeline.assembly import Assembler
+from otel_eval_forwarder.pipeline.parcels import Parcels
 from otel_eval_forwarder.pipeline.pooling import Pools
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.settings import Settings
@@ -35,12 +36,16 @@ class Local:
         self.failure: str | None = None
         """Why the last export could not be written."""
         self._load()
-        metrics.open_traces.set_function(lambda: len(self.assembler.traces))
+        metrics.open_traces.set_function(lambda: self.open_traces)
         metrics.intake_bytes.set_function(lambda: self.size)
 
     @property
     def size(self) -> int:
-        return self.assembler.packed_size + self.intake.candidates.size
+        return self.assembler.packed_size + self.parcels.packed_size + self.intake.candidates.size
+
+    @property
+    def open_traces(self) -> int:
+        return len(self.assembler.traces) + len(self.parcels.holding)
 
     @contextmanager
     def held(self, timeout: float = -1) -> Iterator[None]:
@@ -57,11 +62,16 @@ class Local:
     @contextmanager
     def changing(self) -> Iterator[Intake]:
         """A turn and a transaction, in which memory may be changed along with the disk."""
-        with self.held():
-            self._stale = True
-            with self.intake.file.transaction():
-                yield self.intake
-            self._stale = False
+        with self.held(), self.mirrored():
+            yield self.intake
+
+    @contextmanager
+    def mirrored(self) -> Iterator[None]:
+        """That transaction, for a caller that already has its turn."""
+        self._stale = True
+        with self.intake.file.transaction():
+            yield
+        self._stale = False
 
     def probe_disk(self) -> None:
         """An unready replica gets no exports, so it must find out by itself that the disk has room again."""
@@ -81,9 +91,12 @@ class Local:
     def _load(self) -> None:
         settings, intake = self.settings, self.intake
         self.assembler = Assembler(settings.settle_seconds, settings.trace_timeout_seconds)
+        self.parcels = Parcels(settings.settle_seconds)
         self.pools = Pools(settings)
         with intake.file.transaction():
             self.assembler.add(intake.fragments, self.clock.elapsed())
+            for parcel in intake.parcels.load(self.clock.elapsed()):
+                self.parcels.add(parcel)
             self.last_row = intake.fragments.last_row()
             self.window = intake.round.window()
             intake.candidates.recount()

@@ -14,7 +14,7 @@ from otel_eval_forwarder.sidecar.local import Local
 from otel_eval_forwarder.sidecar.settling import settle_early
 from otel_eval_forwarder.store.ledger import Ledger, chunks
 from otel_eval_forwarder.store.tables import contents, memories, offers, picks, publications, scores
-from otel_eval_forwarder.traces.trace import Trace, load
+from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.validation import read
 
 KINDS = ("trace", "conversation", "agent")
@@ -42,8 +42,8 @@ def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
     """Returns how many traces had content. Nothing may be published meanwhile."""
     rules, erased = rules_from(local.settings), set[str]()
 
-    def covered(loaded: Trace) -> bool:
-        reading = read(loaded, rules)
+    def covered(trace_id: bytes, bundle: bytes) -> bool:
+        reading = read(load(trace_id, bundle), rules)
         if found := subject.covers(reading.trace_id.hex(), reading.agent, reading.conversation_id):
             erased.add(reading.trace_id.hex())
         return found
@@ -51,7 +51,9 @@ def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
     # An open trace is decided first, so that it is counted, and spans that come late are not stored.
     follow_clock(local)
     only = subject.value.lower() if subject.kind == "trace" else None
-    for _ in settle_early(local, lambda t: only in (None, t.trace_id.hex()), lambda _, __, t: covered(t)):
+    for _ in settle_early(
+        local, lambda t: only in (None, t.trace_id.hex()), lambda t, bundle, _: covered(t.trace_id, bundle)
+    ):
         pass
     erased |= _purge_candidates(local, subject)
     after = 0
@@ -59,7 +61,7 @@ def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
         with local.changing() as intake:
             if not (queued := intake.undelivered.oldest(*_QUEUE_SLICE, after)):
                 break
-            intake.undelivered.delete([q.row for q in queued if covered(load(q.trace_id, unpack(q.content)))])
+            intake.undelivered.delete([q.row for q in queued if covered(q.trace_id, unpack(q.content))])
         after = queued[-1].row
     with local.changing() as intake:
         intake.file.scrub()

@@ -14,7 +14,7 @@ from otel_eval_forwarder.appinsights import setup as appinsights
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.foundry import evaluators
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
+from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.exports import Exports, Sink
 from otel_eval_forwarder.receiver.over_grpc import serve_grpc
@@ -50,9 +50,9 @@ def serve(settings: Settings, clock: Clock) -> None:
         background = Background(local, ledger)
         relay = stack.enter_context(Relay(settings, metrics)) if settings.relay_endpoint else None
 
-        def store(signal: Signal, export: bytes, fragments: list[Fragment], rejections: Rejections) -> None:
+        def store(signal: Signal, export: bytes, rejections: Rejections) -> None:
             # In this order, an export that must be resent is not relayed twice.
-            accept(local, fragments, rejections)
+            accept(local, signal, export, rejections)
             if relay:
                 relay.put(signal, export)
 

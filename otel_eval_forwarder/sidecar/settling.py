@@ -1,23 +1,31 @@
 """Decides the open traces whose time has come: reads them, counts them and offers them to the pools."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.pipeline.assembly import OpenTrace
 from otel_eval_forwarder.pipeline.limits import AGENT_MARK
+from otel_eval_forwarder.pipeline.parcels import Parcel
+from otel_eval_forwarder.pipeline.rules import rules_from
 from otel_eval_forwarder.pipeline.tallies import tally
 from otel_eval_forwarder.records.v1.publication_pb2 import Tally
+from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.sidecar.local import Local
+from otel_eval_forwarder.sidecar.storing import discard, open_parcels, take_out
 from otel_eval_forwarder.store.intake import Held
-from otel_eval_forwarder.traces.trace import Trace, is_complete, load
+from otel_eval_forwarder.traces.trace import is_complete, load
+from otel_eval_forwarder.traces.usual import read_usual
+from otel_eval_forwarder.traces.validation import read
 
-# One transaction's worth. Exports wait meanwhile, for some tens of milliseconds.
-_BATCH_TRACES = 1024
-_BATCH_BYTES = 8 * 2**20
+# One transaction's worth. Exports wait meanwhile, for about a tenth of a second.
+_BATCH_TRACES, _BATCH_BYTES = 1024, 8 * 2**20
+_BATCH_PARCELLED, _BATCH_PARCELS = 4096, 8
 
-Ready = Callable[[OpenTrace, bytes, Trace], bool]
-"""Given a trace and its bundle, says whether it settles now."""
+Ready = Callable[[OpenTrace, bytes, bool], bool]
+"""Given a trace, its bundle and whether it is whole, says whether it settles now."""
 
 
 @dataclass
@@ -30,23 +38,33 @@ def settle_due(local: Local) -> bool:
     """One batch of the traces that have been quiet for long enough. Returns whether more were due."""
     with local.changing():
         assembler, now = local.assembler, local.clock.elapsed()
+        parcels = local.parcels.due(now, _BATCH_PARCELLED)
+        open_parcels(local, [parcel for parcel in parcels if not parcel.entries])
         due = assembler.take_due(now, _BATCH_TRACES, _BATCH_BYTES)
-        overdue = {trace.trace_id for trace in due if assembler.timed_out(trace, now)}
         counts = _settle(
             local,
-            [trace for trace in due if trace.may_have_agent or trace.trace_id in overdue],
-            lambda trace, _, loaded: trace.trace_id in overdue or is_complete(loaded),
+            [trace for trace in due if trace.may_have_agent or assembler.timed_out(trace, now)],
+            lambda trace, _, whole: whole or assembler.timed_out(trace, now),
+            [parcel for parcel in parcels if parcel.entries],
         )
         for trace in due:
             if trace.trace_id in assembler.traces:
                 assembler.keep_waiting(trace, now)
-        more = assembler.has_due(now)
+        more = assembler.has_due(now) or bool(local.parcels.due(now, 1))
     _report(local, counts)
     return more
 
 
 def settle_early(local: Local, wanted: Callable[[OpenTrace], bool], ready: Ready) -> Iterator[None]:
     """Settle traces before their time. Yields after each batch, so that the caller can give up."""
+    asked_at = local.clock.elapsed()
+    while True:
+        with local.changing():
+            some = [one for one in islice(local.parcels, _BATCH_PARCELS) if one.arrived_at <= asked_at]
+            open_parcels(local, some)
+        if not some:
+            break
+        yield
     with local.held():
         queue = [trace.trace_id for trace in reversed(local.assembler.traces.values()) if wanted(trace)]
     while queue:
@@ -62,55 +80,77 @@ def settle_early(local: Local, wanted: Callable[[OpenTrace], bool], ready: Ready
         yield
 
 
-def is_whole(_: OpenTrace, __: bytes, loaded: Trace) -> bool:
-    return is_complete(loaded)
+def is_whole(_: OpenTrace, __: bytes, whole: bool) -> bool:
+    return whole
 
 
-def has_agent_span(_: OpenTrace, bundle: bytes, __: Trace) -> bool:
+def has_agent_span(_: OpenTrace, bundle: bytes, __: bool) -> bool:
     return AGENT_MARK in bundle
 
 
-def _settle(local: Local, traces: Sequence[OpenTrace], ready: Ready) -> _Counts:
-    if not traces:
-        return _Counts()
+def _settle(
+    local: Local, traces: Sequence[OpenTrace], ready: Ready, parcels: Sequence[Parcel] = ()
+) -> _Counts:
     intake, settings = local.intake, local.settings
-    packed: dict[bytes, bytes] = {}
-    pooled = local.pools.take(_ready_ones(local, traces, ready, packed))
-    if not packed:
+    entries, packed = _read_ready(local, traces, ready)
+    for parcel in parcels:
+        entries |= parcel.entries or {}
+    if not entries:
         return _Counts()
+    pooled = local.pools.take(entries.values())
     delivering = settings.deliver == "all"
     dropped = intake.undelivered.add(packed.items(), settings.deliver_queue_bytes) if delivering else set()
+    packed |= _from_parcels(local, pooled.admitted)
     intake.candidates.delete(pooled.evicted)
     intake.candidates.add(
         (
             pooled.rulings[t].agent,
             candidate,
-            Held(t, pooled.readings[t].conversation_id, delivering and t not in dropped, packed[t]),
+            Held(t, entries[t].reading.conversation_id, delivering and t not in dropped, packed[t]),
         )
         for t, candidate in pooled.admitted.items()
     )
     tallies = tally(pooled.rulings)
     intake.round.add_tallies(tallies)
     intake.decisions.add(pooled.rulings, local.clock.now())
-    settled = [trace for trace in traces if trace.trace_id in packed]
+    settled = [trace for trace in traces if trace.trace_id in entries]
     intake.fragments.delete([row for trace in settled for row in trace.rows.values()])
     for trace in settled:
         local.assembler.close(trace)
+    for parcel in parcels:
+        discard(local, parcel)
     return _Counts(tallies, len(dropped))
 
 
-def _ready_ones(
-    local: Local, traces: Sequence[OpenTrace], ready: Ready, packed: dict[bytes, bytes]
-) -> Iterator[tuple[Trace, int]]:
-    """Loads one trace at a time, and notes the packed bundle of each that it yields."""
+def _read_ready(
+    local: Local, traces: Sequence[OpenTrace], ready: Ready
+) -> tuple[dict[bytes, Entry], dict[bytes, bytes]]:
+    """Those that are ready, and their packed bundles. Only one is unpacked at a time."""
     contents = local.intake.fragments.contents([row for trace in traces for row in trace.rows.values()])
+    rules, entries, packed = rules_from(local.settings), {}, {}
     for trace in traces:
-        parts = [contents[row] for row in trace.rows.values()]
+        trace_id, parts = trace.trace_id, [contents[row] for row in trace.rows.values()]
         bundle = b"".join(map(unpack, parts))
-        loaded = load(trace.trace_id, bundle)
-        if ready(trace, bundle, loaded):
-            whole = packed[trace.trace_id] = parts[0] if len(parts) == 1 else pack(bundle)
-            yield loaded, len(whole)
+        if reading := read_usual(trace_id, bundle, rules):
+            if not ready(trace, bundle, True):
+                continue
+        elif ready(trace, bundle, is_complete(loaded := load(trace_id, bundle))):
+            reading = read(loaded, rules)
+        else:
+            continue
+        whole = packed[trace_id] = parts[0] if len(parts) == 1 else pack(bundle)
+        entries[trace_id] = Entry(reading, len(whole))
+    return entries, packed
+
+
+def _from_parcels(local: Local, candidates: Mapping[bytes, object]) -> dict[bytes, bytes]:
+    """The packed bundles of those that are in parcels."""
+    wanted: defaultdict[Parcel, set[bytes]] = defaultdict(set)
+    for trace_id in candidates.keys() & local.parcels.holding.keys():
+        wanted[local.parcels.holding[trace_id]].add(trace_id)
+    return {
+        f.trace_id: pack(f.bundle) for parcel, ids in wanted.items() for f in take_out(local, parcel, ids)
+    }
 
 
 def _report(local: Local, counts: _Counts) -> None:

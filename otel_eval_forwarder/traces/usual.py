@@ -50,19 +50,31 @@ _json = msgspec.json.Decoder().decode
 _SPEAKERS = frozenset({"user", "assistant"})
 
 
+def applies(rules: Rules) -> bool:
+    """These rules need the resource as well as the spans."""
+    return not (rules.key_attributes or rules.exclude_attributes)
+
+
 def read_usual(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading | None:
-    if len(bundle) > SURELY_SMALL or rules.key_attributes or rules.exclude_attributes:
+    if len(bundle) > SURELY_SMALL or not applies(rules):
         return None
     try:
-        return _read(trace_id, FlatBundle.FromString(bundle), rules)
-    except (_UnusualError, DecodeError, msgspec.MsgspecError, RecursionError):
+        flat = FlatBundle.FromString(bundle)
+    except DecodeError:
+        return None
+    return None if flat.logs or flat.overflowed else read_spans(trace_id, flat.group.scope.spans[:], rules)
+
+
+def read_spans(trace_id: bytes, spans: list[SpanView], rules: Rules) -> Reading | None:
+    """The spans must be `SURELY_SMALL` together. Looking an attribute up may add it to them."""
+    try:
+        return _read(trace_id, spans, rules)
+    except (_UnusualError, msgspec.MsgspecError, RecursionError):
         return None
 
 
-def _read(trace_id: bytes, flat: FlatBundle, rules: Rules) -> Reading:
-    if flat.logs or flat.overflowed:
-        raise _UnusualError
-    agent, models, tools = _sort(flat.group.scope.spans[:])
+def _read(trace_id: bytes, spans: list[SpanView], rules: Rules) -> Reading:
+    agent, models, tools = _sort(spans)
     attributes = agent.attributes
     key = label(declared_name(attributes))
     if not key or excluding_list(key, rules.allow_agents, rules.deny_agents):

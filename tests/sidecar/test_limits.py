@@ -63,7 +63,7 @@ def test_open_traces(replica):
 
 
 def test_intake_bytes(replica):
-    sidecar = replica(max_intake_bytes=5_000)
+    sidecar = replica(max_intake_bytes=2_000)
     sidecar.send(traces(range(30)))
     with pytest.raises(StoreUnavailableError, match="MAX_INTAKE_BYTES"):
         sidecar.send(traces([30]))

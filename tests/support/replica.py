@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.bundles import Rejections, split
+from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.sidecar.accepting import accept
@@ -60,7 +60,7 @@ class Replica:
 
     def send(self, export, signal=Signal.TRACES):
         rejections = Rejections()
-        accept(self.local, split(signal, export, rejections), rejections)
+        accept(self.local, signal, export, rejections)
         return rejections
 
     def settle(self):

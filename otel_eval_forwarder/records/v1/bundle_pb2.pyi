@@ -35,3 +35,26 @@ class ScopeGroup(_message.Message):
     items: _containers.RepeatedScalarFieldContainer[bytes]
     schema_url: bytes
     def __init__(self, scope: _Optional[bytes] = ..., items: _Optional[_Iterable[bytes]] = ..., schema_url: _Optional[bytes] = ...) -> None: ...
+
+class SpanIds(_message.Message):
+    __slots__ = ("group",)
+    class Group(_message.Message):
+        __slots__ = ("scope",)
+        SCOPE_FIELD_NUMBER: _ClassVar[int]
+        scope: SpanIds.Scope
+        def __init__(self, scope: _Optional[_Union[SpanIds.Scope, _Mapping]] = ...) -> None: ...
+    class Scope(_message.Message):
+        __slots__ = ("spans",)
+        SPANS_FIELD_NUMBER: _ClassVar[int]
+        spans: SpanIds.Columns
+        def __init__(self, spans: _Optional[_Union[SpanIds.Columns, _Mapping]] = ...) -> None: ...
+    class Columns(_message.Message):
+        __slots__ = ("trace_ids", "span_ids")
+        TRACE_IDS_FIELD_NUMBER: _ClassVar[int]
+        SPAN_IDS_FIELD_NUMBER: _ClassVar[int]
+        trace_ids: _containers.RepeatedScalarFieldContainer[bytes]
+        span_ids: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, trace_ids: _Optional[_Iterable[bytes]] = ..., span_ids: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    group: SpanIds.Group
+    def __init__(self, group: _Optional[_Union[SpanIds.Group, _Mapping]] = ...) -> None: ...

@@ -35,6 +35,26 @@ class SpanView(_message.Message):
     flags: int
     def __init__(self, span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., kind: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ..., events: _Optional[_Iterable[_Union[EventView, _Mapping]]] = ..., status: _Optional[_Union[StatusView, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
 
+class FlatBundle(_message.Message):
+    __slots__ = ("group", "logs", "overflowed")
+    class Group(_message.Message):
+        __slots__ = ("scope",)
+        SCOPE_FIELD_NUMBER: _ClassVar[int]
+        scope: FlatBundle.Scope
+        def __init__(self, scope: _Optional[_Union[FlatBundle.Scope, _Mapping]] = ...) -> None: ...
+    class Scope(_message.Message):
+        __slots__ = ("spans",)
+        SPANS_FIELD_NUMBER: _ClassVar[int]
+        spans: _containers.RepeatedCompositeFieldContainer[SpanView]
+        def __init__(self, spans: _Optional[_Iterable[_Union[SpanView, _Mapping]]] = ...) -> None: ...
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    LOGS_FIELD_NUMBER: _ClassVar[int]
+    OVERFLOWED_FIELD_NUMBER: _ClassVar[int]
+    group: FlatBundle.Group
+    logs: bytes
+    overflowed: bool
+    def __init__(self, group: _Optional[_Union[FlatBundle.Group, _Mapping]] = ..., logs: _Optional[bytes] = ..., overflowed: _Optional[bool] = ...) -> None: ...
+
 class EventView(_message.Message):
     __slots__ = ("name", "attributes")
     class AttributesEntry(_message.Message):

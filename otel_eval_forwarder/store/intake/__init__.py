@@ -1,6 +1,6 @@
 """This replica's own file: open traces, pools, and a line for every trace that has settled.
 
-A trace's fragments are deleted in the transaction that records its decision, counts it and stores it
+A trace's spans are deleted in the transaction that records its decision, counts it and stores it
 as a candidate. So whenever the process dies, each acknowledged trace is either open or decided.
 """
 
@@ -11,6 +11,7 @@ from otel_eval_forwarder.store.intake.candidates import Candidates, Held
 from otel_eval_forwarder.store.intake.decisions import PUBLISHED, Decisions
 from otel_eval_forwarder.store.intake.file import FILE_NAME, VERSION, IntakeFile
 from otel_eval_forwarder.store.intake.fragments import Fragments
+from otel_eval_forwarder.store.intake.parcels import StoredParcels
 from otel_eval_forwarder.store.intake.round import CurrentRound
 from otel_eval_forwarder.store.intake.undelivered import Undelivered
 
@@ -23,6 +24,7 @@ class Intake:
     def __init__(self, state_dir: Path) -> None:
         self.file = file = IntakeFile(state_dir)
         self.fragments = Fragments(file)
+        self.parcels = StoredParcels(file)
         self.decisions = Decisions(file)
         self.round = CurrentRound(file)
         self.candidates = Candidates(file)

@@ -20,6 +20,7 @@ CREATE TABLE fragments (
     id INTEGER PRIMARY KEY, trace_id BLOB NOT NULL, items INTEGER NOT NULL, size INTEGER NOT NULL,
     digest INTEGER NOT NULL, content BLOB NOT NULL
 );
+CREATE TABLE parcels (id INTEGER PRIMARY KEY, trace_ids BLOB NOT NULL, content BLOB NOT NULL);
 CREATE TABLE rulings (
     id INTEGER PRIMARY KEY, agent TEXT NOT NULL, outcome TEXT NOT NULL, reason TEXT NOT NULL,
     hint TEXT NOT NULL, UNIQUE (agent, outcome, reason, hint)
