@@ -4,42 +4,45 @@
 # source: otel_eval_forwarder/records/v1/bundle.proto
 # Protobuf Python Version: 7.35.1
 """Generated protocol buffer code."""
-
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC, 7, 35, 1, "", "otel_eval_forwarder/records/v1/bundle.proto"
+    _runtime_version.Domain.PUBLIC,
+    7,
+    35,
+    1,
+    '',
+    'otel_eval_forwarder/records/v1/bundle.proto'
 )
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n+otel_eval_forwarder/records/v1/bundle.proto\x12\x1eotel_eval_forwarder.records.v1"\x97\x01\n\x06\x42undle\x12<\n\x05spans\x18\x01 \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12;\n\x04logs\x18\x0e \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12\x12\n\noverflowed\x18\x0f \x01(\x08"q\n\rResourceGroup\x12\x10\n\x08resource\x18\x01 \x01(\x0c\x12:\n\x06scopes\x18\x02 \x03(\x0b\x32*.otel_eval_forwarder.records.v1.ScopeGroup\x12\x12\n\nschema_url\x18\x03 \x01(\x0c">\n\nScopeGroup\x12\r\n\x05scope\x18\x01 \x01(\x0c\x12\r\n\x05items\x18\x02 \x03(\x0c\x12\x12\n\nschema_url\x18\x03 \x01(\x0c"\x87\x02\n\x07SpanIds\x12<\n\x05group\x18\x01 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Group\x1a\x45\n\x05Group\x12<\n\x05scope\x18\x02 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Scope\x1aG\n\x05Scope\x12>\n\x05spans\x18\x02 \x01(\x0b\x32/.otel_eval_forwarder.records.v1.SpanIds.Columns\x1a.\n\x07\x43olumns\x12\x11\n\ttrace_ids\x18\x01 \x03(\x0c\x12\x10\n\x08span_ids\x18\x02 \x03(\x0c\x62\x06proto3'
-)
+
+
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+otel_eval_forwarder/records/v1/bundle.proto\x12\x1eotel_eval_forwarder.records.v1\"\x97\x01\n\x06\x42undle\x12<\n\x05spans\x18\x01 \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12;\n\x04logs\x18\x0e \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12\x12\n\noverflowed\x18\x0f \x01(\x08\"q\n\rResourceGroup\x12\x10\n\x08resource\x18\x01 \x01(\x0c\x12:\n\x06scopes\x18\x02 \x03(\x0b\x32*.otel_eval_forwarder.records.v1.ScopeGroup\x12\x12\n\nschema_url\x18\x03 \x01(\x0c\">\n\nScopeGroup\x12\r\n\x05scope\x18\x01 \x01(\x0c\x12\r\n\x05items\x18\x02 \x03(\x0c\x12\x12\n\nschema_url\x18\x03 \x01(\x0c\"\x87\x02\n\x07SpanIds\x12<\n\x05group\x18\x01 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Group\x1a\x45\n\x05Group\x12<\n\x05scope\x18\x02 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Scope\x1aG\n\x05Scope\x12>\n\x05spans\x18\x02 \x01(\x0b\x32/.otel_eval_forwarder.records.v1.SpanIds.Columns\x1a.\n\x07\x43olumns\x12\x11\n\ttrace_ids\x18\x01 \x03(\x0c\x12\x10\n\x08span_ids\x18\x02 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "otel_eval_forwarder.records.v1.bundle_pb2", _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'otel_eval_forwarder.records.v1.bundle_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-    DESCRIPTOR._loaded_options = None
-    _globals["_BUNDLE"]._serialized_start = 80
-    _globals["_BUNDLE"]._serialized_end = 231
-    _globals["_RESOURCEGROUP"]._serialized_start = 233
-    _globals["_RESOURCEGROUP"]._serialized_end = 346
-    _globals["_SCOPEGROUP"]._serialized_start = 348
-    _globals["_SCOPEGROUP"]._serialized_end = 410
-    _globals["_SPANIDS"]._serialized_start = 413
-    _globals["_SPANIDS"]._serialized_end = 676
-    _globals["_SPANIDS_GROUP"]._serialized_start = 486
-    _globals["_SPANIDS_GROUP"]._serialized_end = 555
-    _globals["_SPANIDS_SCOPE"]._serialized_start = 557
-    _globals["_SPANIDS_SCOPE"]._serialized_end = 628
-    _globals["_SPANIDS_COLUMNS"]._serialized_start = 630
-    _globals["_SPANIDS_COLUMNS"]._serialized_end = 676
+  DESCRIPTOR._loaded_options = None
+  _globals['_BUNDLE']._serialized_start=80
+  _globals['_BUNDLE']._serialized_end=231
+  _globals['_RESOURCEGROUP']._serialized_start=233
+  _globals['_RESOURCEGROUP']._serialized_end=346
+  _globals['_SCOPEGROUP']._serialized_start=348
+  _globals['_SCOPEGROUP']._serialized_end=410
+  _globals['_SPANIDS']._serialized_start=413
+  _globals['_SPANIDS']._serialized_end=676
+  _globals['_SPANIDS_GROUP']._serialized_start=486
+  _globals['_SPANIDS_GROUP']._serialized_end=555
+  _globals['_SPANIDS_SCOPE']._serialized_start=557
+  _globals['_SPANIDS_SCOPE']._serialized_end=628
+  _globals['_SPANIDS_COLUMNS']._serialized_start=630
+  _globals['_SPANIDS_COLUMNS']._serialized_end=676
 # @@protoc_insertion_point(module_scope)

@@ -4,34 +4,36 @@
 # source: otel_eval_forwarder/records/v1/publication.proto
 # Protobuf Python Version: 7.35.1
 """Generated protocol buffer code."""
-
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC, 7, 35, 1, "", "otel_eval_forwarder/records/v1/publication.proto"
+    _runtime_version.Domain.PUBLIC,
+    7,
+    35,
+    1,
+    '',
+    'otel_eval_forwarder/records/v1/publication.proto'
 )
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n0otel_eval_forwarder/records/v1/publication.proto\x12\x1eotel_eval_forwarder.records.v1\x1a-otel_eval_forwarder/records/v1/sampling.proto"\xd9\x01\n\x0bPublication\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x14\n\x0cwindow_start\x18\x03 \x01(\x03\x12\x12\n\nwindow_end\x18\x04 \x01(\x03\x12\x0f\n\x07\x66lushed\x18\x05 \x01(\x08\x12\x36\n\x07tallies\x18\x06 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12<\n\tshortlist\x18\x07 \x01(\x0b\x32).otel_eval_forwarder.records.v1.Shortlist"G\n\x05Tally\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x0f\n\x07\x65xample\x18\x03 \x01(\x0c\x12\x0c\n\x04hint\x18\x04 \x01(\tb\x06proto3'
-)
+from otel_eval_forwarder.records.v1 import sampling_pb2 as otel__eval__forwarder_dot_records_dot_v1_dot_sampling__pb2
+
+
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n0otel_eval_forwarder/records/v1/publication.proto\x12\x1eotel_eval_forwarder.records.v1\x1a-otel_eval_forwarder/records/v1/sampling.proto\"\xd9\x01\n\x0bPublication\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x14\n\x0cwindow_start\x18\x03 \x01(\x03\x12\x12\n\nwindow_end\x18\x04 \x01(\x03\x12\x0f\n\x07\x66lushed\x18\x05 \x01(\x08\x12\x36\n\x07tallies\x18\x06 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12<\n\tshortlist\x18\x07 \x01(\x0b\x32).otel_eval_forwarder.records.v1.Shortlist\"G\n\x05Tally\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x0f\n\x07\x65xample\x18\x03 \x01(\x0c\x12\x0c\n\x04hint\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(
-    DESCRIPTOR, "otel_eval_forwarder.records.v1.publication_pb2", _globals
-)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'otel_eval_forwarder.records.v1.publication_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-    DESCRIPTOR._loaded_options = None
-    _globals["_PUBLICATION"]._serialized_start = 132
-    _globals["_PUBLICATION"]._serialized_end = 349
-    _globals["_TALLY"]._serialized_start = 351
-    _globals["_TALLY"]._serialized_end = 422
+  DESCRIPTOR._loaded_options = None
+  _globals['_PUBLICATION']._serialized_start=132
+  _globals['_PUBLICATION']._serialized_end=349
+  _globals['_TALLY']._serialized_start=351
+  _globals['_TALLY']._serialized_end=422
 # @@protoc_insertion_point(module_scope)
