@@ -5,6 +5,7 @@ score is its distance plus the adjustments below, which are in the same unit.
 """
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -25,13 +26,15 @@ _LENGTH, _SENTENCE = 0.13, 14
 # For each factor of e in a request's copies, its kinship with a pick counts for this much more.
 _COPIES = 0.25
 # For having only words that picks already have.
-_COVERED = 0.2
+_COVERED = 0.3
 # A signature's values; fewer among very many candidates, since the work grows with their square.
 _PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
-# Candidates are landmarks as far as this many similarities allow, at about 20 bytes each.
-_LANDMARK_PAIRS = 1_500_000
+# Candidates are landmarks as far as this many similarities allow, at four bytes each.
+_LANDMARK_PAIRS = 6_000_000
 # For having only words that no other request has, in this share of the picks: it finds new topics.
 _NOVEL, _NOVEL_SHARE = 2.0, 0.35
+# That share shrinks to nothing as the usual request's novelty nears this: new words are then no sign.
+_ALL_NOVEL = 0.4
 # The share of the picks that a new path may decide.
 _PATH_SHARE = 0.4
 # Strangers and tool errors always stand out. Past these shares of the picks, they are held back by so much.
@@ -75,10 +78,12 @@ class Ranking:
         length = words.sum(counts < 0.5 * vocabulary.traces) + [len(c.context) / 16 for c in candidates]
         self._merit = _LENGTH * np.log(length.clip(1, _SENTENCE))
         self._merit -= _REPEAT * self._repeats + _JUNK * self.suspicion.junk
-        alike = vocabulary.repeats.of(self._space.wordings[self._candidates])
-        self._novelty = vocabulary.novelty(words, np.maximum(counts - alike[words.owners], 0) + 1)
-        self._novelty *= np.array([c.spelling for c in candidates]) > MISSPELT
-        self._errors = np.array([trace.path.tool_error for trace in self.traces])
+        self._novelty = _novelty(candidates, vocabulary)
+        self._errors = np.array([c.path.tool_error for c in candidates])
+        self._novel_share, self._error_share = _NOVEL_SHARE, _ERROR_SHARE
+        if witnesses:
+            self._novel_share *= 1 - (float(_novelty(witnesses, vocabulary).mean()) / _ALL_NOVEL) ** 2
+            self._error_share = max(_ERROR_SHARE, fmean(w.path.tool_error for w in witnesses))
         for index, old in enumerate(remembered, self._witnesses.stop):
             self._approach(index, old.strength)
 
@@ -98,7 +103,7 @@ class Ranking:
     def farthest(self, count: int, min_distance: float = 0) -> Iterator[tuple[int, Reason]]:
         """Each is taken when the next is asked for, so its distance can be read first."""
         strangers = Allowance(self.suspicion.stranger, count, _STRANGER_SHARE)
-        errors = Allowance(self._errors[self._candidates], count, max(_ERROR_SHARE, self._error_rate()))
+        errors = Allowance(self._errors, count, self._error_share)
         new_paths = max(1, int(count * _PATH_SHARE))
         if min_distance:
             self._merit[self.suspicion.junk] = -np.inf
@@ -110,7 +115,7 @@ class Ranking:
                 - _COVERED * self._coverage.share[self._candidates]
                 - _WAITING * waiting
             )
-            if place < count * _NOVEL_SHARE:
+            if place < count * self._novel_share:
                 score += _NOVEL * self._novelty * ~waiting
             if min_distance:
                 score[self._closeness > 1 - min_distance] = -np.inf
@@ -134,10 +139,6 @@ class Ranking:
             best = np.maximum(best, alike)
         return np.bincount(owners, minlength=len(picks)) / max(1, len(best))
 
-    def _error_rate(self) -> float:
-        errors = self._errors[self._witnesses]
-        return int(errors.sum()) / max(1, len(errors))
-
     def _reason(self, index: int, *, for_path: bool) -> Reason:
         if self.suspicion.junk[index]:
             return Reason.JUNK_FILL
@@ -153,3 +154,11 @@ class Ranking:
         self._nearest[alike > self._closeness] = index
         np.maximum(self._closeness, alike, out=self._closeness)
         self._measured = True
+
+
+def _novelty(traces: Sequence[Candidate], vocabulary: Vocabulary) -> Floats:
+    """A request's own copies do not make its words familiar, and mash is not novel."""
+    words = Rows.unpack([trace.words for trace in traces])
+    copies = vocabulary.repeats.of(np.array([trace.wording for trace in traces], np.uint32))
+    counts = np.maximum(vocabulary.words.of(words.hashes) - copies[words.owners], 0) + 1
+    return vocabulary.novelty(words, counts) * [trace.spelling > MISSPELT for trace in traces]

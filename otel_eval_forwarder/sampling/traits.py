@@ -7,15 +7,18 @@ import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
 
+# A new tool, failing tool or length of run outweighs any difference in words. A new order breaks a tie.
+_FIRST_ERROR, _NEW, _NEW_ORDER = 1.5, 1.2, 0.1
+
 
 def _traits(path: Path) -> dict[Hashable, float]:
-    """Each with its worth as a distance. An error or a runaway outweighs any difference in words."""
-    traits: dict[Hashable, float] = {("tool", tool): 0.7 for tool in path.tools}
-    traits["length", path.length_class] = 1.2
-    traits["order", *path.tools] = 0.1
+    """Each with its worth as a distance."""
+    traits: dict[Hashable, float] = {("tool", tool): _NEW for tool in path.tools}
+    traits["length", path.length_class] = _NEW
+    traits["order", *path.tools] = _NEW_ORDER
     if path.tool_error:
-        traits["error"] = 1.5
-        traits |= {("error", tool): 1.2 for tool in path.tools}
+        traits["error"] = _FIRST_ERROR
+        traits |= {("error", tool): _NEW for tool in path.tools}
     return traits
 
 
