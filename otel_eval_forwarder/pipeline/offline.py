@@ -62,15 +62,17 @@ def sample(
         readings[trace_id] = _read(trace_id, unpack(packed), rules)
         advance(1)
     for trace_ids, window in _windows(readings, window_seconds):
-        rulings: dict[bytes, Ruling] = {}
+        ruled: defaultdict[Ruling, list[bytes]] = defaultdict(list)
         for start in range(0, len(trace_ids), _BATCH):
             batch = trace_ids[start : start + _BATCH]
-            rulings |= pools.take(Entry(readings[t], len(bundles[t])) for t in batch).rulings
+            for ruling, some in pools.take(Entry(readings[t], len(bundles[t])) for t in batch).ruled.items():
+                ruled[ruling] += some
+        rulings = {trace_id: ruling for ruling, some in ruled.items() for trace_id in some}
         by_agent: defaultdict[str, list[bytes]] = defaultdict(list)
         for trace_id in trace_ids:
             by_agent[rulings[trace_id].agent].append(trace_id)
         ends = [int(readings[t].ended_at) for t in trace_ids]
-        for agent, tallies in sorted(tally(rulings).items()):
+        for agent, tallies in sorted(tally(ruled).items()):
             choice = choose(
                 [pools.sampler.drain(agent)],
                 memories[agent],

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from otel_eval_forwarder.pipeline.rules import rules_from
-from otel_eval_forwarder.records.v1.span_view_pb2 import FlatBundle, SpanView
+from otel_eval_forwarder.records.v1.span_view_pb2 import FlatBundle, FlatSpan
 from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.usual import applies, read_spans
@@ -89,7 +89,7 @@ def usual_entries(
     # To deliver every trace, each has to be taken out anyway.
     if settings.deliver == "all" or len(export) > settings.max_trace_bytes or not applies(rules):
         return {}
-    spans: defaultdict[bytes, list[SpanView]] = defaultdict(list)
+    spans: defaultdict[bytes, list[FlatSpan]] = defaultdict(list)
     totals: defaultdict[bytes, int] = defaultdict(int)
     views = FlatBundle.FromString(export).group.scope.spans[:]
     for trace_id, size, view in zip(trace_ids, sizes, views, strict=True):

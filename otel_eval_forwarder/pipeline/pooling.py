@@ -29,8 +29,10 @@ class Ruling(msgspec.Struct, frozen=True, gc=False):
 class Pooled:
     """What one batch of traces changed."""
 
-    rulings: dict[bytes, Ruling] = field(default_factory=dict)
-    admitted: dict[bytes, Candidate] = field(default_factory=dict)
+    ruled: defaultdict[Ruling, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    """The IDs of the traces with each ruling."""
+    admitted: dict[bytes, tuple[str, Candidate]] = field(default_factory=dict)
+    """Each with its agent."""
     evicted: list[bytes] = field(default_factory=list)
 
 
@@ -53,7 +55,7 @@ class Pools:
             if reading.outcome is _ELIGIBLE:
                 valid[agent].append(entry)
             else:
-                pooled.rulings[reading.trace_id] = Ruling(agent, reading.outcome, "", reading.hint)
+                pooled.ruled[Ruling(agent, reading.outcome, "", reading.hint)].append(reading.trace_id)
         for agent, some in valid.items():
             self._offer(agent, some, pooled)
         self._changed.update(valid)
@@ -71,9 +73,11 @@ class Pools:
 
     def _offer(self, agent: str, entries: list[Entry], pooled: Pooled) -> None:
         admission = self.sampler.offer(agent, entries)
-        duplicate = Ruling(agent, Outcome.DUPLICATE, Reason.DUPLICATE, "")
-        distinct = Ruling(agent, Outcome.ELIGIBLE, Reason.REDUNDANT, "")
-        pooled.rulings |= dict.fromkeys([entry.reading.trace_id for entry in entries], distinct)
-        pooled.rulings |= dict.fromkeys(admission.duplicates, duplicate)
-        pooled.admitted.update((candidate.trace_id, candidate) for candidate in admission.admitted)
+        trace_ids, duplicates = [entry.reading.trace_id for entry in entries], admission.duplicates
+        if duplicates:
+            pooled.ruled[Ruling(agent, Outcome.DUPLICATE, Reason.DUPLICATE, "")] = sorted(duplicates)
+            trace_ids = [trace_id for trace_id in trace_ids if trace_id not in duplicates]
+        if trace_ids:
+            pooled.ruled[Ruling(agent, Outcome.ELIGIBLE, Reason.REDUNDANT, "")] = trace_ids
+        pooled.admitted.update((candidate.trace_id, (agent, candidate)) for candidate in admission.admitted)
         pooled.evicted += [t for t in admission.evicted if pooled.admitted.pop(t, None) is None]

@@ -1,19 +1,18 @@
 """Counts of traces by outcome."""
 
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from otel_eval_forwarder.pipeline.pooling import Ruling
 from otel_eval_forwarder.records.v1.publication_pb2 import Tally
 
 
-def tally(rulings: Mapping[bytes, Ruling]) -> dict[str, list[Tally]]:
+def tally(ruled: Mapping[Ruling, Sequence[bytes]]) -> dict[str, list[Tally]]:
     """The tallies of each agent."""
-    examples = {ruling: trace_id for trace_id, ruling in rulings.items()}
     by_agent: defaultdict[str, list[Tally]] = defaultdict(list)
-    for ruling, traces in Counter(rulings.values()).items():
+    for ruling, trace_ids in ruled.items():
         by_agent[ruling.agent].append(
-            Tally(outcome=ruling.outcome, traces=traces, example=examples[ruling], hint=ruling.hint)
+            Tally(outcome=ruling.outcome, traces=len(trace_ids), example=trace_ids[-1], hint=ruling.hint)
         )
     return {agent: combine(tallies) for agent, tallies in by_agent.items()}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
@@ -72,7 +72,7 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     counts = vocabulary.words.add(words.hashes)
     context = _context(readings, vocabulary)
     packed = words.pack()
-    paths = [_path(_tools(r.tools), r.tool_error, _length_class(r.steps)) for r in readings]
+    paths = _paths(readings)
 
     wordings = [xxh32_intdigest(row) for row in packed]
     requests = [xxh32_intdigest(b"/" + c + p, w) for w, c, p in zip(wordings, context, paths, strict=True)]
@@ -80,8 +80,8 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     same_wording, _, same_path = vocabulary.repeats.add(repeats).reshape(3, count)
     spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
 
-    promise = np.maximum(vocabulary.novelty(words, counts), vocabulary.rarity(same_path) ** 2)
-    promise *= spelling > MISSPELT
+    novelty = words.sum(vocabulary.novelty(words, counts)) * (spelling > MISSPELT)
+    promise = np.maximum(novelty, vocabulary.rarity(same_path) ** 2)
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(reading, path) for reading, path in zip(readings, paths, strict=True)]
@@ -99,23 +99,19 @@ def _fingerprint(reading: Reading, path: bytes) -> int:
     return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass") + path)
 
 
-def _tools(calls: tuple[str, ...]) -> tuple[str, ...]:
-    return calls if len(calls) < 2 else tuple(dict.fromkeys(calls))[:_MOST_TOOLS]
+def _paths(readings: Sequence[Reading]) -> list[bytes]:
+    runs = list(map(attrgetter("tools", "tool_error", "steps"), readings))
+    paths = {run: _path(*run) for run in set(runs)}
+    return list(map(paths.__getitem__, runs))
 
 
-def _length_class(steps: int) -> int:
-    """0 for up to 3 steps, 1 for up to 7, 2 for up to 15, and so on."""
-    return (steps >> 2).bit_length()
-
-
-def _path(tools: tuple[str, ...], tool_error: bool, length_class: int) -> bytes:
-    names = tuple([xxh32_intdigest(name.encode("utf-8", "surrogatepass")) for name in tools])
-    return _packed_path(names, tool_error, length_class)
-
-
-@lru_cache(maxsize=1024)
-def _packed_path(tools: tuple[int, ...], tool_error: bool, length_class: int) -> bytes:
-    return Path(tools=tools, tool_error=tool_error, length_class=length_class).SerializeToString()
+def _path(calls: tuple[str, ...], tool_error: bool, steps: int) -> bytes:
+    tools = list(dict.fromkeys(calls))[:_MOST_TOOLS]
+    return Path(
+        tools=[xxh32_intdigest(name.encode("utf-8", "surrogatepass")) for name in tools],
+        tool_error=tool_error,
+        length_class=(steps >> 2).bit_length(),  # 0 for up to 3 steps, 1 for up to 7, and so on.
+    ).SerializeToString()
 
 
 def _context(readings: Sequence[Reading], vocabulary: Vocabulary) -> list[bytes]:

@@ -104,15 +104,15 @@ def _settle(
     intake.candidates.delete(pooled.evicted)
     intake.candidates.add(
         (
-            pooled.rulings[t].agent,
+            agent,
             candidate,
             Held(t, entries[t].reading.conversation_id, delivering and t not in dropped, packed[t]),
         )
-        for t, candidate in pooled.admitted.items()
+        for t, (agent, candidate) in pooled.admitted.items()
     )
-    tallies = tally(pooled.rulings)
+    tallies = tally(pooled.ruled)
     intake.round.add_tallies(tallies)
-    intake.decisions.add(pooled.rulings, local.clock.now())
+    intake.decisions.add(pooled.ruled, local.clock.now())
     settled = [trace for trace in traces if trace.trace_id in entries]
     intake.fragments.delete([row for trace in settled for row in trace.rows.values()])
     for trace in settled:

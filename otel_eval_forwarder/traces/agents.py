@@ -12,11 +12,11 @@ from otel_eval_forwarder.traces.trace import AGENT_NAME, Span, Trace, resource_o
 from otel_eval_forwarder.traces.values import Attributes, text_of
 
 AGENT_ID = "gen_ai.agent.id"
+AGENT_VERSION = "gen_ai.agent.version"
 UNKNOWN = "(unknown)"
 # A key is a metric label, part of an index and a value in a run's metadata, which allows 512 characters.
 MAX_KEY_LENGTH = 200
 
-_VERSION = "gen_ai.agent.version"
 _INSTANCE_ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|agent", re.IGNORECASE)
 
 
@@ -29,7 +29,7 @@ def declared_name(attributes: Attributes) -> str:
     name, agent_id = text_of(attributes, AGENT_NAME).strip(), text_of(attributes, AGENT_ID).strip()
     if not name:
         return agent_id
-    if version := text_of(attributes, _VERSION).strip():
+    if version := text_of(attributes, AGENT_VERSION).strip():
         return name if name.endswith(f":{version}") else f"{name}:{version}"
     prefix, _, version = agent_id.rpartition(":")
     return agent_id if prefix == name and version and not _INSTANCE_ID.fullmatch(version) else name
@@ -39,7 +39,7 @@ def stable_id(span: Span) -> str:
     """The span's own agent ID, unless that is missing, new for each instance, or the same for all agents."""
     agent_id = text_of(span.attributes, AGENT_ID)
     # Foundry's host gives a version, and a UUID that lasts: that of the agent's identity.
-    lasts = _VERSION in span.attributes or not _INSTANCE_ID.fullmatch(agent_id)
+    lasts = AGENT_VERSION in span.attributes or not _INSTANCE_ID.fullmatch(agent_id)
     return agent_id if lasts and agent_id.strip() else versioned_name(span)
 
 

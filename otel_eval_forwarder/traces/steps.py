@@ -15,7 +15,7 @@ from otel_eval_forwarder.traces.conversation import (
 )
 from otel_eval_forwarder.traces.dialects import conventions, google_adk
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.trace import AGENT, MODEL_CALLS, TOOL, Span
+from otel_eval_forwarder.traces.trace import AGENT, MODEL_CALLS, TOOL, TOOL_NAME, Span
 from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed, plain, shallow, text_of
 
 _ARGUMENTS = (conventions.ARGUMENTS, google_adk.ARGUMENTS)
@@ -81,7 +81,7 @@ class Steps:
         return outputs if calls or not calls_only else []
 
     def _tool(self, span: Span) -> list[Message]:
-        name = text_of(span.attributes, "gen_ai.tool.name").strip()
+        name = text_of(span.attributes, TOOL_NAME).strip()
         if not name or name == google_adk.MERGED_TOOLS:
             return []
         call_id, result = text_of(span.attributes, "gen_ai.tool.call.id"), _recorded(span, _RESULTS)

@@ -17,6 +17,8 @@ AGENT, TOOL = "invoke_agent", "execute_tool"
 MODEL_CALLS = frozenset({"chat", "generate_content", "text_completion"})
 AGENT_NAME = "gen_ai.agent.name"
 OPERATION = "gen_ai.operation.name"
+ERROR_TYPE, TOOL_NAME, TOOL_STATUS = "error.type", "gen_ai.tool.name", "gen_ai.tool.status"
+CONVERSATION_ID = "gen_ai.conversation.id"
 
 _NO_PARENT = (b"", bytes(8))
 _KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.
@@ -42,7 +44,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     @property
     def failed(self) -> bool:
-        return has_failed(self.view, self.attributes)
+        return self.view.status.code == _STATUS_ERROR or ERROR_TYPE in self.attributes
 
 
 class Trace(msgspec.Struct, frozen=True, gc=False):
@@ -111,15 +113,6 @@ def is_complete(trace: Trace) -> bool:
         return False
     agent = trace.agents[0]
     return agent.parent_id in _NO_PARENT or _is_entry([agent, *trace.ancestors(agent)][-1])
-
-
-def has_failed(span: SpanView, attributes: Attributes) -> bool:
-    return span.status.code == _STATUS_ERROR or "error.type" in attributes
-
-
-def tool_failed(span: SpanView) -> bool:
-    attributes = span.attributes
-    return has_failed(span, attributes) or text_of(attributes, "gen_ai.tool.status") == "error"
 
 
 def resource_of(group: ResourceGroup) -> Attributes:

@@ -4,21 +4,32 @@ It gives exactly what `validation.read` would, in a quarter of the time, or give
 trace, so every rule about what is wrong lives in the general reader alone.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError
 
-from otel_eval_forwarder.records.v1.span_view_pb2 import FlatBundle, SpanView
-from otel_eval_forwarder.traces.agents import declared_name, excluding_list, label
+from otel_eval_forwarder.records.v1.span_view_pb2 import FlatBundle, FlatSpan, StatusView, ValueView
+from otel_eval_forwarder.traces.agents import AGENT_ID, AGENT_VERSION, declared_name, excluding_list, label
 from otel_eval_forwarder.traces.conversation import GENERATED_END
 from otel_eval_forwarder.traces.dialects import google_adk, openai_reprs
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, Reading, Rules, earlier_text
 from otel_eval_forwarder.traces.steps import RECORDED, may_hold_calls
-from otel_eval_forwarder.traces.trace import AGENT, MODEL_CALLS, OPERATION, TOOL, has_failed, tool_failed
-from otel_eval_forwarder.traces.values import MAX_DEPTH, SURELY_SMALL, is_placeholder, text_of
+from otel_eval_forwarder.traces.trace import (
+    AGENT,
+    AGENT_NAME,
+    CONVERSATION_ID,
+    ERROR_TYPE,
+    MODEL_CALLS,
+    OPERATION,
+    TOOL,
+    TOOL_NAME,
+    TOOL_STATUS,
+)
+from otel_eval_forwarder.traces.values import MAX_DEPTH, SURELY_SMALL, is_placeholder
 
 
 class _UnusualError(Exception):
@@ -35,9 +46,8 @@ class _Call(msgspec.Struct, tag="tool_call", forbid_unknown_fields=True, gc=Fals
     arguments: dict[str, Any] | str | None = None
 
 
-class _Result(msgspec.Struct, tag="tool_call_response", forbid_unknown_fields=True, gc=False):
-    id: str | None = None
-    response: Any = None
+class _Result(msgspec.Struct, tag="tool_call_response", gc=False):
+    pass
 
 
 class _Message(msgspec.Struct, gc=False):
@@ -48,6 +58,14 @@ class _Message(msgspec.Struct, gc=False):
 _messages = msgspec.json.Decoder(list[_Message]).decode
 _json = msgspec.json.Decoder().decode
 _SPEAKERS = frozenset({"user", "assistant"})
+_ELIGIBLE = Outcome.ELIGIBLE
+_LEVELS = 4
+_STRING_TAG = 0x0A
+_OPERATIONS = {name: ValueView(text=name).SerializeToString() for name in (AGENT, TOOL, *MODEL_CALLS)}
+_AGENT, _TOOL = _OPERATIONS[AGENT], _OPERATIONS[TOOL]
+_MODEL_CALLS = frozenset(_OPERATIONS[name] for name in MODEL_CALLS)
+_SUCCESS = None, ValueView(text="success").SerializeToString()
+_FINE = frozenset(StatusView(code=code).SerializeToString() for code in (0, 1))  # Unset, and OK.
 
 
 def applies(rules: Rules) -> bool:
@@ -62,76 +80,126 @@ def read_usual(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading | None:
         flat = FlatBundle.FromString(bundle)
     except DecodeError:
         return None
-    return None if flat.logs or flat.overflowed else read_spans(trace_id, flat.group.scope.spans[:], rules)
+    return None if flat.overflowed else read_spans(trace_id, flat.group.scope.spans[:], rules)
 
 
-def read_spans(trace_id: bytes, spans: list[SpanView], rules: Rules) -> Reading | None:
-    """The spans must be `SURELY_SMALL` together. Looking an attribute up may add it to them."""
+def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading | None:
+    """The spans must be `SURELY_SMALL` together."""
     try:
         return _read(trace_id, spans, rules)
-    except (_UnusualError, msgspec.MsgspecError, RecursionError):
+    except (_UnusualError, DecodeError, msgspec.MsgspecError, UnicodeError, RecursionError):
         return None
 
 
-def _read(trace_id: bytes, spans: list[SpanView], rules: Rules) -> Reading:
+def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading:
     agent, models, tools = _sort(spans)
     attributes = agent.attributes
-    key = label(declared_name(attributes))
-    if not key or excluding_list(key, rules.allow_agents, rules.deny_agents):
+    value = attributes.get
+    key = _key(
+        value(AGENT_NAME), value(AGENT_ID), value(AGENT_VERSION), rules.allow_agents, rules.deny_agents
+    )
+    given, said = value(INPUT, b""), value(OUTPUT, b"")
+    inputs, outputs = _messages(_string(given)), _messages(_string(said))
+    if not (key and inputs and outputs) or agent.status not in _FINE or ERROR_TYPE in attributes:
         raise _UnusualError
-    given, said = attributes[INPUT].text, attributes[OUTPUT].text
-    inputs, outputs = _messages(given), _messages(said)
-    if not (inputs and outputs) or (DEFINITIONS in attributes and not _json(attributes[DEFINITIONS].text)):
-        raise _UnusualError
+    if DEFINITIONS in attributes:
+        _json(_string(attributes[DEFINITIONS]))
     user_text = _text(inputs.pop(), "user")
     _text(outputs[-1], "assistant")
-    if user_text.endswith(GENERATED_END) or has_failed(agent, attributes):
+    if user_text.endswith(GENERATED_END):
         raise _UnusualError
     calls = _calls(outputs, said, inputs) if len(outputs) > 1 else ()
-    steps = len(models) + len(tools) or len(calls) + sum([m.role == "assistant" for m in outputs])
-    conversation_id = text_of(attributes, "gen_ai.conversation.id")
+    conversation_id = value(CONVERSATION_ID)
     return Reading(
         trace_id=trace_id,
         agent=key,
-        outcome=Outcome.ELIGIBLE,
+        outcome=_ELIGIBLE,
         user_text=user_text.replace("\0", "\ufffd"),
         earlier_text=_history(inputs, given) if inputs else "",
-        tools=calls or _tools_run(models, tools),
-        tool_error=any(map(tool_failed, tools)),
-        steps=steps,
+        tools=calls or _tools_run(models, tools, said),
+        steps=len(models) + len(tools) or len(calls) + sum([m.role == "assistant" for m in outputs]),
         started_at=agent.start / 1e9,
         ended_at=agent.end / 1e9,
-        conversation_id=conversation_id and label(conversation_id),
+        conversation_id=label(_string(conversation_id).decode()) if conversation_id else "",
         agent_span_id=agent.span_id,
     )
 
 
-def _sort(spans: list[SpanView]) -> tuple[SpanView, list[SpanView], list[SpanView]]:
-    """The agent span, whose ancestry must reach a root, and the model calls and tools right below it."""
-    agents, models, tools, parents, owners = [], [], [], {}, set()
+def _sort(spans: list[FlatSpan]) -> tuple[FlatSpan, list[bytes], list[FlatSpan]]:
+    """The agent span, whose ancestry must reach a root. Below it: each model call's outputs, and
+    the tool spans, none of which may have failed."""
+    agent, models, tools, parents, owners = None, [], [], {}, set()
     for span in spans:
         attributes = span.attributes
         parents[span.span_id] = parent = span.parent_span_id
-        operation = attributes[OPERATION].text
-        if operation in MODEL_CALLS:
-            models.append(span)
+        operation = attributes.get(OPERATION)
+        if operation in _MODEL_CALLS:
+            models.append(attributes.get(OUTPUT, b""))
             owners.add(parent)
-        elif operation == AGENT:
-            agents.append(span)
-        elif operation == TOOL:
+        elif operation == _AGENT and agent is None:
+            agent = span
+        elif operation == _TOOL:
+            if (
+                span.status not in _FINE
+                or ERROR_TYPE in attributes
+                or attributes.get(TOOL_STATUS) not in _SUCCESS
+            ):
+                raise _UnusualError
             tools.append(span)
             owners.add(parent)
-        elif google_adk.REQUEST in attributes:
+        elif google_adk.REQUEST in attributes or (operation and _is_operation(operation)):
             raise _UnusualError
-    if len(agents) != 1 or len(parents) != len(spans) or b"" in parents:
+    if agent is None or len(parents) != len(spans) or b"" in parents:
         raise _UnusualError
-    above = agents[0].span_id
+    above = agent.span_id
     owners.discard(above)
+    if owners:
+        _check_below(above, owners, parents, tools)
     while above in parents:
         above = parents.pop(above)
-    if owners or above:
+    if above:
         raise _UnusualError
-    return agents[0], models, tools
+    return agent, models, tools
+
+
+def _check_below(agent: bytes, spans: set[bytes], parents: dict[bytes, bytes], tools: list[FlatSpan]) -> None:
+    """Each of these spans must be a few levels below the agent, and not inside a tool."""
+    barred = {b"", *(tool.span_id for tool in tools)}
+    for _ in range(_LEVELS):
+        if not barred.isdisjoint(spans):
+            break
+        if not (spans := {parents.get(span, b"") for span in spans} - {agent}):
+            return
+    raise _UnusualError
+
+
+def _is_operation(value: bytes) -> bool:
+    return ValueView.FromString(value).text in _OPERATIONS
+
+
+def _string(value: bytes) -> bytes:
+    """The UTF-8 of a string under 16 KiB: it follows a tag and a length, which has seven bits to a byte."""
+    size = len(value)
+    if size > 1 and value[0] == _STRING_TAG:
+        if value[1] == size - 2 < 0x80:
+            return value[2:]
+        if size > 0x82 and value[1] >= 0x80 > value[2] and value[1] - 0x80 + (value[2] << 7) == size - 3:
+            return value[3:]
+    raise _UnusualError
+
+
+@lru_cache(maxsize=256)
+def _key(
+    name: bytes | None,
+    id_: bytes | None,
+    version: bytes | None,
+    allow: tuple[str, ...],
+    deny: tuple[str, ...],
+) -> str:
+    """Empty if the span does not give it, or the agent is excluded."""
+    values = {AGENT_NAME: name, AGENT_ID: id_, AGENT_VERSION: version}
+    key = label(declared_name({name: ValueView.FromString(value) for name, value in values.items() if value}))
+    return "" if excluding_list(key, allow, deny) else key
 
 
 def _text(message: _Message, role: str) -> str:
@@ -145,7 +213,7 @@ def _text(message: _Message, role: str) -> str:
     return text
 
 
-def _history(messages: list[_Message], written: str) -> str:
+def _history(messages: list[_Message], written: bytes) -> str:
     if len(messages) == 1 and messages[0].role == "system":
         _text(messages[0], "system")
         return ""
@@ -157,7 +225,7 @@ def _history(messages: list[_Message], written: str) -> str:
 def _aside(message: _Message) -> str:
     """What a message beside the request and the reply says to the other side, if anything."""
     kinds = set(map(type, message.parts))
-    if kinds == {_Result} or (kinds == {_Call} and message.role == "assistant"):
+    if kinds == ({_Call} if message.role == "assistant" else {_Result}):
         return ""
     if message.role in _SPEAKERS:
         return _text(message, message.role)
@@ -165,7 +233,7 @@ def _aside(message: _Message) -> str:
     return ""
 
 
-def _calls(outputs: list[_Message], written: str, history: list[_Message]) -> tuple[str, ...]:
+def _calls(outputs: list[_Message], written: bytes, history: list[_Message]) -> tuple[str, ...]:
     """The outputs must open with a call that is no echo of the history."""
     _check_depth(written)
     if not outputs[0].parts or type(first := outputs[0].parts[0]) is not _Call:
@@ -183,17 +251,24 @@ def _calls(outputs: list[_Message], written: str, history: list[_Message]) -> tu
     return tuple(names[:MOST_TOOLS])
 
 
-def _tools_run(models: list[SpanView], tools: list[SpanView]) -> tuple[str, ...]:
+def _tools_run(models: list[bytes], tools: list[FlatSpan], answer: bytes) -> tuple[str, ...]:
     """Where no message holds a call, the tool spans give the names."""
-    for span in models:
-        said = span.attributes[OUTPUT].text
-        if not said or may_hold_calls(said):
+    for said in models:
+        if said != answer and (not (text := _string(said).decode()) or may_hold_calls(text)):
             raise _UnusualError
+    if not tools:
+        return ()
     if len(tools) > 1:
-        if any(key in span.attributes for span in tools for key in RECORDED):
+        recorded = any(key in span.attributes for span in tools for key in RECORDED)
+        if recorded or len({span.start for span in tools}) < len(tools):
             raise _UnusualError
-        tools.sort(key=lambda span: (span.start, span.end, span.span_id))
-    return tuple([_name(span.attributes["gen_ai.tool.name"].text) for span in tools[:MOST_TOOLS]])
+        tools.sort(key=lambda span: span.start)
+    return tuple([_tool_name(span.attributes.get(TOOL_NAME, b"")) for span in tools[:MOST_TOOLS]])
+
+
+@lru_cache(maxsize=256)
+def _tool_name(value: bytes) -> str:
+    return _name(_string(value).decode())
 
 
 def _name(name: str) -> str:
@@ -203,6 +278,6 @@ def _name(name: str) -> str:
     return label(name)
 
 
-def _check_depth(written: str) -> None:
-    if written.count("{") + written.count("[") >= MAX_DEPTH:
+def _check_depth(written: bytes) -> None:
+    if written.count(b"{") + written.count(b"[") >= MAX_DEPTH:
         raise _UnusualError

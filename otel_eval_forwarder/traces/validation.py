@@ -17,7 +17,15 @@ from otel_eval_forwarder.traces.dialects import conventions, events, google_adk,
 from otel_eval_forwarder.traces.frameworks import content_switch
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, Reading, Rules, earlier_text
-from otel_eval_forwarder.traces.trace import AGENT, MODEL_CALLS, TOOL, Span, Trace, tool_failed
+from otel_eval_forwarder.traces.trace import (
+    AGENT,
+    CONVERSATION_ID,
+    MODEL_CALLS,
+    TOOL,
+    TOOL_STATUS,
+    Span,
+    Trace,
+)
 from otel_eval_forwarder.traces.turns import Found, find_turn
 from otel_eval_forwarder.traces.values import MAX_CONTENT, SURELY_SMALL, UnreadableError, parsed, text_of
 
@@ -57,12 +65,12 @@ def read(trace: Trace, rules: Rules) -> Reading:
     for span in found.work:
         if span.operation == TOOL:
             steps += 1
-            tool_error = tool_error or tool_failed(span.view)
+            tool_error = tool_error or span.failed or text_of(span.attributes, TOOL_STATUS) == "error"
         elif span.operation in MODEL_CALLS:
             steps += 1
     if turn and not steps:
         steps = len(turn.tools) + sum(message.role == "assistant" for message in turn.response)
-    conversation_id = text_of(first.attributes, "gen_ai.conversation.id")
+    conversation_id = text_of(first.attributes, CONVERSATION_ID)
     return Reading(
         trace_id=trace.id,
         agent=agent,

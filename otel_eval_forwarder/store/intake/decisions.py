@@ -18,13 +18,11 @@ class Decisions:
         """Of those that are already decided."""
         return dict(self._file.among(f"SELECT trace_id, outcome {_BY_TRACE}", trace_ids))
 
-    def add(self, rulings: Mapping[bytes, Ruling], now: float) -> None:
-        ids = {r: self._ruling_id(r.agent, r.outcome, r.reason, r.hint) for r in set(rulings.values())}
-        at = int(now)
-        self._file.run_each(
-            "INSERT INTO decisions (trace_id, ruling, at) VALUES (?, ?, ?)",
-            [(trace_id, ids[ruling], at) for trace_id, ruling in rulings.items()],
-        )
+    def add(self, traces: Mapping[Ruling, Sequence[bytes]], now: float) -> None:
+        for ruling, trace_ids in traces.items():
+            number = self._ruling_id(ruling.agent, ruling.outcome, ruling.reason, ruling.hint)
+            insert = f"INSERT INTO decisions SELECT NULL, column1, {number}, {int(now)} FROM (VALUES {{}})"
+            self._file.among(insert, trace_ids, mark="(?)")
 
     def set_reason(self, trace_ids: Sequence[bytes], reason: str) -> None:
         rows = self._file.among(f"SELECT d.id, agent, outcome {_BY_TRACE}", trace_ids)

@@ -11,6 +11,7 @@ from otel_eval_forwarder.store.ledger import chunks
 
 FILE_NAME = "intake.db"
 VERSION = 1
+_CACHE_KIB = 24 * 1024  # Trace IDs are random, so every batch touches their whole index: 25 bytes for each.
 
 _SCHEMA = """
 CREATE TABLE replica (id TEXT NOT NULL);
@@ -52,6 +53,7 @@ class IntakeFile:
     def __init__(self, state_dir: Path) -> None:
         self._path = files.private_file(state_dir, FILE_NAME)
         self._db = files.open_sqlite(self._path, _SCHEMA, VERSION)
+        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -70,11 +72,11 @@ class IntakeFile:
     def one(self, query: str, *parameters: object) -> Any:
         return self._db.execute(query, parameters).fetchone()[0]
 
-    def among(self, statement: str, values: Sequence[object]) -> list[Any]:
-        """Run a statement that has `IN ({})` over any number of values."""
+    def among(self, statement: str, values: Sequence[object], mark: str = "?") -> list[Any]:
+        """Run a statement whose `{}` stands for a list, over any number of values."""
         rows: list[Any] = []
         for some in chunks(values):
-            rows += self._db.execute(statement.format(",".join("?" * len(some))), some)
+            rows += self._db.execute(statement.format(",".join([mark] * len(some))), some)
         return rows
 
     def delete(self, table: str, column: str, values: Sequence[object]) -> int:
