@@ -70,7 +70,7 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     tokens = tokenize([_ends(reading.user_text) for reading in readings])
     words = Rows.of_sets(tokens.hashes, tokens.owners, count)
     counts = vocabulary.words.add(words.hashes)
-    context = _context(readings, vocabulary)
+    context, novel_context = _context(readings, vocabulary)
     packed = words.pack()
     paths = _paths(readings)
 
@@ -81,7 +81,7 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
 
     novelty = words.sum(vocabulary.novelty(words, counts)) * (spelling > MISSPELT)
-    promise = np.maximum(novelty, vocabulary.rarity(same_path) ** 2)
+    promise = np.maximum.reduce([novelty, novel_context, vocabulary.rarity(same_path) ** 2])
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(reading, path) for reading, path in zip(readings, paths, strict=True)]
@@ -114,14 +114,18 @@ def _path(calls: tuple[str, ...], tool_error: bool, steps: int) -> bytes:
     ).SerializeToString()
 
 
-def _context(readings: Sequence[Reading], vocabulary: Vocabulary) -> list[bytes]:
+def _context(readings: Sequence[Reading], vocabulary: Vocabulary) -> tuple[list[bytes], Floats]:
+    """The tokens of what came before each turn, and their novelty."""
     texts = [reading.earlier_text[-_CONTEXT:] for reading in readings]
     if not any(texts):
-        return [b""] * len(texts)
+        return [b""] * len(texts), np.zeros(len(texts))
     tokens = tokenize(texts)
     # Counted apart from the user text's, or each turn would make its own words look common.
     rows = Rows.of_sets(tokens.hashes ^ np.uint32(0x9E3779B8), tokens.owners, len(texts))
-    return _telling(rows, vocabulary.words.add(rows.hashes), vocabulary, _MOST_CONTEXT).pack()
+    counts = vocabulary.words.add(rows.hashes)
+    return _telling(rows, counts, vocabulary, _MOST_CONTEXT).pack(), rows.sum(
+        vocabulary.novelty(rows, counts)
+    )
 
 
 def _telling(rows: Rows, counts: Floats, vocabulary: Vocabulary, most: int) -> Rows:

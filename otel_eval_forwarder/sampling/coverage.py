@@ -9,7 +9,7 @@ class Coverage:
     def __init__(self, rows: Rows, weights: Floats) -> None:
         order = rows.hashes.argsort()
         self._hashes, self._owners = rows.hashes[order], rows.owners[order]
-        self._open = (weights / rows.sum(weights)[rows.owners])[order]
+        self._open = (weights / (rows.sum(weights) + 1e-9)[rows.owners])[order]
         self.share = np.zeros(rows.count, np.float32)
 
     def cover(self, hashes: Hashes, strength: float) -> None:

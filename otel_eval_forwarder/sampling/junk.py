@@ -22,6 +22,8 @@ _BOILERPLATE = 0.8
 _EVIDENCE = 20
 # So many shared words are no accident, however long the text.
 _SHARED_ENOUGH = 4
+# What is sent so many times is meant, however odd it looks.
+_MEANT = 3
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ def suspect(candidates: Sequence[Candidate], words: Rows, vocabulary: Vocabulary
     shared = words.sum(own & (sharers > 0.1))
     familiar = words.sum(own & (sharers >= max(2, vocabulary.traces / 1000)))
 
-    mash = (spelling < MISSPELT) & (2 * familiar < length)
+    mash = (spelling < MISSPELT) & (2 * familiar < length) & (copies < _MEANT)
     unheard_of = (2 * shared < length) & (shared < _SHARED_ENOUGH) & (others >= _EVIDENCE)
     # In a conversation, a bare number or name is an answer.
-    scrap = ((length == 0) | (unheard_of & (length < 3) & (copies < 3))) & ~answers
+    scrap = ((length == 0) | (unheard_of & (length < 3) & (copies < _MEANT))) & ~answers
     junk = mash | scrap
     return Suspicion(junk, unheard_of & ~junk & ~answers)

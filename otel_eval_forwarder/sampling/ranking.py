@@ -5,16 +5,16 @@ score is its distance plus the adjustments below, which are in the same unit.
 """
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.allowance import Allowance
 from otel_eval_forwarder.sampling.coverage import Coverage
-from otel_eval_forwarder.sampling.junk import MISSPELT, suspect
+from otel_eval_forwarder.sampling.junk import suspect
 from otel_eval_forwarder.sampling.kinship import Kinship
 from otel_eval_forwarder.sampling.memory import Remembered
+from otel_eval_forwarder.sampling.novelty import Novelty
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.rows import Floats, Rows
 from otel_eval_forwarder.sampling.space import Space
@@ -22,7 +22,7 @@ from otel_eval_forwarder.sampling.traits import Traits
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
 # For each factor of e in a text's words, up to a sentence's worth: a longer text is far for better reasons.
-_LENGTH, _SENTENCE = 0.13, 14
+_LENGTH, _SENTENCE = 0.08, 14
 # For each factor of e in a request's copies, its kinship with a pick counts for this much more.
 _COPIES = 0.25
 # For having only words that picks already have.
@@ -32,13 +32,11 @@ _PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
 # Candidates are landmarks as far as this many similarities allow, at four bytes each.
 _LANDMARK_PAIRS = 6_000_000
 # For having only words that no other request has, in this share of the picks: it finds new topics.
-_NOVEL, _NOVEL_SHARE = 2.0, 0.35
-# That share shrinks to nothing as the usual request's novelty nears this: new words are then no sign.
-_ALL_NOVEL = 0.4
+_NOVEL, _NOVEL_SHARE = 2.5, 0.45
 # The share of the picks that a new path may decide.
 _PATH_SHARE = 0.4
 # Strangers and tool errors always stand out. Past these shares of the picks, they are held back by so much.
-_STRANGER_SHARE, _ERROR_SHARE, _WAITING = 0.04, 0.25, 0.5
+_STRANGER_SHARE, _ERROR_SHARE, _WAITING = 0.04, 0.25, 0.8
 # Repeats of earlier picks come after all other requests, and junk after them.
 _REPEAT, _JUNK = 100, 200
 
@@ -78,18 +76,15 @@ class Ranking:
         length = words.sum(counts < 0.5 * vocabulary.traces) + [len(c.context) / 16 for c in candidates]
         self._merit = _LENGTH * np.log(length.clip(1, _SENTENCE))
         self._merit -= _REPEAT * self._repeats + _JUNK * self.suspicion.junk
-        self._novelty = _novelty(candidates, vocabulary)
+        self._novelty = Novelty(candidates, witnesses, vocabulary)
         self._errors = np.array([c.path.tool_error for c in candidates])
-        self._novel_share, self._error_share = _NOVEL_SHARE, _ERROR_SHARE
-        if witnesses:
-            self._novel_share *= 1 - (float(_novelty(witnesses, vocabulary).mean()) / _ALL_NOVEL) ** 2
-            self._error_share = max(_ERROR_SHARE, fmean(w.path.tool_error for w in witnesses))
+        self._error_rate = sum(w.path.tool_error for w in witnesses) / max(1, len(witnesses))
         for index, old in enumerate(remembered, self._witnesses.stop):
             self._approach(index, old.strength)
 
     def distance(self, index: int) -> float | None:
         """To the nearest pick so far, if there is any."""
-        return round(1 - float(self._closeness[index]), 3) if self._measured else None
+        return float(self._distances(index)) if self._measured else None
 
     def nearest(self, index: int) -> bytes:
         return self.traces[self._nearest[index]].trace_id if self._nearest[index] >= 0 else b""
@@ -103,7 +98,7 @@ class Ranking:
     def farthest(self, count: int, min_distance: float = 0) -> Iterator[tuple[int, Reason]]:
         """Each is taken when the next is asked for, so its distance can be read first."""
         strangers = Allowance(self.suspicion.stranger, count, _STRANGER_SHARE)
-        errors = Allowance(self._errors, count, self._error_share)
+        errors = Allowance(self._errors, count, max(_ERROR_SHARE, self._error_rate))
         new_paths = max(1, int(count * _PATH_SHARE))
         if min_distance:
             self._merit[self.suspicion.junk] = -np.inf
@@ -115,10 +110,10 @@ class Ranking:
                 - _COVERED * self._coverage.share[self._candidates]
                 - _WAITING * waiting
             )
-            if place < count * self._novel_share:
-                score += _NOVEL * self._novelty * ~waiting
+            if place < count * _NOVEL_SHARE * self._novelty.trust:
+                score += _NOVEL * self._novelty.left * ~waiting
             if min_distance:
-                score[self._closeness > 1 - min_distance] = -np.inf
+                score[self._distances() < min_distance] = -np.inf
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return
@@ -139,6 +134,11 @@ class Ranking:
             best = np.maximum(best, alike)
         return np.bincount(owners, minlength=len(picks)) / max(1, len(best))
 
+    def _distances(self, among: int | slice = slice(None)) -> Floats:
+        """Rounded here, so that the distance in a decision is the one that it was made by."""
+        distances: Floats = np.round(1 - self._closeness[among].astype(np.float64), 3)
+        return distances
+
     def _reason(self, index: int, *, for_path: bool) -> Reason:
         if self.suspicion.junk[index]:
             return Reason.JUNK_FILL
@@ -150,15 +150,8 @@ class Ranking:
         alike = self._space.similarity(index, self._candidates)
         np.maximum(self._nearness, strength * self._kinship.of(index, alike), out=self._nearness)
         self._coverage.cover(self._space.tokens_of(index), strength)
+        self._novelty.cover(self._space.tokens_of(index), strength)
         alike *= strength
         self._nearest[alike > self._closeness] = index
         np.maximum(self._closeness, alike, out=self._closeness)
         self._measured = True
-
-
-def _novelty(traces: Sequence[Candidate], vocabulary: Vocabulary) -> Floats:
-    """A request's own copies do not make its words familiar, and mash is not novel."""
-    words = Rows.unpack([trace.words for trace in traces])
-    copies = vocabulary.repeats.of(np.array([trace.wording for trace in traces], np.uint32))
-    counts = np.maximum(vocabulary.words.of(words.hashes) - copies[words.owners], 0) + 1
-    return vocabulary.novelty(words, counts) * [trace.spelling > MISSPELT for trace in traces]

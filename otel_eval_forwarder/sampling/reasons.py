@@ -28,7 +28,7 @@ class Reason(StrEnum):
 
 _TEXTS = {
     Reason.BASELINE: "It was drawn at random for the baseline, which gives the pass rate.",
-    Reason.FARTHEST: "It was the farthest from the picks so far, allowing for how rare its request is.",
+    Reason.FARTHEST: "It was the farthest from the picks so far, allowing for how rare its words are.",
     Reason.NEW_PATH: "No pick so far had its tool path, tool error or length of run.",
     Reason.REPEAT_FILL: "It repeats an earlier window's pick, but budget remained and nothing newer did.",
     Reason.JUNK_FILL: "It looks like junk, but budget remained and nothing else did.",

@@ -8,7 +8,7 @@ import numpy as np
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
 
 # A new tool, failing tool or length of run outweighs any difference in words. A new order breaks a tie.
-_FIRST_ERROR, _NEW, _NEW_ORDER = 1.5, 1.2, 0.1
+_FIRST_ERROR, _NEW, _NEW_ORDER = 3.0, 2.5, 0.1
 
 
 def _traits(path: Path) -> dict[Hashable, float]:

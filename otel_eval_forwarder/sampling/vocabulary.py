@@ -34,9 +34,10 @@ class Vocabulary:
         return 1 - np.log(counts) / math.log(traces)
 
     def novelty(self, words: Rows, counts: Floats) -> Floats:
-        """For each text, from 0 to 1: how much of what it says is in words that are hardly ever seen."""
+        """Each word's part in its text's novelty, which nears 1 when all its words are hardly ever seen."""
         rarity = self.rarity(counts) * ~is_symbol(words.hashes)
-        return words.sum(np.square(np.square(rarity))) / (words.sum(rarity) + 1)
+        parts: Floats = np.square(np.square(rarity)) / (words.sum(rarity) + 1)[words.owners]
+        return parts
 
     def relearn(self, candidates: Sequence[Candidate]) -> None:
         """After a crash that left no counts, the candidates at least show the boilerplate."""
