@@ -32,7 +32,7 @@ _PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
 # Candidates are landmarks as far as this many similarities allow, at four bytes each.
 _LANDMARK_PAIRS = 6_000_000
 # For having only words that no other request has, in this share of the picks: it finds new topics.
-_NOVEL, _NOVEL_SHARE = 2.5, 0.45
+_NOVEL, _NOVEL_SHARE = 3.0, 0.45
 # The share of the picks that a new path may decide.
 _PATH_SHARE = 0.4
 # Strangers and tool errors always stand out. Past these shares of the picks, they are held back by so much.
