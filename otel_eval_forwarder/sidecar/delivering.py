@@ -38,11 +38,13 @@ class DeliveryQueue:
             batch = [(one.trace_id, one.content) for one in queued]
             failures = deliver_traces(self._deliverer, local.settings, local.metrics, batch)
             again = {trace_id: error for trace_id, error in failures.items() if error.retryable}
-            with local.changing() as intake:
-                intake.undelivered.delete([one.row for one in queued if one.trace_id not in again])
+            if any(one.trace_id not in again for one in queued):
+                # The service works, so those that failed go to the back, where they hold nothing up.
+                self._backoff.reset()
+                with local.changing() as intake:
+                    intake.undelivered.delete([one.row for one in queued if one.trace_id not in again])
+                    intake.undelivered.postpone([one.row for one in queued if one.trace_id in again])
             if again:
                 asked = max(error.retry_after or 0 for error in again.values())
                 self._due_at = local.clock.elapsed() + self._backoff.failed(asked)
-            else:
-                self._backoff.reset()
             return not again

@@ -109,6 +109,8 @@ def _announce(settings: Settings) -> None:
     exposed = not all(is_loopback(a.host) for a in (settings.grpc_address, settings.http_address))
     if exposed and not (settings.otlp_token or settings.tls_client_ca_file):
         warnings.append(f"Whoever reaches the OTLP ports can spend the budget. See {PREFIX}OTLP_TOKEN.")
+    if settings.deliver == "all" and not settings.sending:
+        warnings.append(f"With {PREFIX}DELIVER=all even a dry run delivers traces, and ingestion is billed.")
     for warning in warnings:
         log.warning("%s", warning)
 
@@ -123,4 +125,4 @@ def _spending(settings: Settings) -> str:
     if settings.sending:
         return f"Foundry will judge {limits}"
     cause = f"{PREFIX}DRY_RUN is set" if settings.dry_run else "FOUNDRY_PROJECT_ENDPOINT is not set"
-    return f"Dry run, since {cause}: no run is created and nothing is spent. It records {limits}"
+    return f"Dry run, since {cause}: no run is created and nothing is judged. It records {limits}"

@@ -151,26 +151,24 @@ def _sort(spans: list[FlatSpan]) -> tuple[FlatSpan, list[bytes], list[FlatSpan]]
             raise _UnusualError
     if agent is None or len(parents) != len(spans) or b"" in parents:
         raise _UnusualError
-    above = agent.span_id
-    owners.discard(above)
-    if owners:
-        _check_below(above, owners, parents, tools)
-    while above in parents:
-        above = parents.pop(above)
-    if above:
-        raise _UnusualError
+    owners.discard(own := agent.span_id)
+    if owners or parents[own]:
+        _check_tree(own, owners, parents, tools)
     return agent, models, tools
 
 
-def _check_below(agent: bytes, spans: set[bytes], parents: dict[bytes, bytes], tools: list[FlatSpan]) -> None:
-    """Each of these spans must be a few levels below the agent, and not inside a tool."""
+def _check_tree(agent: bytes, below: set[bytes], parents: dict[bytes, bytes], tools: list[FlatSpan]) -> None:
+    """These spans must be a few levels below the agent and not inside a tool, and the agent below a root."""
     barred = {b"", *(tool.span_id for tool in tools)}
     for _ in range(_LEVELS):
-        if not barred.isdisjoint(spans):
+        if not barred.isdisjoint(below):
             break
-        if not (spans := {parents.get(span, b"") for span in spans} - {agent}):
-            return
-    raise _UnusualError
+        below = {parents.get(span, b"") for span in below} - {agent}
+    above = agent
+    while above in parents:
+        above = parents.pop(above)
+    if below or above:
+        raise _UnusualError
 
 
 def _is_operation(value: bytes) -> bool:

@@ -177,3 +177,12 @@ def test_beside_the_applications_own_exporter_no_turn_is_judged_twice(serve, fou
     assert judged(foundry, mended) == [(None, None), (sentence(2), "Here is how.")]
     assert sampled_away not in {trace for run in foundry.runs for trace in run.trace_ids}
     assert "OTEL_TRACES_SAMPLER=always_on" in json.dumps(explained)
+
+
+def test_all_is_not_held_up_by_one_trace_that_keeps_failing(serve, foundry, insights):
+    insights.faults.item = lambda row: (500, "Try again.") if trace_id(0).hex() in str(row) else None
+    with serve(deliver="all") as sidecar:
+        sidecar.send(traces(range(5)))
+        sidecar.flush()
+        until(lambda: len(foundry.billed()) == 4)
+        assert trace_id(0).hex() not in foundry.billed()

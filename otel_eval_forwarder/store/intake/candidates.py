@@ -67,13 +67,13 @@ class Candidates:
         row = file.run("SELECT after_delivery, record FROM publications ORDER BY rowid LIMIT 1").fetchone()
         if not row:
             return None
-        earlier = "SELECT trace_id FROM undelivered WHERE id <= ?"
-        if await_delivery and file.one(f"SELECT EXISTS ({earlier})", row[0]):
+        if await_delivery and file.one("SELECT EXISTS (SELECT 1 FROM undelivered WHERE id <= ?)", row[0]):
             return None
         publication = Publication.FromString(row[1])
-        query = f"""SELECT trace_id, conversation_id, delivered AND trace_id NOT IN ({earlier}), content
-                    FROM shortlisted JOIN candidates USING (trace_id) WHERE publication = ?"""
-        return publication, [Held(t, c, bool(d), s) for t, c, d, s in file.run(query, row[0], publication.id)]
+        query = """SELECT trace_id, conversation_id,
+                          delivered AND trace_id NOT IN (SELECT trace_id FROM undelivered), content
+                   FROM shortlisted JOIN candidates USING (trace_id) WHERE publication = ?"""
+        return publication, [Held(t, c, bool(d), s) for t, c, d, s in file.run(query, publication.id)]
 
     def delete_publication(self, publication: Publication) -> None:
         self.delete([candidate.trace_id for candidate in publication.shortlist.candidates])

@@ -46,5 +46,10 @@ class Undelivered:
     def delete(self, rows: Sequence[int]) -> None:
         self.size -= self._file.delete("undelivered", "id", rows)
 
+    def postpone(self, rows: Sequence[int]) -> None:
+        copy = "INSERT INTO undelivered SELECT NULL, trace_id, content FROM undelivered WHERE id IN ({})"
+        self._file.among(copy, rows)
+        self._file.among("DELETE FROM undelivered WHERE id IN ({})", rows)
+
     def delete_traces(self, trace_ids: Sequence[bytes]) -> None:
         self.size -= self._file.delete("undelivered", "trace_id", trace_ids)
