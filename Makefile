@@ -3,13 +3,27 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/otel_eval_forwarder/records/v1/*.proto)
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=proto
 
-.PHONY: demo test lint proto proto-check
+.PHONY: demo test soak bench lint docs proto proto-check install-check
 
 demo: .venv/.installed
 	$(BIN)/otel-eval-forwarder demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 3
+
+soak: .venv/.installed-dev
+	$(BIN)/pytest tests/soak --soak --capture=no --timeout=3600
+
+bench: .venv/.installed-dev
+	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
+	$(BIN)/python -m benchmarks.scoreboard --corpora "$(CORPORA)"
+	$(BIN)/python -m benchmarks.throughput --corpora "$(CORPORA)"
+
+docs: .venv/.installed-dev
+	$(BIN)/python -m tests.docs.reference
+
+install-check: $(BIN)/python
+	.ci/install-check
 
 lint: .venv/.installed-dev proto-check
 	$(BIN)/ruff check .

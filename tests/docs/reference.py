@@ -1,0 +1,79 @@
+"""The reference pages, written from the declarations. `make docs` saves them."""
+
+from pathlib import Path
+
+from otel_eval_forwarder import metrics
+from otel_eval_forwarder.settings.declared import GROUPS, PREFIX, variables
+from otel_eval_forwarder.settings.environment import SECRETS
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+SETTINGS = f"""# Settings
+
+Settings are environment variables. Put `{PREFIX}` before each name below, except those marked *as is*, which
+keep Azure's spelling. `DefaultAzureCredential` reads its own variables too.
+
+- An empty variable counts as unset. Spaces and a pair of quotes around a value are dropped.
+- Lists and `NAME=VALUE` pairs have commas between them. Sizes take a unit, such as `512MiB`.
+- A *secret* can also come from a file: `{PREFIX}OTLP_TOKEN_FILE=/run/secrets/otlp`. It is never printed.
+- A wrong value stops the start with exit status 2. A misspelt name gets a warning with the nearest right one.
+"""
+
+METRICS = f"""# Metrics
+
+The admin port serves these at `/metrics`, in Prometheus' text format, with the usual `process_` metrics. Put
+`{metrics.PREFIX}` before each name. No label holds a prompt, and `{PREFIX}MAX_AGENTS` bounds the `agent` label.
+[Deploying](deploying.md#alerts-and-dashboard) has alert rules and a Grafana dashboard.
+"""
+
+
+def _shown(default):
+    if default in (None, (), {}, "{}") or repr(default) == "PydanticUndefined":
+        return ""
+    return f"`{str(default).lower() if isinstance(default, bool) else default}`"
+
+
+def settings_page():
+    lines = [SETTINGS]
+    for group in GROUPS:
+        lines += [f"## {group.__doc__}", "", "| Name | Default | Meaning |", "|---|---|---|"]
+        for field, declared in group.model_fields.items():
+            names = " or ".join(f"`{name.removeprefix(PREFIX)}`" for name in variables(field))
+            marks = ["as is"] * (not variables(field)[0].startswith(PREFIX)) + ["secret"] * (field in SECRETS)
+            choices = getattr(declared.annotation, "__args__", ())
+            one_of = (
+                " One of " + ", ".join(map(_shown, choices)) + "."
+                if choices and isinstance(choices[0], str)
+                else ""
+            )
+            marked = f"{names} (*{', '.join(marks)}*)" if marks else names
+            lines.append(f"| {marked} | {_shown(declared.default)} | {declared.description}{one_of} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _metric(name, labels, text):
+    return f"| `{name}` | {', '.join(f'`{label}`' for label in labels)} | {text} |"
+
+
+def metrics_page():
+    head = ["", "| Name | Labels | Meaning |", "|---|---|---|"]
+    lines = [METRICS, "## Of this process", "", "Counters restart with it. In a fleet, add them up.", *head]
+    for one in vars(metrics.Metrics()).values():
+        for family in one.describe() if hasattr(one, "describe") else ():
+            name = family.name.removeprefix(metrics.PREFIX) + "_total" * (family.type == "counter")
+            lines.append(_metric(name, one._labelnames, family.documentation))
+    lines += ["", "## From the ledger", ""]
+    lines += [
+        "These gauges outlive restarts. Every replica of a fleet reports the same, so take their `max`.",
+        *head,
+    ]
+    lines += [_metric(gauge.name, gauge.labels, gauge.help) for gauge in metrics.LEDGER_GAUGES]
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {"settings.md": settings_page, "metrics.md": metrics_page}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        (DOCS / name).write_text(page(), encoding="utf-8")
