@@ -1,7 +1,8 @@
 """Merges the shortlists of a window and chooses its picks. A lone process is a fleet of one.
 
-Each agent's round is one transaction, which rereads what the window has already spent. So a crash,
-or a second replica merging at the same time, cannot exceed a budget.
+A large fleet's choice takes many seconds, so it is made outside any transaction. One transaction then
+records the agent's round, unless anything that the choice rested on has changed. So a crash, or a second
+replica merging at the same time, cannot exceed a budget.
 """
 
 import logging
@@ -23,7 +24,7 @@ from otel_eval_forwarder.pipeline.tallies import combine, count
 from otel_eval_forwarder.pipeline.windows import Window
 from otel_eval_forwarder.records.v1.publication_pb2 import Publication
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.sampling.choice import Quota, choose, split_budget
+from otel_eval_forwarder.sampling.choice import Choice, Quota, choose, split_budget
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
 from otel_eval_forwarder.store.spending import DAY_SECONDS
@@ -45,6 +46,16 @@ class _Plan:
     closes_window: bool
     quota: Quota
     limited: int
+
+
+@dataclass(frozen=True)
+class _Basis:
+    """What a choice rests on."""
+
+    published: dict[str, Publication]
+    spent: int
+    memory: bytes
+    excluded: set[bytes]
 
 
 class Merger:
@@ -69,9 +80,7 @@ class Merger:
             for plan in self._plan(*due):
                 if self._stopping.is_set():
                     return
-                with self._ledger.write() as db:
-                    merged = self._merge(db, plan)
-                if merged:
+                if merged := self._merge(plan):
                     self._report(merged)
 
     def _next_due(self) -> tuple[Window, bool] | None:
@@ -134,46 +143,73 @@ class Merger:
             .values(window_start=following.start, window_end=following.end, flushed=False)
         )
 
-    def _merge(self, db: Connection, plan: _Plan) -> Round | None:
-        settings, now = self._settings, self._clock()
-        self._defer_latecomers(db, plan.window)
-        mine = and_(_UNMERGED, _in(publications, plan.window), publications.c.agent == plan.agent)
-        published = [Publication.FromString(r) for r in db.scalars(select(publications.c.record).where(mine))]
-        if not published:
+    def _merge(self, plan: _Plan) -> Round | None:
+        settings = self._settings
+        with self._ledger.read() as db:
+            basis = self._basis(db, plan)
+        if not basis.published:
             return None
-        offered = offers.c.publication_id.in_(select(publications.c.id).where(mine))
-        candidates = {candidate.trace_id for p in published for candidate in p.shortlist.candidates}
-        purged = candidates - set(map(bytes.fromhex, db.scalars(select(offers.c.trace_id).where(offered))))
-        left = max(0, settings.budget_for(plan.agent) - _spent(db, plan.window)[plan.agent])
+        left = max(0, settings.budget_for(plan.agent) - basis.spent)
         baseline = min(plan.quota.baseline, left)
         choice = choose(
-            [publication.shortlist for publication in published],
-            db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b"",
+            [publication.shortlist for publication in basis.published.values()],
+            basis.memory,
             Quota(baseline, min(plan.quota.diverse, left - baseline)),
             seed=settings.seed,
-            exclude=purged | taken(db, list(candidates), dry_run=self._dry_run),
+            exclude=basis.excluded,
             min_distance=settings.min_distance,
         )
+        with self._ledger.write() as db:
+            return self._record(db, plan, basis, choice)
+
+    def _basis(self, db: Connection, plan: _Plan) -> _Basis:
+        records = db.execute(select(publications.c.id, publications.c.record).where(_waiting(plan)))
+        published = {id_: Publication.FromString(record) for id_, record in records}
+        candidates = {c.trace_id for one in published.values() for c in one.shortlist.candidates}
+        kept = db.scalars(select(offers.c.trace_id).where(offers.c.publication_id.in_(published)))
+        purged = candidates - set(map(bytes.fromhex, kept))
+        return _Basis(
+            published,
+            spent=_spent(db, plan.window)[plan.agent],
+            memory=db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b"",
+            excluded=purged | taken(db, list(candidates), dry_run=self._dry_run),
+        )
+
+    def _record(self, db: Connection, plan: _Plan, basis: _Basis, choice: Choice) -> Round | None:
+        """None if the basis no longer holds. The window is then still due, and is planned anew."""
+        self._defer_latecomers(db, plan.window)
+        now, offered = self._clock(), offers.c.publication_id.in_(basis.published)
+        chosen = [decision for decision in choice.decisions if decision.kind]
+        picks = self._picks(db, offered, chosen)
+        if (
+            not basis.published.keys() <= set(db.scalars(select(publications.c.id).where(_waiting(plan))))
+            or _spent(db, plan.window)[plan.agent] != basis.spent
+            or len(picks) < len(chosen)
+            or taken(db, [decision.trace_id for decision in chosen], dry_run=self._dry_run)
+        ):
+            return None
         merged = Round(
             agent=plan.agent,
             source=SOURCE,
             window=plan.window,
-            tallies=combine(tally for publication in published for tally in publication.tallies),
+            tallies=combine(tally for one in basis.published.values() for tally in one.tallies),
             decisions=choice.decisions,
-            picks=self._picks(db, offered, [decision for decision in choice.decisions if decision.kind]),
+            picks=picks,
             closes_window=plan.closes_window,
             limited=plan.limited,
         )
         record_round(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
-        if merged.picks:
+        if picks:
             memory = {"updated_at": now, "record": choice.memory}
             remember = insert(db, memories).values(agent=plan.agent, **memory)
             db.execute(remember.on_conflict_do_update(index_elements=["agent"], set_=memory))
         db.execute(offers.delete().where(offered))
-        db.execute(publications.update().where(mine).values(merged=True, record=None))
+        done = publications.update().where(publications.c.id.in_(basis.published))
+        db.execute(done.values(merged=True, record=None))
         return merged
 
     def _picks(self, db: Connection, offered: ColumnElement[bool], chosen: Sequence[Decision]) -> list[Pick]:
+        """Leaves out those that were purged."""
         spans = {}
         for some in chunks([decision.trace_id.hex() for decision in chosen]):
             query = select(offers.c.trace_id, offers.c.content, offers.c.delivered)
@@ -182,6 +218,7 @@ class Merger:
         return [
             Pick(decision, read(load(decision.trace_id, unpack(content)), self._rules), content, delivered)
             for decision in chosen
+            if decision.trace_id in spans
             for content, delivered in [spans[decision.trace_id]]
         ]
 
@@ -206,6 +243,10 @@ class Merger:
 
 def _in(table: Table, window: Window) -> ColumnElement[bool]:
     return and_(table.c.window_start == window.start, table.c.window_end == window.end)
+
+
+def _waiting(plan: _Plan) -> ColumnElement[bool]:
+    return and_(_UNMERGED, _in(publications, plan.window), publications.c.agent == plan.agent)
 
 
 def _spent(db: Connection, window: Window) -> Counter[str]:

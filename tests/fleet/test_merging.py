@@ -7,9 +7,12 @@ from contextlib import closing
 import pytest
 
 from otel_eval_forwarder.errors import StoreUnavailableError
+from otel_eval_forwarder.outbox import merge
 from otel_eval_forwarder.outbox.lease import LEASE_SECONDS
 from otel_eval_forwarder.results.explanation import explanation
+from otel_eval_forwarder.sampling.choice import choose
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.sidecar.purging import Subject
 from otel_eval_forwarder.store import tables
 from otel_eval_forwarder.store.ledger import Ledger
 from tests.support.postgres import new_database, postgres_server
@@ -90,6 +93,19 @@ def test_replicas_that_all_believe_they_forward_do_not_overspend(fleet, time):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda one: one.chooser._merger.step(), replicas))
     assert summary(replicas[0]) == [(0, 120, 10)]
+
+
+def test_a_purge_while_the_choice_is_being_made_is_heeded(fleet, monkeypatch):
+    first, second = replicas = fleet(2, budget=10)
+    take(replicas, traces(range(3)), traces([3]))
+
+    def slowly(*arguments, **keywords):
+        second.chooser.purge(Subject("trace", trace_id(0).hex()))
+        return choose(*arguments, **keywords)
+
+    monkeypatch.setattr(merge, "choose", slowly)
+    close_window(replicas)
+    assert summary(first) == [(0, 4, 3)]
 
 
 def test_the_daily_limit_and_the_memory_of_picks_are_shared(fleet):
