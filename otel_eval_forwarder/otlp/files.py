@@ -8,7 +8,11 @@ from otel_eval_forwarder.otlp.json_encoding import signal_of, to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
 
 _BINARY_START = b"\n"  # The tag of an export's first field, which is also a line feed.
-_FORMATS = "It is not binary OTLP, OTLP JSON or the Collector's JSON Lines, or it is compressed or cut short."
+_FORMATS = (
+    "It is not binary OTLP, nor OTLP JSON or JSON Lines, which start with `{`. "
+    "It may be compressed or cut short."
+)
+_ARRAY = "It is a JSON array. Put each export on a line of its own, as `jq -c '.[]'` does."
 
 
 def read_exports(
@@ -27,8 +31,8 @@ def read_exports(
     if not lines:
         return
     if not any(_is_export(line) for _, line in lines[:2]):
-        if not lines[0][1].lstrip().startswith(b"{"):
-            raise UndecodableError(_FORMATS)
+        if (opening := lines[0][1].lstrip()[:1]) != b"{":
+            raise UndecodableError(_ARRAY if opening == b"[" else _FORMATS)
         yield _json(document, rejections)
         return
     for number, line in lines:

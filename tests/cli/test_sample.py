@@ -74,7 +74,8 @@ def test_a_line_cut_short_costs_only_itself(sample):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"trace_id,text\n", b'{"spans": []}', export(SPANS)[:-5], gzip.compress(export(SPANS))]
+    "content",
+    [b"", b"[{}]", b"trace_id,text\n", b'{"spans": []}', export(SPANS)[:-5], gzip.compress(export(SPANS))],
 )
 def test_a_file_that_is_not_otlp_is_named(sample, content):
     ran = sample([content])

@@ -2,6 +2,9 @@
 
 import pytest
 
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.store.tables import contents
+from otel_eval_forwarder.traces.trace import load
 from tests.support.traffic import ROOT, agent_span, child_span, export, span, traces
 
 ONE = {("support", "eligible"): 1}
@@ -104,6 +107,26 @@ def test_a_restart_changes_no_trace_s_chance_of_the_baseline(replica, tmp_path):
     drawn = [{pick.trace_id for pick in one.picks if pick.kind == "baseline"} for one in (steady, crashing)]
     assert drawn[0] == drawn[1]
     assert len(drawn[0]) == 5
+
+
+def test_how_spans_are_batched_changes_no_pick(replica, tmp_path):
+    whole, apart, late = three = [replica(state_dir=tmp_path / name) for name in ("whole", "apart", "late")]
+    agents = export(agent_span(n, end=100) for n in range(200))
+    children = export(child_span(n, end=100) for n in range(200))
+    whole.send(children + agents)
+    for sidecar, parts in ((apart, (children, agents)), (late, (agents, children))):
+        for part in parts:
+            sidecar.send(part)
+    assert [bool(one.local.parcels.holding) for one in three] == [True, False, False]
+    whole.time.advance(10)
+    for one in three:
+        one.settle()
+    whole.close_window()
+    for one in three:
+        one.step()
+    picks = [{(pick.trace_id, pick.decision) for pick in one.picks} for one in three]
+    assert picks[0] == picks[1] == picks[2]
+    assert all(len(load(b"", unpack(row.content)).spans) == 2 for one in three for row in one.rows(contents))
 
 
 def test_the_judge_s_own_traces_and_probes_can_be_filtered(replica):

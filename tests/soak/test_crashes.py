@@ -1,7 +1,6 @@
 """Promises 1 to 3, under `kill -9`."""
 
 import http.client
-import itertools
 import random
 import signal
 import sys
@@ -23,7 +22,7 @@ BUDGET, BATCH = 5, 20
 DYING = [sys.executable, str(Path(__file__).with_name("dying.py"))]
 PLACES = {
     "stored, not acknowledged": ("sidecar.serving", "accept"),
-    "settling": ("store.intake.fragments:Fragments", "delete"),
+    "settling": ("store.intake.decisions:Decisions", "add"),
     "closing a window": ("store.intake.candidates:Candidates", "add_publication"),
     "published, not yet deleted": ("sidecar.choosing", "publish"),
     "choosing": ("outbox.merge", "record_round"),
@@ -49,16 +48,17 @@ def over_grpc(sidecar, body):
 
 
 def exporter(sidecar, transport, agent, first, done):
-    """Each trace is split over two exports, and some acknowledged ones are resent. Returns how many."""
+    """Half the traces come in two exports, and some acknowledged ones are resent. Returns how many."""
     rng = random.Random(agent)
-    for start in itertools.count(first, BATCH):
-        if done.is_set():
-            return start - first
-        numbers = range(start, start + BATCH)
+    start = first
+    while not done.is_set():
+        numbers = range(start, start := start + BATCH)
         bodies = [export(map(child_span, numbers)), export(agent_span(n, agent) for n in numbers)]
+        bodies = rng.choice([bodies, [b"".join(bodies)]])
         for body in bodies + rng.sample(bodies, rng.choice([0, 0, 1])):
             until(lambda body=body: transport(sidecar, body))
         time.sleep(0.05)
+    return start - first
 
 
 def crash(sidecar, foundry, moment, rng):

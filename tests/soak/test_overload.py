@@ -126,3 +126,19 @@ def test_exports_of_the_greatest_size(tmp_path, long):
         sidecar.settled(9 * 395)
         assert sidecar.peak_mib < MOST_MIB
         print(f"\nNine exports of 64 MiB and one of 150,000 traces, at once: {sidecar.peak_mib:.0f} MiB")
+
+
+def test_the_most_open_traces_and_agents(tmp_path, long):
+    if not long:
+        pytest.skip("Only in `make soak`")
+    with Sidecar(tmp_path, daily_limit=10**6) as sidecar:
+        for start in range(0, 300_000, 1_000):
+            numbers = range(start, start + 1_000)
+            sidecar.send(export(agent_span(n, f"agent{n // 20 % 600}") for n in numbers))
+        sidecar.settled(300_000)
+        for start in range(10**6, 10**6 + 200_000, 5_000):
+            sidecar.send(export(map(child_span, range(start, start + 5_000))))
+        assert sidecar.post(export([agent_span(-1)]))[0] == 503
+        until(lambda: sidecar.run("flush").returncode == 0 and sidecar.metric("chosen_total") == 501 * 25)
+        assert sidecar.peak_mib < MOST_MIB / 2
+        print(f"\n600 agents, 200,000 open traces and a choice: {sidecar.peak_mib:.0f} MiB")
