@@ -15,7 +15,8 @@ Signatures = NDArray[np.uint16]
 
 # A token of weight 1 stands for this many elements of the set.
 _ELEMENTS = 8
-_BLOCK = 16
+# Permutations are applied so many at a time, or fewer if they would give more than so many values.
+_BLOCK, _BLOCK_VALUES = 16, 2**21
 
 
 @cache
@@ -30,8 +31,9 @@ def minhash(rows: Rows, permutations: int) -> Hashes:
     factors, offsets = _permutations(permutations)
     mixed, starts = mix(rows.hashes), rows.bounds()[:-1]
     values = np.empty((permutations, rows.count), np.uint32)
-    for first in range(0, permutations, _BLOCK):
-        block = slice(first, first + _BLOCK)
+    step = min(_BLOCK, 1 + _BLOCK_VALUES // len(mixed))
+    for first in range(0, permutations, step):
+        block = slice(first, first + step)
         permuted = factors[block] * mixed
         permuted += offsets[block]
         values[block] = np.minimum.reduceat(permuted, starts, axis=1)
