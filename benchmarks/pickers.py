@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from datasketch import MinHash
 
-from benchmarks import traffic
+from benchmarks import textbook, traffic
 from benchmarks.scenarios import Windows
 from benchmarks.traffic import Request
 from otel_eval_forwarder.records.v1.sampling_pb2 import Shortlist
@@ -35,13 +34,9 @@ def by_textbook(windows: Windows, budget: int, rng: random.Random) -> list[Reque
     for window in windows:
         distinct = list({one.text: one for one in window}.values())
         rng.shuffle(distinct)
-        words = [[word.encode() for word in re.findall(r"\w+", one.text.lower())] for one in distinct]
+        words = [textbook.words(one.text) for one in distinct]
         signatures = np.array([signature.hashvalues for signature in MinHash.bulk(words, num_perm=128)])
-        agreement = np.zeros(len(distinct))
-        for _ in range(min(budget, len(distinct))):
-            farthest = int(agreement.argmin())
-            picks.append(distinct[farthest])
-            agreement = np.maximum(agreement, (signatures == signatures[farthest]).sum(axis=1))
+        picks += [distinct[index] for index in textbook.farthest_first(signatures, budget)]
     return picks
 
 

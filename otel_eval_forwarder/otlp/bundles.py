@@ -18,8 +18,9 @@ from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup, SpanIds
 
 MAX_ITEMS = 500_000  # The Collector's batches hold 8,192, and an SDK's 512.
-SMALL_EXPORT = 8 * 2**20  # One that may be parsed whole, which takes several times its size.
+_SMALL_EXPORT = 8 * 2**20  # One that may be parsed whole, which takes several times its size.
 _MAX_REPEATED_BYTES = 128 * 2**20  # Each trace gets its own copy of the resource and the scope.
+_REUSED_BYTES = 2**20  # Reusing a message is quick, but it never frees what it once held.
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _UNDECODABLE = "is not valid protobuf, has text that is not UTF-8, or nests over 100 messages deep"
 
@@ -79,7 +80,7 @@ def sound_spans(export: bytes) -> tuple[list[bytes], list[int]] | None:
 
     Checking all spans at once is several times quicker than checking each.
     """
-    if len(export) > SMALL_EXPORT:
+    if len(export) > _SMALL_EXPORT:
         return None
     try:
         ExportTraceServiceRequest.FromString(export)
@@ -133,13 +134,16 @@ def _bundle(field: str, scopes: Iterator[tuple[_Scope, _Items]]) -> list[Fragmen
             continue
         if (bytes_left := bytes_left - _overhead(group, scope) * len(by_trace)) < 0:
             raise TooLargeError("This export's resource is too large to store with each trace.")
-        bundle = Bundle()
-        target = getattr(bundle, field).add(resource=group.resource, schema_url=group.schema_url)
-        slots = target.scopes.add(scope=scope.scope, schema_url=scope.schema_url).items
-        for trace_id, items in by_trace.items():
-            slots[:] = items
-            parts[trace_id].append(bundle.SerializeToString())
+        used = _REUSED_BYTES
+        for trace_id in list(by_trace):
+            if used >= _REUSED_BYTES:
+                bundle, used = Bundle(), 0
+                target = getattr(bundle, field).add(resource=group.resource, schema_url=group.schema_url)
+                slots = target.scopes.add(scope=scope.scope, schema_url=scope.schema_url).items
+            slots[:] = items = by_trace.pop(trace_id)
+            parts[trace_id].append(part := bundle.SerializeToString())
             counts[trace_id] += len(items)
+            used += len(part)
     return [Fragment(trace_id, b"".join(parts.pop(trace_id)), count) for trace_id, count in counts.items()]
 
 

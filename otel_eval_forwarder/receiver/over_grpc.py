@@ -21,7 +21,8 @@ from otel_eval_forwarder.settings import Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_READERS = 3  # A message's size is unknown until it is read, so this bounds the memory of reading.
+_READERS = 2  # A message's size is unknown until it is read, so this bounds the memory of reading.
+_UNASKED_BYTES = 2**19  # For each call that waits.
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -30,6 +31,9 @@ async def serve_grpc(settings: Settings, exports: Exports) -> AsyncIterator[None
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", exports.limit),
+            # Otherwise gRPC widens its windows and takes in whole messages before they are asked for.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", _UNASKED_BYTES),
             ("grpc.so_reuseport", 0),  # Otherwise a second process would quietly share the port.
             ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
             ("grpc.keepalive_permit_without_calls", 1),

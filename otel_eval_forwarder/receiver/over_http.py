@@ -1,6 +1,7 @@
 """OTLP over HTTP: protobuf and JSON on one port."""
 
 import asyncio
+import io
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -76,12 +77,12 @@ async def _read(exports: Exports, request: Request, http: web.BaseRequest) -> by
     if http.headers.get(hdrs.EXPECT, "").lower() == "100-continue":
         await http.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         http.writer.output_size = 0  # The reply proper has not begun.
-    chunks = []
+    body = io.BytesIO()
     async with asyncio.timeout(READ_SECONDS):
         async for chunk in http.content.iter_any():
             exports.grow(request, len(chunk))
-            chunks.append(chunk)
-    return b"".join(chunks)
+            body.write(chunk)
+    return body.getvalue()
 
 
 def _reply(http: web.BaseRequest, message: Message, status: int) -> web.Response:

@@ -5,7 +5,7 @@ import pytest
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.store.tables import contents
 from otel_eval_forwarder.traces.trace import load
-from tests.support.traffic import ROOT, agent_span, child_span, export, span, traces
+from tests.support.traffic import ROOT, agent_span, child_span, export, messages, span, traces
 
 ONE = {("support", "eligible"): 1}
 REMOTE_PARENT = 0x300
@@ -111,8 +111,9 @@ def test_a_restart_changes_no_trace_s_chance_of_the_baseline(replica, tmp_path):
 
 def test_how_spans_are_batched_changes_no_pick(replica, tmp_path):
     whole, apart, late = three = [replica(state_dir=tmp_path / name) for name in ("whole", "apart", "late")]
+    said = {"gen_ai.output.messages": messages("assistant", "Here is how.")}
     agents = export(agent_span(n, end=100) for n in range(200))
-    children = export(child_span(n, end=100) for n in range(200))
+    children = export(child_span(n, end=100, attributes=said) for n in range(200))
     whole.send(children + agents)
     for sidecar, parts in ((apart, (children, agents)), (late, (agents, children))):
         for part in parts:
