@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
     corpora = parser.parse_args().corpora
     print(
-        "| Replicas | Traces each | Budget | Candidates | Statements | WAL, MiB | Merge, s | Idle statements/s |"
+        "| Replicas | Traces each | Budget | Candidates | Statements | WAL, MiB | Merge, s | Idle reads/s |"
     )
     print("|---" * 8 + "|")
     with postgres_server() as server:

@@ -129,15 +129,14 @@ def main() -> int:
             median(count / one[name].cpu_seconds for one in rounds),
             max(one[name].peak_mib for one in rounds),
         )
-        print(
-            f"| {name} | {speed:,.0f} | {median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f}) | {peak:.0f} |"
-        )
+        ratio = f"{median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})"
+        print(f"| {name} | {speed:,.0f} | {ratio} | {peak:.0f} |")
         met[name] = median(ratios) >= TARGET_RATIO and peak < TARGET_MIB
 
     few, many = (measure(list(exports(args.corpora, size)), size) for size in (count // 2, 5 * count))
     print(
-        f"\n{5 * count:,} traces cost {many.cpu_seconds / few.cpu_seconds:.1f} times the CPU of {count // 2:,}, "
-        f"and {many.peak_mib:.0f} MiB against {few.peak_mib:.0f}."
+        f"\n{5 * count:,} traces cost {many.cpu_seconds / few.cpu_seconds:.1f} times the CPU of "
+        f"{count // 2:,}, and {many.peak_mib:.0f} MiB against {few.peak_mib:.0f}."
     )
     return int(not met["Sidecar"])
 

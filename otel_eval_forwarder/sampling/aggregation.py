@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from operator import attrgetter
 
 import numpy as np
@@ -74,9 +75,9 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     packed = words.pack()
     paths = _paths(readings)
 
-    wordings = [xxh32_intdigest(row) for row in packed]
+    wordings = list(map(xxh32_intdigest, packed))
     requests = [xxh32_intdigest(b"/" + c + p, w) for w, c, p in zip(wordings, context, paths, strict=True)]
-    repeats = np.array(wordings + requests + [xxh32_intdigest(path, 1) for path in paths], np.uint32)
+    repeats = np.array(wordings + requests + list(map(xxh32_intdigest, paths, repeat(1))), np.uint32)
     same_wording, _, same_path = vocabulary.repeats.add(repeats).reshape(3, count)
     spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
 
