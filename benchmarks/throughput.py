@@ -117,7 +117,7 @@ def main() -> int:
         "Textbook receiver": lambda: measure(bodies, count, textbook=True),
         "Sidecar": lambda: measure(bodies, count),
         "Sidecar, each trace in two exports": lambda: measure(parts, count),
-        "Sidecar, general reader only": lambda: measure(bodies, count, exclude_attributes="url.path=/health"),
+        "Sidecar, general reader only": lambda: measure(bodies, count, agent_key_attributes="service.name"),
     }
     rounds = [{name: case() for name, case in cases.items()} for _ in range(args.rounds)]
 

@@ -25,6 +25,11 @@ def unpack(packed: bytes) -> bytes:
     return _codecs.decompressor.decompress(packed)
 
 
+def join(parts: list[bytes]) -> bytes:
+    """Packed bundles as one."""
+    return parts[0] if len(parts) == 1 else pack(b"".join(map(unpack, parts)))
+
+
 def digest(bundle: bytes) -> int:
     """Tells a resent fragment from a new one. It fits SQLite's signed integers."""
     return xxhash.xxh3_64_intdigest(bundle) >> 1

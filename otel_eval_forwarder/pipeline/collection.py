@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
-from otel_eval_forwarder.otlp.packing import digest, pack, unpack
+from otel_eval_forwarder.otlp.packing import digest, join, pack
 from otel_eval_forwarder.pipeline.limits import within_limits
 from otel_eval_forwarder.settings import Settings
 
@@ -34,8 +34,4 @@ class Collection:
 
     def bundles(self) -> dict[bytes, bytes]:
         """Each trace's packed bundle, by its ID."""
-        return {trace_id: _joined(list(trace.packed.values())) for trace_id, trace in self._traces.items()}
-
-
-def _joined(parts: list[bytes]) -> bytes:
-    return parts[0] if len(parts) == 1 else pack(b"".join(map(unpack, parts)))
+        return {trace_id: join(list(trace.packed.values())) for trace_id, trace in self._traces.items()}

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+from otel_eval_forwarder.pipeline.limits import AGENT_MARK
 from otel_eval_forwarder.pipeline.rules import rules_from
 from otel_eval_forwarder.records.v1.span_view_pb2 import FlatBundle, FlatSpan
 from otel_eval_forwarder.sampling.sampler import Entry
@@ -87,12 +88,15 @@ def usual_entries(
     """The traces of a sound export that can go in a parcel. The lists are those of `sound_spans`."""
     rules, entries = rules_from(settings), {}
     # To deliver every trace, each has to be taken out anyway.
-    if settings.deliver == "all" or len(export) > settings.max_trace_bytes or not applies(rules):
+    if settings.deliver == "all" or len(export) > settings.max_trace_bytes:
+        return {}
+    if AGENT_MARK not in export or all(map(skip.__contains__, trace_ids)):
+        return {}
+    if not applies(flat := FlatBundle.FromString(export), rules):
         return {}
     spans: defaultdict[bytes, list[FlatSpan]] = defaultdict(list)
     totals: defaultdict[bytes, int] = defaultdict(int)
-    views = FlatBundle.FromString(export).group.scope.spans[:]
-    for trace_id, size, view in zip(trace_ids, sizes, views, strict=True):
+    for trace_id, size, view in zip(trace_ids, sizes, flat.group.scope.spans[:], strict=True):
         spans[trace_id].append(view)
         totals[trace_id] += size
     most_spans = settings.max_trace_spans

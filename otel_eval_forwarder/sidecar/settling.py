@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.packing import join, pack, unpack
 from otel_eval_forwarder.pipeline.assembly import OpenTrace
 from otel_eval_forwarder.pipeline.limits import AGENT_MARK
 from otel_eval_forwarder.pipeline.parcels import Parcel
@@ -92,13 +92,15 @@ def _settle(
     local: Local, traces: Sequence[OpenTrace], ready: Ready, parcels: Sequence[Parcel] = ()
 ) -> _Counts:
     intake, settings = local.intake, local.settings
-    entries, packed = _read_ready(local, traces, ready)
+    entries, parts = _read_ready(local, traces, ready)
     for parcel in parcels:
         entries |= parcel.entries or {}
     if not entries:
         return _Counts()
     pooled = local.pools.take(entries.values())
     delivering = settings.deliver == "all"
+    needed = parts if delivering else parts.keys() & pooled.admitted.keys()
+    packed = {trace_id: join(parts[trace_id]) for trace_id in needed}
     dropped = intake.undelivered.add(packed.items(), settings.deliver_queue_bytes) if delivering else set()
     packed |= _from_parcels(local, pooled.admitted)
     intake.candidates.delete(pooled.evicted)
@@ -124,8 +126,8 @@ def _settle(
 
 def _read_ready(
     local: Local, traces: Sequence[OpenTrace], ready: Ready
-) -> tuple[dict[bytes, Entry], dict[bytes, bytes]]:
-    """Those that are ready, and their packed bundles. Only one is unpacked at a time."""
+) -> tuple[dict[bytes, Entry], dict[bytes, list[bytes]]]:
+    """Those that are ready, and their packed fragments. Only one is unpacked at a time."""
     contents = local.intake.fragments.contents([row for trace in traces for row in trace.rows.values()])
     rules, entries, packed = rules_from(local.settings), {}, {}
     for trace in traces:
@@ -138,8 +140,7 @@ def _read_ready(
             reading = read(loaded, rules)
         else:
             continue
-        whole = packed[trace_id] = parts[0] if len(parts) == 1 else pack(bundle)
-        entries[trace_id] = Entry(reading, len(whole))
+        entries[trace_id], packed[trace_id] = Entry(reading, trace.packed_size), parts
     return entries, packed
 
 

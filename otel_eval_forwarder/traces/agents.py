@@ -1,6 +1,7 @@
 """An agent's key, and the settings that exclude a trace."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -76,6 +77,10 @@ def excluding_list(key: str, allow: tuple[str, ...], deny: tuple[str, ...]) -> s
 
 def has_excluded_attribute(trace: Trace, rules: Rules) -> bool:
     sets = [span.attributes for span in trace.spans.values()] + [resource_of(g) for g in trace.bundle.spans]
+    return excludes(sets, rules)
+
+
+def excludes(sets: Sequence[Attributes], rules: Rules) -> bool:
     return any(
         key in attributes and _matches(text_of(attributes, key), pattern)
         for key, pattern in rules.exclude_attributes

@@ -1,6 +1,6 @@
 """A short cut for the usual trace: whole, valid, and with one agent span that follows the conventions.
 
-It gives exactly what `validation.read` would, in a quarter of the time, or gives up. It never refuses a
+It gives exactly what `validation.read` would, in a third of the time, or gives up. It never refuses a
 trace, so every rule about what is wrong lives in the general reader alone.
 """
 
@@ -11,7 +11,14 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from otel_eval_forwarder.records.v1.span_view_pb2 import FlatBundle, FlatSpan, StatusView, ValueView
-from otel_eval_forwarder.traces.agents import AGENT_ID, AGENT_VERSION, declared_name, excluding_list, label
+from otel_eval_forwarder.traces.agents import (
+    AGENT_ID,
+    AGENT_VERSION,
+    declared_name,
+    excludes,
+    excluding_list,
+    label,
+)
 from otel_eval_forwarder.traces.conversation import GENERATED_END
 from otel_eval_forwarder.traces.dialects import google_adk, openai_reprs
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
@@ -68,19 +75,21 @@ _SUCCESS = None, ValueView(text="success").SerializeToString()
 _FINE = frozenset(StatusView(code=code).SerializeToString() for code in (0, 1))  # Unset, and OK.
 
 
-def applies(rules: Rules) -> bool:
-    """These rules need the resource as well as the spans."""
-    return not (rules.key_attributes or rules.exclude_attributes)
+def applies(flat: FlatBundle, rules: Rules) -> bool:
+    """Whether its spans can be read without their resources."""
+    if rules.exclude_attributes and excludes([one.attributes for one in flat.group.resources], rules):
+        return False
+    return not (rules.key_attributes or flat.overflowed)
 
 
 def read_usual(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading | None:
-    if len(bundle) > SURELY_SMALL or not applies(rules):
+    if len(bundle) > SURELY_SMALL:
         return None
     try:
         flat = FlatBundle.FromString(bundle)
     except DecodeError:
         return None
-    return None if flat.overflowed else read_spans(trace_id, flat.group.scope.spans[:], rules)
+    return read_spans(trace_id, flat.group.scope.spans[:], rules) if applies(flat, rules) else None
 
 
 def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading | None:
@@ -93,6 +102,8 @@ def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading 
 
 def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading:
     agent, models, tools = _sort(spans)
+    if rules.exclude_attributes and _has_excluded_attribute(spans, rules):
+        raise _UnusualError
     attributes = agent.attributes
     value = attributes.get
     key = _key(
@@ -169,6 +180,16 @@ def _check_tree(agent: bytes, below: set[bytes], parents: dict[bytes, bytes], to
         above = parents.pop(above)
     if below or above:
         raise _UnusualError
+
+
+def _has_excluded_attribute(spans: list[FlatSpan], rules: Rules) -> bool:
+    found = [
+        {key: ValueView.FromString(value)}
+        for span in spans
+        for key, _ in rules.exclude_attributes
+        if (value := span.attributes.get(key)) is not None
+    ]
+    return bool(found) and excludes(found, rules)
 
 
 def _is_operation(value: bytes) -> bool:

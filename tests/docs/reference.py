@@ -21,8 +21,8 @@ keep Azure's spelling. `DefaultAzureCredential` reads its own variables too.
 
 METRICS = f"""# Metrics
 
-The admin port serves these at `/metrics`, with Prometheus' usual `process_` metrics. Put
-`{metrics.PREFIX}` before each name. No label holds a prompt, and `{PREFIX}MAX_AGENTS` bounds the `agent` label.
+The admin port serves these at `/metrics`, with Prometheus' usual `process_` metrics. Put `{metrics.PREFIX}`
+before each name. No label holds a prompt, and `{PREFIX}MAX_AGENTS` bounds the `agent` label.
 [Deploying](deploying.md#alerts-and-dashboard) has alert rules and a Grafana dashboard.
 """
 

@@ -17,6 +17,8 @@ from tests.traces.captures import CAPTURES
 RULES = [
     Rules(),
     Rules(delivering=True),
+    Rules(exclude_attributes=(("gen_ai.tool.name", "f*"), ("gen_ai.agent.version", "3"))),
+    Rules(exclude_attributes=(("service.name", "sh?p"),)),
     Rules(deny_agents=("sup*",)),
     Rules(key_attributes=("service.name",)),
 ]
@@ -132,7 +134,7 @@ class Dice(random.Random):
 
 def test_on_made_up_traces():
     dice = Dice(0)
-    taken = [agrees(b.TRACE_ID, dice.trace(), dice.mostly(*RULES)) for _ in range(4_000)]
+    taken = [agrees(b.TRACE_ID, dice.trace(), dice.choice([*RULES, *RULES[:3] * 3])) for _ in range(4_000)]
     assert 0.1 < sum(taken) / len(taken) < 0.9
 
 

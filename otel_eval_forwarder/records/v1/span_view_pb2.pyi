@@ -38,10 +38,12 @@ class SpanView(_message.Message):
 class FlatBundle(_message.Message):
     __slots__ = ("group", "overflowed")
     class Group(_message.Message):
-        __slots__ = ("scope",)
+        __slots__ = ("resources", "scope")
+        RESOURCES_FIELD_NUMBER: _ClassVar[int]
         SCOPE_FIELD_NUMBER: _ClassVar[int]
+        resources: _containers.RepeatedCompositeFieldContainer[ResourceView]
         scope: FlatBundle.Scope
-        def __init__(self, scope: _Optional[_Union[FlatBundle.Scope, _Mapping]] = ...) -> None: ...
+        def __init__(self, resources: _Optional[_Iterable[_Union[ResourceView, _Mapping]]] = ..., scope: _Optional[_Union[FlatBundle.Scope, _Mapping]] = ...) -> None: ...
     class Scope(_message.Message):
         __slots__ = ("spans",)
         SPANS_FIELD_NUMBER: _ClassVar[int]
