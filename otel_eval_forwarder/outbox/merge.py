@@ -1,8 +1,8 @@
 """Merges the shortlists of a window and chooses its picks. A lone process is a fleet of one.
 
-A large fleet's choice takes many seconds, so it is made outside any transaction. One transaction then
-records the agent's round, unless anything that the choice rested on has changed. So a crash, or a second
-replica merging at the same time, cannot exceed a budget.
+Choosing and reading the picks can take many seconds, so they happen outside any transaction. One
+transaction then records the agent's round, unless anything that the choice rested on has changed. So a
+crash, or a second replica merging at the same time, cannot exceed a budget.
 """
 
 import logging
@@ -10,10 +10,10 @@ import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, func, select
+from sqlalchemy import ColumnElement, Connection, Table, and_, exists, func, select, true
 
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
@@ -28,7 +28,7 @@ from otel_eval_forwarder.sampling.choice import Choice, Quota, choose, split_bud
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
 from otel_eval_forwarder.store.spending import DAY_SECONDS
-from otel_eval_forwarder.store.tables import Kind, memories, offers, publications, rounds
+from otel_eval_forwarder.store.tables import Kind, PickState, batches, memories, offers, publications, rounds
 from otel_eval_forwarder.traces.outcomes import VALID
 from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.validation import read
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 SOURCE = "serve"
 _UNMERGED = publications.c.merged == False  # noqa: E712 (`IS false` would not use the index)
+_WAS_DRY = exists().where(batches.c.round_id == rounds.c.id, batches.c.state == PickState.DRY_RUN)
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Merger:
                 offered.where(_UNMERGED, _in(publications, window)).group_by(publications.c.agent)
             )
             candidates = {agent: int(total) for agent, total in rows}
-            spent = _spent(db, window)
+            spent = self._spent(db, window)
             today = committed(db, now, dry_run=self._dry_run)
         wanted = {}
         for agent, available in candidates.items():
@@ -159,33 +160,34 @@ class Merger:
             exclude=basis.excluded,
             min_distance=settings.min_distance,
         )
+        picks = self._picks(basis, [decision for decision in choice.decisions if decision.kind])
         with self._ledger.write() as db:
-            return self._record(db, plan, basis, choice)
+            return self._record(db, plan, basis, choice, picks)
 
     def _basis(self, db: Connection, plan: _Plan) -> _Basis:
         records = db.execute(select(publications.c.id, publications.c.record).where(_waiting(plan)))
         published = {id_: Publication.FromString(record) for id_, record in records}
         candidates = {c.trace_id for one in published.values() for c in one.shortlist.candidates}
-        kept = db.scalars(select(offers.c.trace_id).where(offers.c.publication_id.in_(published)))
-        purged = candidates - set(map(bytes.fromhex, kept))
+        purged = candidates - _offered(db, published)
         return _Basis(
             published,
-            spent=_spent(db, plan.window)[plan.agent],
+            spent=self._spent(db, plan.window)[plan.agent],
             memory=db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b"",
             excluded=purged | taken(db, list(candidates), dry_run=self._dry_run),
         )
 
-    def _record(self, db: Connection, plan: _Plan, basis: _Basis, choice: Choice) -> Round | None:
+    def _record(
+        self, db: Connection, plan: _Plan, basis: _Basis, choice: Choice, picks: Sequence[Pick]
+    ) -> Round | None:
         """None if the basis no longer holds. The window is then still due, and is planned anew."""
         self._defer_latecomers(db, plan.window)
-        now, offered = self._clock(), offers.c.publication_id.in_(basis.published)
-        chosen = [decision for decision in choice.decisions if decision.kind]
-        picks = self._picks(db, offered, chosen)
+        now, chosen = self._clock(), [decision.trace_id for decision in choice.decisions if decision.kind]
         if (
             not basis.published.keys() <= set(db.scalars(select(publications.c.id).where(_waiting(plan))))
-            or _spent(db, plan.window)[plan.agent] != basis.spent
+            or self._spent(db, plan.window)[plan.agent] != basis.spent
             or len(picks) < len(chosen)
-            or taken(db, [decision.trace_id for decision in chosen], dry_run=self._dry_run)
+            or not _offered(db, basis.published).issuperset(chosen)
+            or taken(db, chosen, dry_run=self._dry_run)
         ):
             return None
         merged = Round(
@@ -203,24 +205,34 @@ class Merger:
             memory = {"updated_at": now, "record": choice.memory}
             remember = insert(db, memories).values(agent=plan.agent, **memory)
             db.execute(remember.on_conflict_do_update(index_elements=["agent"], set_=memory))
-        db.execute(offers.delete().where(offered))
+        db.execute(offers.delete().where(offers.c.publication_id.in_(basis.published)))
         done = publications.update().where(publications.c.id.in_(basis.published))
         db.execute(done.values(merged=True, record=None))
         return merged
 
-    def _picks(self, db: Connection, offered: ColumnElement[bool], chosen: Sequence[Decision]) -> list[Pick]:
+    def _picks(self, basis: _Basis, chosen: Sequence[Decision]) -> list[Pick]:
         """Leaves out those that were purged."""
         spans = {}
-        for some in chunks([decision.trace_id.hex() for decision in chosen]):
-            query = select(offers.c.trace_id, offers.c.content, offers.c.delivered)
-            for trace_id, content, delivered in db.execute(query.where(offered, offers.c.trace_id.in_(some))):
-                spans[bytes.fromhex(trace_id)] = content, delivered
+        query = select(offers.c.trace_id, offers.c.content, offers.c.delivered).where(
+            offers.c.publication_id.in_(basis.published)
+        )
+        with self._ledger.read() as db:
+            for some in chunks([decision.trace_id.hex() for decision in chosen]):
+                for trace_id, content, delivered in db.execute(query.where(offers.c.trace_id.in_(some))):
+                    spans[bytes.fromhex(trace_id)] = content, delivered
         return [
             Pick(decision, read(load(decision.trace_id, unpack(content)), self._rules), content, delivered)
             for decision in chosen
             if decision.trace_id in spans
             for content, delivered in [spans[decision.trace_id]]
         ]
+
+    def _spent(self, db: Connection, window: Window) -> Counter[str]:
+        """Each agent's picks in the window so far. A dry run's cost a real run nothing."""
+        query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(
+            _in(rounds, window), rounds.c.source == SOURCE, true() if self._dry_run else ~_WAS_DRY
+        )
+        return Counter({agent: int(chosen) for agent, chosen in db.execute(query.group_by(rounds.c.agent))})
 
     def _report(self, merged: Round) -> None:
         kinds = Counter(pick.decision.kind for pick in merged.picks)
@@ -249,12 +261,10 @@ def _waiting(plan: _Plan) -> ColumnElement[bool]:
     return and_(_UNMERGED, _in(publications, plan.window), publications.c.agent == plan.agent)
 
 
-def _spent(db: Connection, window: Window) -> Counter[str]:
-    """Each agent's picks in the window so far."""
-    query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(
-        _in(rounds, window), rounds.c.source == SOURCE
-    )
-    return Counter({agent: int(chosen) for agent, chosen in db.execute(query.group_by(rounds.c.agent))})
+def _offered(db: Connection, publication_ids: Collection[str]) -> set[bytes]:
+    """The candidates whose spans have not been purged."""
+    query = select(offers.c.trace_id).where(offers.c.publication_id.in_(publication_ids))
+    return set(map(bytes.fromhex, db.scalars(query)))
 
 
 def _size(quota: Quota) -> int:

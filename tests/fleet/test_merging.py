@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from sqlalchemy import text
 
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.outbox import merge
@@ -15,6 +16,7 @@ from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.sidecar.purging import Subject
 from otel_eval_forwarder.store import tables
 from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.traces.validation import read
 from tests.support.postgres import new_database, postgres_server
 from tests.support.replica import HOUR, MIDNIGHT
 from tests.support.traffic import trace_id, traces
@@ -106,6 +108,20 @@ def test_a_purge_while_the_choice_is_being_made_is_heeded(fleet, monkeypatch):
     monkeypatch.setattr(merge, "choose", slowly)
     close_window(replicas)
     assert summary(first) == [(0, 4, 3)]
+
+
+def test_picks_that_are_slow_to_read_do_not_stall_the_merge_s_transaction(fleet, monkeypatch):
+    replicas = fleet(1)
+    take(replicas, traces([1]))
+
+    def slowly(*arguments):
+        with replicas[0].ledger.read() as db:
+            assert db.scalar(text("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'")) == 0
+        return read(*arguments)
+
+    monkeypatch.setattr(merge, "read", slowly)
+    close_window(replicas)
+    assert summary(replicas[0]) == [(0, 1, 1)]
 
 
 def test_the_daily_limit_and_the_memory_of_picks_are_shared(fleet):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.replica import DAY, HOUR, MIDNIGHT
+from tests.support.replica import DAY, HOUR, MIDNIGHT, NEVER_CALLED
 from tests.support.traffic import traces
 
 
@@ -86,3 +86,14 @@ def test_a_daily_limit_of_0_chooses_nothing(replica):
     sidecar.take(traces(range(10)))
     sidecar.close_window()
     assert (sidecar.picks, sidecar.rounds[0].limited) == ([], 10)
+
+
+def test_a_dry_run_s_picks_leave_a_real_run_its_budget(replica, store_settings):
+    given = store_settings | {"budget": 5, "merge_grace_seconds": 0, "settle_seconds": 0}
+    for start, dry_run in enumerate([True, True, False, True, False]):
+        with replica(**given, foundry_endpoint=NEVER_CALLED, dry_run=dry_run) as sidecar:
+            sidecar.wait(60)
+            sidecar.take(traces(range(100 * start, 100 * start + 20)))
+            sidecar.chooser.flush()
+            chosen = [round_.chosen for round_ in sidecar.rounds]
+    assert chosen == [5, 0, 5, 0, 0]

@@ -20,6 +20,7 @@ from otel_eval_forwarder.store.ledger import Ledger
 
 HOUR, DAY = 3_600, 86_400
 MIDNIGHT = 20_000 * DAY
+NEVER_CALLED = "http://127.0.0.1:9"  # A Foundry endpoint that makes picks real. A replica sends nothing.
 
 
 @dataclass
