@@ -11,6 +11,3 @@ class Window(NamedTuple):
     def at(cls, time: float, seconds: int) -> "Window":
         start = int(time // seconds) * seconds
         return cls(start, start + seconds)
-
-    def holds(self, time: float) -> bool:
-        return self.start <= time < self.end

@@ -1,7 +1,7 @@
 """Takes ended rounds to the ledger, and merges them there if it is this replica's turn."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sqlalchemy import func, select
@@ -9,16 +9,19 @@ from sqlalchemy import func, select
 from otel_eval_forwarder.outbox.lease import Lease
 from otel_eval_forwarder.outbox.merge import Merger
 from otel_eval_forwarder.outbox.publish import publish
+from otel_eval_forwarder.records.v1.publication_pb2 import Publication
 from otel_eval_forwarder.sidecar.closing import end_round_early, follow_clock
 from otel_eval_forwarder.sidecar.local import Local
 from otel_eval_forwarder.sidecar.purging import Subject, purge
 from otel_eval_forwarder.sidecar.settling import has_agent_span, is_whole, settle_early
+from otel_eval_forwarder.store.intake import Held
 from otel_eval_forwarder.store.ledger import Ledger
 from otel_eval_forwarder.store.tables import rounds
 
 _FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle, or to be delivered.
 _HAND_OVER_SECONDS = 8  # For settling and delivering at a stop, which leaves time to publish.
 _TICK_SECONDS = 0.1
+_SLICE_BYTES = 4 * 2**20  # Of spans in memory at once. A pool may hold hundreds of MiB.
 
 
 @dataclass(frozen=True)
@@ -106,13 +109,22 @@ class Chooser:
         while True:
             with local.changing() as intake:
                 waiting = intake.candidates.unpublished()
-                found = intake.candidates.next_publication(await_delivery=await_delivery)
+                if publication := intake.candidates.next_publication(await_delivery=await_delivery):
+                    # If one is picked, the outbox delivers it, and a second copy could be judged twice.
+                    intake.undelivered.delete(intake.candidates.withdraw_undelivered(publication))
             local.metrics.unpublished.set(waiting)
-            if not found:
+            if not publication:
                 return not waiting
-            publication, spans = found
-            publish(self._ledger, publication, spans, local.clock.now())
+            publish(self._ledger, publication, self._slices(publication), local.clock.now())
             with local.changing() as intake:
                 intake.candidates.delete_publication(publication)
-                # If it is picked, the outbox delivers it, and a second copy could be judged twice.
-                intake.undelivered.delete_traces([held.trace_id for held in spans if not held.delivered])
+
+    def _slices(self, publication: Publication) -> Iterator[list[Held]]:
+        after = b""
+        while True:
+            with self._local.changing() as intake:
+                spans = intake.candidates.spans(publication, after, _SLICE_BYTES)
+            if not spans:
+                return
+            yield spans
+            after = spans[-1].trace_id

@@ -61,7 +61,7 @@ class Candidates:
     def unpublished(self) -> int:
         return int(self._file.one("SELECT count(*) FROM publications"))
 
-    def next_publication(self, *, await_delivery: bool) -> tuple[Publication, list[Held]] | None:
+    def next_publication(self, *, await_delivery: bool) -> Publication | None:
         """The oldest. With `await_delivery`, only once the traces that settled before it are delivered."""
         file = self._file
         row = file.run("SELECT after_delivery, record FROM publications ORDER BY rowid LIMIT 1").fetchone()
@@ -69,11 +69,25 @@ class Candidates:
             return None
         if await_delivery and file.one("SELECT EXISTS (SELECT 1 FROM undelivered WHERE id <= ?)", row[0]):
             return None
-        publication = Publication.FromString(row[1])
-        query = """SELECT trace_id, conversation_id,
-                          delivered AND trace_id NOT IN (SELECT trace_id FROM undelivered), content
-                   FROM shortlisted JOIN candidates USING (trace_id) WHERE publication = ?"""
-        return publication, [Held(t, c, bool(d), s) for t, c, d, s in file.run(query, publication.id)]
+        return Publication.FromString(row[1])
+
+    def withdraw_undelivered(self, publication: Publication) -> list[int]:
+        """Leave the delivery of its candidates that are still queued to the outbox. Returns their rows in
+        the queue. A span that came late is another row, and says nothing of its trace's delivery."""
+        query = """SELECT u.id, trace_id FROM undelivered u
+                   CROSS JOIN shortlisted USING (trace_id) CROSS JOIN candidates c USING (trace_id)
+                   WHERE publication = ? AND u.content = c.content"""
+        queued = dict(self._file.run(query, publication.id))
+        self._file.among("UPDATE candidates SET delivered = 0 WHERE trace_id IN ({})", list(queued.values()))
+        return list(queued)
+
+    def spans(self, publication: Publication, after: bytes, most_bytes: int) -> list[Held]:
+        """A slice of its candidates, in the order of their trace IDs."""
+        query = """SELECT trace_id, conversation_id, delivered, content
+                   FROM shortlisted JOIN candidates USING (trace_id)
+                   WHERE publication = ? AND trace_id > ? ORDER BY trace_id"""
+        rows = self._file.first(most_bytes, query, publication.id, after)
+        return [Held(t, c, bool(d), s) for t, c, d, s in rows]
 
     def delete_publication(self, publication: Publication) -> None:
         self.delete([candidate.trace_id for candidate in publication.shortlist.candidates])

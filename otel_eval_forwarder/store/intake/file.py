@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,16 @@ class IntakeFile:
 
     def one(self, query: str, *parameters: object) -> Any:
         return self._db.execute(query, parameters).fetchone()[0]
+
+    def first(self, most_bytes: int, query: str, *parameters: object) -> list[Any]:
+        """Rows whose last column is content, until they hold so many bytes of it."""
+        found = []
+        with closing(self._db.execute(query, parameters)) as rows:
+            for row in rows:
+                found.append(row)
+                if (most_bytes := most_bytes - len(row[-1])) <= 0:
+                    break
+        return found
 
     def among(self, statement: str, values: Sequence[object], mark: str = "?") -> list[Any]:
         """Run a statement whose `{}` stands for a list, over any number of values."""

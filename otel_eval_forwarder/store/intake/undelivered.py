@@ -1,7 +1,6 @@
 """Traces on their way to Application Insights, with DELIVER=all."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 from otel_eval_forwarder.store.intake.file import IntakeFile
@@ -34,14 +33,8 @@ class Undelivered:
         return dropped
 
     def oldest(self, most: int, most_bytes: int, after: int = 0) -> list[Queued]:
-        found = []
         query = "SELECT id, trace_id, content FROM undelivered WHERE id > ? ORDER BY id LIMIT ?"
-        with closing(self._file.run(query, after, most)) as rows:
-            for row in rows:
-                found.append(Queued(*row))
-                if (most_bytes := most_bytes - len(row[2])) <= 0:
-                    break
-        return found
+        return [Queued(*row) for row in self._file.first(most_bytes, query, after, most)]
 
     def delete(self, rows: Sequence[int]) -> None:
         self.size -= self._file.delete("undelivered", "id", rows)
@@ -50,6 +43,3 @@ class Undelivered:
         copy = "INSERT INTO undelivered SELECT NULL, trace_id, content FROM undelivered WHERE id IN ({})"
         self._file.among(copy, rows)
         self._file.among("DELETE FROM undelivered WHERE id IN ({})", rows)
-
-    def delete_traces(self, trace_ids: Sequence[bytes]) -> None:
-        self.size -= self._file.delete("undelivered", "trace_id", trace_ids)
