@@ -19,8 +19,8 @@ from otel_eval_forwarder.store.tables import (
 )
 
 _SLICE = 5_000  # Rows in one transaction, so that the sender never waits long.
-# However short the retention, a billed trace's ID outlasts Foundry's 7 days of lookback, and a window's
-# account outlasts the longest window.
+# However short the retention, a billed trace's ID outlasts Foundry's 7 days of lookback, or a longer one
+# that is set, and a window's account outlasts the longest window.
 _BILLED_DAYS = 8
 _ACCOUNT_DAYS = 2
 
@@ -29,6 +29,7 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
     """Returns whether there may be more to do."""
     before = now - settings.retention_days * DAY_SECONDS
     accounts_before = min(before, now - _ACCOUNT_DAYS * DAY_SECONDS)
+    billed_days = max(_BILLED_DAYS, settings.max_lookback_hours / 24 + 1)
     with ledger.read() as db:
         extra_decisions = (
             db.scalar(select(func.count()).select_from(decisions)) or 0
@@ -44,7 +45,7 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             _delete(
                 db, publications, publications.c.merged & (publications.c.published_at < accounts_before)
             ),
-            _delete(db, evaluated, evaluated.c.at < min(before, now - _BILLED_DAYS * DAY_SECONDS)),
+            _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
             _delete(db, tables.memories, tables.memories.c.updated_at < before),
         ]
         db.execute(tables.spending.delete().where(tables.spending.c.day < accounts_before // DAY_SECONDS))

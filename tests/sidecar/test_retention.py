@@ -1,10 +1,11 @@
 import pytest
 
+from otel_eval_forwarder.outbox.enqueue import taken
 from otel_eval_forwarder.outbox.retention import prune
 from otel_eval_forwarder.sidecar.retention import IntakeRetention
 from otel_eval_forwarder.store import tables
 from tests.support.replica import DAY
-from tests.support.traffic import agent_span, export, traces
+from tests.support.traffic import agent_span, export, trace_id, traces
 
 
 def finish(sidecar):
@@ -59,3 +60,17 @@ def test_a_judged_trace_that_is_resent_after_retention_is_not_picked_again(repli
     sidecar.take(traces([1]))
     sidecar.close_window()
     assert (sidecar.counted.total(), sidecar.picks) == (2, [])
+
+
+def test_a_judged_trace_is_remembered_for_as_long_as_a_backfill_can_look_back(replica, time):
+    sidecar = replica(retention_days=1, max_lookback_hours=90 * 24)
+    sidecar.take(traces([1]))
+    sidecar.close_window()
+    finish(sidecar)
+    remembered = []
+    for days in (2, 87, 10):
+        time.advance(days * DAY)
+        prune(sidecar.ledger, sidecar.settings, time.now)
+        with sidecar.ledger.read() as db:
+            remembered.append(bool(taken(db, [trace_id(1)], dry_run=False)))
+    assert remembered == [True, True, False]
