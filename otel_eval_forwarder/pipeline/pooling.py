@@ -9,7 +9,7 @@ import msgspec
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
-from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.settings import Settings, agent_names
 from otel_eval_forwarder.traces.outcomes import Outcome
 
 OTHER_AGENTS = "(other)"
@@ -38,7 +38,7 @@ class Pooled:
 
 class Pools:
     def __init__(self, settings: Settings) -> None:
-        self._max_agents = settings.max_agents
+        self._max_agents, self._budgets = settings.max_agents, settings.agent_budgets
         self.sampler = Sampler(
             budget_for=settings.budget_for, baseline_share=settings.baseline_share, seed=settings.seed
         )
@@ -67,7 +67,8 @@ class Pools:
         return changed
 
     def _admit(self, agent: str) -> str:
-        agent = agent if len(self.agents) < self._max_agents else OTHER_AGENTS
+        if len(self.agents) >= self._max_agents:
+            agent = next((name for name in agent_names(agent) if name in self._budgets), OTHER_AGENTS)
         self.agents.add(agent)
         return agent
 

@@ -250,7 +250,10 @@ class Storing(_Group):
         "2GiB", "Stored spans of finished picks. Past it, the oldest picks keep only their scores.", gt=0
     )
     max_agents: int = _setting(
-        500, "Agents in a window, and so metric labels. Further ones share the key `(other)`.", ge=1
+        500,
+        "Agents in a window, and so metric labels. "
+        "Further ones share the key `(other)`, unless they have a budget of their own.",
+        ge=1,
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = _setting(
         "info", "The least severity that is logged."

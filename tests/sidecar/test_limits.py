@@ -92,3 +92,11 @@ def test_agents_and_so_metric_labels(replica):
         sidecar.close_window()
         assert len(sidecar.counted) <= 6
     assert (len(sidecar.rounds), len(sidecar.picks)) == (3 * 6, 3 * (5 + 2))
+
+
+def test_an_agent_past_the_limit_on_agents_keeps_a_budget_of_its_own(replica):
+    sidecar = replica(max_agents=1, budget=5, agent_budgets="muted=0,small=1")
+    for start, agent in enumerate(["first", "muted", "small:1", "small:2"]):
+        sidecar.take(traces(range(100 * start, 100 * start + 10), agent))
+    sidecar.close_window()
+    assert {round_.agent: round_.chosen for round_ in sidecar.rounds} == {"first": 5, "muted": 0, "small": 1}
