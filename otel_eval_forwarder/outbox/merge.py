@@ -6,47 +6,30 @@ crash, or a second replica merging at the same time, cannot exceed a budget.
 """
 
 import logging
-import math
-import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, exists, func, select, true
+from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
-from otel_eval_forwarder.outbox.enqueue import Pick, Round, committed, record_round, taken
-from otel_eval_forwarder.pipeline.pacing import allowance, apportion
+from otel_eval_forwarder.outbox.enqueue import Pick, Round, record_round, taken
+from otel_eval_forwarder.outbox.planning import SOURCE, Plan, Planner
 from otel_eval_forwarder.pipeline.rules import rules_from
 from otel_eval_forwarder.pipeline.tallies import combine, count
-from otel_eval_forwarder.pipeline.windows import Window
 from otel_eval_forwarder.records.v1.publication_pb2 import Publication
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.sampling.choice import Choice, Quota, choose, split_budget
+from otel_eval_forwarder.sampling.choice import Choice, Quota, choose
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
-from otel_eval_forwarder.store.spending import DAY_SECONDS
-from otel_eval_forwarder.store.tables import Kind, PickState, batches, memories, offers, publications, rounds
+from otel_eval_forwarder.store.tables import Kind, memories, offers, publications
 from otel_eval_forwarder.traces.outcomes import VALID
 from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.validation import read
 
 log = logging.getLogger(__name__)
-
-SOURCE = "serve"
-_UNMERGED = publications.c.merged == False  # noqa: E712 (`IS false` would not use the index)
-_WAS_DRY = exists().where(batches.c.round_id == rounds.c.id, batches.c.state == PickState.DRY_RUN)
-
-
-@dataclass(frozen=True)
-class _Plan:
-    agent: str
-    window: Window
-    closes_window: bool
-    quota: Quota
-    limited: int
 
 
 @dataclass(frozen=True)
@@ -72,79 +55,20 @@ class Merger:
     ) -> None:
         self._settings, self._ledger, self._metrics = settings, ledger, metrics
         self._replica, self._clock, self._stopping = replica, clock, stopping
+        self._planner = Planner(settings, ledger, clock)
         self._rules = rules_from(settings)
         self._dry_run = not settings.sending
 
     def step(self) -> None:
         """Merge every window that is due."""
-        while due := self._next_due():
-            for plan in self._plan(*due):
+        while due := self._planner.next_due():
+            for plan in self._planner.plan(*due):
                 if self._stopping.is_set():
                     return
                 if merged := self._merge(plan):
                     self._report(merged)
 
-    def _next_due(self) -> tuple[Window, bool] | None:
-        """The earliest window to merge now, and whether that closes it."""
-        keys = (publications.c.window_start, publications.c.window_end, publications.c.flushed)
-        query = (
-            select(*keys, func.min(publications.c.published_at))
-            .where(_UNMERGED)
-            .group_by(*keys)
-            .order_by(*keys)
-        )
-        with self._ledger.read() as db:
-            waiting = db.execute(query).all()
-        now, grace = self._clock(), self._settings.merge_grace_seconds
-        for start, end, flushed, published_at in waiting:
-            window = Window(start, end)
-            if not self._ledger.shared:
-                closed = any(row[:3] == (start, end, False) for row in waiting)
-                return window, closed
-            # Counting the grace from the first publication lets replicas catch up together after an outage.
-            if now >= max(end, published_at) + grace:
-                return window, True
-            if flushed and published_at + grace <= now < end:
-                return window, False
-        return None
-
-    def _plan(self, window: Window, closes: bool) -> list[_Plan]:
-        settings, now = self._settings, self._clock()
-        with self._ledger.write() as db:
-            self._defer_latecomers(db, window)
-            offered = select(publications.c.agent, func.sum(publications.c.candidates))
-            rows = db.execute(
-                offered.where(_UNMERGED, _in(publications, window)).group_by(publications.c.agent)
-            )
-            candidates = {agent: int(total) for agent, total in rows}
-            spent = self._spent(db, window)
-            today = committed(db, now, dry_run=self._dry_run)
-        wanted = {}
-        for agent, available in candidates.items():
-            quota = split_budget(max(0, settings.budget_for(agent) - spent[agent]), settings.baseline_share)
-            baseline = min(quota.baseline, available)
-            wanted[agent] = Quota(baseline, min(quota.diverse, available - baseline))
-        # A flush draws on its window's part of the day, so flushing often gains nothing.
-        earlier = min(today, spent.total())
-        windows_left = math.ceil((DAY_SECONDS - now % DAY_SECONDS) / settings.window_seconds)
-        rng = random.Random(f"{settings.seed} {window}")
-        allowed = max(0, allowance(settings.daily_limit, today - earlier, windows_left, rng) - earlier)
-        return [
-            _Plan(agent, window, closes, quota, _size(wanted[agent]) - _size(quota))
-            for agent, quota in sorted(apportion(wanted, allowed, rng).items())
-        ]
-
-    def _defer_latecomers(self, db: Connection, window: Window) -> None:
-        """What is published for a closed window joins the next."""
-        closed = select(rounds.c.agent).where(_in(rounds, window), rounds.c.closes_window)
-        following = Window.at(window.end + self._settings.window_seconds - 1, self._settings.window_seconds)
-        db.execute(
-            publications.update()
-            .where(_UNMERGED, _in(publications, window), publications.c.agent.in_(closed))
-            .values(window_start=following.start, window_end=following.end, flushed=False)
-        )
-
-    def _merge(self, plan: _Plan) -> Round | None:
+    def _merge(self, plan: Plan) -> Round | None:
         settings = self._settings
         with self._ledger.read() as db:
             basis = self._basis(db, plan)
@@ -164,27 +88,27 @@ class Merger:
         with self._ledger.write() as db:
             return self._record(db, plan, basis, choice, picks)
 
-    def _basis(self, db: Connection, plan: _Plan) -> _Basis:
-        records = db.execute(select(publications.c.id, publications.c.record).where(_waiting(plan)))
+    def _basis(self, db: Connection, plan: Plan) -> _Basis:
+        records = db.execute(select(publications.c.id, publications.c.record).where(plan.waiting))
         published = {id_: Publication.FromString(record) for id_, record in records}
         candidates = {c.trace_id for one in published.values() for c in one.shortlist.candidates}
         purged = candidates - _offered(db, published)
         return _Basis(
             published,
-            spent=self._spent(db, plan.window)[plan.agent],
+            spent=self._planner.spent(db, plan.window)[plan.agent],
             memory=db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b"",
             excluded=purged | taken(db, list(candidates), dry_run=self._dry_run),
         )
 
     def _record(
-        self, db: Connection, plan: _Plan, basis: _Basis, choice: Choice, picks: Sequence[Pick]
+        self, db: Connection, plan: Plan, basis: _Basis, choice: Choice, picks: Sequence[Pick]
     ) -> Round | None:
         """None if the basis no longer holds. The window is then still due, and is planned anew."""
-        self._defer_latecomers(db, plan.window)
+        self._planner.defer_latecomers(db, plan.window)
         now, chosen = self._clock(), [decision.trace_id for decision in choice.decisions if decision.kind]
         if (
-            not basis.published.keys() <= set(db.scalars(select(publications.c.id).where(_waiting(plan))))
-            or self._spent(db, plan.window)[plan.agent] != basis.spent
+            not basis.published.keys() <= set(db.scalars(select(publications.c.id).where(plan.waiting)))
+            or self._planner.spent(db, plan.window)[plan.agent] != basis.spent
             or len(picks) < len(chosen)
             or not _offered(db, basis.published).issuperset(chosen)
             or taken(db, chosen, dry_run=self._dry_run)
@@ -227,13 +151,6 @@ class Merger:
             for content, delivered in [spans[decision.trace_id]]
         ]
 
-    def _spent(self, db: Connection, window: Window) -> Counter[str]:
-        """Each agent's picks in the window so far. A dry run's cost a real run nothing."""
-        query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(
-            _in(rounds, window), rounds.c.source == SOURCE, true() if self._dry_run else ~_WAS_DRY
-        )
-        return Counter({agent: int(chosen) for agent, chosen in db.execute(query.group_by(rounds.c.agent))})
-
     def _report(self, merged: Round) -> None:
         kinds = Counter(pick.decision.kind for pick in merged.picks)
         for kind, picks in kinds.items():
@@ -253,19 +170,7 @@ class Merger:
         )
 
 
-def _in(table: Table, window: Window) -> ColumnElement[bool]:
-    return and_(table.c.window_start == window.start, table.c.window_end == window.end)
-
-
-def _waiting(plan: _Plan) -> ColumnElement[bool]:
-    return and_(_UNMERGED, _in(publications, plan.window), publications.c.agent == plan.agent)
-
-
 def _offered(db: Connection, publication_ids: Collection[str]) -> set[bytes]:
     """The candidates whose spans have not been purged."""
     query = select(offers.c.trace_id).where(offers.c.publication_id.in_(publication_ids))
     return set(map(bytes.fromhex, db.scalars(query)))
-
-
-def _size(quota: Quota) -> int:
-    return quota.baseline + quota.diverse

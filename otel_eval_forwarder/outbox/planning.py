@@ -1,0 +1,117 @@
+"""Says which window's publications are due to be merged, and how many picks each agent may make."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, Table, and_, exists, func, select, true
+
+from otel_eval_forwarder.outbox.enqueue import committed
+from otel_eval_forwarder.pipeline.pacing import allowance, apportion
+from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.sampling.choice import Quota, split_budget
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.store.spending import DAY_SECONDS
+from otel_eval_forwarder.store.tables import PickState, batches, publications, rounds
+
+SOURCE = "serve"
+_UNMERGED = publications.c.merged == False  # noqa: E712 (`IS false` would not use the index)
+_WAS_DRY = exists().where(batches.c.round_id == rounds.c.id, batches.c.state == PickState.DRY_RUN)
+
+
+@dataclass(frozen=True)
+class Plan:
+    agent: str
+    window: Window
+    closes_window: bool
+    quota: Quota
+    limited: int
+
+    @property
+    def waiting(self) -> ColumnElement[bool]:
+        """The publications that it is for."""
+        return and_(_UNMERGED, _in(publications, self.window), publications.c.agent == self.agent)
+
+
+class Planner:
+    def __init__(self, settings: Settings, ledger: Ledger, clock: Callable[[], float]) -> None:
+        self._settings, self._ledger, self._clock = settings, ledger, clock
+        self._dry_run = not settings.sending
+
+    def next_due(self) -> tuple[Window, bool] | None:
+        """The earliest window to merge now, and whether that closes it."""
+        keys = (publications.c.window_start, publications.c.window_end, publications.c.flushed)
+        query = (
+            select(*keys, func.min(publications.c.published_at))
+            .where(_UNMERGED)
+            .group_by(*keys)
+            .order_by(*keys)
+        )
+        with self._ledger.read() as db:
+            waiting = db.execute(query).all()
+        now, grace = self._clock(), self._settings.merge_grace_seconds
+        for start, end, flushed, published_at in waiting:
+            window = Window(start, end)
+            if not self._ledger.shared:
+                closed = any(row[:3] == (start, end, False) for row in waiting)
+                return window, closed
+            # Counting the grace from the first publication lets replicas catch up together after an outage.
+            if now >= max(end, published_at) + grace:
+                return window, True
+            if flushed and published_at + grace <= now < end:
+                return window, False
+        return None
+
+    def plan(self, window: Window, closes: bool) -> list[Plan]:
+        settings, now = self._settings, self._clock()
+        with self._ledger.write() as db:
+            self.defer_latecomers(db, window)
+            offered = select(publications.c.agent, func.sum(publications.c.candidates))
+            rows = db.execute(
+                offered.where(_UNMERGED, _in(publications, window)).group_by(publications.c.agent)
+            )
+            candidates = {agent: int(total) for agent, total in rows}
+            spent = self.spent(db, window)
+            today = committed(db, now, dry_run=self._dry_run)
+        wanted = {}
+        for agent, available in candidates.items():
+            quota = split_budget(max(0, settings.budget_for(agent) - spent[agent]), settings.baseline_share)
+            baseline = min(quota.baseline, available)
+            wanted[agent] = Quota(baseline, min(quota.diverse, available - baseline))
+        # A flush draws on its window's part of the day, so flushing often gains nothing.
+        earlier = min(today, spent.total())
+        windows_left = math.ceil((DAY_SECONDS - now % DAY_SECONDS) / settings.window_seconds)
+        rng = random.Random(f"{settings.seed} {window}")
+        allowed = max(0, allowance(settings.daily_limit, today - earlier, windows_left, rng) - earlier)
+        return [
+            Plan(agent, window, closes, quota, _size(wanted[agent]) - _size(quota))
+            for agent, quota in sorted(apportion(wanted, allowed, rng).items())
+        ]
+
+    def defer_latecomers(self, db: Connection, window: Window) -> None:
+        """What is published for a closed window joins the next."""
+        closed = select(rounds.c.agent).where(_in(rounds, window), rounds.c.closes_window)
+        following = Window.at(window.end + self._settings.window_seconds - 1, self._settings.window_seconds)
+        db.execute(
+            publications.update()
+            .where(_UNMERGED, _in(publications, window), publications.c.agent.in_(closed))
+            .values(window_start=following.start, window_end=following.end, flushed=False)
+        )
+
+    def spent(self, db: Connection, window: Window) -> Counter[str]:
+        """Each agent's picks in the window so far. A dry run's cost a real run nothing."""
+        query = select(rounds.c.agent, func.sum(rounds.c.chosen)).where(
+            _in(rounds, window), rounds.c.source == SOURCE, true() if self._dry_run else ~_WAS_DRY
+        )
+        return Counter({agent: int(chosen) for agent, chosen in db.execute(query.group_by(rounds.c.agent))})
+
+
+def _in(table: Table, window: Window) -> ColumnElement[bool]:
+    return and_(table.c.window_start == window.start, table.c.window_end == window.end)
+
+
+def _size(quota: Quota) -> int:
+    return quota.baseline + quota.diverse
