@@ -1,12 +1,14 @@
 """Attribute values that the Azure Monitor exporter will neither `repr` nor cut."""
 
 import json
-from base64 import b64encode
 from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
 
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.common.v1.common_pb2 import KeyValue
+
+from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
+from otel_eval_forwarder.traces.values import MAX_CONTENT, plain
 
 # The seven attributes that have the larger limit, and the column of AppGenAIContent that holds each.
 CONTENT_COLUMNS = {
@@ -23,10 +25,9 @@ DELIVERED = "eval_forwarder.delivered"
 SHORTENED = "eval_forwarder.shortened"
 """Names the attributes that were over their limit."""
 
-_CONTENT_LIMIT = 262_144
 _PROPERTY_LIMIT = 8192
 _STACK_LIMIT = 32_768
-_LIMITS = dict.fromkeys(CONTENT_COLUMNS, _CONTENT_LIMIT) | dict.fromkeys(
+_LIMITS = dict.fromkeys(CONTENT_COLUMNS, MAX_CONTENT) | dict.fromkeys(
     ("exception.message", "exception.stacktrace"), _STACK_LIMIT
 )
 _MARK = "…[cut]"
@@ -39,7 +40,7 @@ def properties(attributes: Iterable[KeyValue]) -> dict[str, Scalar]:
     values: dict[str, Scalar] = {}
     shortened = []
     for attribute in attributes:
-        key, value = attribute.key, _plain(attribute.value)
+        key, value = attribute.key, plain(ValueView.FromString(attribute.value.SerializeToString()))
         if isinstance(value, list | dict):
             value = _dump(value)
         if isinstance(value, str) and len(value) > (limit := _LIMITS.get(key, _PROPERTY_LIMIT)):
@@ -50,18 +51,6 @@ def properties(attributes: Iterable[KeyValue]) -> dict[str, Scalar]:
     if shortened:
         values[SHORTENED] = _cut(",".join(shortened), _PROPERTY_LIMIT)
     return values
-
-
-def _plain(value: AnyValue) -> Any:
-    match kind := value.WhichOneof("value"):
-        case "array_value":
-            return [_plain(item) for item in value.array_value.values]
-        case "kvlist_value":
-            return {item.key: _plain(item.value) for item in value.kvlist_value.values}
-        case "bytes_value":
-            return b64encode(value.bytes_value).decode()
-        case _:
-            return kind and getattr(value, kind)
 
 
 def _dump(value: Any) -> str:

@@ -1,7 +1,7 @@
 """The pipeline over traces that are all at hand, for `sample` and `backfill`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from otel_eval_forwarder.otlp.packing import unpack
@@ -49,7 +49,6 @@ def sample(
     settings: Settings,
     *,
     window_seconds: int | None = None,
-    exclude: Container[bytes] = (),
     advance: Callable[[int], None] = lambda _: None,
 ) -> Iterator[SampledRound]:
     """Sample packed bundles, by trace ID. A trace belongs to the window of its end time, if windows are
@@ -78,7 +77,6 @@ def sample(
                 memories[agent],
                 split_budget(settings.budget_for(agent), settings.baseline_share),
                 seed=settings.seed,
-                exclude=exclude,
                 min_distance=settings.min_distance,
             )
             memories[agent] = choice.memory

@@ -39,7 +39,6 @@ class Row:
     seconds: float = 0.0
     success: bool = True
     role: str = ""
-    received_at: float = 0.0
 
     @property
     def is_agent(self) -> bool:
@@ -62,7 +61,6 @@ def row_of(envelope: Mapping[str, Any], now: float) -> Row:
         seconds=((int(days) * 24 + hours) * 60 + minutes) * 60 + seconds,
         success=data.get("success", True),
         role=tags.get("ai.cloud.role", ""),
-        received_at=now,
     )
 
 

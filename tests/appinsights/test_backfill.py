@@ -1,15 +1,12 @@
-import json
+import re
 import time
 from contextlib import closing
 
 import pytest
 from sqlalchemy import func, select
-from typer.testing import CliRunner
 
 from otel_eval_forwarder.appinsights.history import History
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
-from otel_eval_forwarder.cli import app
-from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.settings import Settings, load_settings
 from otel_eval_forwarder.standin.foundry import FoundryStandIn
@@ -19,6 +16,7 @@ from otel_eval_forwarder.store.tables import evaluated, rounds
 from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.trace import is_complete, load
 from tests.appinsights.spans import Credential, trace, trace_id
+from tests.support.commands import invoke
 
 TOPICS = "refund invoice password delivery warranty voucher address upgrade receipt battery language printer"
 TEXTS = [f"Can you help me with my {topic} today?" for topic in TOPICS.split()]
@@ -46,7 +44,6 @@ def foundry(insights, monkeypatch):
         ).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr("otel_eval_forwarder.sidecar.backfill._STEP_SECONDS", 0.02)
-        monkeypatch.setattr("logging.root.handlers", [])  # The command filters the root's handler.
         yield stand_in
 
 
@@ -56,10 +53,16 @@ def stored():
         yield ledger
 
 
-def backfill(*arguments):
-    result = CliRunner().invoke(app, ["backfill", "--json", *arguments], catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
-    return {json.loads(line)["trace_id"] for line in result.stdout.splitlines()}, result.stderr
+@pytest.fixture
+def backfill(capfd):
+    """Gives the chosen traces, and what the command said."""
+
+    def run(*arguments, status=0):
+        ran = invoke(capfd, "backfill", "--json", *arguments)
+        assert ran.status == status, ran.err
+        return {row["trace_id"] for row in ran.rows}, " ".join(ran.err.split())
+
+    return run
 
 
 def user_texts(past):
@@ -96,7 +99,7 @@ def test_an_agent_id_stays_text(past, deliverer, history, agent):
     assert history.trace_ids(agent, 100) == [trace_id(50).hex()]
 
 
-def test_it_judges_its_picks_once_and_delivers_nothing(insights, past, foundry):
+def test_it_judges_its_picks_once_and_delivers_nothing(insights, past, foundry, backfill):
     rows = len(insights.rows())
     first, said = backfill("support", "--max-traces", "5")
     assert (len(first), foundry.billed()) == (5, dict.fromkeys(first, 1))
@@ -109,7 +112,7 @@ def test_it_judges_its_picks_once_and_delivers_nothing(insights, past, foundry):
     assert not backfill("support")[0]
 
 
-def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, stored):
+def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, stored, backfill):
     with stored.write() as db:
         db.execute(evaluated.insert().values(trace_id=trace_id(1).hex(), at=time.time()))
     chosen, _ = backfill("support", "--dry-run")
@@ -118,17 +121,16 @@ def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, 
         assert (db.scalar(select(func.count()).select_from(rounds)), foundry.runs) == (0, [])
 
 
-def test_it_shares_the_daily_limit(past, foundry, stored, monkeypatch):
+def test_it_shares_the_daily_limit(past, foundry, stored, monkeypatch, backfill):
     monkeypatch.setenv("EVAL_FORWARDER_DAILY_LIMIT", "10")
     with stored.write() as db:
         spend(db, time.time(), traces=7)
     assert "room for 3 of 25" in backfill("support")[1]
-    with pytest.raises(ForwarderError, match="limit is spent"):
-        backfill("support")
+    assert "limit is spent" in backfill("support", status=1)[1]
     assert foundry.billed().total() == 3
 
 
-def test_the_total_covers_every_version_and_content_elsewhere_is_not_eligible(deliverer, foundry):
+def test_the_total_covers_every_version_and_content_elsewhere_is_not_eligible(deliverer, foundry, backfill):
     versions = [trace(n, text, extra={"gen_ai.agent.version": str(n % 2)}) for n, text in enumerate(TEXTS, 1)]
     deliverer.deliver_each([*versions, trace(50, "Something else entirely", on_child=True)])
     chosen, said = backfill("support", "--max-traces", "6", "--dry-run")
@@ -136,38 +138,31 @@ def test_the_total_covers_every_version_and_content_elsewhere_is_not_eligible(de
     assert "1 content_elsewhere" in said
 
 
-def test_a_read_limit_gives_a_sample_and_says_so(past, foundry):
+def test_a_read_limit_gives_a_sample_and_says_so(past, foundry, backfill):
     chosen, said = backfill("support", "--max-read", "4", "--dry-run")
     assert len(chosen) == 4
     assert "random sample" in said
 
 
-def test_the_next_backfill_takes_up_what_could_not_be_sent(past, foundry, monkeypatch):
+def test_the_next_backfill_takes_up_what_could_not_be_sent(past, foundry, monkeypatch, backfill):
     foundry.outage = 403
     with monkeypatch.context() as patch:
         patch.setattr("otel_eval_forwarder.sidecar.backfill._LEAST_PATIENCE", 0)
-        with pytest.raises(ForwarderError, match=r"12 pick.* stay in the outbox"):
-            backfill("support")
+        assert re.search(r"12 pick.* stay in the outbox", backfill("support", status=1)[1])
     foundry.outage = None
     assert not backfill("support", "--no-wait")[0]
     assert foundry.billed().total() == 12
 
 
-def test_each_dead_end_names_its_cause(insights, past, foundry, monkeypatch):
-    with pytest.raises(ForwarderError, match="no invoke_agent span of 'Support'"):
-        backfill("Support")
-    with pytest.raises(UsageError, match="168 hours at most"):
-        backfill("support", "--lookback-hours", "169")
-    with pytest.raises(UsageError, match="Name an agent"):
-        backfill()
+def test_each_dead_end_names_its_cause(insights, past, foundry, monkeypatch, backfill):
+    assert "no invoke_agent span of 'Support'" in backfill("Support", status=1)[1]
+    assert "168 hours at most" in backfill("support", "--lookback-hours", "169", status=2)[1]
+    assert "Name an agent" in backfill(status=2)[1]
     monkeypatch.setenv("AGENT_ID", "support")
     insights.faults.content_denied = True
-    with pytest.raises(ForwarderError, match="Privileged Monitoring Data Reader"):
-        backfill()
+    assert "Privileged Monitoring Data Reader" in backfill(status=1)[1]
     insights.faults.queries = [403]
-    with pytest.raises(ForwarderError, match="Log Analytics Reader"):
-        backfill()
+    assert "Log Analytics Reader" in backfill(status=1)[1]
     monkeypatch.delenv("APPINSIGHTS_RESOURCE_ID")
-    with pytest.raises(UsageError, match="APPINSIGHTS_RESOURCE_ID"):
-        backfill()
+    assert "APPINSIGHTS_RESOURCE_ID" in backfill(status=2)[1]
     assert not foundry.runs

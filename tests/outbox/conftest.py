@@ -5,12 +5,6 @@ import pytest
 from otel_eval_forwarder.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.standin.foundry_project import JUDGE_MODEL
 from tests.outbox.forwarder import Forwarder
-from tests.support.replica import Time
-
-
-@pytest.fixture
-def time():
-    return Time()
 
 
 @pytest.fixture
