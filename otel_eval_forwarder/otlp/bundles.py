@@ -76,9 +76,10 @@ def split(signal: Signal, export: bytes, rejections: Rejections) -> list[Fragmen
 
 
 def sound_spans(export: bytes) -> tuple[list[bytes], list[int]] | None:
-    """Each span's trace ID and size, if the export is small and `split` would refuse nothing of it.
+    """Each span's trace ID, and its size with its resource and scope.
 
-    Checking all spans at once is several times quicker than checking each.
+    None unless the export is small and `split` would refuse nothing of it. Checking all spans at once is
+    several times quicker than checking each.
     """
     if len(export) > _SMALL_EXPORT:
         return None
@@ -88,7 +89,9 @@ def sound_spans(export: bytes) -> tuple[list[bytes], list[int]] | None:
     except DecodeError:
         return None
     trace_ids, span_ids = columns.trace_ids[:], columns.span_ids[:]
-    sizes = [size for _, scope in scopes for size in map(len, scope.items[:])]
+    sizes: list[int] = []
+    for group, scope in scopes:
+        sizes += map(_overhead(group, scope).__add__, map(len, scope.items[:]))
     sound = (
         len(trace_ids) == len(span_ids) == len(sizes)
         and len(scopes) + len(sizes) <= MAX_ITEMS

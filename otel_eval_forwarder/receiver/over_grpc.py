@@ -21,7 +21,7 @@ from otel_eval_forwarder.settings import Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_READERS = 2  # A message's size is unknown until it is read, so this bounds the memory of reading.
+_READERS = 3  # A message's size is unknown until it is read, so this bounds the memory of reading.
 _UNASKED_BYTES = 2**19  # For each call that waits.
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 

@@ -1,5 +1,6 @@
 """Decides the open traces whose time has come: reads them, counts them and offers them to the pools."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,19 @@ from otel_eval_forwarder.pipeline.tallies import tally
 from otel_eval_forwarder.records.v1.publication_pb2 import Tally
 from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.sidecar.local import Local
+from otel_eval_forwarder.sidecar.loops import describe
 from otel_eval_forwarder.sidecar.storing import discard, open_parcels, take_out
 from otel_eval_forwarder.store.intake import Held
+from otel_eval_forwarder.traces.agents import UNKNOWN
+from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.reading import Reading, Rules
 from otel_eval_forwarder.traces.trace import is_complete, load
 from otel_eval_forwarder.traces.usual import read_usual
 from otel_eval_forwarder.traces.validation import read
+
+log = logging.getLogger(__name__)
+
+_FAULT = "The sidecar failed to read it. Please report the line that it logged."
 
 # One transaction's worth. Exports wait meanwhile, for about a tenth of a second.
 _BATCH_TRACES, _BATCH_BYTES = 1024, 8 * 2**20
@@ -133,15 +142,21 @@ def _read_ready(
     for trace in traces:
         trace_id, parts = trace.trace_id, [contents[row] for row in trace.rows.values()]
         bundle = b"".join(map(unpack, parts))
-        if reading := read_usual(trace_id, bundle, rules):
-            if not ready(trace, bundle, True):
-                continue
-        elif ready(trace, bundle, is_complete(loaded := load(trace_id, bundle))):
-            reading = read(loaded, rules)
-        else:
-            continue
-        entries[trace_id], packed[trace_id] = Entry(reading, trace.packed_size), parts
+        try:
+            reading = _read_if_ready(trace, bundle, rules, ready)
+        except Exception as error:  # noqa: BLE001 (or this trace would hold up its batch for ever)
+            log.error("Trace %s could not be read. %s", trace_id.hex(), describe(error))
+            reading = Reading(trace_id=trace_id, agent=UNKNOWN, outcome=Outcome.BROKEN_SESSION, hint=_FAULT)
+        if reading:
+            entries[trace_id], packed[trace_id] = Entry(reading, trace.packed_size), parts
     return entries, packed
+
+
+def _read_if_ready(trace: OpenTrace, bundle: bytes, rules: Rules, ready: Ready) -> Reading | None:
+    if reading := read_usual(trace.trace_id, bundle, rules):
+        return reading if ready(trace, bundle, True) else None
+    loaded = load(trace.trace_id, bundle)
+    return read(loaded, rules) if ready(trace, bundle, is_complete(loaded)) else None
 
 
 def _from_parcels(local: Local, candidates: Mapping[bytes, object]) -> dict[bytes, bytes]:
