@@ -75,7 +75,7 @@ def backfill(
         if total < wanted:
             note(f"The daily limit leaves room for {total} of {wanted} traces today.")
         bundles = _read(logs, ledger, settings, agent, hours, max_read) if total else {}
-        sampled = _choose(bundles, settings, total)
+        sampled = _choose(ledger, bundles, settings, total)
         if sampled:
             _print(sampled, as_json=as_json)
         if not foundry:
@@ -144,12 +144,14 @@ def _read(
     return past.bundles
 
 
-def _choose(bundles: Mapping[bytes, bytes], settings: Settings, total: int) -> Sequence["SampledRound"]:
+def _choose(
+    ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings, total: int
+) -> Sequence["SampledRound"]:
     from otel_eval_forwarder.sidecar.backfill import choose_among
 
     with progress() as bar:
         task = bar.add_task("Sampling", total=len(bundles))
-        return choose_among(bundles, settings, total, lambda traces: bar.advance(task, traces))
+        return choose_among(ledger, bundles, settings, total, lambda traces: bar.advance(task, traces))
 
 
 def _print(sampled: Sequence["SampledRound"], *, as_json: bool) -> None:

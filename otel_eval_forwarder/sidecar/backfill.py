@@ -5,9 +5,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, exists, func, select
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.foundry.client import Foundry
@@ -57,20 +58,54 @@ def not_taken(db: Connection, trace_ids: Sequence[str]) -> list[str]:
 
 
 def choose_among(
-    bundles: Mapping[bytes, bytes], settings: Settings, total: int, advance: Callable[[int], None]
+    ledger: Ledger,
+    bundles: Mapping[bytes, bytes],
+    settings: Settings,
+    total: int,
+    advance: Callable[[int], None],
 ) -> list[offline.SampledRound]:
-    """The agent keys that the traces turn out to have, such as an agent's versions, share the total."""
+    """The agent keys that the traces turn out to have, such as an agent's versions, share the total.
+
+    Where an earlier round has picked, what is left is no longer a fair sample of the traffic. Those traces
+    get a round of their own, which has no baseline and counts no traffic.
+    """
     # Foundry will read these traces as they stand, so they get no repair.
     settings = settings.model_copy(update={"deliver": "off"})
-    rules = rules_from(settings)
-    readings = (read(load(trace_id, unpack(packed)), rules) for trace_id, packed in bundles.items())
-    valid = Counter(reading.agent for reading in readings if reading.outcome in VALID)
-    shares = apportion(
-        {agent: Quota(0, n) for agent, n in valid.items()}, total, random.Random(settings.seed)
-    )
-    budgets = {agent: quota.diverse for agent, quota in shares.items()}
-    settings = settings.model_copy(update={"budget": 0, "agent_budgets": budgets})
-    return list(offline.sample(bundles, settings, advance=advance))
+    rules, picked_from = rules_from(settings), cache(partial(_picked_from, ledger))
+    parts: dict[bool, dict[bytes, bytes]] = {False: {}, True: {}}
+    valid: Counter[tuple[bool, str]] = Counter()
+    for trace_id, packed in bundles.items():
+        reading = read(load(trace_id, unpack(packed)), rules)
+        again = any(start <= reading.ended_at < end for start, end in picked_from(reading.agent))
+        parts[again][trace_id] = packed
+        valid[again, reading.agent] += reading.outcome in VALID
+    wanted = {str(key): Quota(0, count) for key, count in valid.items()}
+    shares, sampled = apportion(wanted, total, random.Random(settings.seed)), []
+    for again, some in parts.items():
+        budgets = {key[1]: shares[str(key)].diverse for key in valid if key[0] == again}
+        own = {
+            "budget": 0,
+            "agent_budgets": budgets,
+            "baseline_share": 0 if again else settings.baseline_share,
+        }
+        found = offline.sample(some, settings.model_copy(update=own), advance=advance)
+        sampled.extend(map(_uncounted, found) if again else found)
+    return sampled
+
+
+def _picked_from(ledger: Ledger, agent: str) -> list[tuple[int, int]]:
+    """The windows in which the agent has picks, a dry run's aside."""
+    real = exists().where(picks.c.round_id == rounds.c.id, picks.c.state != PickState.DRY_RUN)
+    query = select(rounds.c.window_start, rounds.c.window_end).where(rounds.c.agent == agent, real)
+    with ledger.read() as db:
+        return [(start, end) for start, end in db.execute(query.distinct())]
+
+
+def _uncounted(round_: offline.SampledRound) -> offline.SampledRound:
+    for trace in round_.traces:
+        if trace.decision:
+            trace.decision.stands_for = 0
+    return replace(round_, tallies=[])
 
 
 def record(

@@ -166,3 +166,12 @@ def test_each_dead_end_names_its_cause(insights, past, foundry, monkeypatch, bac
     monkeypatch.delenv("APPINSIGHTS_RESOURCE_ID")
     assert "APPINSIGHTS_RESOURCE_ID" in backfill(status=2)[1]
     assert not foundry.runs
+
+
+def test_what_an_earlier_backfill_left_does_not_feed_the_pass_rate(past, foundry, backfill, capfd):
+    figures = []
+    for _ in range(2):
+        assert len(backfill("support", "--max-traces=5")[0]) == 5
+        row = invoke(capfd, "results", "--json").rows[0]
+        figures.append((row["valid"], row["n"], row["diverse_n"]))
+    assert figures == [(12, 1, 4), (12, 1, 9)]
