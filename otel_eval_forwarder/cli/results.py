@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from otel_eval_forwarder.results.funnel import Funnel
     from otel_eval_forwarder.results.rates import Rate
 
+_SETBACKS = 3  # The dashboard has more.
+
 
 def results(
     agent: AgentOption = None,
@@ -40,7 +42,7 @@ def results(
     """
     settings = start()
     from otel_eval_forwarder.results.failures import failures
-    from otel_eval_forwarder.results.funnel import funnel, progress
+    from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import rates
     from otel_eval_forwarder.results.scope import narrowed, parse_range
     from otel_eval_forwarder.results.traffic import traffic
@@ -52,6 +54,7 @@ def results(
         seen, picked = traffic(db, scope), progress(db, scope)
         rows = rates(db, scope, seen)
         failed = failures(db, scope, most=failing, each=json)
+        troubles = setbacks(db, scope)[:_SETBACKS]
     if json:
         _print_rows(rows, failed)
     elif rows:
@@ -59,6 +62,8 @@ def results(
         _print_failures(failed)
     unscored = sorted(seen.keys() - {row.agent for row in rows})
     _note_unscored({name: funnel(seen[name], picked[name]) for name in unscored})
+    for one in troubles:
+        note(f"{counted(one.picks, 'pick')} {one.state}, such as {one.example}: {one.note}")
     if not seen:
         _note_empty(settings, ranged=bool(since or until))
 

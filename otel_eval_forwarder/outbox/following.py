@@ -59,7 +59,7 @@ class Follower:
             except StoreUnavailableError:
                 raise
             except ForwarderError as error:
-                self._unanswered(group, error)
+                self._unanswered(group, self._true_cause(error))
 
     def _reconcile(self, group: Sequence[Batch]) -> None:
         """A run is adopted as soon as it is listed. Its absence counts only in a late, complete listing."""
@@ -88,6 +88,15 @@ class Follower:
         run = context.foundry.run(batch.eval_id, batch.run_id)
         pages = self._until_stopped(context.foundry.items(batch.eval_id, run)) if run.final else ()
         record(context, batch, run, [item for page in pages for item in page])
+
+    def _true_cause(self, error: ForwarderError) -> ForwarderError:
+        """A mistyped endpoint gives 404 as well. A run is gone only if its project still answers."""
+        if isinstance(error, FoundryError) and error.cause is Cause.NOT_FOUND:
+            try:
+                self._context.foundry.probe()
+            except ForwarderError as failure:
+                return ForwarderError(str(failure))
+        return error
 
     def _unanswered(self, group: Sequence[Batch], error: ForwarderError) -> None:
         """Silence ends a batch only after the longest lookback, so that an outage loses no scores."""

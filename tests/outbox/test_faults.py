@@ -10,6 +10,7 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.outbox import batches
 from otel_eval_forwarder.store.tables import UNFINISHED
 from tests.outbox.forwarder import POLL, RECONCILE
+from tests.support.commands import invoke
 from tests.support.environment import free_port
 from tests.support.replica import DAY, HOUR
 
@@ -179,6 +180,23 @@ def test_a_deleted_eval_is_created_again_and_its_open_run_is_not_repeated(sideca
     assert sorted(foundry.billed().elements()) == sorted(sent)
     assert sidecar.states == {"failed": 3, "scored": 2}
     assert "deleted before its results were read" in sidecar.notes
+
+
+def test_a_project_that_is_not_found_for_a_while_costs_no_score(sidecar, foundry):
+    sidecar.choose()
+    sidecar.forward()
+    foundry.outage = 404
+    sidecar.forward_for(40 * POLL)
+    foundry.outage = None
+    sidecar.forward_for(20 * POLL)
+    assert sidecar.states == {"scored": 3}
+
+
+def test_results_says_why_picks_are_stuck(sidecar, foundry, capfd):
+    foundry.outage = 403
+    sidecar.choose()
+    sidecar.forward()
+    assert "Foundry User" in invoke(capfd, "results").err
 
 
 def test_a_rejected_batch_blocks_no_other_and_its_words_stay_out_of_the_log(sidecar, foundry, caplog):
