@@ -13,11 +13,23 @@ from otel_eval_forwarder.sidecar.closing import follow_clock
 from otel_eval_forwarder.sidecar.local import Local
 from otel_eval_forwarder.sidecar.settling import settle_early
 from otel_eval_forwarder.store.ledger import Ledger, chunks
-from otel_eval_forwarder.store.tables import contents, memories, offers, picks, publications, scores
-from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.store.tables import (
+    PickState,
+    batches,
+    contents,
+    memories,
+    offers,
+    picks,
+    publications,
+    scores,
+)
+from otel_eval_forwarder.traces.agents import label
+from otel_eval_forwarder.traces.trace import CONVERSATION_ID, load
 from otel_eval_forwarder.traces.validation import read
+from otel_eval_forwarder.traces.values import text_of
 
 KINDS = ("trace", "conversation", "agent")
+_PURGED_NOTE = "The cause was erased by a purge, since it may have quoted a trace."
 _QUEUE_SLICE = 1024, 8 * 2**20
 
 
@@ -43,8 +55,10 @@ def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
     rules, erased = rules_from(local.settings), set[str]()
 
     def covered(trace_id: bytes, bundle: bytes) -> bool:
-        reading = read(load(trace_id, bundle), rules)
-        if found := subject.covers(reading.trace_id.hex(), reading.agent, reading.conversation_id):
+        reading = read(trace := load(trace_id, bundle), rules)
+        # The agent span may be still to come, while its children name the conversation.
+        named = {label(text_of(span.attributes, CONVERSATION_ID)) for span in trace.spans.values()}
+        if found := any(subject.covers(trace_id.hex(), reading.agent, one) for one in named | {""}):
             erased.add(reading.trace_id.hex())
         return found
 
@@ -97,6 +111,11 @@ def _purge_ledger(db: Connection, subject: Subject) -> set[str]:
             erased.update(db.scalars(select(table.c.trace_id).where(table.c.trace_id.in_(some))))
             db.execute(table.delete().where(table.c.trace_id.in_(some)))
         db.execute(scores.update().where(scores.c.trace_id.in_(some)).values(reason=""))
+        # A refusal may quote any trace of its batch.
+        lost = picks.c.trace_id.in_(some) & (picks.c.state == PickState.FAILED) & (picks.c.note != "")
+        notes = db.scalars(select(picks.c.note).where(lost).distinct()).all()
+        for table in (picks, batches):
+            db.execute(table.update().where(table.c.note.in_(notes)).values(note=_PURGED_NOTE))
     agents = [agent for agent in db.scalars(select(memories.c.agent)) if subject.covers("", agent, "")]
     db.execute(memories.delete().where(memories.c.agent.in_(agents)))
     return erased

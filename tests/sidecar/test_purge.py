@@ -4,7 +4,7 @@ from otel_eval_forwarder.sidecar.purging import Subject
 from otel_eval_forwarder.store import tables
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, rows
-from tests.support.traffic import trace_id, traces
+from tests.support.traffic import child_span, export, trace_id, traces
 
 SECRET = "QZXJ7WVK9PYM"
 SUBJECTS = {"trace": trace_id(1).hex(), "conversation": "c-1", "agent": "private"}
@@ -37,6 +37,24 @@ def test_no_copy_stays_on_disk_and_the_rest_is_untouched(replica, kind, stage):
     sidecar.step()
     assert sidecar.counted.total() == 2
     assert [row.trace_id for row in sidecar.rows(tables.contents)] == [trace_id(2).hex()]
+    assert not on_disk(sidecar.settings.state_dir)
+
+
+def test_a_trace_whose_agent_span_is_still_to_come(replica):
+    sidecar = replica()
+    sidecar.send(export([child_span(1, attributes={"gen_ai.conversation.id": "c-1", "prompt": SECRET})]))
+    assert sidecar.chooser.purge(Subject("conversation", "c-1")) == 1
+    assert not on_disk(sidecar.settings.state_dir)
+
+
+def test_a_refusal_that_quotes_the_trace_goes_too(replica):
+    sidecar = replica()
+    sidecar.take(private() + traces([2], "private"))
+    sidecar.close_window()
+    with sidecar.ledger.write() as db:
+        for table in (tables.picks, tables.batches):
+            db.execute(table.update().values(state="failed", note=f"Foundry said: {SECRET}"))
+    sidecar.chooser.purge(Subject("conversation", "c-1"))
     assert not on_disk(sidecar.settings.state_dir)
 
 
