@@ -1,6 +1,7 @@
 """The `otel-eval-forwarder` command. Each command imports its heavy libraries when it runs."""
 
 import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -59,6 +60,10 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(
+        sys.stdout, TextIOWrapper
+    ):  # A narrow encoding, as of a pipe on Windows, must not crash it.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="otel-eval-forwarder")
     except ForwarderError as error:

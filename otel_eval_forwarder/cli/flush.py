@@ -35,7 +35,7 @@ def _account(done: dict[str, Any], settings: Settings) -> list[str]:
     if done["limited"]:
         lines.append(f"{PREFIX}DAILY_LIMIT cut {done['limited']} picks.")
     elif valid and chosen == 0:
-        lines.append("This window's budget is spent.")
+        lines.append("This window's budget is spent, or these traces repeat its picks.")
     if not valid:
         lines.append(
             f"http://{settings.admin_address.dialable}/ shows what has arrived and what was refused."

@@ -55,7 +55,7 @@ CONVERSATIONS = IdKind(
 
 
 def from_arguments(arguments: Sequence[str], kind: IdKind) -> list[str]:
-    separators = r"[\s,;]+" if kind is TRACES else r"[\r\n,]+"
+    separators = r"[\r\n,]+" if kind is CONVERSATIONS else r"[\s,;]+"
     words = (word.strip(_AROUND) for argument in arguments for word in re.split(separators, argument))
     return [kind.parse(word) for word in words if word]
 

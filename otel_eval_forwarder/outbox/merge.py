@@ -83,6 +83,8 @@ class Merger:
             seed=settings.seed,
             exclude=basis.excluded,
             min_distance=settings.min_distance,
+            earlier=basis.spent,
+            limited=plan.limited > 0,
         )
         picks = self._picks(basis, [decision for decision in choice.decisions if decision.kind])
         with self._ledger.write() as db:

@@ -8,6 +8,7 @@ from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
 from otel_eval_forwarder.store.spending import DAY_SECONDS
 from otel_eval_forwarder.store.tables import (
     UNFINISHED,
+    UNSENT,
     PickState,
     batches,
     contents,
@@ -48,8 +49,15 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
             _delete(db, tables.memories, tables.memories.c.updated_at < before),
         ]
+        _recall_from_the_future(db, now)
         db.execute(tables.spending.delete().where(tables.spending.c.day < accounts_before // DAY_SECONDS))
     return max(deleted) >= _SLICE
+
+
+def _recall_from_the_future(db: Connection, now: float) -> None:
+    """Picks made while the clock was far ahead would hold their part of the daily limit until then."""
+    ahead = picks.c.state.in_(UNSENT) & (picks.c.changed_at > now + DAY_SECONDS)
+    db.execute(picks.update().where(ahead).values(chosen_at=now, changed_at=now, due_at=now))
 
 
 def _delete(db: Connection, table: Table, condition: ColumnElement[bool]) -> int:

@@ -39,6 +39,7 @@ class Pooled:
 class Pools:
     def __init__(self, settings: Settings) -> None:
         self._max_agents, self._budgets = settings.max_agents, settings.agent_budgets
+        self._budget_for = settings.budget_for
         self.sampler = Sampler(
             budget_for=settings.budget_for, baseline_share=settings.baseline_share, seed=settings.seed
         )
@@ -79,6 +80,7 @@ class Pools:
             pooled.ruled[Ruling(agent, Outcome.DUPLICATE, Reason.DUPLICATE, "")] = sorted(duplicates)
             trace_ids = [trace_id for trace_id in trace_ids if trace_id not in duplicates]
         if trace_ids:
-            pooled.ruled[Ruling(agent, Outcome.ELIGIBLE, Reason.REDUNDANT, "")] = trace_ids
+            reason = Reason.REDUNDANT if self._budget_for(agent) else Reason.NO_BUDGET
+            pooled.ruled[Ruling(agent, Outcome.ELIGIBLE, reason, "")] = trace_ids
         pooled.admitted.update((candidate.trace_id, (agent, candidate)) for candidate in admission.admitted)
         pooled.evicted += [t for t in admission.evicted if pooled.admitted.pop(t, None) is None]

@@ -37,8 +37,14 @@ def choose(
     seed: int,
     exclude: Container[bytes] = (),
     min_distance: float = 0.0,
+    earlier: int = 0,
+    limited: bool = False,
 ) -> Choice:
-    """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter."""
+    """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter.
+
+    `earlier` is how many picks the same window has already had, and `limited` whether the daily limit cut
+    the quota.
+    """
     offered = [candidate for shortlist in shortlists for candidate in shortlist.candidates]
     # In lottery order the baseline comes first, and ties fall at random.
     everyone = lowest(offered, len(offered), seed)
@@ -50,7 +56,10 @@ def choose(
         return Choice(excluded, memory)
 
     vocabulary = Vocabulary([shortlist.learned for shortlist in shortlists])
-    ranking = Ranking(candidates, vocabulary, _witnesses(shortlists, seed), recall(memory))
+    remembered = recall(memory)
+    ranking = Ranking(candidates, vocabulary, _witnesses(shortlists, seed), remembered)
+    picked = {old.pick.fingerprint for old in remembered[:earlier]}
+    ranking.rule_out(picked)
     picks: dict[int, Decision] = {}
     # Past this number, candidates are there for being unusual, and would bias the baseline.
     complete_to = min(s.complete_to if s.HasField("complete_to") else NO_LIMIT for s in shortlists)
@@ -65,9 +74,14 @@ def choose(
         valid = sum(shortlist.learned.valid for shortlist in shortlists)
         for decision, share in zip(picks.values(), ranking.shares(list(picks)), strict=True):
             decision.stands_for = 1 + share * max(0, valid - len(picks))
-    picked = {candidates[index].fingerprint for index in picks}
+    picked.update(candidates[index].fingerprint for index in picks)
+    otherwise = Reason.DAILY_LIMIT if limited else Reason.BUDGET_SPENT if picks else Reason.NO_BUDGET
     left = [
-        _decision(ranking, index, _why_left(ranking, index, candidate.fingerprint in picked, min_distance))
+        _decision(
+            ranking,
+            index,
+            _why_left(ranking, index, candidate.fingerprint in picked, min_distance) or otherwise,
+        )
         for index, candidate in enumerate(candidates)
         if index not in picks
     ]
@@ -91,10 +105,10 @@ def _decision(ranking: Ranking, index: int, reason: Reason, kind: str = "") -> D
     )
 
 
-def _why_left(ranking: Ranking, index: int, duplicate: bool, min_distance: float) -> Reason:
+def _why_left(ranking: Ranking, index: int, duplicate: bool, min_distance: float) -> Reason | None:
     if duplicate:
         return Reason.DUPLICATE
     if ranking.suspicion.junk[index]:
         return Reason.JUNK
     distance = ranking.distance(index)
-    return Reason.TOO_NEAR if distance is not None and distance < min_distance else Reason.BUDGET_SPENT
+    return Reason.TOO_NEAR if distance is not None and distance < min_distance else None

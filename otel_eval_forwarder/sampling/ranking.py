@@ -4,7 +4,7 @@ Distance alone ties at 1 for most candidates, and favours the shortest and the o
 score is its distance plus the adjustments below, which are in the same unit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -88,6 +88,9 @@ class Ranking:
 
     def nearest(self, index: int) -> bytes:
         return self.traces[self._nearest[index]].trace_id if self._nearest[index] >= 0 else b""
+
+    def rule_out(self, fingerprints: Collection[int]) -> None:
+        self._merit[np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64))] = -np.inf
 
     def take(self, index: int) -> None:
         """Its exact duplicates are out of the running too."""

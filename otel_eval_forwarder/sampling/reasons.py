@@ -12,6 +12,8 @@ class Reason(StrEnum):
     JUNK_FILL = "junk_fill"
     # Candidates that were left.
     BUDGET_SPENT = "budget_spent"
+    NO_BUDGET = "no_budget"
+    DAILY_LIMIT = "daily_limit"
     TOO_NEAR = "too_near"
     JUNK = "junk"
     ALREADY_PICKED = "already_picked"
@@ -33,6 +35,8 @@ _TEXTS = {
     Reason.REPEAT_FILL: "It repeats an earlier window's pick, but budget remained and nothing newer did.",
     Reason.JUNK_FILL: "It looks like junk, but budget remained and nothing else did.",
     Reason.BUDGET_SPENT: "The budget went to traces that differed more.",
+    Reason.NO_BUDGET: "Its agent had no budget left in this window.",
+    Reason.DAILY_LIMIT: "The daily limit cut this window's picks, and it was not among those that were left.",
     Reason.TOO_NEAR: "It was nearer to a pick than the least distance allows.",
     Reason.JUNK: "It looks like junk, which goes last.",
     Reason.ALREADY_PICKED: "It had already been picked or judged.",

@@ -100,5 +100,6 @@ def test_text_cannot_drive_the_terminal(sample):
     assert "\x1b" not in ran.out
 
 
-def test_standard_input_is_read():
-    assert len(run("sample", "-", "--json", "--budget=4", input=LINES).stdout.splitlines()) == 4
+def test_standard_input_is_read_and_a_narrow_encoding_can_be_printed_to():
+    result = run("sample", "-", "--all", input=LINES, encoding="utf-8", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, result.stdout.count("support")) == (0, 30)

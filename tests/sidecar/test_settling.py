@@ -3,9 +3,10 @@
 import pytest
 
 from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.sidecar import settling
 from otel_eval_forwarder.store.tables import contents
 from otel_eval_forwarder.traces.trace import load
-from tests.support.traffic import ROOT, agent_span, child_span, export, messages, span, traces
+from tests.support.traffic import ROOT, agent_span, child_span, export, messages, span, trace_id, traces
 
 ONE = {("support", "eligible"): 1}
 REMOTE_PARENT = 0x300
@@ -128,6 +129,19 @@ def test_how_spans_are_batched_changes_no_pick(replica, tmp_path):
     picks = [{(pick.trace_id, pick.decision) for pick in one.picks} for one in three]
     assert picks[0] == picks[1] == picks[2]
     assert all(len(load(b"", unpack(row.content)).spans) == 2 for one in three for row in one.rows(contents))
+
+
+def test_a_fault_in_reading_one_trace_costs_no_other(replica, monkeypatch, caplog):
+    def faulty(trace, bundle):
+        if trace == trace_id(0):
+            raise KeyError("a prompt")
+        return load(trace, bundle)
+
+    monkeypatch.setattr(settling, "load", faulty)
+    sidecar = replica()
+    sidecar.take(traces([0, 1], answer=""))
+    assert sidecar.counted == {("(unknown)", "broken_session"): 1, ("support", "no_response"): 1}
+    assert ("KeyError" in caplog.text, "a prompt" in caplog.text) == (True, False)
 
 
 def test_the_judge_s_own_traces_and_probes_can_be_filtered(replica):

@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 
+from otel_eval_forwarder.results.explanation import explanation
 from tests.support.replica import DAY, HOUR, MIDNIGHT, NEVER_CALLED
-from tests.support.traffic import traces
+from tests.support.traffic import trace_id, traces
 
 
 def picks_by_window(sidecar):
@@ -97,3 +98,23 @@ def test_a_dry_run_s_picks_leave_a_real_run_its_budget(replica, store_settings):
             sidecar.chooser.flush()
             chosen = [round_.chosen for round_ in sidecar.rounds]
     assert chosen == [5, 0, 5, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"daily_limit": 0}, "daily_limit"), ({"budget": 0}, "no_budget"), ({"budget": 3}, "no_budget")],
+)
+def test_a_trace_that_had_no_chance_is_told_why(replica, settings, reason):
+    sidecar = replica(**settings)
+    for numbers in (range(3), [7]):
+        sidecar.take(traces(numbers))
+        sidecar.chooser.flush()
+    with sidecar.ledger.read() as db:
+        assert explanation(db, sidecar.settings, trace_id(7).hex())[0].reason == reason
+
+
+def test_a_second_flush_does_not_buy_a_duplicate_of_the_first_s_pick(replica):
+    sidecar = replica(baseline_share=0)
+    for number, chosen in ((1, 1), (2, 0)):
+        sidecar.take(traces([number], text="Where is my order?"))
+        assert sidecar.chooser.flush().chosen == chosen

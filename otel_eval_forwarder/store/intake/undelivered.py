@@ -43,3 +43,8 @@ class Undelivered:
         copy = "INSERT INTO undelivered SELECT NULL, trace_id, content FROM undelivered WHERE id IN ({})"
         self._file.among(copy, rows)
         self._file.among("DELETE FROM undelivered WHERE id IN ({})", rows)
+
+    def forget_undecided(self) -> None:
+        """Delete those whose decisions have passed retention."""
+        self._file.run("DELETE FROM undelivered WHERE trace_id NOT IN (SELECT trace_id FROM decisions)")
+        self.recount()
