@@ -80,7 +80,8 @@ def choose_among(
         parts[again][trace_id] = packed
         valid[again, reading.agent] += reading.outcome in VALID
     wanted = {str(key): Quota(0, count) for key, count in valid.items()}
-    shares, sampled = apportion(wanted, total, random.Random(settings.seed)), []
+    shares = apportion(wanted, total, random.Random(settings.seed))
+    sampled: list[offline.SampledRound] = []
     for again, some in parts.items():
         budgets = {key[1]: shares[str(key)].diverse for key in valid if key[0] == again}
         own = {
