@@ -3,6 +3,9 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/otel_eval_forwarder/records/v1/*.proto)
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=proto
 
+# Tests start the program a hundred times, and compiling it anew would double their time.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test soak bench lint docs proto proto-check install-check
 
 demo: .venv/.installed
@@ -43,9 +46,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed

@@ -1,5 +1,6 @@
 """The `otel-eval-forwarder` command. Each command imports its heavy libraries when it runs."""
 
+import gc
 import sys
 from io import TextIOWrapper
 from typing import Annotated
@@ -60,6 +61,7 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # Imports and traces make many objects, and hardly any garbage in cycles.
     if isinstance(
         sys.stdout, TextIOWrapper
     ):  # A narrow encoding, as of a pipe on Windows, must not crash it.

@@ -87,9 +87,7 @@ async def _listen(local: Local, ledger: Ledger, background: Background, sink: Si
         app = create_app(settings, ledger, local.metrics, background, clock=local.clock.now)
         admin = web.AppRunner(app, access_log=None, shutdown_timeout=GRACE_SECONDS / 2)
         await stack.enter_async_context(listen(admin, settings.admin_address, "ADMIN_ADDRESS"))
-        # Traces make many objects and hardly any cycles, so the collector's usual pace is wasted.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        gc.freeze()  # What start-up made lasts, so the collector need never look at it again.
         background.start()
         _announce(settings)
         await stop.wait()
