@@ -18,7 +18,7 @@ from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, sentence
 
 BATCH, MIB = 256, 2**20
-USUAL_MIB, MOST_MIB = 300, 1024
+USUAL_MIB, MOST_MIB = 300, 1280
 MARK = b"\xab" * 8
 
 

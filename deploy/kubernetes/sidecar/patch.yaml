@@ -37,7 +37,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 320Mi}
-            limits: {memory: 1Gi}
+            limits: {memory: 1280Mi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 10001
