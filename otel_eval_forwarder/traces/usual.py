@@ -5,7 +5,6 @@ trace, so every rule about what is wrong lives in the general reader alone.
 """
 
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -20,10 +19,10 @@ from otel_eval_forwarder.traces.agents import (
     label,
 )
 from otel_eval_forwarder.traces.conversation import GENERATED_END
-from otel_eval_forwarder.traces.dialects import google_adk, openai_reprs
+from otel_eval_forwarder.traces.dialects import google_adk
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, Reading, Rules, earlier_text
+from otel_eval_forwarder.traces.reading import MOST_TOOLS, Reading, Rules
 from otel_eval_forwarder.traces.steps import RECORDED, may_hold_calls
 from otel_eval_forwarder.traces.trace import (
     AGENT,
@@ -36,35 +35,17 @@ from otel_eval_forwarder.traces.trace import (
     TOOL_NAME,
     TOOL_STATUS,
 )
-from otel_eval_forwarder.traces.values import MAX_DEPTH, SURELY_SMALL, is_placeholder
+from otel_eval_forwarder.traces.usual_messages import (
+    UnusualError,
+    call_names,
+    decode_json,
+    decode_messages,
+    history_text,
+    plain_text,
+    tool_label,
+)
+from otel_eval_forwarder.traces.values import SURELY_SMALL
 
-
-class _UnusualError(Exception):
-    pass
-
-
-class _Text(msgspec.Struct, tag="text", gc=False):
-    content: str
-
-
-class _Call(msgspec.Struct, tag="tool_call", forbid_unknown_fields=True, gc=False):
-    name: str
-    id: str | None = None
-    arguments: dict[str, Any] | str | None = None
-
-
-class _Result(msgspec.Struct, tag="tool_call_response", gc=False):
-    pass
-
-
-class _Message(msgspec.Struct, gc=False):
-    role: str
-    parts: list[_Text | _Call | _Result]
-
-
-_messages = msgspec.json.Decoder(list[_Message]).decode
-_json = msgspec.json.Decoder().decode
-_SPEAKERS = frozenset({"user", "assistant"})
 _ELIGIBLE = Outcome.ELIGIBLE
 _LEVELS = 4
 _STRING_TAG = 0x0A
@@ -96,37 +77,37 @@ def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading 
     """The spans must be `SURELY_SMALL` together."""
     try:
         return _read(trace_id, spans, rules)
-    except (_UnusualError, DecodeError, msgspec.MsgspecError, UnicodeError, RecursionError):
+    except (UnusualError, DecodeError, msgspec.MsgspecError, UnicodeError, RecursionError):
         return None
 
 
 def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading:
     agent, models, tools = _sort(spans)
     if rules.exclude_attributes and _has_excluded_attribute(spans, rules):
-        raise _UnusualError
+        raise UnusualError
     attributes = agent.attributes
     value = attributes.get
     key = _key(
         value(AGENT_NAME), value(AGENT_ID), value(AGENT_VERSION), rules.allow_agents, rules.deny_agents
     )
     given, said = value(INPUT, b""), value(OUTPUT, b"")
-    inputs, outputs = _messages(_string(given)), _messages(_string(said))
+    inputs, outputs = decode_messages(_string(given)), decode_messages(_string(said))
     if not (key and inputs and outputs) or agent.status not in _FINE or ERROR_TYPE in attributes:
-        raise _UnusualError
+        raise UnusualError
     if DEFINITIONS in attributes:
-        _json(_string(attributes[DEFINITIONS]))
-    user_text = _text(inputs.pop(), "user")
-    _text(outputs[-1], "assistant")
+        decode_json(_string(attributes[DEFINITIONS]))
+    user_text = plain_text(inputs.pop(), "user")
+    plain_text(outputs[-1], "assistant")
     if user_text.endswith(GENERATED_END):
-        raise _UnusualError
-    calls = _calls(outputs, said, inputs) if len(outputs) > 1 else ()
+        raise UnusualError
+    calls = call_names(outputs, said, inputs) if len(outputs) > 1 else ()
     conversation_id = value(CONVERSATION_ID)
     return Reading(
         trace_id=trace_id,
         agent=key,
         outcome=_ELIGIBLE,
         user_text=user_text.replace("\0", "\ufffd"),
-        earlier_text=_history(inputs, given) if inputs else "",
+        earlier_text=history_text(inputs, given) if inputs else "",
         tools=calls or _tools_run(models, tools, said),
         steps=len(models) + len(tools) or len(calls) + sum([m.role == "assistant" for m in outputs]),
         started_at=agent.start / 1e9,
@@ -155,13 +136,13 @@ def _sort(spans: list[FlatSpan]) -> tuple[FlatSpan, list[bytes], list[FlatSpan]]
                 or ERROR_TYPE in attributes
                 or attributes.get(TOOL_STATUS) not in _SUCCESS
             ):
-                raise _UnusualError
+                raise UnusualError
             tools.append(span)
             owners.add(parent)
         elif google_adk.REQUEST in attributes or (operation and _is_operation(operation)):
-            raise _UnusualError
+            raise UnusualError
     if agent is None or len(parents) != len(spans) or b"" in parents:
-        raise _UnusualError
+        raise UnusualError
     owners.discard(own := agent.span_id)
     if owners or parents[own]:
         _check_tree(own, owners, parents, tools)
@@ -179,7 +160,7 @@ def _check_tree(agent: bytes, below: set[bytes], parents: dict[bytes, bytes], to
     while above in parents:
         above = parents.pop(above)
     if below or above:
-        raise _UnusualError
+        raise UnusualError
 
 
 def _has_excluded_attribute(spans: list[FlatSpan], rules: Rules) -> bool:
@@ -204,7 +185,7 @@ def _string(value: bytes) -> bytes:
             return value[2:]
         if size > 0x82 and value[1] >= 0x80 > value[2] and value[1] - 0x80 + (value[2] << 7) == size - 3:
             return value[3:]
-    raise _UnusualError
+    raise UnusualError
 
 
 @lru_cache(maxsize=256)
@@ -221,82 +202,21 @@ def _key(
     return "" if excluding_list(key, allow, deny) else key
 
 
-def _text(message: _Message, role: str) -> str:
-    """Of a message that is one plain text."""
-    parts = message.parts
-    if message.role != role or len(parts) != 1 or type(part := parts[0]) is not _Text:
-        raise _UnusualError
-    text = part.content.strip()
-    if not text or is_placeholder(text) or text.startswith(openai_reprs.OPENINGS):
-        raise _UnusualError
-    return text
-
-
-def _history(messages: list[_Message], written: bytes) -> str:
-    if len(messages) == 1 and messages[0].role == "system":
-        _text(messages[0], "system")
-        return ""
-    _check_depth(written)
-    texts = [_aside(message) for message in messages]
-    return earlier_text([text for text in texts[-EARLIER_MESSAGES:] if text])
-
-
-def _aside(message: _Message) -> str:
-    """What a message beside the request and the reply says to the other side, if anything."""
-    kinds = set(map(type, message.parts))
-    if kinds == ({_Call} if message.role == "assistant" else {_Result}):
-        return ""
-    if message.role in _SPEAKERS:
-        return _text(message, message.role)
-    _text(message, "system")
-    return ""
-
-
-def _calls(outputs: list[_Message], written: bytes, history: list[_Message]) -> tuple[str, ...]:
-    """The outputs must open with a call that is no echo of the history."""
-    _check_depth(written)
-    if not outputs[0].parts or type(first := outputs[0].parts[0]) is not _Call:
-        raise _UnusualError
-    if any(type(p) is _Call and (p.id or "") == (first.id or "") for m in history for p in m.parts):
-        raise _UnusualError
-    names = []
-    for message in outputs:
-        _aside(message)
-        for part in message.parts:
-            if type(part) is _Call:
-                if type(part.arguments) is str:
-                    _json(part.arguments)
-                names.append(_name(part.name))
-    return tuple(names[:MOST_TOOLS])
-
-
 def _tools_run(models: list[bytes], tools: list[FlatSpan], answer: bytes) -> tuple[str, ...]:
     """Where no message holds a call, the tool spans give the names."""
     for said in models:
         if said != answer and (not (text := _string(said).decode()) or may_hold_calls(text)):
-            raise _UnusualError
+            raise UnusualError
     if not tools:
         return ()
     if len(tools) > 1:
         recorded = any(key in span.attributes for span in tools for key in RECORDED)
         if recorded or len({span.start for span in tools}) < len(tools):
-            raise _UnusualError
+            raise UnusualError
         tools.sort(key=lambda span: span.start)
     return tuple([_tool_name(span.attributes.get(TOOL_NAME, b"")) for span in tools[:MOST_TOOLS]])
 
 
 @lru_cache(maxsize=256)
 def _tool_name(value: bytes) -> str:
-    return _name(_string(value).decode())
-
-
-def _name(name: str) -> str:
-    name = name.strip()
-    if not name or name == google_adk.MERGED_TOOLS:
-        raise _UnusualError
-    return label(name)
-
-
-def _check_depth(written: bytes) -> None:
-    if written.count(b"{") + written.count(b"[") >= MAX_DEPTH:
-        raise _UnusualError
+    return tool_label(_string(value).decode())
