@@ -4,9 +4,7 @@ from typing import Any
 
 import msgspec
 
-from otel_eval_forwarder.traces.agents import (
-    label,
-)
+from otel_eval_forwarder.traces.agents import label
 from otel_eval_forwarder.traces.dialects import google_adk, openai_reprs
 from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, earlier_text
 from otel_eval_forwarder.traces.values import MAX_DEPTH, is_placeholder
