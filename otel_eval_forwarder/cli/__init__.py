@@ -62,9 +62,8 @@ def _root(
 
 def main() -> None:
     gc.set_threshold(20_000)  # Imports and traces make many objects, and hardly any garbage in cycles.
-    if isinstance(
-        sys.stdout, TextIOWrapper
-    ):  # A narrow encoding, as of a pipe on Windows, must not crash it.
+    # A narrow encoding, as of a pipe on Windows, must not crash it.
+    if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="otel-eval-forwarder")

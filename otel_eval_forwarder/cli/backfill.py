@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, note, print_json, print_table, progress, start
-from otel_eval_forwarder.cli.sample import summary_lines, table_cells, trace_row
+from otel_eval_forwarder.cli.output import JsonOption, note, progress, start
+from otel_eval_forwarder.cli.sample import print_traces, summary_lines
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.settings import PREFIX, Settings
 
@@ -57,12 +57,12 @@ def backfill(
     agent, hours = _scope(settings, agent_id, lookback_hours)
     from otel_eval_forwarder.appinsights.queries import Logs
     from otel_eval_forwarder.foundry.client import connect
-    from otel_eval_forwarder.foundry.credential import azure_credential
+    from otel_eval_forwarder.foundry.credential import Credential
     from otel_eval_forwarder.foundry.evaluators import check_settings
     from otel_eval_forwarder.sidecar.backfill import left_today, record
     from otel_eval_forwarder.store.ledger import Ledger
 
-    credential = azure_credential()
+    credential = Credential()
     logs = Logs(settings, credential, patient=True)
     foundry = None if dry_run or settings.dry_run else connect(settings, credential)
     if foundry:  # A wrong setting shows before the reading, which can take minutes.
@@ -155,12 +155,7 @@ def _choose(
 
 
 def _print(sampled: Sequence["SampledRound"], *, as_json: bool) -> None:
-    rows = [trace_row(round_, trace) for round_ in sampled for trace in round_.traces if trace.chosen]
-    if as_json:
-        for row in rows:
-            print_json(row)
-    elif rows:
-        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(table_cells, rows))
+    print_traces([(one, trace) for one in sampled for trace in one.traces if trace.chosen], as_json=as_json)
     for line in summary_lines(sampled):
         note(line)
 

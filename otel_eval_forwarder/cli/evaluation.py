@@ -57,11 +57,11 @@ def carry_out(settings: Settings, source: Source, options: Options) -> None:
         note(f"{PREFIX}DRY_RUN is set, so nothing is sent. These would be the eval and the run:")
         print_json({"type": "dry_run", "eval": definition.body, "run": source.request(name, {})})
         return
-    from otel_eval_forwarder.foundry.credential import azure_credential
+    from otel_eval_forwarder.foundry.credential import Credential
     from otel_eval_forwarder.outbox.one_off import OneOff
     from otel_eval_forwarder.store.ledger import Ledger
 
-    with closing(connect(settings, azure_credential())) as foundry, closing(Ledger(settings)) as ledger:
+    with closing(connect(settings, Credential())) as foundry, closing(Ledger(settings)) as ledger:
         one_off = OneOff(settings, ledger, foundry, source, definition, note)
         run = one_off.create(name)
         if options.no_wait:

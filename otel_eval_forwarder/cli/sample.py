@@ -68,12 +68,8 @@ def sample(
     if row_format:
         for _, trace in shown:
             print_json(dataset_row(row_format, trace.reading.trace_id, bundles[trace.reading.trace_id]))
-    elif as_json:
-        for round_, trace in shown:
-            print_json(trace_row(round_, trace))
-    elif shown:
-        rows = (trace_row(round_, trace) for round_, trace in shown)
-        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(table_cells, rows))
+    else:
+        print_traces(shown, as_json=as_json)
     sys.stdout.flush()
     for line in summary_lines(rounds):
         note(line)
@@ -115,7 +111,16 @@ def _contents(path: Path) -> bytes:
     return data
 
 
-def trace_row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
+def print_traces(shown: Sequence[tuple["SampledRound", "Sampled"]], *, as_json: bool) -> None:
+    rows = (_row(round_, trace) for round_, trace in shown)
+    if as_json:
+        for row in rows:
+            print_json(row)
+    elif shown:
+        print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(_cells, rows))
+
+
+def _row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
     from otel_eval_forwarder.sampling.reasons import Reason
 
     ruling, decision = trace.ruling, trace.decision
@@ -138,7 +143,7 @@ def trace_row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
     }
 
 
-def table_cells(row: Mapping[str, Any]) -> list[object]:
+def _cells(row: Mapping[str, Any]) -> list[object]:
     near = "" if row["distance"] is None else f" {row['distance']:.2f}"
     if row["nearest"]:
         near += f" from {row['nearest'][:8]}"

@@ -19,7 +19,10 @@ class CredentialError(ForwarderError, ClientAuthenticationError):
 
 
 class Credential:
-    """`DefaultAzureCredential`, with short time-outs, clear errors and a way to drop its cache."""
+    """`DefaultAzureCredential`, with short time-outs, clear errors and a way to drop its cache.
+
+    It makes no request until a token is asked for.
+    """
 
     def __init__(self) -> None:
         self._chain = _chain()
@@ -33,11 +36,6 @@ class Credential:
     def renew(self) -> None:
         """Forget cached tokens, after a service has refused one that had not expired by our clock."""
         self._chain = _chain()
-
-
-def azure_credential() -> Credential:
-    """Makes no request until a token is asked for."""
-    return Credential()
 
 
 def _chain() -> DefaultAzureCredential:

@@ -14,20 +14,18 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.outbox.enqueue import Pick, Round, record_round, taken
 from otel_eval_forwarder.outbox.planning import SOURCE, Plan, Planner
 from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.pipeline.stored import read_stored
 from otel_eval_forwarder.pipeline.tallies import combine, count
 from otel_eval_forwarder.records.v1.publication_pb2 import Publication
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.sampling.choice import Choice, Quota, choose
+from otel_eval_forwarder.sampling.choice import Choice, choose
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.store.ledger import Ledger, chunks, insert
 from otel_eval_forwarder.store.tables import Kind, memories, offers, publications
 from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.trace import load
-from otel_eval_forwarder.traces.validation import read
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +73,10 @@ class Merger:
         if not basis.published:
             return None
         left = max(0, settings.budget_for(plan.agent) - basis.spent)
-        baseline = min(plan.quota.baseline, left)
         choice = choose(
             [publication.shortlist for publication in basis.published.values()],
             basis.memory,
-            Quota(baseline, min(plan.quota.diverse, left - baseline)),
+            plan.quota.within(left),
             seed=settings.seed,
             exclude=basis.excluded,
             min_distance=settings.min_distance,
@@ -146,12 +143,14 @@ class Merger:
             for some in chunks([decision.trace_id.hex() for decision in chosen]):
                 for trace_id, content, delivered in db.execute(query.where(offers.c.trace_id.in_(some))):
                     spans[bytes.fromhex(trace_id)] = content, delivered
-        return [
-            Pick(decision, read(load(decision.trace_id, unpack(content)), self._rules), content, delivered)
-            for decision in chosen
-            if decision.trace_id in spans
-            for content, delivered in [spans[decision.trace_id]]
-        ]
+        picks = []
+        for decision in chosen:
+            if decision.trace_id in spans:
+                content, delivered = spans[decision.trace_id]
+                picks.append(
+                    Pick(decision, read_stored(decision.trace_id, content, self._rules), content, delivered)
+                )
+        return picks
 
     def _report(self, merged: Round) -> None:
         kinds = Counter(pick.decision.kind for pick in merged.picks)

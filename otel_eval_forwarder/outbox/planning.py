@@ -79,15 +79,14 @@ class Planner:
         wanted = {}
         for agent, available in candidates.items():
             quota = split_budget(max(0, settings.budget_for(agent) - spent[agent]), settings.baseline_share)
-            baseline = min(quota.baseline, available)
-            wanted[agent] = Quota(baseline, min(quota.diverse, available - baseline))
+            wanted[agent] = quota.within(available)
         # A flush draws on its window's part of the day, so flushing often gains nothing.
         earlier = min(today, spent.total())
         windows_left = math.ceil((DAY_SECONDS - now % DAY_SECONDS) / settings.window_seconds)
         rng = random.Random(f"{settings.seed} {window}")
         allowed = max(0, allowance(settings.daily_limit, today - earlier, windows_left, rng) - earlier)
         return [
-            Plan(agent, window, closes, quota, _size(wanted[agent]) - _size(quota))
+            Plan(agent, window, closes, quota, wanted[agent].total - quota.total)
             for agent, quota in sorted(apportion(wanted, allowed, rng).items())
         ]
 
@@ -111,7 +110,3 @@ class Planner:
 
 def _in(table: Table, window: Window) -> ColumnElement[bool]:
     return and_(table.c.window_start == window.start, table.c.window_end == window.end)
-
-
-def _size(quota: Quota) -> int:
-    return quota.baseline + quota.diverse

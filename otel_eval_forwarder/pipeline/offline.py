@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.pipeline.pooling import Pools, Ruling
 from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.pipeline.stored import read_stored
 from otel_eval_forwarder.pipeline.tallies import tally
 from otel_eval_forwarder.pipeline.windows import Window
 from otel_eval_forwarder.records.v1.publication_pb2 import Tally
@@ -14,10 +14,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.choice import choose, split_budget
 from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.reading import Reading, Rules
-from otel_eval_forwarder.traces.trace import load
-from otel_eval_forwarder.traces.usual import read_usual
-from otel_eval_forwarder.traces.validation import read
+from otel_eval_forwarder.traces.reading import Reading
 
 _BATCH = 512
 
@@ -58,7 +55,7 @@ def sample(
     rules = rules_from(settings)
     readings: dict[bytes, Reading] = {}
     for trace_id, packed in bundles.items():
-        readings[trace_id] = _read(trace_id, unpack(packed), rules)
+        readings[trace_id] = read_stored(trace_id, packed, rules)
         advance(1)
     for trace_ids, window in _windows(readings, window_seconds):
         ruled: defaultdict[Ruling, list[bytes]] = defaultdict(list)
@@ -88,10 +85,6 @@ def sample(
             ]
             yield SampledRound(agent, window or Window(min(ends), max(ends) + 1), tallies, traces)
         pools.agents.clear()
-
-
-def _read(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading:
-    return read_usual(trace_id, bundle, rules) or read(load(trace_id, bundle), rules)
 
 
 def _windows(

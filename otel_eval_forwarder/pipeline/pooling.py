@@ -38,8 +38,7 @@ class Pooled:
 
 class Pools:
     def __init__(self, settings: Settings) -> None:
-        self._max_agents, self._budgets = settings.max_agents, settings.agent_budgets
-        self._budget_for = settings.budget_for
+        self._settings = settings
         self.sampler = Sampler(
             budget_for=settings.budget_for, baseline_share=settings.baseline_share, seed=settings.seed
         )
@@ -68,8 +67,10 @@ class Pools:
         return changed
 
     def _admit(self, agent: str) -> str:
-        if len(self.agents) >= self._max_agents:
-            agent = next((name for name in agent_names(agent) if name in self._budgets), OTHER_AGENTS)
+        if len(self.agents) >= self._settings.max_agents:
+            agent = next(
+                (name for name in agent_names(agent) if name in self._settings.agent_budgets), OTHER_AGENTS
+            )
         self.agents.add(agent)
         return agent
 
@@ -80,7 +81,7 @@ class Pools:
             pooled.ruled[Ruling(agent, Outcome.DUPLICATE, Reason.DUPLICATE, "")] = sorted(duplicates)
             trace_ids = [trace_id for trace_id in trace_ids if trace_id not in duplicates]
         if trace_ids:
-            reason = Reason.REDUNDANT if self._budget_for(agent) else Reason.NO_BUDGET
+            reason = Reason.REDUNDANT if self._settings.budget_for(agent) else Reason.NO_BUDGET
             pooled.ruled[Ruling(agent, Outcome.ELIGIBLE, reason, "")] = trace_ids
         pooled.admitted.update((candidate.trace_id, (agent, candidate)) for candidate in admission.admitted)
         pooled.evicted += [t for t in admission.evicted if pooled.admitted.pop(t, None) is None]

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.notices import Notices
 from otel_eval_forwarder.otlp.bundles import Rejections, TooLargeError, UndecodableError
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
@@ -31,7 +32,6 @@ _THREADS = 2  # One decodes while the other waits for the disk.
 _MAX_REQUESTS = 512
 _SPARE_BYTES = 16 * 2**20  # In flight beside one request of the greatest size.
 _LARGE_BYTES = 4 * 2**20  # Decoding takes several times a request's size, so larger ones take turns.
-_WARNING_SECONDS = 60
 
 BUSY = "The sidecar has more exports than it can store just now."
 
@@ -52,7 +52,7 @@ class Exports:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="export")
         self._large = threading.Lock()
         self._requests = self._bytes = 0
-        self._warned_at: dict[object, float] = {}
+        self._notices = Notices(log, time.monotonic)
 
     @contextmanager
     def admit(self, signal: Signal, authorization: str) -> Iterator[Request]:
@@ -96,7 +96,9 @@ class Exports:
         rejections = await asyncio.wrap_future(self._threads.submit(self._store, *arguments))
         if rejections.count:
             self._metrics.rejected_spans.inc(rejections.count)
-            self._warn(Rejections, f"Part of an export of {request.signal} was refused. {rejections.cause}")
+            self._notices.warn(
+                Rejections, f"Part of an export of {request.signal} was refused. {rejections.cause}"
+            )
         return rejections
 
     def close(self) -> None:
@@ -116,7 +118,7 @@ class Exports:
 
     def _count(self, signal: Signal, refused: RefusedError) -> RefusedError:
         self._metrics.exports.labels(signal, refused.refusal.label).inc()
-        self._warn(refused.refusal, f"An export of {signal} was refused. {refused}")
+        self._notices.warn(refused.refusal, f"An export of {signal} was refused. {refused}")
         return refused
 
     def _check_token(self, authorization: str) -> None:
@@ -126,13 +128,6 @@ class Exports:
         offered_bytes, wanted = (t.strip().encode(errors="surrogateescape") for t in (offered, self._token))
         if scheme.lower() != "bearer" or not hmac.compare_digest(offered_bytes, wanted):
             raise RefusedError(Refusal.DENIED, f"Send {PREFIX}OTLP_TOKEN as `Authorization: Bearer TOKEN`.")
-
-    def _warn(self, kind: object, message: str) -> None:
-        """Refusals are counted. One of each kind a minute is also logged."""
-        now = time.monotonic()
-        if now - self._warned_at.get(kind, -_WARNING_SECONDS - now) >= _WARNING_SECONDS:
-            self._warned_at[kind] = now
-            log.warning("%s", message)
 
 
 def _as_refusal(error: Exception) -> RefusedError:

@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.otlp.tls import load_authorities, load_identity
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import Address
 
@@ -47,17 +48,8 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     if not settings.tls_cert_file:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file, password="")
-    except OSError:
-        raise UsageError(
-            f"{PREFIX}TLS_CERT_FILE and {PREFIX}TLS_KEY_FILE must be a readable PEM certificate and its "
-            "key, with no passphrase."
-        ) from None
+    load_identity(context, "TLS", settings.tls_cert_file, settings.tls_key_file)
     if settings.tls_client_ca_file:
-        try:
-            context.load_verify_locations(settings.tls_client_ca_file)
-        except OSError:
-            raise UsageError(f"{PREFIX}TLS_CLIENT_CA_FILE must hold readable PEM certificates.") from None
+        load_authorities(context, "TLS_CLIENT", settings.tls_client_ca_file)
         context.verify_mode = ssl.CERT_REQUIRED
     return context

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.notices import Notices
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.relay.queue import Queue
@@ -13,7 +14,6 @@ from otel_eval_forwarder.relay.senders import Result, Sender
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 10  # One small request every few seconds does a struggling back end no harm.
-_WARNING_SECONDS = 60
 # One request for each export cannot keep up over a long round trip. Past this backlog, exports are
 # joined end to end, which in protobuf is the export that holds them all.
 _BACKLOG = 64
@@ -40,7 +40,7 @@ class Courier:
         self._resume_at = dict.fromkeys(Signal, 0.0)
         self._singly_until = dict.fromkeys(Signal, 0)
         """The last ID of a joined request that was rejected, perhaps for one export's sake."""
-        self._warned_at: dict[object, float] = {}
+        self.notices = Notices(log, clock)
 
     def step(self) -> bool:
         """Make at most one request for each signal. Returns whether any was made."""
@@ -48,13 +48,6 @@ class Courier:
         for signal in ready:
             self._send(signal)
         return bool(ready)
-
-    def warn(self, kind: object, message: str) -> None:
-        """Each event is counted, and one of each kind a minute is logged."""
-        now = self._clock()
-        if kind not in self._warned_at or now - self._warned_at[kind] >= _WARNING_SECONDS:
-            self._warned_at[kind] = now
-            log.warning("%s", message)
 
     def _send(self, signal: Signal) -> None:
         joining = self._queue.waiting[signal] > _BACKLOG and not self._singly_until[signal]
@@ -74,4 +67,6 @@ class Courier:
                 self._singly_until[signal] = 0
         self._metrics.relayed.labels(signal, attempt.result).inc(len(exports))
         if fate := _FATES.get(attempt.result):
-            self.warn((signal, attempt.result), f"Relaying {signal}: the back end {attempt.cause}. {fate}.")
+            self.notices.warn(
+                (signal, attempt.result), f"Relaying {signal}: the back end {attempt.cause}. {fate}."
+            )

@@ -49,7 +49,7 @@ class Relay:
             return
         for lost, exports in self._queue.put(signal, export).items():
             self._metrics.relayed.labels(lost, "dropped").inc(exports)
-            self._courier.warn(
+            self._courier.notices.warn(
                 "dropped",
                 f"The relay's queue is full, so exports are dropped. Mend the back end, or raise "
                 f"{PREFIX}RELAY_QUEUE_BYTES.",
@@ -68,7 +68,7 @@ class Relay:
                     return
                 self._metrics.errors.labels("relay").inc()
                 cause = error if isinstance(error, ForwarderError) else type(error).__name__
-                self._courier.warn("failed", f"The relay failed, and will try again: {cause}")
+                self._courier.notices.warn("failed", f"The relay failed, and will try again: {cause}")
                 self._stopping.wait(_FAILED_SECONDS)
             if stopping:
                 return

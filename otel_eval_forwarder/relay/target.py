@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, unquote
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.otlp.destination import base_url, headers
+from otel_eval_forwarder.otlp.tls import load_authorities, load_identity
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import Address
 
@@ -70,19 +71,10 @@ def _check_tls(settings: Settings, scheme: str) -> None:
             f"A client certificate needs both {PREFIX}RELAY_CERT_FILE and {PREFIX}RELAY_KEY_FILE."
         )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        if authorities:
-            context.load_verify_locations(authorities)
-    except OSError:
-        raise UsageError(f"{PREFIX}RELAY_CA_FILE must hold readable PEM certificates.") from None
-    try:
-        if certificate:
-            context.load_cert_chain(certificate, key, password="")
-    except OSError:
-        raise UsageError(
-            f"{PREFIX}RELAY_CERT_FILE and {PREFIX}RELAY_KEY_FILE must be a readable PEM certificate and its "
-            "key, with no passphrase."
-        ) from None
+    if authorities:
+        load_authorities(context, "RELAY", authorities)
+    if certificate:
+        load_identity(context, "RELAY", certificate, key)
 
 
 def _reaches(host: str, listener: str) -> bool:

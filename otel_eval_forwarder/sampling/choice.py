@@ -16,6 +16,15 @@ class Quota:
     baseline: int
     diverse: int
 
+    @property
+    def total(self) -> int:
+        return self.baseline + self.diverse
+
+    def within(self, most: int) -> "Quota":
+        """Diverse picks are cut first."""
+        baseline = min(self.baseline, most)
+        return Quota(baseline, min(self.diverse, most - baseline))
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -67,7 +76,7 @@ def choose(
         if number(candidate.trace_id, seed) <= complete_to:
             picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
             ranking.take(index)
-    for index, reason in ranking.farthest(quota.baseline + quota.diverse - len(picks), min_distance):
+    for index, reason in ranking.farthest(quota.total - len(picks), min_distance):
         picks[index] = _decision(ranking, index, reason, "diverse")
 
     if picks:

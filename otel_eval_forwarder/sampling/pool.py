@@ -46,7 +46,7 @@ class Pool:
         self.valid = 0
         self.stored = 0
         """The bytes of the held traces' spans."""
-        self._budget, self._seed = quota.baseline + quota.diverse, seed
+        self._budget, self._seed = quota.total, seed
         self._drawn = Lottery(quota.baseline and quota.baseline + _SPARE_DRAWS)
         self._witnesses = Lottery(_WITNESSES if self._budget else 0)
         self._contenders: dict[int, Candidate] = {}

@@ -12,7 +12,7 @@ from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.foundry.client import Foundry, connect
-from otel_eval_forwarder.foundry.credential import azure_credential
+from otel_eval_forwarder.foundry.credential import Credential
 from otel_eval_forwarder.outbox.arrival import Arrivals
 from otel_eval_forwarder.outbox.dispatch import Dispatcher
 from otel_eval_forwarder.sidecar.delivering import DeliveryQueue
@@ -32,7 +32,7 @@ class AzureSteps:
 
 def azure_steps(local: Local, ledger: Ledger, stopping: threading.Event) -> AzureSteps:
     settings, metrics, clock, rng = local.settings, local.metrics, local.clock.now, random.Random()
-    credential, steps = azure_credential(), AzureSteps()
+    credential, steps = Credential(), AzureSteps()
     deliverer = Deliverer(settings, credential) if settings.deliver != "off" else None
     if deliverer and settings.deliver == "all":
         steps.queue = DeliveryQueue(local, deliverer, rng, stopping)

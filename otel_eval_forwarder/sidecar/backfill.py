@@ -13,7 +13,6 @@ from sqlalchemy import Connection, exists, func, select
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.foundry.client import Foundry
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.outbox.arrival import BACKFILL, Arrivals
 from otel_eval_forwarder.outbox.dispatch import Dispatcher
 from otel_eval_forwarder.outbox.enqueue import Pick, Round, committed, record_round, taken
@@ -21,13 +20,12 @@ from otel_eval_forwarder.outbox.rationing import room
 from otel_eval_forwarder.pipeline import offline
 from otel_eval_forwarder.pipeline.pacing import apportion
 from otel_eval_forwarder.pipeline.rules import rules_from
+from otel_eval_forwarder.pipeline.stored import read_stored
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.store.ledger import Ledger
 from otel_eval_forwarder.store.tables import UNFINISHED, UNSENT, Kind, PickState, picks, rounds
 from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.trace import load
-from otel_eval_forwarder.traces.validation import read
 
 _STEP_SECONDS = 0.25
 _PATIENT_POLLS = 4
@@ -75,7 +73,7 @@ def choose_among(
     parts: dict[bool, dict[bytes, bytes]] = {False: {}, True: {}}
     valid: Counter[tuple[bool, str]] = Counter()
     for trace_id, packed in bundles.items():
-        reading = read(load(trace_id, unpack(packed)), rules)
+        reading = read_stored(trace_id, packed, rules)
         again = any(start <= reading.ended_at < end for start, end in picked_from(reading.agent))
         parts[again][trace_id] = packed
         valid[again, reading.agent] += reading.outcome in VALID

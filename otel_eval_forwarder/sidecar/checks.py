@@ -13,7 +13,7 @@ from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.foundry import evaluators
 from otel_eval_forwarder.foundry.client import Foundry, connect, project_endpoint
-from otel_eval_forwarder.foundry.credential import Credential, azure_credential
+from otel_eval_forwarder.foundry.credential import Credential
 from otel_eval_forwarder.foundry.failures import FoundryError
 from otel_eval_forwarder.relay import target
 from otel_eval_forwarder.results import events
@@ -67,7 +67,7 @@ class Checks:
 
     @cached_property
     def _credential(self) -> Credential:
-        return azure_credential()
+        return Credential()
 
     @cached_property
     def _foundry(self) -> Foundry:

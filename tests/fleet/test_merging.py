@@ -10,13 +10,13 @@ from sqlalchemy import text
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.outbox import merge
 from otel_eval_forwarder.outbox.lease import LEASE_SECONDS
+from otel_eval_forwarder.pipeline.stored import read_stored
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.sampling.choice import choose
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.sidecar.purging import Subject
 from otel_eval_forwarder.store import tables
 from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.traces.validation import read
 from tests.support.postgres import new_database, postgres_server
 from tests.support.replica import HOUR, MIDNIGHT
 from tests.support.traffic import trace_id, traces
@@ -117,9 +117,9 @@ def test_picks_that_are_slow_to_read_do_not_stall_the_merge_s_transaction(fleet,
     def slowly(*arguments):
         with replicas[0].ledger.read() as db:
             assert db.scalar(text("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'")) == 0
-        return read(*arguments)
+        return read_stored(*arguments)
 
-    monkeypatch.setattr(merge, "read", slowly)
+    monkeypatch.setattr(merge, "read_stored", slowly)
     close_window(replicas)
     assert summary(replicas[0]) == [(0, 1, 1)]
 

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 
 from otel_eval_forwarder.foundry.client import connect
-from otel_eval_forwarder.foundry.credential import azure_credential
+from otel_eval_forwarder.foundry.credential import Credential
 from otel_eval_forwarder.outbox.arrival import Arrivals
 from otel_eval_forwarder.outbox.dispatch import Dispatcher
 from otel_eval_forwarder.settings import Settings
@@ -29,7 +29,7 @@ class Forwarder(Replica):
 
     def _open(self):
         super()._open()
-        self.client, self.stopping = connect(self.settings, azure_credential()), threading.Event()
+        self.client, self.stopping = connect(self.settings, Credential()), threading.Event()
         shared = {"clock": lambda: self.time.now, "rng": random.Random(1), "stopping": self.stopping}
         parts = (self.settings, self.ledger, self.metrics)
         self.arrivals = Arrivals(*parts, None, None, **shared)

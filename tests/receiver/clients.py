@@ -56,3 +56,12 @@ def export_of_size(size):
         padding.string_value += "x"
     assert len(body) == size
     return body
+
+
+def over_grpc(sidecar, body):
+    """Whether it was accepted. A refusal must be one that exporters retry."""
+    try:
+        return call(sidecar.grpc, body) == b""
+    except grpc.RpcError as error:
+        assert error.code() == grpc.StatusCode.UNAVAILABLE  # noqa: PT017 (success is allowed too)
+        return False

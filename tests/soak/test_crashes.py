@@ -10,11 +10,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
-
 from otel_eval_forwarder.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.store import tables
-from tests.receiver.clients import call
+from tests.receiver.clients import over_grpc
 from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export
 
@@ -37,14 +35,6 @@ def over_http(sidecar, body):
         return False
     assert status in (200, 503)
     return status == 200
-
-
-def over_grpc(sidecar, body):
-    try:
-        return call(sidecar.grpc, body) == b""
-    except grpc.RpcError as error:
-        assert error.code() == grpc.StatusCode.UNAVAILABLE  # noqa: PT017 (success is allowed too)
-        return False
 
 
 def exporter(sidecar, transport, agent, first, done):

@@ -9,11 +9,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
-import grpc
 import pytest
 import zstandard
 
-from tests.receiver.clients import call, otlp_json
+from tests.receiver.clients import otlp_json, over_grpc
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, sentence
 
@@ -101,13 +100,7 @@ def test_exports_of_the_greatest_size(tmp_path, long):
         spans = [(agent_span(n), child_span(n, attributes=tool)) for n in range(start, start + 395)]
         return [span for pair in spans for span in pair]
 
-    def over_grpc(body):
-        try:
-            return call(sidecar.grpc, body) == b""
-        except grpc.RpcError as error:
-            assert error.code() == grpc.StatusCode.UNAVAILABLE  # noqa: PT017 (success is allowed too)
-
-    def over_http(body, kind):
+    def over_http(sidecar, body, kind):
         status = sidecar.post(body, Content_Type=kind)[0]
         assert status in (200, 503)
         return status == 200
@@ -122,7 +115,7 @@ def test_exports_of_the_greatest_size(tmp_path, long):
         ]
     assert all(60 * MIB < len(send[1]) <= 64 * MIB for send in sends[1:])
     with Sidecar(tmp_path) as sidecar, ThreadPoolExecutor(len(sends)) as clients:
-        list(clients.map(lambda send: until(lambda: send[0](*send[1:]), 300), sends))
+        list(clients.map(lambda send: until(lambda: send[0](sidecar, *send[1:]), 300), sends))
         sidecar.settled(9 * 395)
         assert sidecar.peak_mib < MOST_MIB
         print(f"\nNine exports of 64 MiB and one of 150,000 traces, at once: {sidecar.peak_mib:.0f} MiB")
