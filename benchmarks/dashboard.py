@@ -11,11 +11,11 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store import tables
-from otel_eval_forwarder.store.ledger import Ledger
 from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, export_request
 
@@ -25,22 +25,28 @@ TEXT = "My parcel was due on Tuesday, and the tracking page has not changed sinc
 
 
 def rows_of_round(agent, start, picks, rng):
-    round_id, end = rng.randbytes(16).hex(), start + HOUR
+    selection_id, end = rng.randbytes(16).hex(), start + HOUR
     window = {"window_start": start, "window_end": end, "chosen_at": end, "closes_window": True}
     counts = {"received": 520, "valid": 500, "eligible": 300, "unanswered": 10, "chosen": picks, "limited": 1}
-    yield tables.rounds, {"id": round_id, "agent": agent, "source": "serve"} | window | counts
+    yield tables.selections, {"id": selection_id, "agent": agent, "source": "serve"} | window | counts
     for outcome in ("no_response", "truncated"):
         refusal = {"outcome": outcome, "traces": 10, "example": rng.randbytes(16).hex(), "hint": TEXT[:120]}
-        yield tables.refusals, {"round_id": round_id} | refusal
-    shared = {"round_id": round_id, "agent": agent, "kind": "baseline", "state": "scored", "due_at": end}
+        yield tables.refusals, {"selection_id": selection_id} | refusal
+    shared = {
+        "selection_id": selection_id,
+        "agent": agent,
+        "kind": "baseline",
+        "state": "scored",
+        "due_at": end,
+    }
     if picks:
-        run = {"key": round_id, "replica": "a", "size": picks, "created_at": end, "tokens": 9000 * picks}
+        run = {"key": selection_id, "replica": "a", "size": picks, "created_at": end, "tokens": 9000 * picks}
         yield tables.batches, shared | run
     for _ in range(picks):
         trace = {"trace_id": rng.randbytes(16).hex()}
         times = dict.fromkeys(("changed_at", "chosen_at", "started_at", "ended_at"), end)
         decision = Decision(kind="baseline", reason="baseline", stands_for=100).SerializeToString()
-        ids = {"batch_key": round_id, "conversation_id": "", "agent_span_id": "00" * 8}
+        ids = {"batch_key": selection_id, "conversation_id": "", "agent_span_id": "00" * 8}
         yield tables.picks, trace | shared | times | ids | {"decision": decision}
         content = pack(export_request(trace["trace_id"], agent, TEXT, TEXT))
         yield tables.contents, trace | {"size": len(content), "user_text": TEXT, "content": content}

@@ -15,7 +15,7 @@ import psycopg
 from sqlalchemy import Engine, event
 
 from benchmarks.throughput import exports
-from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.ledger import tables
 from tests.support.postgres import new_database, postgres_server
 from tests.support.replica import HOUR, Replica, Time
 
@@ -59,13 +59,13 @@ def one_window(url: str, corpora: Path, size: int, traces: int, budget: int) -> 
         idle = sent.pop("statements") / IDLE_SECONDS
         log_start = written(url)
         wait(HOUR - clock.now % HOUR)
-        candidates = sum(row.candidates for row in fleet[0].rows(tables.publications))
+        candidates = sum(row.candidates for row in fleet[0].rows(tables.shortlists))
         clock.advance(30)
         began = time.perf_counter()
         fleet[0].step()
         merging = time.perf_counter() - began
         statements, logged = sent["statements"], (written(url) - log_start) / 2**20
-        assert [(r.valid, r.chosen) for r in fleet[0].rounds] == [(size * traces, budget)]
+        assert [(r.valid, r.chosen) for r in fleet[0].selections] == [(size * traces, budget)]
     return [f"{candidates:,}", f"{statements}", f"{logged:.1f}", f"{merging:.2f}", f"{idle:.0f}"]
 
 

@@ -13,12 +13,12 @@ from datasketch import MinHash
 from benchmarks import textbook, traffic
 from benchmarks.scenarios import Windows
 from benchmarks.traffic import Request
-from otel_eval_forwarder.records.v1.sampling_pb2 import Shortlist
+from otel_eval_forwarder.records.v1.sampling_pb2 import PoolSnapshot
 from otel_eval_forwarder.sampling.choice import choose, split_budget
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.summary import Summary
 
 _HOUR = 3600
 _AGENT = "support"
@@ -70,16 +70,20 @@ def by_fleet(windows: Windows, budget: int, replicas: int, rng: random.Random) -
         ]
         choice = choose(shortlists, memory, split_budget(budget, share), seed=seed)
         by_id = {one.trace_id: one for one in window}
-        yield from (by_id[decision.trace_id.hex()] for decision in choice.decisions if decision.kind)
+        yield from (by_id[decision.turn_id.hex()] for decision in choice.decisions if decision.kind)
         memory = choice.memory
 
 
-def _shortlist(sampler: Sampler, requests: list[Request]) -> Shortlist:
-    readings = [
-        Reading(
-            trace_id=bytes.fromhex(one.trace_id), agent=_AGENT, outcome=Outcome.ELIGIBLE, user_text=one.text
+def _shortlist(sampler: Sampler, requests: list[Request]) -> PoolSnapshot:
+    summaries = [
+        Summary(
+            turn_id=bytes.fromhex(one.trace_id),
+            trace_id=bytes.fromhex(one.trace_id),
+            agent=_AGENT,
+            outcome=Outcome.ELIGIBLE,
+            user_text=one.text,
         )
         for one in requests
     ]
-    sampler.offer(_AGENT, [Entry(reading, size=2000) for reading in readings])
+    sampler.offer(_AGENT, [Entry(summary, size=2000) for summary in summaries])
     return sampler.drain(_AGENT, shortlist=True)

@@ -1,5 +1,8 @@
 """Failures that a user can act on. Their messages name the cause and never quote a prompt or a secret."""
 
+import traceback
+from pathlib import Path
+
 
 class ForwarderError(Exception):
     """Printed as one message, with no traceback."""
@@ -15,3 +18,12 @@ class UsageError(ForwarderError):
 
 class StoreUnavailableError(ForwarderError):
     """The disk is full or the database is away. The same call may succeed later."""
+
+
+def describe(error: BaseException) -> str:
+    """Of an error that is not the project's own, the message may quote a prompt. Its place does not."""
+    if isinstance(error, ForwarderError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[-6:]
+    places = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return f"Unexpected {type(error).__name__} at {places}."

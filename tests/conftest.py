@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.settings.environment import KNOWN
-from otel_eval_forwarder.store.ledger import Ledger
 from tests.support.environment import OFFLINE
 from tests.support.postgres import new_database, postgres_server
 from tests.support.replica import Replica, Time

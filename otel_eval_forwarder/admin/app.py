@@ -16,9 +16,9 @@ from otel_eval_forwarder.admin.gauges import Gauges
 from otel_eval_forwarder.admin.pages import Pages, status_of
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.ledger import Ledger
 
 _MAX_BODY_BYTES = 64 * 2**10  # The only body is a purge's kind and value.
 _HEADERS = {

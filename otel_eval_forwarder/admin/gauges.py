@@ -11,14 +11,15 @@ from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.spending import spent_on
+from otel_eval_forwarder.ledger.tables import UNSENT, Kind, PickState, picks
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.traffic import traffic
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.store.spending import DAY_SECONDS, spent_on
-from otel_eval_forwarder.store.tables import UNSENT, Kind, PickState, picks
 
 _PATIENCE_SECONDS = 2  # Well within Prometheus's default time-out of 10 s.
 _MAX_AGE_SECONDS = 120  # Of the last reading, when it stands in for a slow one. Two default scrapes.

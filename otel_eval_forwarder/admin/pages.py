@@ -15,11 +15,11 @@ from otel_eval_forwarder.admin import views
 from otel_eval_forwarder.admin.views import Query, Visit
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.ledger.database import Ledger, storable
 from otel_eval_forwarder.results import figures
 from otel_eval_forwarder.results.scope import NotFoundError, moment
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.store.ledger import Ledger, storable
 from otel_eval_forwarder.traces.outcomes import Outcome
 
 if TYPE_CHECKING:

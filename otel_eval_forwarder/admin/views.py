@@ -10,7 +10,9 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.pipeline.windows import Window
+from otel_eval_forwarder.intake.view import Tally, open_tallies
+from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.ledger.tables import Kind, selections
 from otel_eval_forwarder.results import funnel, purchases
 from otel_eval_forwarder.results.explanation import Explanation, explanation
 from otel_eval_forwarder.results.failures import Failure, failures
@@ -21,8 +23,6 @@ from otel_eval_forwarder.results.scope import NotFoundError, Scope, moment, pars
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.intake_view import Tally, open_tallies
-from otel_eval_forwarder.store.tables import Kind, rounds
 
 T = TypeVar("T")
 
@@ -146,7 +146,7 @@ def overview(visit: Visit) -> Overview:
         rated[rate.agent].append(rate)
     summaries = [AgentSummary(a, funnel.funnel(seen[a], picked[a]), rated[a]) for a in listed.rows]
     return Overview(
-        has_traffic=bool(seen) or db.scalar(select(rounds.c.id).limit(1)) is not None,
+        has_traffic=bool(seen) or db.scalar(select(selections.c.id).limit(1)) is not None,
         funnel=funnel.funnel(total, sum(picked.values(), Counter())),
         open_window=_open_window(visit, sum(current.values(), Traffic())),
         today=purchases.days(db, visit.now, 1, dry_run=not visit.settings.sending)[0],
@@ -162,7 +162,9 @@ def agent(visit: Visit) -> AgentView:
     tallies = [tally for tally in _open_tallies(visit, scope) if tally.agent == name]
     closed, current = traffic(db, scope), open_traffic(tallies).get(name, Traffic())
     seen = closed.get(name, Traffic()) + current
-    if not seen.received and not db.scalar(select(rounds.c.id).where(rounds.c.agent == name).limit(1)):
+    if not seen.received and not db.scalar(
+        select(selections.c.id).where(selections.c.agent == name).limit(1)
+    ):
         raise NotFoundError("No trace of that agent is stored. The overview lists the agents.")
     failing = failures(db, scope, most=_FAILURES + 1, skip=(query.page - 1) * _FAILURES)
     return AgentView(

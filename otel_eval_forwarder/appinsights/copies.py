@@ -8,11 +8,11 @@ from dataclasses import replace
 from otel_eval_forwarder.appinsights.delivery import Deliverer, DeliveryError
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
-from otel_eval_forwarder.pipeline.rules import rules_from
-from otel_eval_forwarder.pipeline.stored import read_stored
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.repair import repaired
+from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.traces.stored import read_stored
 from otel_eval_forwarder.traces.trace import load
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,10 @@ def needs_copy(settings: Settings, trace_id: bytes, packed: bytes) -> bool:
     if not settings.deliver_only_repairs:
         return True
     try:
-        reading = read_stored(trace_id, packed, replace(rules_from(settings), delivering=False))
+        summary = read_stored(trace_id, packed, replace(rules_from(settings), delivering=False))
     except Exception:  # noqa: BLE001 (Its delivery reports it.)
         return True
-    return reading.outcome is Outcome.CONTENT_ELSEWHERE
+    return summary.outcome is Outcome.CONTENT_ELSEWHERE
 
 
 def deliver_traces(

@@ -14,9 +14,9 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.appinsights.queries import Logs
-    from otel_eval_forwarder.foundry.client import Foundry
-    from otel_eval_forwarder.pipeline.offline import SampledRound
-    from otel_eval_forwarder.store.ledger import Ledger
+    from otel_eval_forwarder.judging.foundry.client import Foundry
+    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.selection.offline import SampledWindow
 
 _DEFAULT_HOURS = 24
 _LONGEST_ID = 1024
@@ -55,12 +55,12 @@ def backfill(
     """
     settings, started_at = start(), time.time()
     agent, hours = _scope(settings, agent_id, lookback_hours)
+    from otel_eval_forwarder.app.backfill import left_today, record
     from otel_eval_forwarder.appinsights.queries import Logs
-    from otel_eval_forwarder.foundry.client import connect
-    from otel_eval_forwarder.foundry.credential import Credential
-    from otel_eval_forwarder.foundry.evaluators import check_settings
-    from otel_eval_forwarder.sidecar.backfill import left_today, record
-    from otel_eval_forwarder.store.ledger import Ledger
+    from otel_eval_forwarder.judging.foundry.client import connect
+    from otel_eval_forwarder.judging.foundry.credential import Credential
+    from otel_eval_forwarder.judging.foundry.evaluators import check_settings
+    from otel_eval_forwarder.ledger.database import Ledger
 
     credential = Credential()
     logs = Logs(settings, credential, patient=True)
@@ -81,7 +81,7 @@ def backfill(
         if not foundry:
             note("This was a dry run: nothing was sent or stored.")
             return
-        chosen = sum(bool(trace.chosen) for round_ in sampled for trace in round_.traces)
+        chosen = sum(bool(trace.chosen) for selection in sampled for trace in selection.traces)
         if left_out := chosen - record(ledger, settings, sampled, bundles):
             note(f"{left_out} pick(s) are left out: a sidecar has just taken them or their room.")
         _forward(ledger, settings, foundry, started_at, wait=wait)
@@ -109,8 +109,8 @@ def _scope(settings: Settings, agent_id: str | None, lookback_hours: int | None)
 def _read(
     logs: "Logs", ledger: "Ledger", settings: Settings, agent: str, hours: int, most: int
 ) -> dict[bytes, bytes]:
+    from otel_eval_forwarder.app.backfill import not_taken
     from otel_eval_forwarder.appinsights.history import History
-    from otel_eval_forwarder.sidecar.backfill import not_taken
 
     # The outbox expires a trace in the last hour of a run's lookback. The newest may still be arriving.
     now, hours_back = time.time(), min(hours, settings.max_lookback_hours - 1.25)
@@ -146,30 +146,30 @@ def _read(
 
 def _choose(
     ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings, total: int
-) -> Sequence["SampledRound"]:
-    from otel_eval_forwarder.sidecar.backfill import choose_among
+) -> Sequence["SampledWindow"]:
+    from otel_eval_forwarder.app.backfill import choose_among
 
     with progress() as bar:
         task = bar.add_task("Sampling", total=len(bundles))
         return choose_among(ledger, bundles, settings, total, lambda traces: bar.advance(task, traces))
 
 
-def _print(sampled: Sequence["SampledRound"], *, as_json: bool) -> None:
+def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
     print_traces([(one, trace) for one in sampled for trace in one.traces if trace.chosen], as_json=as_json)
     for line in summary_lines(sampled):
         note(line)
 
 
 def _forward(ledger: "Ledger", settings: Settings, foundry: "Foundry", since: float, *, wait: bool) -> None:
-    from otel_eval_forwarder.sidecar.backfill import forward, open_rounds
-    from otel_eval_forwarder.store.tables import UNFINISHED, PickState
+    from otel_eval_forwarder.app.backfill import forward, open_rounds
+    from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState
 
-    if not (round_ids := open_rounds(ledger, since)):
+    if not (selection_ids := open_rounds(ledger, since)):
         return
     try:
         with progress() as bar:
             task = bar.add_task("Judging", total=None)
-            for standing in forward(ledger, settings, foundry, round_ids, wait=wait):
+            for standing in forward(ledger, settings, foundry, selection_ids, wait=wait):
                 total = standing.states.total()
                 bar.update(task, total=total, completed=total - standing.count(*UNFINISHED))
     except KeyboardInterrupt:

@@ -33,7 +33,7 @@ def check(
         raise UsageError(f"--end-to-end creates a run, so it cannot go with {PREFIX}DRY_RUN.")
     if end_to_end and not settings.appinsights_connection_string:
         raise UsageError("--end-to-end delivers a test trace. Set APPLICATIONINSIGHTS_CONNECTION_STRING.")
-    from otel_eval_forwarder.sidecar.checks import Checks
+    from otel_eval_forwarder.app.checks import Checks
 
     exit_status = 0
     for finding in Checks(settings, note).run(end_to_end=end_to_end):

@@ -46,8 +46,8 @@ def demo(
 def _report(running: "Stage", rng: random.Random) -> None:
     from otel_eval_forwarder.demo import show
     from otel_eval_forwarder.demo.stage import NOTICE
+    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.rates import rates
-    from otel_eval_forwarder.store.ledger import Ledger
 
     note(f"Sending {_VISITS} made-up agent traces, then waiting for the window to close.")
     with closing(Ledger(running.settings)) as ledger, progress() as bar:

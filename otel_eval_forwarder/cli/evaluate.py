@@ -14,8 +14,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 from otel_eval_forwarder.cli.evaluation import Options, carry_out
 from otel_eval_forwarder.cli.output import JsonOption, note, start
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.foundry import identifiers, sources
-from otel_eval_forwarder.foundry.identifiers import IdKind
+from otel_eval_forwarder.judging.foundry import identifiers, sources
+from otel_eval_forwarder.judging.foundry.identifiers import IdKind
 from otel_eval_forwarder.settings.types import Percent
 
 evaluate = typer.Typer(

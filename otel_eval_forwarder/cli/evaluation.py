@@ -11,15 +11,15 @@ import typer
 
 from otel_eval_forwarder.cli.output import note, plain, print_json, print_table, progress
 from otel_eval_forwarder.errors import ForwarderError, UsageError
-from otel_eval_forwarder.foundry.client import connect
-from otel_eval_forwarder.foundry.evaluators import define
-from otel_eval_forwarder.foundry.replies import Run
-from otel_eval_forwarder.foundry.sources import Source
+from otel_eval_forwarder.judging.foundry.client import connect
+from otel_eval_forwarder.judging.foundry.evaluators import define
+from otel_eval_forwarder.judging.foundry.replies import Run
+from otel_eval_forwarder.judging.foundry.sources import Source
 from otel_eval_forwarder.results.figures import counted, number, percent
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.outbox.one_off import Outcome
+    from otel_eval_forwarder.judging.one_off import Outcome
 
 
 class UnderRateError(ForwarderError):
@@ -57,9 +57,9 @@ def carry_out(settings: Settings, source: Source, options: Options) -> None:
         note(f"{PREFIX}DRY_RUN is set, so nothing is sent. These would be the eval and the run:")
         print_json({"type": "dry_run", "eval": definition.body, "run": source.request(name, {})})
         return
-    from otel_eval_forwarder.foundry.credential import Credential
-    from otel_eval_forwarder.outbox.one_off import OneOff
-    from otel_eval_forwarder.store.ledger import Ledger
+    from otel_eval_forwarder.judging.foundry.credential import Credential
+    from otel_eval_forwarder.judging.one_off import OneOff
+    from otel_eval_forwarder.ledger.database import Ledger
 
     with closing(connect(settings, Credential())) as foundry, closing(Ledger(settings)) as ledger:
         one_off = OneOff(settings, ledger, foundry, source, definition, note)

@@ -23,8 +23,8 @@ def explain(
     nothing is stored about the trace.
     """
     settings = start()
+    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.explanation import explanation
-    from otel_eval_forwarder.store.ledger import Ledger
 
     with closing(Ledger(settings)) as ledger, ledger.read() as db:
         found, _ = explanation(db, settings, trace_id)

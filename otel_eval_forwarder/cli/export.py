@@ -48,9 +48,9 @@ def export(
     dry run are included. Works while `serve` runs.
     """
     settings = start()
+    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.dataset import examples, matching
     from otel_eval_forwarder.results.scope import narrowed, parse_range
-    from otel_eval_forwarder.store.ledger import Ledger
 
     scope, written = parse_range(since, until, time.time()), 0
     with closing(Ledger(settings)) as ledger, progress() as bar:

@@ -7,7 +7,7 @@ import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, start
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.foundry.identifiers import trace_id
+from otel_eval_forwarder.judging.foundry.identifiers import trace_id
 from otel_eval_forwarder.settings import Settings
 
 
@@ -44,19 +44,19 @@ def purge(
 
 
 def _erase(settings: Settings, kind: str, value: str) -> int:
+    from otel_eval_forwarder import state
     from otel_eval_forwarder.admin.client import post
+    from otel_eval_forwarder.intake.local import Clock, Local
+    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.metrics import Metrics
-    from otel_eval_forwarder.sidecar import purging
-    from otel_eval_forwarder.sidecar.local import Clock, Local
-    from otel_eval_forwarder.store import files
-    from otel_eval_forwarder.store.ledger import Ledger
+    from otel_eval_forwarder.selection import purging
 
     try:
         with (
-            files.exclusive(settings.state_dir),
+            state.exclusive(settings.state_dir),
             closing(Ledger(settings)) as ledger,
             closing(Local(settings, Metrics(), Clock())) as local,
         ):
             return purging.purge(local, ledger, purging.Subject(kind, value))
-    except files.StateInUseError:
+    except state.StateInUseError:
         return int(post(settings, "/purge", {"kind": kind, "value": value})["erased"])

@@ -41,12 +41,12 @@ def results(
     while `serve` runs.
     """
     settings = start()
+    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.failures import failures
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import rates
     from otel_eval_forwarder.results.scope import narrowed, parse_range
     from otel_eval_forwarder.results.traffic import traffic
-    from otel_eval_forwarder.store.ledger import Ledger
 
     scope = parse_range(since, until, time.time())
     with closing(Ledger(settings)) as ledger, ledger.read() as db:
@@ -144,7 +144,7 @@ def _note_unscored(funnels: Mapping[str, "Funnel"]) -> None:
 
 
 def _note_empty(settings: Settings, *, ranged: bool) -> None:
-    from otel_eval_forwarder.store.intake_view import open_tallies
+    from otel_eval_forwarder.intake.view import open_tallies
 
     if ranged:
         note("No window has closed in that range. Leave out --since and --until to see all that is stored.")

@@ -15,7 +15,7 @@ from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import VALID
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.pipeline.offline import Sampled, SampledRound
+    from otel_eval_forwarder.selection.offline import Sampled, SampledWindow
 
 MAX_FILE_BYTES = 2**30  # A file is decoded in memory, which takes about three times its size.
 
@@ -54,31 +54,33 @@ def sample(
         raise UsageError("--format writes the chosen traces only, so it does not go with --all.")
     if budget is not None:
         settings = settings.model_copy(update={"budget": budget, "agent_budgets": {}})
-    from otel_eval_forwarder.pipeline import offline
+    from otel_eval_forwarder.selection import offline
 
     bundles = _gather(files, settings)
     with progress() as bar:
         task = bar.add_task("Sampling", total=len(bundles))
-        rounds = list(
+        selections = list(
             offline.sample(
                 bundles, settings, window_seconds=window_seconds, advance=lambda n: bar.advance(task, n)
             )
         )
-    shown = [(round_, trace) for round_ in rounds for trace in round_.traces if every or trace.chosen]
+    shown = [
+        (selection, trace) for selection in selections for trace in selection.traces if every or trace.chosen
+    ]
     if row_format:
         for _, trace in shown:
-            print_json(dataset_row(row_format, trace.reading.trace_id, bundles[trace.reading.trace_id]))
+            print_json(dataset_row(row_format, trace.summary.trace_id, bundles[trace.summary.trace_id]))
     else:
         print_traces(shown, as_json=as_json)
     sys.stdout.flush()
-    for line in summary_lines(rounds):
+    for line in summary_lines(selections):
         note(line)
 
 
 def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:
+    from otel_eval_forwarder.intake.collection import Collection
     from otel_eval_forwarder.otlp.bundles import Rejections
     from otel_eval_forwarder.otlp.files import read_exports
-    from otel_eval_forwarder.pipeline.collection import Collection
 
     collection = Collection(settings)
     with progress() as bar:
@@ -111,8 +113,8 @@ def _contents(path: Path) -> bytes:
     return data
 
 
-def print_traces(shown: Sequence[tuple["SampledRound", "Sampled"]], *, as_json: bool) -> None:
-    rows = (_row(round_, trace) for round_, trace in shown)
+def print_traces(shown: Sequence[tuple["SampledWindow", "Sampled"]], *, as_json: bool) -> None:
+    rows = (_row(selection, trace) for selection, trace in shown)
     if as_json:
         for row in rows:
             print_json(row)
@@ -120,17 +122,17 @@ def print_traces(shown: Sequence[tuple["SampledRound", "Sampled"]], *, as_json: 
         print_table(["Trace ID", "Agent", "Chosen", "Why", "User text"], map(_cells, rows))
 
 
-def _row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
+def _row(selection: "SampledWindow", trace: "Sampled") -> dict[str, Any]:
     from otel_eval_forwarder.sampling.reasons import Reason
 
     ruling, decision = trace.ruling, trace.decision
     reason = decision.reason if decision else ruling.reason
     return {
-        "trace_id": trace.reading.trace_id.hex(),
-        "agent": round_.agent,
+        "trace_id": trace.summary.trace_id.hex(),
+        "agent": selection.agent,
         "outcome": ruling.outcome,
         "chosen": trace.chosen,
-        "user_text": trace.reading.user_text,
+        "user_text": trace.summary.user_text,
         "reason": reason or ruling.outcome,
         "why": Reason(reason).text if reason else ruling.outcome.meaning,
         "hint": ruling.hint or None,
@@ -138,8 +140,8 @@ def _row(round_: "SampledRound", trace: "Sampled") -> dict[str, Any]:
         "nearest": (decision.nearest.hex() or None) if decision else None,
         "junk": decision.junk if decision else None,
         "stands_for": round(decision.stands_for, 1) if decision and decision.kind else None,
-        "window_start": round_.window.start,
-        "window_end": round_.window.end,
+        "window_start": selection.window.start,
+        "window_end": selection.window.end,
     }
 
 
@@ -151,8 +153,8 @@ def _cells(row: Mapping[str, Any]) -> list[object]:
     return [row["trace_id"], row["agent"], row["chosen"] or "no", why, plain(row["user_text"], 80)]
 
 
-def summary_lines(rounds: Sequence["SampledRound"]) -> Iterator[str]:
-    traces = [trace for round_ in rounds for trace in round_.traces]
+def summary_lines(selections: Sequence["SampledWindow"]) -> Iterator[str]:
+    traces = [trace for selection in selections for trace in selection.traces]
     refused = Counter((t.ruling.outcome, t.ruling.hint) for t in traces if t.ruling.outcome not in VALID)
     chosen = sum(1 for trace in traces if trace.chosen)
     yield f"Chose {chosen} of {len(traces)} traces; {len(traces) - refused.total()} were valid."

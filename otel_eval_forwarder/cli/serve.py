@@ -18,7 +18,7 @@ def serve() -> None:
     (3600), up to EVAL_FORWARDER_DAILY_LIMIT (1000) a day.
     """
     settings = start()
-    from otel_eval_forwarder.sidecar import serving
-    from otel_eval_forwarder.sidecar.local import Clock
+    from otel_eval_forwarder.app import serving
+    from otel_eval_forwarder.intake.local import Clock
 
     serving.serve(settings, Clock())

@@ -11,8 +11,8 @@ from sqlalchemy import func, select
 from otel_eval_forwarder.demo.agent import play
 from otel_eval_forwarder.demo.script import ADVISER_AGENT, JUNK, SHOP_AGENT, Visit, visits
 from otel_eval_forwarder.demo.stage import Stage
-from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.store.tables import UNFINISHED, picks, rounds
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.tables import UNFINISHED, picks, selections
 
 _SENDING_SECONDS = 3  # What a window must have left for all the traffic to settle in it.
 _DRAWS = 1_000
@@ -45,7 +45,7 @@ def send_window(stage: Stage, count: int, rng: random.Random) -> dict[str, Visit
 
 def all_judged(ledger: Ledger, sent: int) -> bool:
     with ledger.read() as db:
-        received = db.scalar(select(func.sum(rounds.c.received))) or 0
+        received = db.scalar(select(func.sum(selections.c.received))) or 0
         return received >= sent and not db.scalar(select(func.count()).where(picks.c.state.in_(UNFINISHED)))
 
 

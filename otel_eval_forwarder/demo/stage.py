@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_eval_forwarder.demo.script import ADVISER_AGENT, GIVING_UP
+from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.settings import PREFIX, Settings, load_settings
 from otel_eval_forwarder.settings.environment import KNOWN
-from otel_eval_forwarder.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
 
 NOTICE = "Demo: Foundry and Application Insights are stand-ins. No model judged, and the scores are made up."
 _PATIENCE_SECONDS = 120

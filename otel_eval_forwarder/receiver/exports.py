@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.notices import Notices
 from otel_eval_forwarder.otlp.bundles import Rejections, TooLargeError, UndecodableError
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.receiver.compression import decompress
 from otel_eval_forwarder.receiver.refusals import Refusal, RefusedError
 from otel_eval_forwarder.settings import PREFIX, Settings
@@ -52,7 +52,7 @@ class Exports:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="export")
         self._large = threading.Lock()
         self._requests = self._bytes = 0
-        self._notices = Notices(log, time.monotonic)
+        self._notices = RateLimitedLog(log, time.monotonic)
 
     @contextmanager
     def admit(self, signal: Signal, authorization: str) -> Iterator[Request]:

@@ -3,7 +3,7 @@
 Each round is a stratum. Its judged baseline picks share its valid count equally as their weight, and
 the skipped ones then drop out. The interval is Clopper-Pearson's on Kish's effective sample size.
 
-The sums are taken in the database, so a month of rounds never passes through the interpreter that the
+The sums are taken in the database, so a month of selections never passes through the interpreter that the
 receiver runs on.
 """
 

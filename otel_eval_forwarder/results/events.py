@@ -20,13 +20,13 @@ from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_INFO, LogRecord
 from sqlalchemy import Row, select, tuple_
 
 from otel_eval_forwarder import __version__
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.tables import Verdict, picks, scores
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff, retry_after
 from otel_eval_forwarder.otlp.destination import base_url, headers
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
-from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.store.tables import Verdict, picks, scores
 
 log = logging.getLogger(__name__)
 
@@ -62,16 +62,14 @@ class ScoreEvents:
         with self._ledger.read() as db:
             rows = db.execute(
                 select(scores, picks.c.agent, picks.c.kind, picks.c.agent_span_id, picks.c.conversation_id)
-                .join(picks, picks.c.trace_id == scores.c.trace_id)
+                .join(picks, picks.c.turn_id == scores.c.turn_id)
                 .where(~scores.c.announced)
                 .limit(_BATCH)
             ).all()
         if rows and self._send(_export(rows)):
             self._backoff.reset()
-            sent = tuple_(scores.c.trace_id, scores.c.evaluator).in_(
-                [(r.trace_id, r.evaluator) for r in rows]
-            )
-            ids = scores.c.trace_id.in_({row.trace_id for row in rows})
+            sent = tuple_(scores.c.turn_id, scores.c.evaluator).in_([(r.turn_id, r.evaluator) for r in rows])
+            ids = scores.c.turn_id.in_({row.turn_id for row in rows})
             with self._ledger.write() as db:
                 db.execute(scores.update().where(ids, sent).values(announced=True))
 
@@ -144,7 +142,7 @@ def _event(row: Row[Any]) -> LogRecord:
         time_unix_nano=int(row.scored_at * 1e9),
         observed_time_unix_nano=int(row.scored_at * 1e9),
         severity_number=SEVERITY_NUMBER_INFO,
-        trace_id=bytes.fromhex(row.trace_id),
+        trace_id=bytes.fromhex(row.turn_id),
         span_id=bytes.fromhex(row.agent_span_id),
         attributes=_attributes(attributes),
     )

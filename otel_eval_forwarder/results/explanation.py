@@ -10,7 +10,18 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, select
 
-from otel_eval_forwarder.foundry import identifiers
+from otel_eval_forwarder.intake.store import PUBLISHED
+from otel_eval_forwarder.intake.view import CANDIDATE, LocalDecision, find_decision
+from otel_eval_forwarder.judging.foundry import identifiers
+from otel_eval_forwarder.ledger.tables import (
+    batches,
+    contents,
+    decisions,
+    evaluated,
+    picks,
+    refusals,
+    selections,
+)
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.purchases import Score, scores_of
 from otel_eval_forwarder.results.scope import NotFoundError, moment
@@ -18,9 +29,6 @@ from otel_eval_forwarder.results.traffic import REFUSED
 from otel_eval_forwarder.results.transcript import stored_turn
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.intake import PUBLISHED
-from otel_eval_forwarder.store.intake_view import CANDIDATE, LocalDecision, find_decision
-from otel_eval_forwarder.store.tables import batches, contents, decisions, evaluated, picks, refusals, rounds
 from otel_eval_forwarder.traces.conversation import Turn
 from otel_eval_forwarder.traces.outcomes import Outcome
 
@@ -31,7 +39,7 @@ _REASONS = {reason.value: reason.text for reason in Reason} | {
     _EVALUATED: "It was sent by `evaluate`, or as a pick that is now past retention. It is not picked again.",
 }
 _MEANINGS = {outcome.value: outcome.meaning for outcome in Outcome}
-_ROUND = (rounds.c.agent, rounds.c.window_start, rounds.c.window_end)
+_ROUND = (selections.c.agent, selections.c.window_start, selections.c.window_end)
 
 
 class Explanation(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,7 +90,7 @@ def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explan
         raise NotFoundError(_unknown(settings, trace_id))
     code = known.get("reason") or known["outcome"]
     known["why"] = (_MEANINGS | _REASONS).get(code, code)  # A newer replica may know more codes.
-    content = db.scalar(select(contents.c.content).where(contents.c.trace_id == trace_id))
+    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == trace_id))
     content = content or (local.content if local else None)
     turn = stored_turn(bytes.fromhex(trace_id), content) if content else None
     return Explanation(trace_id=trace_id, user_text=turn.user_text if turn else None, **known), turn
@@ -111,9 +119,9 @@ def _from_intake(local: LocalDecision) -> dict[str, Any]:
 def _as_pick(db: Connection, trace_id: str) -> dict[str, Any]:
     row = db.execute(
         select(picks.c.decision, picks.c.state, picks.c.note, batches.c.run_id, batches.c.report_url, *_ROUND)
-        .join_from(picks, rounds, rounds.c.id == picks.c.round_id)
+        .join_from(picks, selections, selections.c.id == picks.c.selection_id)
         .outerjoin(batches, batches.c.key == picks.c.batch_key)
-        .where(picks.c.trace_id == trace_id)
+        .where(picks.c.turn_id == trace_id)
     ).first()
     if not row:
         return {}
@@ -128,14 +136,14 @@ def _as_pick(db: Connection, trace_id: str) -> dict[str, Any]:
 
 def _as_candidate(db: Connection, trace_id: str) -> dict[str, Any]:
     query = select(decisions.c.record, *_ROUND).join_from(
-        decisions, rounds, rounds.c.id == decisions.c.round_id
+        decisions, selections, selections.c.id == decisions.c.selection_id
     )
-    row = db.execute(query.where(decisions.c.trace_id == trace_id)).first()
+    row = db.execute(query.where(decisions.c.turn_id == trace_id)).first()
     return _decided(db, row.record, row) if row else {}
 
 
 def _as_evaluated(db: Connection, trace_id: str) -> dict[str, Any]:
-    found = db.scalar(select(evaluated.c.trace_id).where(evaluated.c.trace_id == trace_id))
+    found = db.scalar(select(evaluated.c.turn_id).where(evaluated.c.turn_id == trace_id))
     return {"reason": _EVALUATED} if found else {}
 
 
@@ -146,20 +154,20 @@ def _as_example(db: Connection, trace_id: str) -> dict[str, Any]:
     return _window(row) | {"outcome": row.outcome, "hint": row.hint} if row else {}
 
 
-def _decided(db: Connection, record: bytes, round_: Row[*tuple[Any, ...]]) -> dict[str, Any]:
+def _decided(db: Connection, record: bytes, selection: Row[*tuple[Any, ...]]) -> dict[str, Any]:
     decision = Decision.FromString(record)
     nearest = decision.nearest.hex()
-    return _window(round_) | {
+    return _window(selection) | {
         "chosen": decision.kind or None,
         "reason": decision.reason,
         "distance": decision.distance if decision.HasField("distance") else None,
         "nearest": nearest or None,
-        "nearest_user_text": db.scalar(select(contents.c.user_text).where(contents.c.trace_id == nearest)),
+        "nearest_user_text": db.scalar(select(contents.c.user_text).where(contents.c.turn_id == nearest)),
         "junk": decision.junk,
         "stands_for": decision.stands_for if decision.kind else None,
     }
 
 
-def _window(round_: Row[*tuple[Any, ...]]) -> dict[str, Any]:
-    start, end = moment(round_.window_start), moment(round_.window_end)
-    return {"agent": round_.agent, "window_start": start, "window_end": end}
+def _window(selection: Row[*tuple[Any, ...]]) -> dict[str, Any]:
+    start, end = moment(selection.window_start), moment(selection.window_end)
+    return {"agent": selection.agent, "window_start": start, "window_end": end}

@@ -5,11 +5,11 @@ from datetime import datetime
 import msgspec
 from sqlalchemy import Connection, func, select
 
+from otel_eval_forwarder.ledger.tables import Verdict, batches, contents, picks, scores
 from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import Scope, moment
-from otel_eval_forwarder.store.tables import Verdict, batches, contents, picks, scores
 
-_LATEST_FIRST = (picks.c.ended_at.desc(), picks.c.trace_id, scores.c.evaluator)
+_LATEST_FIRST = (picks.c.ended_at.desc(), picks.c.turn_id, scores.c.evaluator)
 
 
 class Failure(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,26 +30,26 @@ def failures(db: Connection, scope: Scope, *, most: int, skip: int = 0, each: bo
     groups = (picks.c.agent, scores.c.evaluator) if each else None
     place = func.row_number().over(partition_by=groups, order_by=_LATEST_FIRST).label("place")
     ranked = (
-        select(scores.c.trace_id, scores.c.evaluator, place)
+        select(scores.c.turn_id, scores.c.evaluator, place)
         .select_from(JUDGED)
         .where(scores.c.verdict == Verdict.FAIL, *scope.conditions())
         .subquery()
     )
-    same = (scores.c.trace_id == ranked.c.trace_id) & (scores.c.evaluator == ranked.c.evaluator)
+    same = (scores.c.turn_id == ranked.c.turn_id) & (scores.c.evaluator == ranked.c.evaluator)
     rows = db.execute(
         select(
             scores, picks.c.agent, picks.c.kind, picks.c.ended_at, contents.c.user_text, batches.c.report_url
         )
         .join_from(ranked, scores, same)
-        .join(picks, picks.c.trace_id == ranked.c.trace_id)
-        .outerjoin(contents, contents.c.trace_id == ranked.c.trace_id)
+        .join(picks, picks.c.turn_id == ranked.c.turn_id)
+        .outerjoin(contents, contents.c.turn_id == ranked.c.turn_id)
         .outerjoin(batches, batches.c.key == picks.c.batch_key)
         .where(ranked.c.place > skip, ranked.c.place <= skip + most)
         .order_by(*_LATEST_FIRST)
     )
     return [
         Failure(
-            trace_id=row.trace_id,
+            trace_id=row.turn_id,
             agent=row.agent,
             evaluator=row.evaluator,
             chosen=row.kind,

@@ -6,7 +6,7 @@ ABSENT = "–"
 
 
 def percent(share: float | None) -> str:
-    """Never rounds a share to all or none when it is not."""
+    """Never selections a share to all or none when it is not."""
     if share is None:
         return ABSENT
     if share in (0, 1):

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import Connection, and_, func, or_, select
 
+from otel_eval_forwarder.intake.view import Tally
+from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState, picks, refusals, selections
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic
-from otel_eval_forwarder.store.intake_view import Tally
-from otel_eval_forwarder.store.tables import UNFINISHED, PickState, picks, refusals, rounds
 from otel_eval_forwarder.traces.outcomes import VALID, Outcome
 
 _LOST = (PickState.MISSING, PickState.FAILED, PickState.EXPIRED)
@@ -60,11 +60,11 @@ def progress(db: Connection, scope: Scope) -> defaultdict[str, Counter[str]]:
         "dry_run": picks.c.state == PickState.DRY_RUN,
     }
     rows = db.execute(
-        select(rounds.c.agent, *(func.count().filter(test) for test in counts.values()))
-        # An outer join makes SQLite start from the range's rounds, and not from every pick.
-        .outerjoin_from(rounds, picks, picks.c.round_id == rounds.c.id)
-        .where(rounds.c.chosen > 0, *scope.conditions())
-        .group_by(rounds.c.agent)
+        select(selections.c.agent, *(func.count().filter(test) for test in counts.values()))
+        # An outer join makes SQLite start from the range's selections, and not from every pick.
+        .outerjoin_from(selections, picks, picks.c.selection_id == selections.c.id)
+        .where(selections.c.chosen > 0, *scope.conditions())
+        .group_by(selections.c.agent)
     )
     return defaultdict(Counter, {agent: Counter(dict(zip(counts, row, strict=True))) for agent, *row in rows})
 
@@ -91,7 +91,7 @@ def refused(db: Connection, scope: Scope, seen: Traffic, current: Iterable[Tally
     latest = (
         select(refusals.c.example, refusals.c.hint)
         .select_from(REFUSED)
-        .order_by(rounds.c.window_end.desc())
+        .order_by(selections.c.window_end.desc())
         .limit(1)
     )
     found = []
@@ -107,7 +107,7 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
     """The commonest first."""
     troubled = or_(picks.c.state.in_(_LOST), and_(picks.c.state.in_(UNFINISHED), picks.c.note != ""))
     rows = db.execute(
-        select(picks.c.state, func.count(), func.max(picks.c.trace_id), picks.c.note)
+        select(picks.c.state, func.count(), func.max(picks.c.turn_id), picks.c.note)
         .select_from(PICKED)
         .where(troubled, *scope.conditions())
         .group_by(picks.c.state, picks.c.note)

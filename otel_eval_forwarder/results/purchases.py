@@ -1,4 +1,4 @@
-"""What the budget bought: each day's spending, each window's rounds, and their picks."""
+"""What the budget bought: each day's spending, each window's selections, and their picks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from datetime import date, datetime
 import msgspec
 from sqlalchemy import Connection, func, select
 
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
+from otel_eval_forwarder.ledger.tables import batches, contents, picks, scores, selections, spending
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
-from otel_eval_forwarder.store.ledger import chunks
-from otel_eval_forwarder.store.spending import DAY_SECONDS
-from otel_eval_forwarder.store.tables import batches, contents, picks, rounds, scores, spending
+from otel_eval_forwarder.state import chunks
 
 
 class Day(msgspec.Struct, frozen=True):
@@ -71,29 +71,31 @@ def days(db: Connection, now: float, count: int, *, dry_run: bool) -> list[Day]:
 def spending_by_agent(db: Connection, scope: Scope) -> list[AgentSpending]:
     """The largest first."""
     used = (
-        select(rounds.c.agent, func.sum(batches.c.tokens))
-        .outerjoin_from(rounds, batches, batches.c.round_id == rounds.c.id)
-        .where(rounds.c.chosen > 0, *scope.conditions())
+        select(selections.c.agent, func.sum(batches.c.tokens))
+        .outerjoin_from(selections, batches, batches.c.selection_id == selections.c.id)
+        .where(selections.c.chosen > 0, *scope.conditions())
     )
-    tokens = {agent: int(total or 0) for agent, total in db.execute(used.group_by(rounds.c.agent))}
-    query = select(rounds.c.agent, func.sum(rounds.c.chosen), func.sum(rounds.c.limited))
+    tokens = {agent: int(total or 0) for agent, total in db.execute(used.group_by(selections.c.agent))}
+    query = select(selections.c.agent, func.sum(selections.c.chosen), func.sum(selections.c.limited))
     found = [
         AgentSpending(agent, int(chosen), int(limited), tokens.get(agent, 0))
-        for agent, chosen, limited in db.execute(query.where(*scope.conditions()).group_by(rounds.c.agent))
+        for agent, chosen, limited in db.execute(
+            query.where(*scope.conditions()).group_by(selections.c.agent)
+        )
         if chosen or limited
     ]
     return sorted(found, key=lambda spent: (-spent.tokens, -spent.picks, spent.agent))
 
 
 def windows(db: Connection, scope: Scope, *, most: int, skip: int = 0) -> list[WindowSummary]:
-    """The latest first. A window that was flushed has several rounds, which are added up."""
-    keys = (rounds.c.window_end, rounds.c.window_start, rounds.c.agent)
-    sums = (func.sum(rounds.c[name]) for name in ("received", "valid", "eligible", "chosen", "limited"))
+    """The latest first. A window that was flushed has several selections, which are added up."""
+    keys = (selections.c.window_end, selections.c.window_start, selections.c.agent)
+    sums = (func.sum(selections.c[name]) for name in ("received", "valid", "eligible", "chosen", "limited"))
     rows = db.execute(
         select(*keys, *sums)
         .where(*scope.conditions())
         .group_by(*keys)
-        .order_by(rounds.c.window_end.desc(), rounds.c.window_start.desc(), rounds.c.agent)
+        .order_by(selections.c.window_end.desc(), selections.c.window_start.desc(), selections.c.agent)
         .offset(skip)
         .limit(most)
     )
@@ -105,14 +107,14 @@ def windows(db: Connection, scope: Scope, *, most: int, skip: int = 0) -> list[W
 def purchases(db: Connection, scope: Scope) -> list[Purchase]:
     """Those that stand for the most traffic first."""
     rows = db.execute(
-        select(picks.c.trace_id, picks.c.kind, picks.c.state, picks.c.decision, contents.c.user_text)
+        select(picks.c.turn_id, picks.c.kind, picks.c.state, picks.c.decision, contents.c.user_text)
         .select_from(PICKED)
-        .outerjoin(contents, contents.c.trace_id == picks.c.trace_id)
+        .outerjoin(contents, contents.c.turn_id == picks.c.turn_id)
         .where(*scope.conditions())
     )
     found = [
         Purchase(
-            trace_id=row.trace_id,
+            trace_id=row.turn_id,
             chosen=row.kind,
             reason=decision.reason,
             state=row.state,
@@ -130,6 +132,6 @@ def purchases(db: Connection, scope: Scope) -> list[Purchase]:
 def scores_of(db: Connection, trace_ids: Sequence[str]) -> defaultdict[str, list[Score]]:
     found = defaultdict(list)
     for some in chunks(trace_ids):
-        for row in db.execute(select(scores).where(scores.c.trace_id.in_(some)).order_by(scores.c.evaluator)):
-            found[row.trace_id].append(Score(row.evaluator, row.verdict, row.score, row.reason))
+        for row in db.execute(select(scores).where(scores.c.turn_id.in_(some)).order_by(scores.c.evaluator)):
+            found[row.turn_id].append(Score(row.evaluator, row.verdict, row.score, row.reason))
     return found

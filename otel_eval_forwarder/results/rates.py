@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, select
 
+from otel_eval_forwarder.ledger.tables import Kind, Verdict, picks, scores, selections
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
 from otel_eval_forwarder.results.scope import EVERYTHING, PICKED, Scope, moment
 from otel_eval_forwarder.results.traffic import Traffic, traffic
-from otel_eval_forwarder.store.tables import Kind, Verdict, picks, rounds, scores
 
-JUDGED = PICKED.join(scores, scores.c.trace_id == picks.c.trace_id)
+JUDGED = PICKED.join(scores, scores.c.turn_id == picks.c.turn_id)
 _MAX_PERIODS = 33  # A month by the day, and still legible on a phone.
 _ROUND_STEPS = (10, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86_400, 7 * 86_400)
 
@@ -52,7 +52,7 @@ class Period(msgspec.Struct, frozen=True):
 def rates(db: Connection, scope: Scope = EVERYTHING, seen: Mapping[str, Traffic] | None = None) -> list[Rate]:
     """For the evaluators that have judged a pick. `seen` saves reading the scope's traffic again."""
     seen = traffic(db, scope) if seen is None else seen
-    rows = db.execute(_sums(scope, rounds.c.agent))
+    rows = db.execute(_sums(scope, selections.c.agent))
     found = [_rate(row.part, row, seen[row.part]) for row in rows if row.part in seen]
     return sorted(found, key=lambda rate: (rate.agent, rate.evaluator))
 
@@ -60,14 +60,14 @@ def rates(db: Connection, scope: Scope = EVERYTHING, seen: Mapping[str, Traffic]
 def history(db: Connection, agent: str, scope: Scope, window_seconds: int) -> list[Period]:
     """Equal periods from the agent's first window in the scope to its last, with none left out."""
     scope = Scope(scope.since, scope.until, (agent,))
-    ends = select(func.min(rounds.c.window_start), func.max(rounds.c.window_start))
+    ends = select(func.min(selections.c.window_start), func.max(selections.c.window_start))
     first, last = db.execute(ends.where(*scope.conditions())).one()
     if first is None:
         return []
     least = (last - first) // (_MAX_PERIODS - 2) + 1
     steps = (window_seconds, *(step for step in _ROUND_STEPS if step > window_seconds))
     step = next((step for step in steps if step >= least), least)
-    period = rounds.c.window_start // step
+    period = selections.c.window_start // step
     seen = defaultdict(Traffic, traffic(db, scope, period))
     found = defaultdict(list)
     for row in db.execute(_sums(scope, period)):
@@ -79,7 +79,7 @@ def history(db: Connection, agent: str, scope: Scope, window_seconds: int) -> li
 
 
 def _sums(scope: Scope, part: ColumnElement[Any]) -> Select[Any]:
-    """By evaluator and `part`, which is an expression on rounds."""
+    """By evaluator and `part`, which is an expression on selections."""
     baseline, diverse = picks.c.kind == Kind.BASELINE, picks.c.kind == Kind.DIVERSE
     verdict = scores.c.verdict
     scored = and_(verdict.in_((Verdict.PASS, Verdict.FAIL)), scores.c.score.is_not(None))
@@ -96,11 +96,11 @@ def _sums(scope: Scope, part: ColumnElement[Any]) -> Select[Any]:
         "diverse_points": func.sum(scores.c.score).filter(diverse, scored),
     }
     strata = (
-        select(part.label("part"), scores.c.evaluator, rounds.c.valid)
+        select(part.label("part"), scores.c.evaluator, selections.c.valid)
         .add_columns(*(count.label(name) for name, count in counts.items()))
         .select_from(JUDGED)
         .where(*scope.conditions())
-        .group_by(rounds.c.id, scores.c.evaluator)
+        .group_by(selections.c.id, scores.c.evaluator)
         .subquery()
     )
     represented = strata.c.passed + strata.c.failed + strata.c.skipped > 0

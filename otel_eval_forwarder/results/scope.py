@@ -10,11 +10,11 @@ from difflib import get_close_matches
 from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.ledger.tables import picks, selections
 from otel_eval_forwarder.settings import agent_names
-from otel_eval_forwarder.store.tables import picks, rounds
 
-# Under a binding daily limit most rounds have no pick, and their count saves looking for one.
-PICKED = rounds.join(picks, (rounds.c.chosen > 0) & (picks.c.round_id == rounds.c.id))
+# Under a binding daily limit most selections have no pick, and their count saves looking for one.
+PICKED = selections.join(picks, (selections.c.chosen > 0) & (picks.c.selection_id == selections.c.id))
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AGE = re.compile(
@@ -37,14 +37,17 @@ class Scope:
     """Only the window that starts and ends just so, and not a backfill's that overlaps it."""
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        """On the table of rounds."""
+        """On the table of selections."""
         since, until = int(self.since or 0), math.ceil(_LATEST if self.until is None else self.until)
         if self.exact:
-            found = [rounds.c.window_start == since, rounds.c.window_end == until]
+            found = [selections.c.window_start == since, selections.c.window_end == until]
         else:  # SQLite takes an index for a range only when it has both ends.
-            found = [rounds.c.window_end.between(since + 1, int(_LATEST)), rounds.c.window_start < until]
+            found = [
+                selections.c.window_end.between(since + 1, int(_LATEST)),
+                selections.c.window_start < until,
+            ]
         if self.agents is not None:
-            found.append(rounds.c.agent.in_(self.agents))
+            found.append(selections.c.agent.in_(self.agents))
         return found
 
 
@@ -77,7 +80,7 @@ def narrowed(db: Connection, scope: Scope, names: Sequence[str]) -> Scope:
     """To the agents so named, if any are. As in the settings, a name alone covers every version."""
     if not names:
         return scope
-    keys = list(db.scalars(select(rounds.c.agent).distinct()))
+    keys = list(db.scalars(select(selections.c.agent).distinct()))
     agents = []
     for name in map(str.strip, names):
         called = [key for key in keys if name in agent_names(key)]

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from sqlalchemy import ColumnElement, Connection, func, select
 
+from otel_eval_forwarder.intake.view import Tally
+from otel_eval_forwarder.ledger.tables import refusals, selections
 from otel_eval_forwarder.results.scope import Scope
-from otel_eval_forwarder.store.intake_view import Tally
-from otel_eval_forwarder.store.tables import refusals, rounds
 from otel_eval_forwarder.traces.outcomes import VALID, Outcome
 
-REFUSED = rounds.join(refusals, refusals.c.round_id == rounds.c.id)
+REFUSED = selections.join(refusals, refusals.c.selection_id == selections.c.id)
 # Of these it cannot be told whether an agent answered.
 _NOT_TURNS = (Outcome.NO_AGENT_SPAN, Outcome.FILTERED, Outcome.NO_CONTENT, Outcome.BROKEN_SESSION)
 
@@ -49,10 +49,10 @@ class Traffic(msgspec.Struct, frozen=True):
         return self.unanswered / self.turns if self.turns else None
 
 
-def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = rounds.c.agent) -> dict[Any, Traffic]:
-    """Of the rounds that have been chosen, by agent unless told."""
+def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.agent) -> dict[Any, Traffic]:
+    """Of the selections that have been chosen, by agent unless told."""
     part = by.label("part")
-    sums = (func.sum(rounds.c[name]) for name in ("valid", "eligible", "chosen", "limited"))
+    sums = (func.sum(selections.c[name]) for name in ("valid", "eligible", "chosen", "limited"))
     found = {}
     for key, *row in db.execute(select(part, *sums).where(*scope.conditions()).group_by("part")):
         valid, eligible, chosen, limited = map(int, row)

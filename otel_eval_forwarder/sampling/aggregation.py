@@ -14,7 +14,7 @@ from otel_eval_forwarder.sampling.rows import Floats, Rows
 from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
 from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.summary import Summary
 
 # Of a longer text both ends are read: a request comes before or after what was pasted with it.
 _TEXT_END = 4000
@@ -31,7 +31,7 @@ _TEACHES_FROM, _TEACHES_TO = 3, 50
 class Batch:
     """Most traces never become candidates, so their records are made on demand."""
 
-    readings: Sequence[Reading]
+    summaries: Sequence[Summary]
     fingerprints: list[int]
     promise: list[float]
     """From 0 to 1: a cheap guess at how much each trace would add to a pool."""
@@ -44,7 +44,7 @@ class Batch:
 
     def candidate(self, index: int, size: int) -> Candidate:
         return Candidate(
-            trace_id=self.readings[index].trace_id,
+            turn_id=self.summaries[index].turn_id,
             fingerprint=self.fingerprints[index],
             words=self.words[index],
             context=self.context[index],
@@ -56,24 +56,24 @@ class Batch:
         )
 
 
-def chunks(readings: Sequence[Reading]) -> Iterator[slice]:
+def chunks(summaries: Sequence[Summary]) -> Iterator[slice]:
     start = characters = 0
-    for end, reading in enumerate(readings, 1):
-        characters += len(reading.user_text) + len(reading.earlier_text)
-        if end - start == _CHUNK_TRACES or characters >= _CHUNK_CHARACTERS or end == len(readings):
+    for end, summary in enumerate(summaries, 1):
+        characters += len(summary.user_text) + len(summary.earlier_text)
+        if end - start == _CHUNK_TRACES or characters >= _CHUNK_CHARACTERS or end == len(summaries):
             yield slice(start, end)
             start, characters = end, 0
 
 
-def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
-    count = len(readings)
+def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Batch:
+    count = len(summaries)
     vocabulary.traces += count
-    tokens = tokenize([_ends(reading.user_text) for reading in readings])
+    tokens = tokenize([_ends(summary.user_text) for summary in summaries])
     words = Rows.of_sets(tokens.hashes, tokens.owners, count)
     counts = vocabulary.words.add(words.hashes)
-    context, novel_context = _context(readings, vocabulary)
+    context, novel_context = _context(summaries, vocabulary)
     packed = words.pack()
-    paths = _paths(readings)
+    paths = _paths(summaries)
 
     wordings = list(map(xxh32_intdigest, packed))
     requests = [xxh32_intdigest(b"/" + c + p, w) for w, c, p in zip(wordings, context, paths, strict=True)]
@@ -85,9 +85,9 @@ def aggregate(readings: Sequence[Reading], vocabulary: Vocabulary) -> Batch:
     promise = np.maximum.reduce([novelty, novel_context, vocabulary.rarity(same_path) ** 2])
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
-    fingerprints = [_fingerprint(reading, path) for reading, path in zip(readings, paths, strict=True)]
+    fingerprints = [_fingerprint(summary, path) for summary, path in zip(summaries, paths, strict=True)]
     return Batch(
-        readings, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
+        summaries, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
     )
 
 
@@ -95,13 +95,13 @@ def _ends(text: str) -> str:
     return text if len(text) <= 2 * _TEXT_END else f"{text[:_TEXT_END]} {text[-_TEXT_END:]}"
 
 
-def _fingerprint(reading: Reading, path: bytes) -> int:
-    text = f"{reading.user_text}\0{reading.earlier_text}\0"
+def _fingerprint(summary: Summary, path: bytes) -> int:
+    text = f"{summary.user_text}\0{summary.earlier_text}\0"
     return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass") + path)
 
 
-def _paths(readings: Sequence[Reading]) -> list[bytes]:
-    runs = list(map(attrgetter("tools", "tool_error", "steps"), readings))
+def _paths(summaries: Sequence[Summary]) -> list[bytes]:
+    runs = list(map(attrgetter("tools", "tool_error", "steps"), summaries))
     paths = {run: _path(*run) for run in set(runs)}
     return list(map(paths.__getitem__, runs))
 
@@ -115,9 +115,9 @@ def _path(calls: tuple[str, ...], tool_error: bool, steps: int) -> bytes:
     ).SerializeToString()
 
 
-def _context(readings: Sequence[Reading], vocabulary: Vocabulary) -> tuple[list[bytes], Floats]:
+def _context(summaries: Sequence[Summary], vocabulary: Vocabulary) -> tuple[list[bytes], Floats]:
     """The tokens of what came before each turn, and their novelty."""
-    texts = [reading.earlier_text[-_CONTEXT:] for reading in readings]
+    texts = [summary.earlier_text[-_CONTEXT:] for summary in summaries]
     if not any(texts):
         return [b""] * len(texts), np.zeros(len(texts))
     tokens = tokenize(texts)

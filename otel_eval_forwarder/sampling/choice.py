@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, Shortlist
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.lottery import NO_LIMIT, lowest, number
 from otel_eval_forwarder.sampling.memory import recall, remember
 from otel_eval_forwarder.sampling.ranking import Ranking
@@ -39,7 +39,7 @@ def split_budget(budget: int, baseline_share: float) -> Quota:
 
 
 def choose(
-    shortlists: Sequence[Shortlist],
+    shortlists: Sequence[PoolSnapshot],
     memory: bytes,
     quota: Quota,
     *,
@@ -57,9 +57,9 @@ def choose(
     offered = [candidate for shortlist in shortlists for candidate in shortlist.candidates]
     # In lottery order the baseline comes first, and ties fall at random.
     everyone = lowest(offered, len(offered), seed)
-    candidates = [c for c in everyone if c.trace_id not in exclude]
+    candidates = [c for c in everyone if c.turn_id not in exclude]
     excluded = [
-        Decision(trace_id=c.trace_id, reason=Reason.ALREADY_PICKED) for c in everyone if c.trace_id in exclude
+        Decision(turn_id=c.turn_id, reason=Reason.ALREADY_PICKED) for c in everyone if c.turn_id in exclude
     ]
     if not candidates:
         return Choice(excluded, memory)
@@ -73,7 +73,7 @@ def choose(
     # Past this number, candidates are there for being unusual, and would bias the baseline.
     complete_to = min(s.complete_to if s.HasField("complete_to") else NO_LIMIT for s in shortlists)
     for index, candidate in enumerate(candidates[: quota.baseline]):
-        if number(candidate.trace_id, seed) <= complete_to:
+        if number(candidate.turn_id, seed) <= complete_to:
             picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
             ranking.take(index)
     for index, reason in ranking.farthest(quota.total - len(picks), min_distance):
@@ -97,7 +97,7 @@ def choose(
     return Choice([*picks.values(), *left, *excluded], remember(memory, [candidates[i] for i in picks]))
 
 
-def _witnesses(shortlists: Sequence[Shortlist], seed: int) -> list[Candidate]:
+def _witnesses(shortlists: Sequence[PoolSnapshot], seed: int) -> list[Candidate]:
     """A uniform sample of the fleet's traffic: it can be no larger than the busiest replica's."""
     busiest = max((s.learned for s in shortlists), key=lambda one: (one.valid, len(one.witnesses)))
     return lowest((w for s in shortlists for w in s.learned.witnesses), len(busiest.witnesses), seed)
@@ -105,7 +105,7 @@ def _witnesses(shortlists: Sequence[Shortlist], seed: int) -> list[Candidate]:
 
 def _decision(ranking: Ranking, index: int, reason: Reason, kind: str = "") -> Decision:
     return Decision(
-        trace_id=ranking.traces[index].trace_id,
+        turn_id=ranking.traces[index].turn_id,
         kind=kind,
         reason=reason,
         distance=ranking.distance(index),

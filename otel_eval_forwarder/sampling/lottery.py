@@ -14,13 +14,13 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 NO_LIMIT = 2**64 - 1
 
 
-def number(trace_id: bytes, seed: int) -> int:
+def number(turn_id: bytes, seed: int) -> int:
     # One round of a fast hash leaves a pattern in the numbers of IDs that count up.
-    return xxh3_64_intdigest(xxh64_digest(trace_id, seed))
+    return xxh3_64_intdigest(xxh64_digest(turn_id, seed))
 
 
 def lowest(candidates: Iterable[Candidate], count: int, seed: int) -> list[Candidate]:
-    distinct = {candidate.trace_id: candidate for candidate in candidates}
+    distinct = {candidate.turn_id: candidate for candidate in candidates}
     return [distinct[t] for t in sorted(distinct, key=lambda t: number(t, seed))[:count]]
 
 
@@ -34,17 +34,17 @@ class Lottery:
 
     def enter(self, drawn: int, candidate: Candidate) -> list[bytes]:
         """Returns the IDs of those that lose their place."""
-        if drawn <= self.limit and candidate.trace_id not in self.members:
-            self.members[candidate.trace_id] = candidate
-            heapq.heappush(self._highest_first, (-drawn, candidate.trace_id))
+        if drawn <= self.limit and candidate.turn_id not in self.members:
+            self.members[candidate.turn_id] = candidate
+            heapq.heappush(self._highest_first, (-drawn, candidate.turn_id))
         return self.resize(self.size)
 
     def resize(self, size: int) -> list[bytes]:
         self.size = size
         losers = []
         while len(self.members) > size:
-            negated, trace_id = heapq.heappop(self._highest_first)
+            negated, turn_id = heapq.heappop(self._highest_first)
             self.limit = -negated - 1
-            del self.members[trace_id]
-            losers.append(trace_id)
+            del self.members[turn_id]
+            losers.append(turn_id)
         return losers

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, Shortlist
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
 from otel_eval_forwarder.sampling.aggregation import Batch
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.sampling.lottery import NO_LIMIT, Lottery, lowest, number
@@ -68,9 +68,9 @@ class Pool:
         return fingerprint in self._contenders
 
     def offer(self, batch: Batch, sizes: Sequence[int], duplicates: Sequence[bool], changes: Changes) -> None:
-        for index, reading in enumerate(batch.readings):
+        for index, summary in enumerate(batch.summaries):
             self.valid += 1
-            drawn = number(reading.trace_id, self._seed)
+            drawn = number(summary.turn_id, self._seed)
             contends = self._passes(-1 if duplicates[index] else batch.promise[index] + drawn % 1024 / 2**20)
             if contends or drawn <= self._witnesses.limit or drawn <= self._drawn.limit:
                 candidate = batch.candidate(index, sizes[index])
@@ -84,12 +84,12 @@ class Pool:
         stored = lowest(candidates, NO_LIMIT, self._seed)
         for candidate in stored:
             self._hold(candidate)
-            self._drawn.enter(number(candidate.trace_id, self._seed), candidate)
+            self._drawn.enter(number(candidate.turn_id, self._seed), candidate)
             self._contenders.setdefault(candidate.fingerprint, candidate)
         for witness in learned.witnesses:
             # A copy, since a part keeps its whole record alive.
             copy = Candidate.FromString(witness.SerializeToString())
-            self._witnesses.enter(number(witness.trace_id, self._seed), copy)
+            self._witnesses.enter(number(witness.turn_id, self._seed), copy)
         self.valid = max(learned.valid, len(stored))
 
     def squeeze(self, changes: Changes) -> bool:
@@ -105,29 +105,29 @@ class Pool:
 
     def shed(self, changes: Changes) -> bool:
         """Free about a quarter of the stored bytes. The lottery is never touched. False if it can't."""
-        spare = [c for c in self._ranked(len(self._contenders)) if c.trace_id not in self._drawn.members]
-        places = {candidate.trace_id: place for place, candidate in enumerate(spare)}
+        spare = [c for c in self._ranked(len(self._contenders)) if c.turn_id not in self._drawn.members]
+        places = {candidate.turn_id: place for place, candidate in enumerate(spare)}
         # The budget's worth goes last. Before that, the large and redundant go first.
-        spare.sort(key=lambda c: (places[c.trace_id] >= self._budget, c.size * (places[c.trace_id] + 1)))
+        spare.sort(key=lambda c: (places[c.turn_id] >= self._budget, c.size * (places[c.turn_id] + 1)))
         target, able = self.stored * 3 // 4, bool(spare)
         while spare and self.stored > target:
             loser = spare.pop()
             del self._contenders[loser.fingerprint]
-            self._release(loser.trace_id, changes)
+            self._release(loser.turn_id, changes)
         self._room = min(self._room, max(self._budget, len(self._contenders)))
         return able
 
     def learned(self) -> Learned:
         return self._with_round(self.vocabulary.record())
 
-    def shortlist(self, *, short: bool) -> Shortlist:
+    def shortlist(self, *, short: bool) -> PoolSnapshot:
         candidates = self._held
         if short:
             best = self._ranked(_SHORTLIST_PER_PICK * self._budget)
-            candidates = self._drawn.members | {candidate.trace_id: candidate for candidate in best}
+            candidates = self._drawn.members | {candidate.turn_id: candidate for candidate in best}
         traces = [*candidates.values(), *self._witnesses.members.values()]
         learned = self._with_round(self.vocabulary.extract(traces, 1000))
-        return Shortlist(
+        return PoolSnapshot(
             candidates=candidates.values(), learned=learned, complete_to=max(0, self._drawn.limit)
         )
 
@@ -149,38 +149,38 @@ class Pool:
         return passes
 
     def _enter(self, candidate: Candidate, drawn: int, contends: bool, changes: Changes) -> None:
-        trace_id = candidate.trace_id
-        if trace_id in self._held or not (contends or drawn <= self._drawn.limit):
+        turn_id = candidate.turn_id
+        if turn_id in self._held or not (contends or drawn <= self._drawn.limit):
             return
         self._hold(candidate)
-        changes.admitted[trace_id] = candidate
+        changes.admitted[turn_id] = candidate
         if contends:
             self._contenders[candidate.fingerprint] = candidate
         for loser in self._drawn.enter(drawn, candidate):
             self._release(loser, changes)
 
     def _hold(self, candidate: Candidate) -> None:
-        self._held[candidate.trace_id] = candidate
+        self._held[candidate.turn_id] = candidate
         self.stored += candidate.size
         self._token_bytes += len(candidate.words) + len(candidate.context)
 
-    def _release(self, trace_id: bytes, changes: Changes) -> None:
+    def _release(self, turn_id: bytes, changes: Changes) -> None:
         """Evict it, unless it still has its other reason to stay."""
-        candidate = self._held[trace_id]
-        if trace_id in self._drawn.members or self._contenders.get(candidate.fingerprint) is candidate:
+        candidate = self._held[turn_id]
+        if turn_id in self._drawn.members or self._contenders.get(candidate.fingerprint) is candidate:
             return
-        del self._held[trace_id]
+        del self._held[turn_id]
         self.stored -= candidate.size
         self._token_bytes -= len(candidate.words) + len(candidate.context)
-        if changes.admitted.pop(trace_id, None) is None:
-            changes.evicted.append(trace_id)
+        if changes.admitted.pop(turn_id, None) is None:
+            changes.evicted.append(turn_id)
 
     def _thin(self, keep: int, changes: Changes) -> None:
         if len(self._contenders) > keep:
             before = self._contenders
             self._contenders = {candidate.fingerprint: candidate for candidate in self._ranked(keep)}
             for fingerprint in before.keys() - self._contenders.keys():
-                self._release(before[fingerprint].trace_id, changes)
+                self._release(before[fingerprint].turn_id, changes)
 
     def _ranked(self, count: int) -> list[Candidate]:
         """The contenders that differ most, the best first."""

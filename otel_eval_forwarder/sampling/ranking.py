@@ -87,7 +87,7 @@ class Ranking:
         return float(self._distances(index)) if self._measured else None
 
     def nearest(self, index: int) -> bytes:
-        return self.traces[self._nearest[index]].trace_id if self._nearest[index] >= 0 else b""
+        return self.traces[self._nearest[index]].turn_id if self._nearest[index] >= 0 else b""
 
     def rule_out(self, fingerprints: Collection[int]) -> None:
         self._merit[np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64))] = -np.inf

@@ -6,12 +6,12 @@ from itertools import count
 
 import msgspec
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, Shortlist
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
 from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
 from otel_eval_forwarder.sampling.choice import split_budget
 from otel_eval_forwarder.sampling.pool import Changes, Pool
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.summary import Summary
 
 # The pools' memory. It holds 60 busy agents at full size; past that the largest pools are squeezed.
 MEMORY_BYTES = 40 * 2**20
@@ -24,7 +24,7 @@ _RECENT = 50_000
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
-    reading: Reading
+    summary: Summary
     size: int
     """The bytes of its stored spans."""
 
@@ -61,14 +61,14 @@ class Sampler:
 
     def offer(self, agent: str, entries: Sequence[Entry]) -> Admission:
         pool = self._pools.get(agent) or self._open(agent, self._idle.pop(agent, Vocabulary()))
-        readings = [entry.reading for entry in entries]
+        summaries = [entry.summary for entry in entries]
         changes = Changes()
         duplicates: list[bytes] = []
         self._account(pool, -1)
-        for chunk in chunks(readings):
-            batch = aggregate(readings[chunk], pool.vocabulary)
+        for chunk in chunks(summaries):
+            batch = aggregate(summaries[chunk], pool.vocabulary)
             repeated = self._repeated(batch.fingerprints, pool, self._salts[agent])
-            duplicates += [r.trace_id for r, again in zip(batch.readings, repeated, strict=True) if again]
+            duplicates += [r.turn_id for r, again in zip(batch.summaries, repeated, strict=True) if again]
             pool.offer(batch, [entry.size for entry in entries[chunk]], repeated, changes)
         self._account(pool, +1)
         self._relieve(lambda: self._memory > self._memory_bytes, lambda p: p.nbytes, Pool.squeeze, changes)
@@ -97,11 +97,11 @@ class Sampler:
         pool.restore(stored, record)
         self._account(pool, +1)
 
-    def drain(self, agent: str, *, shortlist: bool = False) -> Shortlist:
+    def drain(self, agent: str, *, shortlist: bool = False) -> PoolSnapshot:
         """End the agent's round. A shortlist is for a fleet: only the candidates likeliest to be chosen."""
         pool = self._close(agent)
         if pool is None:
-            return Shortlist()
+            return PoolSnapshot()
         offered = pool.shortlist(short=shortlist)
         pool.vocabulary.fade()
         self._rest(agent, pool.vocabulary)

@@ -11,7 +11,8 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.settings.declared import PREFIX, Settings, variables
+from otel_eval_forwarder.settings.declared import Settings
+from otel_eval_forwarder.settings.group import PREFIX, variables
 
 log = logging.getLogger(__name__)
 

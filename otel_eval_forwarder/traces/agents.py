@@ -8,7 +8,7 @@ from functools import lru_cache
 from xxhash import xxh32_hexdigest
 
 from otel_eval_forwarder.settings.declared import agent_names
-from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import AGENT_NAME, Span, Trace, resource_of
 from otel_eval_forwarder.traces.values import Attributes, text_of
 

@@ -22,7 +22,7 @@ class Outcome(StrEnum):
 
     @property
     def hint(self) -> str:
-        """The general fix, empty for a valid trace. A `Reading` may carry a more exact one."""
+        """The general fix, empty for a valid trace. A `Summary` may carry a more exact one."""
         return _WORDS[self][1]
 
 

@@ -14,7 +14,7 @@ from otel_eval_forwarder.traces.agents import AGENT_ID, stable_id
 from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import Trace
 from otel_eval_forwarder.traces.validation import read
 from otel_eval_forwarder.traces.values import UnreadableError, parsed, text_of

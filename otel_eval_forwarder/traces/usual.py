@@ -22,8 +22,8 @@ from otel_eval_forwarder.traces.conversation import GENERATED_END
 from otel_eval_forwarder.traces.dialects import google_adk
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import MOST_TOOLS, Reading, Rules
 from otel_eval_forwarder.traces.steps import RECORDED, may_hold_calls
+from otel_eval_forwarder.traces.summary import MOST_TOOLS, Rules, Summary
 from otel_eval_forwarder.traces.trace import (
     AGENT,
     AGENT_NAME,
@@ -63,7 +63,7 @@ def applies(flat: FlatBundle, rules: Rules) -> bool:
     return not (rules.key_attributes or flat.overflowed)
 
 
-def read_usual(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading | None:
+def read_usual(trace_id: bytes, bundle: bytes, rules: Rules) -> Summary | None:
     if len(bundle) > SURELY_SMALL:
         return None
     try:
@@ -73,7 +73,7 @@ def read_usual(trace_id: bytes, bundle: bytes, rules: Rules) -> Reading | None:
     return read_spans(trace_id, flat.group.scope.spans[:], rules) if applies(flat, rules) else None
 
 
-def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading | None:
+def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Summary | None:
     """The spans must be `SURELY_SMALL` together."""
     try:
         return _read(trace_id, spans, rules)
@@ -81,7 +81,7 @@ def read_spans(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading 
         return None
 
 
-def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading:
+def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Summary:
     agent, models, tools = _sort(spans)
     if rules.exclude_attributes and _has_excluded_attribute(spans, rules):
         raise UnusualError
@@ -102,7 +102,8 @@ def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Reading:
         raise UnusualError
     calls = call_names(outputs, said, inputs) if len(outputs) > 1 else ()
     conversation_id = value(CONVERSATION_ID)
-    return Reading(
+    return Summary(
+        turn_id=trace_id,
         trace_id=trace_id,
         agent=key,
         outcome=_ELIGIBLE,

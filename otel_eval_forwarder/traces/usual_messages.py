@@ -6,7 +6,7 @@ import msgspec
 
 from otel_eval_forwarder.traces.agents import label
 from otel_eval_forwarder.traces.dialects import google_adk, openai_reprs
-from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, earlier_text
+from otel_eval_forwarder.traces.summary import EARLIER_MESSAGES, MOST_TOOLS, earlier_text
 from otel_eval_forwarder.traces.values import MAX_DEPTH, is_placeholder
 
 

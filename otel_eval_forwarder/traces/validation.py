@@ -16,7 +16,7 @@ from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Turn
 from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai, wrapped
 from otel_eval_forwarder.traces.frameworks import content_switch
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import EARLIER_MESSAGES, MOST_TOOLS, Reading, Rules, earlier_text
+from otel_eval_forwarder.traces.summary import EARLIER_MESSAGES, MOST_TOOLS, Rules, Summary, earlier_text
 from otel_eval_forwarder.traces.trace import (
     AGENT,
     CONVERSATION_ID,
@@ -52,7 +52,7 @@ _Verdict = tuple[Outcome, str]
 _ELIGIBLE = Outcome.ELIGIBLE, ""
 
 
-def read(trace: Trace, rules: Rules) -> Reading:
+def read(trace: Trace, rules: Rules) -> Summary:
     if not trace.agents:
         return _agentless(trace, rules)
     first = trace.agents[0]
@@ -71,7 +71,8 @@ def read(trace: Trace, rules: Rules) -> Reading:
     if turn and not steps:
         steps = len(turn.tools) + sum(message.role == "assistant" for message in turn.response)
     conversation_id = text_of(first.attributes, CONVERSATION_ID)
-    return Reading(
+    return Summary(
+        turn_id=trace.id,
         trace_id=trace.id,
         agent=agent,
         outcome=outcome,
@@ -88,10 +89,11 @@ def read(trace: Trace, rules: Rules) -> Reading:
     )
 
 
-def _agentless(trace: Trace, rules: Rules) -> Reading:
+def _agentless(trace: Trace, rules: Rules) -> Summary:
     spans = list(trace.spans.values())
     outcome, hint = _screen_trace(trace, rules) or _general(Outcome.NO_AGENT_SPAN)
-    return Reading(
+    return Summary(
+        turn_id=trace.id,
         trace_id=trace.id,
         agent=label(service_name(spans[0])) if spans else UNKNOWN,
         outcome=outcome,

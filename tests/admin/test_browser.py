@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.ledger import Ledger
 from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, many
 

@@ -4,9 +4,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from otel_eval_forwarder.admin import gauges
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.ledger import Ledger
 from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many
 from tests.support.environment import free_port

@@ -2,7 +2,7 @@
 
 import json
 
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, fetch, rows, until
 from tests.support.traffic import sentence, trace_id, traces
 

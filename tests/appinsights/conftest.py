@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 
 from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.standin.appinsights import AppInsightsStandIn
 
 
 @pytest.fixture

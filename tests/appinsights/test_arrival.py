@@ -9,17 +9,17 @@ import pytest
 from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.queries import Logs
+from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.judging.arrival import Arrivals
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.tables import contents, picks
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import pack
-from otel_eval_forwarder.outbox.arrival import Arrivals
-from otel_eval_forwarder.outbox.enqueue import Pick, Round, record_round
-from otel_eval_forwarder.pipeline.windows import Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.selection.enqueue import Pick, Selection, record_selection
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.store.tables import contents, picks
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.summary import Summary
 from tests.appinsights.spans import INPUT, Credential, trace, trace_id
 
 DELAY = 300
@@ -39,16 +39,22 @@ class Outbox:
     def choose(self, *numbers, source="serve", delivered=False, dry_run=False, **how):
         chosen = [
             Pick(
-                Decision(trace_id=trace_id(n), kind="diverse"),
-                Reading(trace_id=trace_id(n), agent="a", outcome=Outcome.ELIGIBLE, started_at=self.now - 600),
+                Decision(turn_id=trace_id(n), kind="diverse"),
+                Summary(
+                    turn_id=trace_id(n),
+                    trace_id=trace_id(n),
+                    agent="a",
+                    outcome=Outcome.ELIGIBLE,
+                    started_at=self.now - 600,
+                ),
                 pack(trace(n, **how).SerializeToString()),
                 delivered,
             )
             for n in numbers
         ]
         with self.ledger.write() as db:
-            round_ = Round("a", source, Window(0, 1), [], [], chosen)
-            return record_round(db, round_, now=self.now, dry_run=dry_run, replica="r")
+            selection = Selection("a", source, Window(0, 1), [], [], chosen)
+            return record_selection(db, selection, now=self.now, dry_run=dry_run, replica="r")
 
     def arrivals(self, *, deliver=True, confirm=False, **more):
         settings = Settings(deliver="chosen" if deliver else "off", **self.azure, **more)
@@ -71,7 +77,7 @@ class Outbox:
 
     def picks(self):
         with self.ledger.read() as db:
-            return db.execute(select(picks).order_by(picks.c.trace_id)).all()
+            return db.execute(select(picks).order_by(picks.c.turn_id)).all()
 
     def states(self):
         return [pick.state for pick in self.picks()]
@@ -132,8 +138,8 @@ def test_bad_traces_do_not_block_the_others(outbox, insights):
     refusals = {trace_id(1).hex(): (500, "always"), trace_id(2).hex(): (400, "no")}
     insights.faults.item = lambda row: refusals.get(row.trace_id)
     with outbox.ledger.write() as db:
-        db.execute(contents.update().where(contents.c.trace_id == trace_id(3).hex()).values(content=b"?"))
-        db.execute(contents.delete().where(contents.c.trace_id == trace_id(4).hex()))
+        db.execute(contents.update().where(contents.c.turn_id == trace_id(3).hex()).values(content=b"?"))
+        db.execute(contents.delete().where(contents.c.turn_id == trace_id(4).hex()))
     arrivals = outbox.arrivals()
     arrivals.step()
     assert outbox.states() == ["chosen", "failed", "failed", "expired", "waiting"]

@@ -7,12 +7,12 @@ from sqlalchemy import func, select
 
 from otel_eval_forwarder.appinsights.history import History
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.tables import evaluated, selections
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.settings import Settings, load_settings
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.store.spending import spend
-from otel_eval_forwarder.store.tables import evaluated, rounds
 from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.trace import is_complete, load
 from tests.appinsights.spans import Credential, trace, trace_id
@@ -43,7 +43,7 @@ def foundry(insights, monkeypatch):
             stand_in.environment() | insights.environment() | insights.query_environment() | quick
         ).items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr("otel_eval_forwarder.sidecar.backfill._STEP_SECONDS", 0.02)
+        monkeypatch.setattr("otel_eval_forwarder.app.backfill._STEP_SECONDS", 0.02)
         yield stand_in
 
 
@@ -118,7 +118,7 @@ def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, 
     chosen, _ = backfill("support", "--dry-run")
     assert chosen == {trace_id(n).hex() for n in range(2, 13)}
     with stored.read() as db:
-        assert (db.scalar(select(func.count()).select_from(rounds)), foundry.runs) == (0, [])
+        assert (db.scalar(select(func.count()).select_from(selections)), foundry.runs) == (0, [])
 
 
 def test_it_shares_the_daily_limit(past, foundry, stored, monkeypatch, backfill):
@@ -147,7 +147,7 @@ def test_a_read_limit_gives_a_sample_and_says_so(past, foundry, backfill):
 def test_the_next_backfill_takes_up_what_could_not_be_sent(past, foundry, monkeypatch, backfill):
     foundry.outage = 403
     with monkeypatch.context() as patch:
-        patch.setattr("otel_eval_forwarder.sidecar.backfill._LEAST_PATIENCE", 0)
+        patch.setattr("otel_eval_forwarder.app.backfill._LEAST_PATIENCE", 0)
         assert re.search(r"12 pick.* stay in the outbox", backfill("support", status=1)[1])
     foundry.outage = None
     assert not backfill("support", "--no-wait")[0]

@@ -13,8 +13,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from otel_eval_forwarder.appinsights import delivery, ingestion
 from otel_eval_forwarder.appinsights.delivery import OFF_SWITCHES, Deliverer, DeliveryError
 from otel_eval_forwarder.appinsights.values import SHORTENED, properties
+from otel_eval_forwarder.demo.standin.appinsights import LOST_REPLY
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.standin.appinsights import LOST_REPLY
 from tests.appinsights.spans import (
     AGENT_SPAN,
     CHAT_SPAN,

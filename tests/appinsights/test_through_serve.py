@@ -12,8 +12,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from otel_eval_forwarder.appinsights.values import DELIVERED
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import agent_attributes, child_span, export, sentence, span, trace_id, traces
 from tests.traces.builders import INPUT, OUTPUT, spans_of

@@ -12,10 +12,10 @@ import typer
 
 from otel_eval_forwarder import metrics
 from otel_eval_forwarder.cli import app
+from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.settings import load_settings
 from otel_eval_forwarder.settings.environment import KNOWN
-from otel_eval_forwarder.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
 from tests.docs.reference import DOCS, PAGES, metrics_page
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, until

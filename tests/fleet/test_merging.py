@@ -8,15 +8,15 @@ import pytest
 from sqlalchemy import text
 
 from otel_eval_forwarder.errors import StoreUnavailableError
-from otel_eval_forwarder.outbox import merge
-from otel_eval_forwarder.outbox.lease import LEASE_SECONDS
-from otel_eval_forwarder.pipeline.stored import read_stored
+from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.sampling.choice import choose
+from otel_eval_forwarder.selection import merge
+from otel_eval_forwarder.selection.lease import LEASE_SECONDS
+from otel_eval_forwarder.selection.purging import Subject
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.sidecar.purging import Subject
-from otel_eval_forwarder.store import tables
-from otel_eval_forwarder.store.ledger import Ledger
+from otel_eval_forwarder.traces.stored import read_stored
 from tests.support.postgres import new_database, postgres_server
 from tests.support.replica import HOUR, MIDNIGHT
 from tests.support.traffic import trace_id, traces
@@ -42,7 +42,7 @@ def close_window(replicas):
 
 
 def summary(replica):
-    return [((r.window_start - MIDNIGHT) // HOUR, r.valid, r.chosen) for r in replica.rounds]
+    return [((r.window_start - MIDNIGHT) // HOUR, r.valid, r.chosen) for r in replica.selections]
 
 
 def test_the_baseline_is_the_one_that_a_single_process_would_draw(fleet, replica):
@@ -140,7 +140,7 @@ def test_what_is_published_does_not_grow_with_traffic(fleet):
     replicas = fleet(2)
     take(replicas, traces(range(400)), traces(range(1000, 5000)))
     wait(replicas, HOUR - 10)
-    quiet, busy = sorted(replicas[0].rows(tables.publications), key=lambda row: row.valid)
+    quiet, busy = sorted(replicas[0].rows(tables.shortlists), key=lambda row: row.valid)
     assert busy.candidates <= quiet.candidates + 5 <= 70
     assert len(busy.record) < 1.2 * len(quiet.record)
 

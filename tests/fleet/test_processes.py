@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.ledger import tables
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import trace_id, traces
 
@@ -37,7 +37,7 @@ def check(survivor, foundry):
     billed = foundry.billed()
     assert list(billed.values()) == [1] * 30
     assert Counter(OWNERS[one] for one in billed).keys() == {0, 1, 2}
-    assert [round_.valid for round_ in survivor.rows(tables.rounds)] == [1500]
+    assert [selection.valid for selection in survivor.rows(tables.selections)] == [1500]
     assert "Traceback" not in survivor.log
 
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from otel_eval_forwarder.standin.foundry_project import NO_TRACE_DATA
+from otel_eval_forwarder.demo.standin.foundry_project import NO_TRACE_DATA
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.tables import evaluated
 from otel_eval_forwarder.settings import load_settings
-from otel_eval_forwarder.store.ledger import Ledger
-from otel_eval_forwarder.store.tables import evaluated
 from tests.support.traffic import agent_span, request, trace_id
 
 A, B, C, D = IDS = [digit * 32 for digit in "abcd"]
@@ -38,7 +38,7 @@ def of_type(ran, kind):
 
 def kept_from_the_sidecar():
     with closing(Ledger(load_settings())) as ledger, ledger.read() as db:
-        return set(db.scalars(select(evaluated.c.trace_id)))
+        return set(db.scalars(select(evaluated.c.turn_id)))
 
 
 def test_traces_are_judged_and_each_verdict_is_printed(evaluate, foundry, setenv):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.foundry.evaluators import BUILT_IN, Scope, check_settings, define
+from otel_eval_forwarder.judging.foundry.evaluators import BUILT_IN, Scope, check_settings, define
 from otel_eval_forwarder.settings import Settings
 
 PROJECT = {"foundry_endpoint": "http://127.0.0.1:1/api/projects/p", "judge_model": "judge"}

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.foundry import identifiers
-from otel_eval_forwarder.foundry.identifiers import (
+from otel_eval_forwarder.judging.foundry import identifiers
+from otel_eval_forwarder.judging.foundry.identifiers import (
     CONVERSATIONS,
     RESPONSES,
     TRACES,

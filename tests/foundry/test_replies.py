@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_eval_forwarder.foundry.evaluators import define
-from otel_eval_forwarder.foundry.replies import read_item, read_run
-from otel_eval_forwarder.foundry.verdicts import verdicts
+from otel_eval_forwarder.judging.foundry.evaluators import define
+from otel_eval_forwarder.judging.foundry.replies import read_item, read_run
+from otel_eval_forwarder.judging.foundry.verdicts import verdicts
 from otel_eval_forwarder.settings import Settings
 
 PASS, FAIL = {"passed": True, "score": 5}, {"passed": False, "score": 2}

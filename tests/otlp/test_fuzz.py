@@ -12,11 +12,11 @@ from otel_eval_forwarder.otlp.bundles import MAX_ITEMS, Rejections, TooLargeErro
 from otel_eval_forwarder.otlp.files import read_exports
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.pipeline.rules import rules_from
 from otel_eval_forwarder.receiver.compression import ENCODINGS, decompress
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.rules import rules_from
 from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.validation import read
 from tests.receiver.clients import otlp_json

@@ -1,4 +1,4 @@
-"""Fills a ledger with rounds as the merge records them, and with scores as Foundry's runs leave them."""
+"""Fills a ledger with selections as the merge records them, and with scores as Foundry's runs leave them."""
 
 import itertools
 import json
@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.tables import batches, picks, scores
 from otel_eval_forwarder.otlp.packing import pack
-from otel_eval_forwarder.outbox.enqueue import Pick, Round, record_round
-from otel_eval_forwarder.pipeline.windows import Window
-from otel_eval_forwarder.records.v1.publication_pb2 import Tally
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.store.spending import spend
-from otel_eval_forwarder.store.tables import batches, picks, scores
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.selection.enqueue import Pick, Selection, record_selection
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.summary import Summary
 
 HOUR = 3600
 NOON = 1_772_366_400  # 2026-03-01T12:00Z
@@ -87,17 +87,18 @@ def add_round(
     ]
     made = [_pick(one, agent, end - 1) for one in chosen]
     decisions = [*(pick.decision for pick in made), *left]
-    round_ = Round(agent, "serve", Window(start, end), tallies, decisions, made, True, limited)
+    selection = Selection(agent, "serve", Window(start, end), tallies, decisions, made, True, limited)
     with ledger.write() as db:
-        round_id = record_round(db, round_, now=end, dry_run=dry_run, replica="test")
+        selection_id = record_selection(db, selection, now=end, dry_run=dry_run, replica="test")
         if not dry_run:
-            _judge(db, chosen, {"round_id": round_id, "agent": agent, "report_url": report}, end)
+            _judge(db, chosen, {"selection_id": selection_id, "agent": agent, "report_url": report}, end)
 
 
 def _pick(one, agent, at):
     trace_id = bytes.fromhex(one.trace_id)
     reason = "baseline" if one.kind == "baseline" else "farthest"
-    reading = Reading(
+    summary = Summary(
+        turn_id=trace_id,
         trace_id=trace_id,
         agent=agent,
         outcome=Outcome.ELIGIBLE,
@@ -107,13 +108,13 @@ def _pick(one, agent, at):
         conversation_id="conversation-1",
         agent_span_id=SPAN_ID,
     )
-    decision = Decision(trace_id=trace_id, kind=one.kind, **{"reason": reason} | one.decision)
+    decision = Decision(turn_id=trace_id, kind=one.kind, **{"reason": reason} | one.decision)
     bundle = one.bundle or export_request(one.trace_id, agent, one.text, one.answer)
-    return Pick(decision, reading, pack(bundle), delivered=False)
+    return Pick(decision, summary, pack(bundle), delivered=False)
 
 
 def _judge(db, chosen, run, at):
-    key, sent = run["round_id"], [one for one in chosen if one.verdicts]
+    key, sent = run["selection_id"], [one for one in chosen if one.verdicts]
     run = run | {"key": key, "kind": "baseline", "state": "scored", "replica": "test", "run_id": "run-1"}
     db.execute(
         batches.insert().values(size=len(sent), tokens=1000 * len(sent), created_at=at, due_at=at, **run)
@@ -123,9 +124,9 @@ def _judge(db, chosen, run, at):
         change = {"state": one.state or ("scored" if one.verdicts else "waiting"), "note": one.note}
         if one.verdicts:
             change |= {"attempts": 1, "batch_key": key}
-        db.execute(picks.update().where(picks.c.trace_id == one.trace_id), change)
+        db.execute(picks.update().where(picks.c.turn_id == one.trace_id), change)
     rows = [
-        {"trace_id": one.trace_id, "evaluator": name, "verdict": verdict, "reason": one.reason}
+        {"turn_id": one.trace_id, "evaluator": name, "verdict": verdict, "reason": one.reason}
         | {"score": {"pass": 5, "fail": 2}.get(verdict), "scored_at": at + 600}
         for one in sent
         for name, verdict in (

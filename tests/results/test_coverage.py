@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from sqlalchemy import Column, Integer, MetaData, Table, create_engine, select
 
-from otel_eval_forwarder.pipeline.pacing import allowance
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
+from otel_eval_forwarder.selection.pacing import allowance
 
 TRIALS = 4000
 DAY = np.arange(24)

@@ -3,9 +3,9 @@ import uuid
 import pytest
 from sqlalchemy import select
 
+from otel_eval_forwarder.ledger.tables import contents, evaluated, refusals
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.store.tables import contents, evaluated, refusals
 from tests.results.history import REPORT, Chosen, add_round, new_id
 
 
@@ -44,7 +44,7 @@ def test_a_pick_has_its_reason_neighbour_state_and_scores(ledger, command):
 
 
 def test_a_candidate_that_lost_keeps_a_distance_of_zero(ledger, command):
-    lost = Decision(trace_id=bytes.fromhex(new_id()), reason="junk", junk=True, distance=0)
+    lost = Decision(turn_id=bytes.fromhex(new_id()), reason="junk", junk=True, distance=0)
     add_round(ledger, left=[lost])
     (row,) = command("explain", lost.trace_id.hex(), "--json").rows
     assert (row["chosen"], row["junk"], row["distance"], row["state"]) == (None, True, 0, None)

@@ -1,6 +1,6 @@
 import pytest
 
-from otel_eval_forwarder.store.tables import contents
+from otel_eval_forwarder.ledger.tables import contents
 from tests.results.history import HOUR, NOON, Chosen, add_round, many
 
 
@@ -42,7 +42,7 @@ def test_it_says_what_it_left_out(ledger, command):
     chosen = many(45, None)
     add_round(ledger, chosen)
     with ledger.write() as db:
-        db.execute(contents.delete().where(contents.c.trace_id == chosen[0].trace_id))
+        db.execute(contents.delete().where(contents.c.turn_id == chosen[0].trace_id))
     ran = command("export")
     assert [row["trace_id"] for row in ran.rows] == [pick.trace_id for pick in chosen[1:]]
     assert "Exported 44 traces. Left out 1" in ran.err

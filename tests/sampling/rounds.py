@@ -5,7 +5,7 @@ from itertools import count
 from otel_eval_forwarder.sampling.choice import choose, split_budget
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Reading
+from otel_eval_forwarder.traces.summary import Summary
 
 AGENT = "housing"
 
@@ -14,7 +14,16 @@ def entries(traffic, first_id=1, size=1000):
     """Each of the traffic is a user text, or a reading's fields. The trace IDs count up."""
     fields = [{"user_text": one} if isinstance(one, str) else one for one in traffic]
     return [
-        Entry(Reading(trace_id=number.to_bytes(16), agent=AGENT, outcome=Outcome.ELIGIBLE, **one), size)
+        Entry(
+            Summary(
+                turn_id=number.to_bytes(16),
+                trace_id=number.to_bytes(16),
+                agent=AGENT,
+                outcome=Outcome.ELIGIBLE,
+                **one,
+            ),
+            size,
+        )
         for number, one in zip(count(first_id), fields)
     ]
 
@@ -28,9 +37,9 @@ def offer(sampler, offered, store=None, agent=AGENT, batch=500):
     store = {} if store is None else store
     for start in range(0, len(offered), batch):
         admission = sampler.offer(agent, offered[start : start + batch])
-        for trace_id in admission.evicted:
-            del store[trace_id]
-        store.update((candidate.trace_id, candidate) for candidate in admission.admitted)
+        for turn_id in admission.evicted:
+            del store[turn_id]
+        store.update((candidate.turn_id, candidate) for candidate in admission.admitted)
     return store
 
 
@@ -46,10 +55,10 @@ class Round:
             self.shortlists.append(sampler.drain(AGENT, shortlist=replicas > 1))
         choice = choose(self.shortlists, memory, split_budget(budget, share), seed=seed, **options)
         self.memory, self.decisions = choice.memory, choice.decisions
-        self.readings = {entry.reading.trace_id: entry.reading for entry in offered}
+        self.summaries = {entry.summary.turn_id: entry.summary for entry in offered}
         self.picks = [decision for decision in self.decisions if decision.kind]
-        self.picked = [self.readings[pick.trace_id] for pick in self.picks]
-        self.texts = [reading.user_text for reading in self.picked]
+        self.picked = [self.summaries[pick.turn_id] for pick in self.picks]
+        self.texts = [summary.user_text for summary in self.picked]
 
     def decision_on(self, text):
-        return next(d for d in self.decisions if self.readings[d.trace_id].user_text == text)
+        return next(d for d in self.decisions if self.summaries[d.turn_id].user_text == text)

@@ -20,7 +20,7 @@ def baseline(parts, size, seed):
         offer(sampler, part)
         shortlists.append(sampler.drain(AGENT, shortlist=len(parts) > 1))
     decisions = choose(shortlists, b"", Quota(size, 0), seed=seed).decisions
-    return [decision.trace_id for decision in decisions if decision.kind == "baseline"]
+    return [decision.turn_id for decision in decisions if decision.kind == "baseline"]
 
 
 @pytest.mark.parametrize("cuts", [[0, 60], [0, 1, 8, 60]], ids=["one process", "uneven replicas"])
@@ -28,8 +28,8 @@ def test_every_valid_trace_is_equally_likely_be_it_a_duplicate_or_junk(cuts):
     rng = random.Random(0)
     offered = entries(requests(20, rng) + ["my boiler is cold"] * 30 + [junk(rng) for _ in range(10)])
     parts = [offered[start:end] for start, end in pairwise(cuts)]
-    drawn = Counter(trace_id for seed in range(150) for trace_id in baseline(parts, 8, seed))
-    counts = [drawn[entry.reading.trace_id] for entry in offered]
+    drawn = Counter(turn_id for seed in range(150) for turn_id in baseline(parts, 8, seed))
+    counts = [drawn[entry.summary.turn_id] for entry in offered]
     assert sum(counts) == 150 * 8
     assert chisquare(counts).pvalue > 0.01
     assert sum(counts[20:50]) / sum(counts) == pytest.approx(0.5, abs=0.05)

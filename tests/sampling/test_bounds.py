@@ -23,7 +23,7 @@ def test_the_callers_store_is_the_pool_and_stays_within_its_bound(budget, count,
     for start in range(0, count, batch):
         offer(sampler, offered[start : start + batch], store)
         assert len(store) <= 2 * max(150, 5 * budget) + budget + 8
-    assert {candidate.trace_id for candidate in sampler.drain(AGENT).candidates} == set(store)
+    assert {candidate.turn_id for candidate in sampler.drain(AGENT).candidates} == set(store)
 
 
 @settings(max_examples=10)

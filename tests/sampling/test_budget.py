@@ -38,11 +38,11 @@ def test_the_budget_is_never_exceeded_and_is_filled_while_distinct_traces_remain
     traffic, budget, share, replicas
 ):
     round_ = Round(traffic, budget, share=share, replicas=replicas)
-    kinds = {trace_id: frozenset(one.items()) for trace_id, one in zip(round_.readings, traffic, strict=True)}
-    picked = [kinds[pick.trace_id] for pick in round_.picks]
+    kinds = {turn_id: frozenset(one.items()) for turn_id, one in zip(round_.summaries, traffic, strict=True)}
+    picked = [kinds[pick.turn_id] for pick in round_.picks]
     baseline = min(len(traffic), split_budget(budget, share).baseline)
 
-    assert len({pick.trace_id for pick in round_.picks}) == len(picked) <= budget
+    assert len({pick.turn_id for pick in round_.picks}) == len(picked) <= budget
     assert len(picked) == budget or set(picked) == set(kinds.values())
     assert [pick.kind for pick in round_.picks] == ["baseline"] * baseline + ["diverse"] * len(
         picked[baseline:]
@@ -69,16 +69,16 @@ def test_junk_is_picked_only_after_every_request(seed, budget):
 
 def test_traces_judged_before_are_replaced_in_both_kinds_of_pick():
     traffic = requests(1000, random.Random(0))
-    judged = {pick.trace_id for pick in Round(traffic, 10, share=0.5).picks}
+    judged = {pick.turn_id for pick in Round(traffic, 10, share=0.5).picks}
     again = Round(traffic, 10, share=0.5, exclude=judged)
     assert [pick.kind for pick in again.picks] == ["baseline"] * 5 + ["diverse"] * 5
-    assert {d.reason for d in again.decisions if d.trace_id in judged} == {Reason.ALREADY_PICKED}
+    assert {d.reason for d in again.decisions if d.turn_id in judged} == {Reason.ALREADY_PICKED}
 
 
 def test_a_trace_that_two_replicas_offer_is_picked_once():
     [shortlist] = Round(requests(6, random.Random(0)), 10, share=0.5).shortlists
     decisions = choose([shortlist, shortlist], b"", Quota(5, 5), seed=0).decisions
-    assert sorted(d.trace_id for d in decisions) == sorted(c.trace_id for c in shortlist.candidates)
+    assert sorted(d.turn_id for d in decisions) == sorted(c.turn_id for c in shortlist.candidates)
 
 
 def test_a_round_without_traffic_picks_nothing():

@@ -94,8 +94,8 @@ def test_a_common_text_is_picked_for_an_unusual_path(odd, rng):
     common = usual | {"user_text": request_about("heating", rng)}
     traffic = [usual | {"user_text": text} for text in requests(2000, rng)] + [common] * 500
     round_ = Round([*traffic, common | odd], 10, share=0.2)
-    reasons = {pick.trace_id: pick.reason for pick in round_.picks}
-    assert reasons[list(round_.readings)[-1]] == Reason.NEW_PATH
+    reasons = {pick.turn_id: pick.reason for pick in round_.picks}
+    assert reasons[list(round_.summaries)[-1]] == Reason.NEW_PATH
 
 
 def test_tool_errors_take_at_most_a_quarter_of_the_picks_however_many_tools_fail(rng):
@@ -103,7 +103,7 @@ def test_tool_errors_take_at_most_a_quarter_of_the_picks_however_many_tools_fail
         {"user_text": request_about(topic, rng), "tools": (topic,), "tool_error": rng.random() < 0.05}
         for topic in rng.choices(list(TOPICS), k=2000)
     ]
-    assert 1 <= sum(reading.tool_error for reading in Round(traffic, 12).picked) <= 3
+    assert 1 <= sum(summary.tool_error for summary in Round(traffic, 12).picked) <= 3
 
 
 def test_a_bare_consent_is_told_apart_by_what_came_before(rng):
@@ -112,5 +112,5 @@ def test_a_bare_consent_is_told_apart_by_what_came_before(rng):
         for text in requests(2000, rng)
     ]
     round_ = Round(traffic, 20)
-    assert len(topics_in(reading.earlier_text for reading in round_.picked)) >= 15  # At random: about 7.
+    assert len(topics_in(summary.earlier_text for summary in round_.picked)) >= 15  # At random: about 7.
     assert not any(pick.junk for pick in round_.picks)

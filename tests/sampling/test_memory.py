@@ -12,7 +12,7 @@ BOILER = "my boiler makes a strange knocking sound"
 
 def after(rounds, memory):
     for number in range(rounds):
-        memory = remember(memory, [Candidate(trace_id=bytes([number]))])
+        memory = remember(memory, [Candidate(turn_id=bytes([number]))])
     return memory
 
 
@@ -44,15 +44,15 @@ def test_a_round_without_picks_does_not_age_the_memory():
 def test_the_memory_keeps_only_the_newest_picks():
     memory = b""
     for number in range(5):
-        memory = remember(memory, [Candidate(trace_id=bytes([number]))] * 200)
+        memory = remember(memory, [Candidate(turn_id=bytes([number]))] * 200)
     remembered = recall(memory)
     assert len(remembered) == PICKS
-    assert {old.pick.trace_id[0] for old in remembered} == {2, 3, 4}
+    assert {old.pick.turn_id[0] for old in remembered} == {2, 3, 4}
 
 
 def picks_of(sampler):
     decisions = choose([sampler.drain(AGENT)], b"", Quota(4, 16), seed=0).decisions
-    return [decision.trace_id for decision in decisions if decision.kind]
+    return [decision.turn_id for decision in decisions if decision.kind]
 
 
 def test_a_restart_within_a_window_keeps_the_baseline_and_the_topics():

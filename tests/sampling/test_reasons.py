@@ -15,30 +15,30 @@ def test_every_candidate_gets_one_decision_and_picks_come_first():
     rng = random.Random(0)
     round_ = Round([*requests(100, rng), junk(rng)], 10, share=0.2)
     [shortlist] = round_.shortlists
-    assert sorted(d.trace_id for d in round_.decisions) == sorted(c.trace_id for c in shortlist.candidates)
+    assert sorted(d.turn_id for d in round_.decisions) == sorted(c.turn_id for c in shortlist.candidates)
     assert [d.reason for d in round_.decisions[:10]] == [Reason.BASELINE] * 2 + [Reason.FARTHEST] * 8
     assert {Reason.BUDGET_SPENT, Reason.JUNK} <= {d.reason for d in round_.decisions[10:]}
 
 
 def test_a_decision_names_its_nearest_pick_and_the_distance_to_it():
     first, second, left = Round([BOILER, BOILER_AGAIN, PARKING], 2).decisions
-    boiler = next(pick for pick in (first, second) if int.from_bytes(pick.trace_id) < 3)
+    boiler = next(pick for pick in (first, second) if int.from_bytes(pick.turn_id) < 3)
     assert not first.HasField("distance")
     assert (second.distance, second.nearest) == (1, b"")
-    assert (left.reason, left.distance, left.nearest) == (Reason.BUDGET_SPENT, 0, boiler.trace_id)
+    assert (left.reason, left.distance, left.nearest) == (Reason.BUDGET_SPENT, 0, boiler.turn_id)
 
 
 def test_the_nearest_pick_may_be_an_earlier_windows():
     earlier = Round([BOILER], 1)
     decision = Round([BOILER_AGAIN], 1, memory=earlier.memory, first_id=2).decision_on(BOILER_AGAIN)
-    assert decision.nearest == earlier.picks[0].trace_id
+    assert decision.nearest == earlier.picks[0].turn_id
 
 
 def test_a_duplicate_has_the_same_text_context_and_path_within_one_agents_round():
     same = {"user_text": BOILER}
     offered = entries([same, same, same | {"tool_error": True}, same | {"earlier_text": "hello"}])
     sampler = new_sampler(5)
-    assert sampler.offer(AGENT, offered).duplicates == {offered[1].reading.trace_id}
+    assert sampler.offer(AGENT, offered).duplicates == {offered[1].summary.turn_id}
     assert not sampler.offer("another", offered[:1]).duplicates
     sampler.drain(AGENT)
     assert not sampler.offer(AGENT, offered[:1]).duplicates

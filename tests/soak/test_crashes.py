@@ -10,8 +10,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.ledger import tables
 from tests.receiver.clients import over_grpc
 from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export
@@ -19,11 +19,11 @@ from tests.support.traffic import agent_span, child_span, export
 BUDGET, BATCH = 5, 20
 DYING = [sys.executable, str(Path(__file__).with_name("dying.py"))]
 PLACES = {
-    "stored, not acknowledged": ("sidecar.serving", "accept"),
-    "settling": ("store.intake.decisions:Decisions", "add"),
-    "closing a window": ("store.intake.candidates:Candidates", "add_publication"),
-    "published, not yet deleted": ("sidecar.choosing", "publish"),
-    "choosing": ("outbox.merge", "record_round"),
+    "stored, not acknowledged": ("app.serving", "accept"),
+    "settling": ("intake.store.decisions:Decisions", "add"),
+    "closing a window": ("intake.store.candidates:Candidates", "add_publication"),
+    "published, not yet deleted": ("selection.choosing", "publish"),
+    "choosing": ("selection.merge", "record_selection"),
 }
 MOMENTS = [*PLACES, "run created, not recorded", "at random"]
 
@@ -91,9 +91,9 @@ def test_no_trace_is_lost_counted_twice_or_billed_twice(tmp_path, long):
             sidecar.kill()
 
     valid, received = Counter(), 0
-    for round_ in sidecar.rows(tables.rounds):
-        valid[round_.agent] += round_.valid
-        received += round_.received
+    for selection in sidecar.rows(tables.selections):
+        valid[selection.agent] += selection.valid
+        received += selection.received
     assert (valid, received) == (sent, valid.total())
     assert foundry.billed() == {pick.trace_id: 1 for pick in sidecar.rows(tables.picks)}
     windows = Counter((r.metadata["agent"], r.metadata["window"]) for r in foundry.runs for _ in r.trace_ids)

@@ -6,7 +6,7 @@ import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
-from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.ledger import tables
 from tests.receiver.clients import call
 from tests.support.sidecar import Sidecar, fetch, until
 from tests.support.traffic import traces
@@ -31,6 +31,8 @@ def test_a_full_disk_gives_retryable_refusals_and_recovers_by_itself(tmp_path, l
         process.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
         until(lambda: fetch(f"{probe}/readyz")[0] == 200)
         sidecar.send(traces(range(50, 200)))
-        until(lambda: sum(round_.received for round_ in sidecar.rows(tables.rounds)) >= 200)
-        assert sidecar.metric("traces_total") == sum(r.received for r in sidecar.rows(tables.rounds)) == 200
+        until(lambda: sum(selection.received for selection in sidecar.rows(tables.selections)) >= 200)
+        assert (
+            sidecar.metric("traces_total") == sum(r.received for r in sidecar.rows(tables.selections)) == 200
+        )
         assert "Traceback" not in sidecar.log

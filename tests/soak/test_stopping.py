@@ -1,7 +1,7 @@
 import threading
 
-from otel_eval_forwarder.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.store import tables
+from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.ledger import tables
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import child_span, export, traces
 
@@ -22,5 +22,5 @@ def test_sigterm_ends_in_time_while_foundry_hangs_and_loses_nothing(tmp_path, lo
             sidecar.send(traces([40], "pooled"))
             sidecar.flush()
             until(lambda: all(pick.state == "scored" for pick in sidecar.rows(tables.picks)))
-        assert sum(round_.valid for round_ in sidecar.rows(tables.rounds)) == 41
+        assert sum(selection.valid for selection in sidecar.rows(tables.selections)) == 41
         assert list(foundry.billed().values()) == [1] * 10

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from sqlalchemy import select
 
+from otel_eval_forwarder.intake.accepting import accept
+from otel_eval_forwarder.intake.closing import follow_clock
+from otel_eval_forwarder.intake.local import Clock, Local
+from otel_eval_forwarder.intake.settling import settle_due
+from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.selection.choosing import Chooser
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.sidecar.accepting import accept
-from otel_eval_forwarder.sidecar.choosing import Chooser
-from otel_eval_forwarder.sidecar.closing import follow_clock
-from otel_eval_forwarder.sidecar.local import Clock, Local
-from otel_eval_forwarder.sidecar.settling import settle_due
-from otel_eval_forwarder.store import tables
-from otel_eval_forwarder.store.ledger import Ledger
 
 HOUR, DAY = 3_600, 86_400
 MIDNIGHT = 20_000 * DAY
@@ -101,5 +101,5 @@ class Replica:
         return self.rows(tables.picks)
 
     @property
-    def rounds(self):
-        return sorted(self.rows(tables.rounds), key=lambda row: row.chosen_at)
+    def selections(self):
+        return sorted(self.rows(tables.selections), key=lambda row: row.chosen_at)

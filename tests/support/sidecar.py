@@ -13,8 +13,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import select
 
+from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import load_settings
-from otel_eval_forwarder.store.ledger import Ledger
 from tests.support.environment import OFFLINE, free_port
 
 COMMAND = [sys.executable, "-m", "otel_eval_forwarder"]

@@ -9,7 +9,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
-from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.validation import read
 
@@ -130,7 +130,7 @@ def trace(*items, resource=None):
     return load(TRACE_ID, bundle(*items, resource=resource))
 
 
-def reading(*items, resource=None, **rules):
+def summary(*items, resource=None, **rules):
     return read(trace(*items, resource=resource), Rules(**rules))
 
 

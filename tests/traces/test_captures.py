@@ -5,8 +5,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.reading import Rules
 from otel_eval_forwarder.traces.repair import repaired
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import is_complete, load
 from otel_eval_forwarder.traces.validation import read
 from tests.traces.builders import DEFINITIONS, INPUT, OUTPUT, attributes_of, bundle, parts_of, spans_of
@@ -37,18 +37,18 @@ def test_no_capture_is_overlooked():
 @every_capture
 def test_agent_outcome_and_texts(capture):
     expected, trace = capture.expected, capture.trace
-    reading = read(trace, Rules())
+    summary = read(trace, Rules())
     version = {"explicit_id": ":3"}.get(capture.scenario, ":7" * (capture.framework == "agentserver"))
 
     assert is_complete(trace)
-    assert reading.agent == (expected["agent_name"] or "travel-app") + version
-    assert reading.agent_span_id.hex() == expected["agent_span_id"]
-    assert reading.outcome == outcome_as_sent(capture)
-    assert bool(reading.hint) == (reading.outcome != "eligible")
+    assert summary.agent == (expected["agent_name"] or "travel-app") + version
+    assert summary.agent_span_id.hex() == expected["agent_span_id"]
+    assert summary.outcome == outcome_as_sent(capture)
+    assert bool(summary.hint) == (summary.outcome != "eligible")
     if capture.has_content and capture.scenario != "truncated":
-        assert reading.user_text == expected["user_text"]
-        assert list(reading.tools) == expected["tool_names"]
-        assert reading.tool_error == (capture.scenario == "tool_error")
+        assert summary.user_text == expected["user_text"]
+        assert list(summary.tools) == expected["tool_names"]
+        assert summary.tool_error == (capture.scenario == "tool_error")
         assert full_turn(trace).answer == (expected["final_answer"] or "")
 
 
@@ -89,9 +89,9 @@ def test_the_repaired_agent_span_is_scorable_alone(capture):
     export = repaired(capture.trace, Rules())
     written = attributes_of(export, agent_id)
     (alone,) = [span for span in spans_of(export) if span.span_id == agent_id]
-    reading = read(load(capture.trace_id, bundle(alone)), Rules())
+    summary = read(load(capture.trace_id, bundle(alone)), Rules())
 
-    assert (reading.outcome, reading.user_text) == ("eligible", expected["user_text"])
+    assert (summary.outcome, summary.user_text) == ("eligible", expected["user_text"])
     assert [p["content"].strip() for p in parts_of(written[OUTPUT], "text")] == [expected["final_answer"]]
     calls, results = (parts_of(written[OUTPUT], kind) for kind in ("tool_call", "tool_call_response"))
     assert [call["name"] for call in calls] == expected["tool_names"]
@@ -101,7 +101,7 @@ def test_the_repaired_agent_span_is_scorable_alone(capture):
     if capture.scenario == "tool":
         assert "Light rain" in json.dumps(results[0]["response"])
     assert not parts_of(written[INPUT], "tool_call")
-    assert written["gen_ai.agent.id"] in (reading.agent, expected["agent_id"], "travel-app")
+    assert written["gen_ai.agent.id"] in (summary.agent, expected["agent_id"], "travel-app")
 
 
 @every_capture
@@ -161,9 +161,9 @@ def test_a_follow_up_is_delivered_with_its_history(capture):
 def test_log_records_are_joined_whichever_comes_first(name):
     capture = CAPTURES[name]
     spans, logs = capture.bundle(Signal.TRACES), capture.bundle(Signal.LOGS)
-    readings = [read(load(capture.trace_id, b), Rules()) for b in (spans + logs, logs + spans + logs)]
-    assert readings[0] == readings[1]
-    assert readings[0].user_text == capture.expected["user_text"]
+    summaries = [read(load(capture.trace_id, b), Rules()) for b in (spans + logs, logs + spans + logs)]
+    assert summaries[0] == summaries[1]
+    assert summaries[0].user_text == capture.expected["user_text"]
     assert read(load(capture.trace_id, spans), Rules()).outcome == "no_content"
 
 

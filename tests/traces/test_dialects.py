@@ -18,8 +18,8 @@ from tests.traces.builders import (
     call,
     chat,
     log,
-    reading,
     result,
+    summary,
     text,
     tool,
     trace,
@@ -147,7 +147,7 @@ def test_every_spelling_gives_the_same_turn(spelling, encode):
     request, *response = SPELLINGS[spelling]
     span = agent(encode([request]), encode(response))
     assert normal_form(span) == NORMAL
-    assert reading(span).outcome == "eligible"
+    assert summary(span).outcome == "eligible"
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -156,7 +156,7 @@ def test_every_place_gives_the_same_turn(place):
 
 
 def test_half_an_emoji_and_nan_are_read():
-    found = reading(
+    found = summary(
         agent(json.dumps([text("user", "Hi \ud83d")]), [call(arguments={"n": float("nan")}), *ANSWERED])
     )
     assert (found.outcome, found.user_text) == ("eligible", "Hi ?")
@@ -164,7 +164,7 @@ def test_half_an_emoji_and_nan_are_read():
 
 def test_a_hosted_tool_is_known_by_its_type():
     search = {"role": "assistant", "parts": [{"type": "tool_call", "content": {"type": "file_search_call"}}]}
-    assert reading(agent(ASKED, [search, *ANSWERED])).tools == ("file_search_call",)
+    assert summary(agent(ASKED, [search, *ANSWERED])).tools == ("file_search_call",)
 
 
 def test_a_structured_result_of_pydantic_ai_is_the_answer():

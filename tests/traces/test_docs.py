@@ -14,9 +14,9 @@ from otel_eval_forwarder.traces.conversation import calls_in
 from otel_eval_forwarder.traces.dialects import conventions
 from otel_eval_forwarder.traces.frameworks import SWITCHES, content_switch
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.validation import read
-from tests.traces.builders import ANSWER, QUESTION, reading, spans_of
+from tests.traces.builders import ANSWER, QUESTION, spans_of, summary
 from tests.traces.captures import CAPTURES, FOLDER
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -82,5 +82,5 @@ def test_the_example_of_an_agent_span_is_eligible(monkeypatch):
     example = {}
     exec(re.search(r"```python\n(.*?)```", FRAMEWORKS_PAGE, re.DOTALL)[1], example)
     example["traced"](lambda _: ANSWER, QUESTION)
-    found = reading(*spans_of(encode_spans(exporter.get_finished_spans())))
+    found = summary(*spans_of(encode_spans(exporter.get_finished_spans())))
     assert (found.agent, found.outcome, found.user_text) == ("support", "eligible", QUESTION)

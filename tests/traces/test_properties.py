@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.reading import Rules
 from otel_eval_forwarder.traces.repair import repaired
 from otel_eval_forwarder.traces.rows import chat_row, evaluation_row
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import is_complete, load
 from otel_eval_forwarder.traces.validation import read
 from otel_eval_forwarder.traces.values import is_placeholder
@@ -27,10 +27,10 @@ from tests.traces.builders import (
     bundle,
     call,
     chat,
-    reading,
     result,
     span,
     spans_of,
+    summary,
     text,
     tool,
     trace,
@@ -76,7 +76,7 @@ def survives(data):
         msgspec.json.encode([evaluation_row(turn), chat_row(turn)])
     spans = spans_of(repaired(loaded, RULES))
     if found.outcome in ("eligible", "content_elsewhere") and len(spans) == len(loaded.spans):
-        alone = reading(*(s for s in spans if s.span_id == found.agent_span_id))
+        alone = summary(*(s for s in spans if s.span_id == found.agent_span_id))
         assert (alone.outcome, alone.user_text) == ("eligible", found.user_text)
 
 
@@ -195,4 +195,4 @@ def test_any_shape_of_tree_reads_the_same_in_any_order():
         times = [(rng.randrange(3), rng.randrange(3, 6)) for _ in range(6)]
         spans = [rng.choice(kinds)(n, parent=rng.randrange(8), time=t) for n, t in enumerate(times, 1)]
         survives(bundle(*spans))
-        assert reading(*spans) == reading(*rng.sample(spans, len(spans)), *spans[:2])
+        assert summary(*spans) == summary(*rng.sample(spans, len(spans)), *spans[:2])

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from otel_eval_forwarder.traces.reading import Rules
 from otel_eval_forwarder.traces.repair import ORIGINAL_ID, REPAIRED, repaired
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.values import MAX_CONTENT
 from otel_eval_forwarder.traces.writing import CUT_MARK
 from tests.traces.builders import (

@@ -4,8 +4,8 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.reading import Rules
 from otel_eval_forwarder.traces.repair import repaired
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import is_complete, load
 from tests.traces.builders import (
     ANSWER,
@@ -18,10 +18,10 @@ from tests.traces.builders import (
     bundle,
     call,
     chat,
-    reading,
     result,
     span,
     spans_of,
+    summary,
     text,
     tool,
     trace,
@@ -57,7 +57,7 @@ def test_a_parent_id_of_zeros_is_no_parent():
 
 
 def test_a_trace_whose_root_never_arrives_is_eligible():
-    assert reading(agent(parent=9)).outcome == "eligible"
+    assert summary(agent(parent=9)).outcome == "eligible"
 
 
 def test_a_resent_span_counts_once():
@@ -70,7 +70,7 @@ def test_a_resent_span_counts_once():
 def test_a_handoff_is_one_turn_of_the_earliest_agent():
     first = agent(ASKED, [call("transfer")], parent=9, time=(0, 5))
     second = agent([*ASKED, call("transfer"), result()], number=2, name="billing", parent=9, time=(65, 70))
-    found = reading(second, first)
+    found = summary(second, first)
     assert (found.agent, found.outcome, found.tools) == ("support", "eligible", ("transfer",))
     assert (found.started_at, found.ended_at) == (0, 70)
     assert [m.role for m in full_turn(trace(second, first)).response] == ["assistant", "tool", "assistant"]
@@ -79,7 +79,7 @@ def test_a_handoff_is_one_turn_of_the_earliest_agent():
 def test_a_handoff_to_an_agent_that_crashes_has_no_answer():
     first = agent(ASKED, [text("assistant", "Passing you on.")], parent=9)
     second = agent(ASKED, None, number=2, name="billing", parent=9, status=FAILED)
-    assert reading(first, second).outcome == "no_response"
+    assert summary(first, second).outcome == "no_response"
 
 
 def test_a_client_side_tool_loop_may_reuse_its_call_id():
@@ -94,19 +94,19 @@ def test_a_client_side_tool_loop_may_reuse_its_call_id():
 @pytest.mark.parametrize("client_has_content", [True, False])
 def test_the_agent_spans_of_client_and_server_are_one_turn(client_has_content):
     client = agent(time=(0, 9)) if client_has_content else agent(None, None, time=(0, 9))
-    found = reading(agent(number=3, name="hosted", parent=2, flags=REMOTE), span(2, parent=1), client)
+    found = summary(agent(number=3, name="hosted", parent=2, flags=REMOTE), span(2, parent=1), client)
     assert (found.agent, found.outcome, found.user_text) == ("support", "eligible", QUESTION)
 
 
 def test_a_nameless_wrapper_is_passed_over_but_may_hold_the_content():
-    found = reading(agent(name=None, time=(0, 9)), agent(None, None, number=2, parent=1))
+    found = summary(agent(name=None, time=(0, 9)), agent(None, None, number=2, parent=1))
     assert (found.agent, found.outcome, found.agent_span_id[-1]) == ("support", "eligible", 2)
 
 
 def test_a_sub_agent_inside_a_tool_never_speaks_for_its_caller():
     inner = agent([text("user", "inner")], [text("assistant", "inner")], number=3, name="expert", parent=2)
-    assert reading(agent(None, None, time=(0, 9)), tool(2), inner).outcome == "no_content"
-    assert reading(agent(ASKED, None, time=(0, 9)), tool(2), inner).outcome == "no_response"
+    assert summary(agent(None, None, time=(0, 9)), tool(2), inner).outcome == "no_content"
+    assert summary(agent(ASKED, None, time=(0, 9)), tool(2), inner).outcome == "no_response"
 
 
 def test_a_sub_agent_whose_link_is_lost_adds_nothing_to_the_turn():
@@ -124,7 +124,7 @@ def test_a_sub_agent_whose_link_is_lost_adds_nothing_to_the_turn():
     ],
 )
 def test_parents_that_form_a_cycle_are_read(spans):
-    assert reading(*spans).outcome == "eligible"
+    assert summary(*spans).outcome == "eligible"
 
 
 # Quadratic work on any of these would run into the suite's timeout.

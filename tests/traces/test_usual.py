@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import is_complete, load
 from otel_eval_forwarder.traces.usual import read_usual
 from otel_eval_forwarder.traces.validation import read

@@ -4,7 +4,7 @@ import pytest
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.reading import Rules
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.validation import read
 from otel_eval_forwarder.traces.values import MAX_CONTENT
@@ -21,9 +21,9 @@ from tests.traces.builders import (
     bundle,
     call,
     chat,
-    reading,
     result,
     span,
+    summary,
     text,
     tool,
     trace,
@@ -33,7 +33,7 @@ PICTURE = {"type": "uri", "modality": "image", "uri": "https://example.com/parce
 
 
 def test_a_trace_without_an_agent_span_goes_by_its_service():
-    found = reading(span(1), chat(2, ASKED, ANSWERED))
+    found = summary(span(1), chat(2, ASKED, ANSWERED))
     assert (found.outcome, found.agent, found.ended_at) == ("no_agent_span", "shop", 3)
 
 
@@ -52,18 +52,18 @@ def test_a_trace_without_an_agent_span_goes_by_its_service():
     ],
 )
 def test_the_agent_key(name, attributes, key):
-    assert reading(agent(name=name, attributes=attributes)).agent == key
+    assert summary(agent(name=name, attributes=attributes)).agent == key
 
 
 def test_key_attributes_come_from_the_span_or_its_resource():
-    found = reading(
+    found = summary(
         agent(attributes={"tier": 1}), resource={"env": "prod"}, key_attributes=("env", "x", "tier")
     )
     assert found.agent == "support [env=prod] [tier=1]"
 
 
 def test_long_keys_are_bounded_and_stay_apart():
-    keys = {reading(agent(name="n" * 5000 + end)).agent for end in "ab"}
+    keys = {summary(agent(name="n" * 5000 + end)).agent for end in "ab"}
     assert [len(key) for key in keys] == [200, 200]
 
 
@@ -86,14 +86,14 @@ def test_long_keys_are_bounded_and_stay_apart():
 def test_filters(rules, setting):
     root = span(2, attributes={"url.path": "/healthz", "synthetic": True})
     versioned = agent(attributes={"gen_ai.agent.version": "2"}, parent=2)
-    found = reading(root, versioned, resource={"env": "prod"}, key_attributes=("env",), **rules)
+    found = summary(root, versioned, resource={"env": "prod"}, key_attributes=("env",), **rules)
     assert found.outcome == ("filtered" if setting else "eligible")
     assert found.hint == (f"EVAL_FORWARDER_{setting} excludes it." if setting else "")
 
 
 def test_the_user_text_is_the_users_last_own_message():
     inputs = [text("system", "Be brief."), text("user", "Hi"), text("assistant", "Hello"), *ASKED]
-    found = reading(agent([*inputs, call(), result(role="user")]))
+    found = summary(agent([*inputs, call(), result(role="user")]))
     assert (found.user_text, found.earlier_text, found.tools) == (QUESTION, "Hi\nHello", ("lookup",))
 
 
@@ -110,7 +110,7 @@ def test_the_user_text_is_the_users_last_own_message():
     ],
 )
 def test_attachments_and_generated_messages_are_not_the_user_text(inputs):
-    assert reading(agent(inputs)).user_text == QUESTION
+    assert summary(agent(inputs)).user_text == QUESTION
 
 
 @pytest.mark.parametrize(
@@ -125,14 +125,14 @@ def test_attachments_and_generated_messages_are_not_the_user_text(inputs):
     ],
 )
 def test_no_readable_user_text_is_no_content(inputs):
-    assert reading(agent(inputs)).outcome == "no_content"
+    assert summary(agent(inputs)).outcome == "no_content"
 
 
 @pytest.mark.parametrize(
     "junk", ["asdfgh", "***", "redacted", "Why is it [REDACTED]?", "{", "[1, 2", "😀", "\0"]
 )
 def test_junk_is_valid(junk):
-    assert reading(agent([text("user", junk)])).outcome == "eligible"
+    assert summary(agent([text("user", junk)])).outcome == "eligible"
 
 
 @pytest.mark.parametrize(
@@ -143,23 +143,23 @@ def test_junk_is_valid(junk):
     ],
 )
 def test_a_turn_without_an_answer_is_no_response(outputs):
-    found = reading(agent([text("user", "Hi"), text("assistant", "Hello"), *ASKED], outputs))
+    found = summary(agent([text("user", "Hi"), text("assistant", "Hello"), *ASKED], outputs))
     assert (found.outcome, found.user_text) == ("no_response", QUESTION)
 
 
 def test_words_before_a_tool_call_and_a_crash_are_no_answer():
     outputs = [text("assistant", "Let me check."), call()]
-    assert reading(agent(ASKED, outputs, status=FAILED)).outcome == "no_response"
-    assert reading(agent(ASKED, None, status=FAILED), chat(2, ASKED, ANSWERED)).outcome == "no_response"
+    assert summary(agent(ASKED, outputs, status=FAILED)).outcome == "no_response"
+    assert summary(agent(ASKED, None, status=FAILED), chat(2, ASKED, ANSWERED)).outcome == "no_response"
 
 
 def test_a_redacted_answer_is_not_held_against_the_agent():
-    assert reading(agent(ASKED, [text("assistant", "[REDACTED]")])).outcome == "no_content"
+    assert summary(agent(ASKED, [text("assistant", "[REDACTED]")])).outcome == "no_content"
 
 
 @pytest.mark.parametrize("part", [PICTURE, {"type": "refusal", "refusal": "I can't help with that."}])
 def test_a_picture_or_a_refusal_is_an_answer(part):
-    assert reading(agent(ASKED, [{"role": "assistant", "parts": [part]}])).outcome == "eligible"
+    assert summary(agent(ASKED, [{"role": "assistant", "parts": [part]}])).outcome == "eligible"
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
@@ -173,15 +173,15 @@ def test_a_picture_or_a_refusal_is_an_answer(part):
     ids=lambda value: str(value)[:40],
 )
 def test_what_is_no_list_of_messages_is_a_broken_session(side, value):
-    assert reading(agent(**{side: value}), delivering=True).outcome == "broken_session"
+    assert summary(agent(**{side: value}), delivering=True).outcome == "broken_session"
 
 
 @pytest.mark.parametrize(
     "value", [ASKED[0], {"messages": ASKED}, json.dumps(json.dumps(ASKED)), Structured(ASKED[0])]
 )
 def test_messages_outside_an_array_need_delivery(value):
-    assert reading(agent(value), delivering=True).outcome == "eligible"
-    found = reading(agent(value))
+    assert summary(agent(value), delivering=True).outcome == "eligible"
+    found = summary(agent(value))
     assert (found.outcome, found.user_text) == ("broken_session", QUESTION)
     assert "EVAL_FORWARDER_DELIVER" in found.hint
 
@@ -191,30 +191,30 @@ def test_messages_outside_an_array_need_delivery(value):
 def test_json_cut_at_any_point_is_truncated(side, ensure_ascii):
     arguments = {"n": -1.5e-7, "yes": True, "no": None}
     whole = json.dumps([text("user", 'Ça "va"\n😀'), call(arguments=arguments)], ensure_ascii=ensure_ascii)
-    outcomes = {reading(agent(**{side: whole[:length]})).outcome for length in range(1, len(whole))}
+    outcomes = {summary(agent(**{side: whole[:length]})).outcome for length in range(1, len(whole))}
     assert outcomes == {"truncated"}
 
 
 @pytest.mark.parametrize("mark", ["...", "…", "...[truncated]"])
 def test_a_cut_that_leaves_a_mark_is_truncated(mark):
-    assert {reading(agent(json.dumps(ASKED)[:n] + mark)).outcome for n in (17, 60)} == {"truncated"}
+    assert {summary(agent(json.dumps(ASKED)[:n] + mark)).outcome for n in (17, 60)} == {"truncated"}
 
 
 def test_cut_tool_definitions_are_truncated():
-    assert reading(agent(attributes={DEFINITIONS: '[{"name": "look'})).outcome == "truncated"
+    assert summary(agent(attributes={DEFINITIONS: '[{"name": "look'})).outcome == "truncated"
 
 
 def test_a_cut_on_a_child_span_matters_only_if_it_is_the_source():
     cut = chat(2, json.dumps(ASKED)[:50], json.dumps([call()])[:60])
-    assert reading(agent(), cut).outcome == "eligible"
-    assert reading(agent(None, None), cut).outcome == "truncated"
+    assert summary(agent(), cut).outcome == "eligible"
+    assert summary(agent(None, None), cut).outcome == "truncated"
 
 
 def test_plain_text_is_truncated_if_json_beside_it_was_cut_to_the_same_length():
     def strands(limit):
         events = [("gen_ai.user.message", {"content": "Hi"}), ("gen_ai.choice", {"message": "x" * 200})]
         blocks = json.dumps([{"text": "x" * 900}])[:limit]
-        return reading(
+        return summary(
             agent(None, None, events=events), chat(2, events=[("gen_ai.choice", {"message": blocks})])
         )
 
@@ -224,7 +224,7 @@ def test_plain_text_is_truncated_if_json_beside_it_was_cut_to_the_same_length():
 @pytest.mark.parametrize("character", ["x", "語"])
 def test_the_size_limit_counts_characters(character):
     room = MAX_CONTENT - len(json.dumps([text("user", "")]))
-    outcomes = [reading(agent([text("user", character * n)])).outcome for n in (room, room + 1)]
+    outcomes = [summary(agent([text("user", character * n)])).outcome for n in (room, room + 1)]
     assert outcomes == ["eligible", "too_large"]
 
 
@@ -237,7 +237,7 @@ def test_the_size_limit_counts_characters(character):
     ],
 )
 def test_what_application_insights_would_cut_is_too_large(spans):
-    assert reading(*spans).outcome == "too_large"
+    assert summary(*spans).outcome == "too_large"
 
 
 @pytest.mark.parametrize("spans", [[agent(None, None)], []])
@@ -252,10 +252,10 @@ def test_a_trace_past_its_limits_names_them(spans):
 )
 def test_a_malformed_call_spoils_only_its_own_turn(bad):
     malformed = "malformed_tool_call"
-    assert reading(agent(ASKED, [bad, result(), *ANSWERED])).outcome == malformed
-    assert reading(agent([*ASKED, bad, result()])).outcome == malformed
-    assert reading(agent(), chat(2, ASKED, [bad])).outcome == malformed
-    assert reading(agent([text("user", "Hi"), bad, result(), *ASKED])).outcome == "eligible"
+    assert summary(agent(ASKED, [bad, result(), *ANSWERED])).outcome == malformed
+    assert summary(agent([*ASKED, bad, result()])).outcome == malformed
+    assert summary(agent(), chat(2, ASKED, [bad])).outcome == malformed
+    assert summary(agent([text("user", "Hi"), bad, result(), *ASKED])).outcome == "eligible"
 
 
 @pytest.mark.parametrize(
@@ -268,20 +268,20 @@ def test_a_malformed_call_spoils_only_its_own_turn(bad):
     ],
 )
 def test_reused_ids_empty_results_and_missing_arguments_are_valid(steps):
-    found = reading(agent(ASKED, [*steps, *ANSWERED]))
+    found = summary(agent(ASKED, [*steps, *ANSWERED]))
     assert (found.outcome, found.tools) == ("eligible", ("lookup", "lookup"))
 
 
 def test_a_failed_tool_that_the_agent_answers_is_valid():
-    found = reading(agent(), chat(2), tool(3, status=FAILED), chat(4))
+    found = summary(agent(), chat(2), tool(3, status=FAILED), chat(4))
     assert (found.outcome, found.tools, found.tool_error, found.steps) == ("eligible", ("lookup",), True, 3)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(None, None), (ASKED, None), ("[]", ANSWERED)])
 def test_content_that_foundry_cannot_see_needs_delivery(inputs, outputs):
     spans = agent(inputs, outputs), chat(2, ASKED, ANSWERED)
-    assert reading(*spans).outcome == "content_elsewhere"
-    assert reading(*spans, delivering=True).outcome == "eligible"
+    assert summary(*spans).outcome == "content_elsewhere"
+    assert summary(*spans, delivering=True).outcome == "eligible"
 
 
 def test_an_answer_that_repeats_an_earlier_one_is_still_the_answer():
@@ -296,6 +296,6 @@ def test_an_output_that_holds_the_whole_conversation_gives_only_this_turn():
 
 def test_an_earlier_answer_that_is_echoed_does_not_answer_this_turn():
     inputs = [*ASKED, *ANSWERED, text("user", "And the other one?")]
-    assert reading(agent(inputs, [*ANSWERED, call()])).outcome == "no_response"
-    found = reading(agent(inputs, [*ANSWERED, call()]), chat(2, inputs, [text("assistant", "Soon.")]))
+    assert summary(agent(inputs, [*ANSWERED, call()])).outcome == "no_response"
+    found = summary(agent(inputs, [*ANSWERED, call()]), chat(2, inputs, [text("assistant", "Soon.")]))
     assert found.outcome == "content_elsewhere"

@@ -7,8 +7,8 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Candidate(_message.Message):
-    __slots__ = ("trace_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size")
-    TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("turn_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size")
+    TURN_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -17,7 +17,7 @@ class Candidate(_message.Message):
     SPELLING_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
-    trace_id: bytes
+    turn_id: bytes
     fingerprint: int
     words: bytes
     context: bytes
@@ -26,7 +26,7 @@ class Candidate(_message.Message):
     spelling: float
     path: Path
     size: int
-    def __init__(self, trace_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ...) -> None: ...
+    def __init__(self, turn_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Path(_message.Message):
     __slots__ = ("tools", "tool_error", "length_class")
@@ -62,7 +62,7 @@ class Learned(_message.Message):
     witnesses: _containers.RepeatedCompositeFieldContainer[Candidate]
     def __init__(self, traces: _Optional[float] = ..., words: _Optional[_Union[HashCounts, _Mapping]] = ..., repeats: _Optional[_Union[HashCounts, _Mapping]] = ..., letter_pairs: _Optional[bytes] = ..., valid: _Optional[int] = ..., witnesses: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
 
-class Shortlist(_message.Message):
+class PoolSnapshot(_message.Message):
     __slots__ = ("candidates", "learned", "complete_to")
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     LEARNED_FIELD_NUMBER: _ClassVar[int]
@@ -84,19 +84,19 @@ class Memory(_message.Message):
     def __init__(self, rounds: _Optional[_Iterable[_Union[Memory.Round, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("trace_id", "kind", "reason", "distance", "nearest", "junk", "stands_for")
-    TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("turn_id", "kind", "reason", "distance", "nearest", "junk", "stands_for")
+    TURN_ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     DISTANCE_FIELD_NUMBER: _ClassVar[int]
     NEAREST_FIELD_NUMBER: _ClassVar[int]
     JUNK_FIELD_NUMBER: _ClassVar[int]
     STANDS_FOR_FIELD_NUMBER: _ClassVar[int]
-    trace_id: bytes
+    turn_id: bytes
     kind: str
     reason: str
     distance: float
     nearest: bytes
     junk: bool
     stands_for: float
-    def __init__(self, trace_id: _Optional[bytes] = ..., kind: _Optional[str] = ..., reason: _Optional[str] = ..., distance: _Optional[float] = ..., nearest: _Optional[bytes] = ..., junk: _Optional[bool] = ..., stands_for: _Optional[float] = ...) -> None: ...
+    def __init__(self, turn_id: _Optional[bytes] = ..., kind: _Optional[str] = ..., reason: _Optional[str] = ..., distance: _Optional[float] = ..., nearest: _Optional[bytes] = ..., junk: _Optional[bool] = ..., stands_for: _Optional[float] = ...) -> None: ...

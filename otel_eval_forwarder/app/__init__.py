@@ -1,0 +1,1 @@
+"""The only wiring: where the clock, the stores and the clients meet."""

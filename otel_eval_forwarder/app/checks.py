@@ -1,0 +1,148 @@
+"""A diagnosis of the set-up. Each check says what it found, or raises the error that names the fix."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from time import time
+from typing import Literal
+
+from otel_eval_forwarder import state
+from otel_eval_forwarder.app.end_to_end import prove
+from otel_eval_forwarder.appinsights import setup
+from otel_eval_forwarder.appinsights.queries import Logs
+from otel_eval_forwarder.delivery.relay import target
+from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.judging.foundry import evaluators
+from otel_eval_forwarder.judging.foundry.client import Foundry, connect, project_endpoint
+from otel_eval_forwarder.judging.foundry.credential import Credential
+from otel_eval_forwarder.judging.foundry.failures import FoundryError
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.results import events
+from otel_eval_forwarder.settings import PREFIX, Settings
+
+Status = Literal["ok", "warning", "skipped", "failed"]
+_Result = tuple[Status, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    message: str
+    exit_status: int = 0
+
+
+class Checks:
+    def __init__(self, settings: Settings, tell: Callable[[str], None]) -> None:
+        self._settings, self._tell = settings, tell
+
+    def run(self, *, end_to_end: bool) -> Iterator[Finding]:
+        """A check is skipped if one that it needs has not passed."""
+        plan: list[tuple[str, Callable[[], _Result], tuple[str, ...]]] = [
+            ("settings", self._other_settings, ()),
+            ("store", self._store, ()),
+            ("evaluators", self._evaluators, ()),
+            ("endpoint", self._endpoint, ()),
+            ("credential", self._token, ("endpoint",)),
+            ("project", self._project, ("credential",)),
+            ("judge", self._judge, ("evaluators", "project")),
+            ("delivery", self._delivery, ()),
+            ("queries", self._queries, ()),
+        ]
+        if end_to_end:
+            plan.append(("end-to-end", self._end_to_end, ("store", "judge")))
+        passed = set()
+        for name, check, needs in plan:
+            unmet = [need for need in needs if need not in passed]
+            try:
+                result: _Result = ("skipped", f"It needs `{unmet[0]}` to pass.") if unmet else check()
+                finding = Finding(name, *result)
+            except ForwarderError as error:
+                finding = Finding(name, "failed", str(error), error.exit_status)
+            if finding.status in ("ok", "warning"):
+                passed.add(name)
+            yield finding
+
+    @cached_property
+    def _credential(self) -> Credential:
+        return Credential()
+
+    @cached_property
+    def _foundry(self) -> Foundry:
+        return connect(self._settings, self._credential)
+
+    def _other_settings(self) -> _Result:
+        for check_settings in (setup.check_settings, target.check_settings, events.check_settings):
+            check_settings(self._settings)
+        if self._settings.dry_run:
+            return "warning", f"{PREFIX}DRY_RUN is set, so no run is created."
+        if not self._settings.daily_limit:
+            return "warning", f"{PREFIX}DAILY_LIMIT is 0, so `serve` sends nothing."
+        return "ok", f"`serve` sends at most {self._settings.daily_limit:,} traces a day."
+
+    def _store(self) -> _Result:
+        state_dir = self._settings.state_dir
+        state.private_file(state_dir, "serve.lock")
+        for path in sorted(state_dir.glob("*.db")):
+            state.check_integrity(path)
+        with closing(Ledger(self._settings)) as ledger, ledger.write():
+            return "ok", f"{state_dir}{' and PostgreSQL' if ledger.shared else ''} can be used."
+
+    def _evaluators(self) -> _Result:
+        evaluators.check_settings(self._settings)
+        return "ok", ", ".join(evaluators.define(self._settings).evaluators)
+
+    def _endpoint(self) -> _Result:
+        if not self._settings.foundry_endpoint and self._settings.dry_run:
+            return "skipped", "A dry run needs no FOUNDRY_PROJECT_ENDPOINT."
+        endpoint = project_endpoint(self._settings)
+        if "/api/projects/" not in endpoint or "/" in endpoint.partition("/api/projects/")[2]:
+            return "warning", "FOUNDRY_PROJECT_ENDPOINT should end in /api/projects/PROJECT."
+        return "ok", endpoint
+
+    def _token(self) -> _Result:
+        self._foundry.authenticate()
+        return "ok", "DefaultAzureCredential gave a token for Foundry."
+
+    def _project(self) -> _Result:
+        self._foundry.probe()
+        return "ok", "This identity can list the project's evals."
+
+    def _judge(self) -> _Result:
+        if not (judge := self._settings.judge_model):
+            evaluators.check_settings(self._settings.model_copy(update={"dry_run": False}))
+            return "ok", "These evaluators need no judge."
+        try:
+            deployed = self._foundry.deployments()
+        except FoundryError:
+            deployed = None
+        if deployed is None or "/" in judge:  # With a slash, it is in a connected resource.
+            return "warning", f"{judge} is set, but the project did not confirm that it is deployed."
+        if judge.lower() not in (name.lower() for name in deployed):
+            nearest = get_close_matches(judge, deployed, n=1, cutoff=0)
+            fix = f"Did you mean {nearest[0]}?" if nearest else "Deploy a chat model there."
+            raise UsageError(f"FOUNDRY_MODEL_NAME: the project has no deployment called {judge!r}. {fix}")
+        return "ok", f"{judge} is deployed."
+
+    def _delivery(self) -> _Result:
+        if warnings := setup.setup_warnings(self._settings):
+            return "warning", " ".join(warnings)
+        if self._settings.deliver == "off":
+            return "skipped", "The application exports to Application Insights itself."
+        scope = setup.connection(self._settings).scope
+        if self._settings.deliver_with_entra:
+            self._credential.get_token(scope)
+        return "ok", "The connection string is well formed. Only --end-to-end sends anything."
+
+    def _queries(self) -> _Result:
+        if not self._settings.appinsights_resource_id:
+            return "skipped", f"{setup.RESOURCE_ID} is not set. Confirming arrival and `backfill` need it."
+        with closing(Logs(self._settings, self._credential)) as logs:
+            logs.arrived([f"{1:032x}"], time())
+        return "ok", "This identity can query Application Insights."
+
+    def _end_to_end(self) -> _Result:
+        with closing(Ledger(self._settings)) as ledger:
+            return "ok", prove(self._settings, ledger, self._foundry, self._credential, self._tell)

@@ -1,0 +1,112 @@
+"""Sends one test trace through delivery and a real run.
+
+Foundry reads Application Insights as the project's own identity, so nothing else shows its roles.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.appinsights.queries import Logs
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.judging.arrival import NEVER_INGESTED
+from otel_eval_forwarder.judging.foundry import sources
+from otel_eval_forwarder.judging.foundry.client import Foundry
+from otel_eval_forwarder.judging.foundry.credential import Credential
+from otel_eval_forwarder.judging.foundry.evaluators import define
+from otel_eval_forwarder.judging.one_off import OneOff, Outcome
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.settings import Settings
+
+AGENT = "otel-eval-forwarder-check"
+_RUN_SECONDS = 900  # One trace takes minutes at most. A run that lacks a role can hang for ever.
+_QUERY_SECONDS = 10
+
+
+def prove(
+    settings: Settings, ledger: Ledger, foundry: Foundry, credential: Credential, tell: Callable[[str], None]
+) -> str:
+    trace_id, began = secrets.token_hex(16), time.time()
+    with closing(Deliverer(settings, credential)) as deliverer:
+        deliverer.deliver(_test_trace(trace_id, began))
+    if settings.appinsights_resource_id:
+        tell(f"Delivered test trace {trace_id}. Waiting until it can be queried.")
+        with closing(Logs(settings, credential, patient=True)) as logs:
+            _await_arrival(settings, logs, trace_id, began)
+    else:
+        tell(
+            f"Delivered test trace {trace_id}. Waiting {settings.ingestion_delay_seconds:g} s for ingestion."
+        )
+        time.sleep(settings.ingestion_delay_seconds)
+    age = time.time() - began
+    source = sources.traces(settings, [trace_id], sources.lookback_hours(age), age)
+    one_off = OneOff(settings, ledger, foundry, source, define(settings), tell)
+    run = one_off.create(AGENT)
+    tell(f"Created run {run.id}. Waiting for its scores.")
+    return _verdict(one_off.wait(run, min(_RUN_SECONDS, settings.run_timeout_seconds)))
+
+
+def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) -> None:
+    deadline = time.monotonic() + settings.confirm_timeout_seconds
+    while not logs.arrived([trace_id], began - sources.HOUR_SECONDS).found:
+        if time.monotonic() >= deadline:
+            raise ForwarderError(f"Test trace {trace_id}: {NEVER_INGESTED}")
+        time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))
+
+
+def _verdict(outcome: Outcome) -> str:
+    """Whether the answer passes does not matter, only that it was judged."""
+    judgements = [judgement for some in outcome.judged.values() for judgement in some]
+    errored = [judgement.evaluator for judgement in judgements if judgement.verdict == "errored"]
+    scored = [judgement.evaluator for judgement in judgements if judgement.verdict in ("pass", "fail")]
+    if scored and not errored:
+        return f"The test trace was scored by {', '.join(scored)}. {outcome.run.report_url}".rstrip()
+    problem = f"{', '.join(errored)} gave no verdict." if errored else "The test trace got no score."
+    raise ForwarderError(" ".join([problem, *outcome.advice, outcome.run.report_url]).rstrip())
+
+
+def _test_trace(trace_id: str, now: float) -> ExportTraceServiceRequest:
+    """A turn with a tool call, so that every evaluator has something to judge."""
+    call = {"type": "tool_call", "id": "call_1", "name": "add", "arguments": {"a": 19, "b": 23}}
+    numbers = {"type": "object", "properties": {"a": {"type": "number"}, "b": {"type": "number"}}}
+    content = {
+        "gen_ai.input.messages": [{"role": "user", "parts": [{"type": "text", "content": "Add 19 and 23."}]}],
+        "gen_ai.output.messages": [
+            {"role": "assistant", "parts": [call]},
+            {"role": "tool", "parts": [{"type": "tool_call_response", "id": "call_1", "response": "42"}]},
+            {
+                "role": "assistant",
+                "parts": [{"type": "text", "content": "The sum is 42."}],
+                "finish_reason": "stop",
+            },
+        ],
+        "gen_ai.tool.definitions": [
+            {"type": "function", "name": "add", "description": "Adds two numbers.", "parameters": numbers}
+        ],
+    }
+    attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": AGENT,
+        "gen_ai.agent.id": AGENT,
+    }
+    export = ExportTraceServiceRequest()
+    group = export.resource_spans.add()
+    group.resource.attributes.add(key="service.name", value=AnyValue(string_value=AGENT))
+    span = group.scope_spans.add().spans.add(
+        trace_id=bytes.fromhex(trace_id),
+        span_id=secrets.token_bytes(8),
+        name=f"invoke_agent {AGENT}",
+        kind=Span.SPAN_KIND_INTERNAL,
+        start_time_unix_nano=int((now - 1) * 1e9),
+        end_time_unix_nano=int(now * 1e9),
+    )
+    for key, value in (attributes | {key: json.dumps(value) for key, value in content.items()}).items():
+        span.attributes.add(key=key, value=AnyValue(string_value=value))
+    return export

@@ -1,0 +1,1 @@
+"""Sends telemetry on, to Application Insights and to the relay's back end."""

@@ -1,0 +1,1 @@
+"""Stores exports, assembles traces, settles their turns and holds the pools."""

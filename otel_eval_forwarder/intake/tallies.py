@@ -1,0 +1,30 @@
+"""Counts of traces by outcome."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from otel_eval_forwarder.intake.pooling import Ruling
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+
+
+def tally(ruled: Mapping[Ruling, Sequence[bytes]]) -> dict[str, list[Tally]]:
+    """The tallies of each agent."""
+    by_agent: defaultdict[str, list[Tally]] = defaultdict(list)
+    for ruling, trace_ids in ruled.items():
+        by_agent[ruling.agent].append(
+            Tally(outcome=ruling.outcome, traces=len(trace_ids), example=trace_ids[-1], hint=ruling.hint)
+        )
+    return {agent: combine(tallies) for agent, tallies in by_agent.items()}
+
+
+def combine(tallies: Iterable[Tally]) -> list[Tally]:
+    """One tally for each outcome."""
+    combined: dict[str, Tally] = {}
+    for one in tallies:
+        traces = one.traces + (combined[one.outcome].traces if one.outcome in combined else 0)
+        combined[one.outcome] = Tally(outcome=one.outcome, traces=traces, example=one.example, hint=one.hint)
+    return list(combined.values())
+
+
+def count(tallies: Iterable[Tally], outcomes: Container[str]) -> int:
+    return sum(one.traces for one in tallies if one.outcome in outcomes)

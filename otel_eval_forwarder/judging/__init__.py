@@ -1,0 +1,1 @@
+"""The outbox, which has each pick judged once, and the judges."""

@@ -1,0 +1,123 @@
+"""What can go wrong at Foundry, and what to tell the user.
+
+A server's own words may quote a prompt. They travel apart, as `detail`, and are never logged.
+"""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.judging.foundry.replies import Judgement
+from otel_eval_forwarder.settings import PREFIX
+
+
+class Cause(Enum):
+    UNREACHABLE = auto()
+    THROTTLED = auto()
+    DENIED = auto()
+    NOT_FOUND = auto()
+    REJECTED = auto()
+    UNCLEAR = auto()
+    """The only cause after which the request may have taken effect."""
+
+
+class FoundryError(ForwarderError):
+    def __init__(self, cause: Cause, message: str, *, detail: str = "", retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.cause, self.detail, self.retry_after = cause, detail, retry_after
+
+    @property
+    def in_full(self) -> str:
+        """With the server's words: for the ledger and the user's own terminal."""
+        return f"{self} Foundry said: {self.detail}" if self.detail else str(self)
+
+
+_ROLES = (
+    "Give the project's managed identity Reader, Log Analytics Reader and Privileged Monitoring Data "
+    "Reader on the Application Insights resource and its workspace; a grant takes up to 10 minutes."
+)
+_ENDPOINT = "FOUNDRY_PROJECT_ENDPOINT is https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT"
+
+UNREACHABLE = f"Cannot connect to Foundry. Check the network, any proxy, and that {_ENDPOINT}."
+NO_TRACE_DATA = (
+    "Foundry found no trace data. The trace may not be ingested yet "
+    f"(raise {PREFIX}INGESTION_DELAY_SECONDS), be sampled out upstream (set OTEL_TRACES_SAMPLER=always_on), "
+    f"lack messages on its invoke_agent span (set {PREFIX}DELIVER=chosen), or be in another "
+    f"Application Insights than the project's. Or a role is missing. {_ROLES}"
+)
+NO_AGENT_DATA = (
+    "An agent ID must equal gen_ai.agent.id exactly, with its version if it has one, as in `support:3`."
+)
+NO_RESPONSES = "Foundry did not find every response. It reads only those stored in this project."
+STUCK = (
+    "Cancel the run in the portal, since it can block others. Either the judge's deployment lacks quota, "
+    f"or a role is missing. {_ROLES}"
+)
+UNLISTED = "Foundry lists fewer results than the run has judged. Its report may show the rest."
+CANCELED = "The run was cancelled in Foundry."
+NO_ANSWER = "Foundry never said what became of the run, so the traces are not sent again."
+
+_STATUSES = {
+    401: (Cause.DENIED, "Foundry refused the token. Check that the credential is of the project's tenant."),
+    403: (
+        Cause.DENIED,
+        "This identity may not use the project. Give it the Foundry User role on the Foundry account, and "
+        "check the account's network rules; a grant takes up to 10 minutes.",
+    ),
+    404: (Cause.NOT_FOUND, f"Foundry has no such project, eval or run. Check that {_ENDPOINT}."),
+    429: (Cause.THROTTLED, "Foundry is throttling requests."),
+}
+# A gateway can give these after it has passed the request on.
+_UNCLEAR_STATUSES = (408, 409, 424, 499)
+
+_NO_DATA_SYMPTOM = "no trace data found"
+_SYMPTOMS = (
+    ((_NO_DATA_SYMPTOM,), NO_TRACE_DATA),
+    (("during data generation",), f"Foundry could not read Application Insights. {_ROLES}"),
+    (("does not have any user message",), f"Foundry could not read the messages' content. {_ROLES}"),
+    (
+        ("deploymentnotfound", "deployment not found", "deployment for this resource does not exist"),
+        "The judge's deployment does not exist. Set FOUNDRY_MODEL_NAME to a deployment in the project.",
+    ),
+    (("quota", "rate limit", "ratelimit"), "The judge's deployment lacks quota. Raise its tokens a minute."),
+    (
+        ("authoriz", "authoris", "forbidden", "permission", "insufficientaccess"),
+        f"A role is missing. The caller needs Foundry User on the Foundry account. {_ROLES}",
+    ),
+)
+
+
+def from_status(status: int, detail: str, retry_after: float) -> FoundryError:
+    if status in _STATUSES:
+        cause, message = _STATUSES[status]
+    elif 400 <= status < 500 and status not in _UNCLEAR_STATUSES:
+        cause = Cause.REJECTED
+        message = "Foundry rejected the request. " + (
+            diagnose(detail)
+            or f"Check FOUNDRY_MODEL_NAME and the evaluators, or try {PREFIX}JUDGE_PARAMETER=model "
+            f"or {PREFIX}PREVIEW_DATA_SOURCES=true."
+        )
+    else:
+        cause, message = Cause.UNCLEAR, "Foundry failed to handle the request."
+    return FoundryError(cause, f"HTTP {status}: {message}", detail=detail, retry_after=retry_after)
+
+
+def diagnose(server_text: str) -> str:
+    """The likely cause and fix of a known symptom, in our own words. Empty for an unknown one."""
+    text = server_text.lower()
+    return next((advice for signs, advice in _SYMPTOMS if any(sign in text for sign in signs)), "")
+
+
+def found_no_data(server_text: str) -> bool:
+    return _NO_DATA_SYMPTOM in server_text.lower()
+
+
+def why_not_completed(status: str, server_text: str) -> str:
+    if status == "canceled":
+        return CANCELED
+    return diagnose(server_text) or "The run failed in Foundry. Its report says why."
+
+
+def why_errored(judgements: Iterable[Judgement]) -> str:
+    """Empty unless a judge failed with a known symptom."""
+    return diagnose(" ".join(each.reason for each in judgements if each.verdict == "errored"))

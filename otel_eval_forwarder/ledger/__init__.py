@@ -1,0 +1,1 @@
+"""What a fleet shares: shortlists, picks, runs, scores and spending, in SQLite or PostgreSQL."""

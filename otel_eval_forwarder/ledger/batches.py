@@ -1,0 +1,105 @@
+"""The stored steps of a batch: one attempt to have some picks judged in one run.
+
+    waiting --claim--> submitting --adopt--> submitted --end--> scored, missing, failed, expired
+       ^-----release-------'                     '--(a trace that was not found)--> waiting
+
+- A run is requested only after `claim` has committed, and only once for a batch key.
+- Picks leave `submitting` for `waiting` only when it is known that no run exists.
+- Every step checks the state that it starts from. Under the ledger's write lock, that makes it
+  happen once, however many replicas try.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, and_, select
+
+from otel_eval_forwarder.ledger.picks import move
+from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.tables import PickState, batches, picks
+from otel_eval_forwarder.state import chunks
+
+OPEN = (PickState.SUBMITTING, PickState.SUBMITTED)
+
+
+@dataclass(frozen=True)
+class Batch:
+    key: str
+    selection_id: str
+    agent: str
+    kind: str
+    replica: str
+    size: int
+    created_at: float
+    eval_id: str
+    unclear_until: float
+    """Only a listing begun after this can show that there is no run."""
+    state: str = PickState.SUBMITTING
+    run_id: str = ""
+    note: str = ""
+
+
+def due(db: Connection, now: float, scope: ColumnElement[bool], most: int) -> list[Batch]:
+    query = select(*(batches.c[field.name] for field in fields(Batch)))
+    query = query.where(batches.c.state.in_(OPEN), batches.c.due_at <= now, scope)
+    return [Batch(*row) for row in db.execute(query.order_by(batches.c.due_at).limit(most))]
+
+
+def claim(db: Connection, batch: Batch, turn_ids: Sequence[str], due_at: float) -> None:
+    """The caller has seen, in this transaction, that the picks are waiting and the limit has room."""
+    db.execute(batches.insert().values(asdict(batch) | {"due_at": due_at, "run_id": None}))
+    spend(db, batch.created_at, traces=batch.size)
+    for some in chunks(turn_ids):
+        claimed = {"batch_key": batch.key, "attempts": picks.c.attempts + 1}
+        move(db, picks.c.turn_id.in_(some), PickState.SUBMITTING, "", batch.created_at, **claimed)
+
+
+def adopt(db: Connection, batch: Batch, run_id: str, report_url: str, now: float, due_at: float) -> bool:
+    values = {"run_id": run_id, "report_url": report_url or None, "due_at": due_at, "note": ""}
+    if adopted := update(db, batch, state=PickState.SUBMITTED, **values):
+        move(db, picks_of(batch), PickState.SUBMITTED, "", now)
+    return adopted
+
+
+def hold(db: Connection, batch: Batch, note: str, unclear_until: float, due_at: float) -> None:
+    """It is not known whether the run exists."""
+    if update(db, batch, note=note, unclear_until=unclear_until, due_at=due_at):
+        db.execute(picks.update().where(picks_of(batch)).values(note=note))
+
+
+def release(db: Connection, batch: Batch, state: PickState, note: str, now: float, due_at: float) -> bool:
+    """No run exists, so the batch is forgotten and its day gets the traces back."""
+    if released := bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount):
+        spend(db, batch.created_at, traces=-batch.size)
+        move(
+            db,
+            picks_of(batch),
+            state,
+            note,
+            now,
+            due_at=due_at,
+            batch_key=None,
+            attempts=picks.c.attempts - 1,
+        )
+    return released
+
+
+def end(db: Connection, batch: Batch, state: PickState, note: str, now: float) -> bool:
+    """The picks that are still in the batch end with it, and are never sent again."""
+    if ended := update(db, batch, state=state, note=note):
+        move(db, picks_of(batch), state, note, now)
+    return ended
+
+
+def update(db: Connection, batch: Batch, **values: Any) -> bool:
+    """False if the batch has moved on since it was read."""
+    return bool(db.execute(batches.update().where(_unchanged(batch)).values(values)).rowcount)
+
+
+def picks_of(batch: Batch) -> ColumnElement[bool]:
+    return and_(picks.c.batch_key == batch.key, picks.c.state == batch.state)
+
+
+def _unchanged(batch: Batch) -> ColumnElement[bool]:
+    return and_(batches.c.key == batch.key, batches.c.state == batch.state)

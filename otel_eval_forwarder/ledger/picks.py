@@ -1,0 +1,38 @@
+"""A pick's states. Every change of one goes through `move`.
+
+- A pick is in a run at most once at a time, and goes back to `waiting` only when it is known that the
+  judge did not judge it.
+- `move` changes only picks whose state allows it. Under the ledger's write lock, that makes each step
+  happen once, however many replicas try.
+"""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection
+
+from otel_eval_forwarder.ledger.tables import PickState, picks
+
+_S = PickState
+_UNJUDGED = {_S.MISSING, _S.FAILED, _S.EXPIRED}
+
+TRANSITIONS: dict[PickState, set[PickState]] = {
+    _S.CHOSEN: {_S.DELIVERED, _S.WAITING, *_UNJUDGED},
+    _S.DELIVERED: {_S.WAITING, *_UNJUDGED},
+    _S.WAITING: {_S.WAITING, _S.SUBMITTING, _S.FAILED, _S.EXPIRED},
+    _S.SUBMITTING: {_S.SUBMITTED, _S.WAITING, _S.FAILED, _S.EXPIRED},
+    _S.SUBMITTED: {_S.SCORED, _S.WAITING, *_UNJUDGED},
+    _S.SCORED: set(),
+    _S.MISSING: set(),
+    _S.FAILED: set(),
+    _S.EXPIRED: set(),
+    _S.DRY_RUN: set(),
+}
+
+
+def move(
+    db: Connection, which: ColumnElement[bool], state: PickState, note: str, now: float, **more: Any
+) -> int:
+    """Returns how many picks moved."""
+    sources = [source for source, targets in TRANSITIONS.items() if state in targets]
+    change = picks.update().where(which, picks.c.state.in_(sources))
+    return db.execute(change.values(state=state, note=note, changed_at=now, **more)).rowcount

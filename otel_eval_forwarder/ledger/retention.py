@@ -1,0 +1,111 @@
+"""Keeps the ledger level: what is past its age or a cap goes, a slice at a time."""
+
+from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
+
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
+from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.database import Ledger, insert
+from otel_eval_forwarder.ledger.tables import (
+    UNFINISHED,
+    UNSENT,
+    PickState,
+    batches,
+    contents,
+    decisions,
+    evaluated,
+    picks,
+    selections,
+    shortlists,
+)
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.state import chunks
+
+_SLICE = 5_000  # Rows in one transaction, so that the sender never waits long.
+# However short the retention, a billed trace's ID outlasts Foundry's 7 days of lookback, or a longer one
+# that is set, and a window's account outlasts the longest window.
+_BILLED_DAYS = 8
+_ACCOUNT_DAYS = 2
+
+
+def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
+    """Returns whether there may be more to do."""
+    before = now - settings.retention_days * DAY_SECONDS
+    accounts_before = min(before, now - _ACCOUNT_DAYS * DAY_SECONDS)
+    billed_days = max(_BILLED_DAYS, settings.max_lookback_hours / 24 + 1)
+    with ledger.read() as db:
+        extra_decisions = (
+            db.scalar(select(func.count()).select_from(decisions)) or 0
+        ) - settings.max_decisions
+        extra_bytes = (db.scalar(select(func.sum(contents.c.size))) or 0) - settings.max_content_bytes
+    with ledger.write() as db:
+        deleted = [
+            _picks(db, before, now),
+            _oldest_decisions(db, min(extra_decisions, _SLICE)),
+            _delete(db, decisions, decisions.c.decided_at < before),
+            _oldest_contents(db, extra_bytes),
+            _selections(db, accounts_before),
+            _delete(db, shortlists, shortlists.c.merged & (shortlists.c.published_at < accounts_before)),
+            _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
+            _delete(db, tables.memories, tables.memories.c.updated_at < before),
+        ]
+        _recall_from_the_future(db, now)
+        db.execute(tables.spending.delete().where(tables.spending.c.day < accounts_before // DAY_SECONDS))
+    return max(deleted) >= _SLICE
+
+
+def _recall_from_the_future(db: Connection, now: float) -> None:
+    """Picks made while the clock was far ahead would hold their part of the daily limit until then."""
+    ahead = picks.c.state.in_(UNSENT) & (picks.c.changed_at > now + DAY_SECONDS)
+    db.execute(picks.update().where(ahead).values(chosen_at=now, changed_at=now, due_at=now))
+
+
+def _delete(db: Connection, table: Table, condition: ColumnElement[bool]) -> int:
+    (key,) = table.primary_key
+    return db.execute(table.delete().where(key.in_(select(key).where(condition).limit(_SLICE)))).rowcount
+
+
+def _picks(db: Connection, before: float, now: float) -> int:
+    old = select(picks.c.turn_id).where(picks.c.chosen_at < before, picks.c.state.not_in(UNFINISHED))
+    turn_ids = db.scalars(old.limit(_SLICE)).all()
+    for some in chunks(turn_ids):
+        sent = select(picks.c.turn_id, literal(now)).where(
+            picks.c.turn_id.in_(some), picks.c.state != PickState.DRY_RUN
+        )
+        db.execute(insert(db, evaluated).from_select(["turn_id", "at"], sent).on_conflict_do_nothing())
+        for table in (tables.scores, contents, picks):
+            db.execute(table.delete().where(table.c.turn_id.in_(some)))
+    return len(turn_ids)
+
+
+def _selections(db: Connection, before: float) -> int:
+    has_picks = exists().where(picks.c.selection_id == selections.c.id)
+    selection_ids = db.scalars(
+        select(selections.c.id).where(selections.c.chosen_at < before, ~has_picks).limit(_SLICE)
+    ).all()
+    for some in chunks(selection_ids):
+        db.execute(batches.delete().where(batches.c.selection_id.in_(some)))
+        db.execute(tables.refusals.delete().where(tables.refusals.c.selection_id.in_(some)))
+        db.execute(selections.delete().where(selections.c.id.in_(some)))
+    return len(selection_ids)
+
+
+def _oldest_decisions(db: Connection, count: int) -> int:
+    if count <= 0:
+        return 0
+    oldest = select(decisions.c.turn_id).order_by(decisions.c.decided_at).limit(count)
+    return db.execute(decisions.delete().where(decisions.c.turn_id.in_(oldest))).rowcount
+
+
+def _oldest_contents(db: Connection, size: int) -> int:
+    if size <= 0:
+        return 0
+    finished = select(contents.c.turn_id, contents.c.size).join(picks, picks.c.turn_id == contents.c.turn_id)
+    oldest = finished.where(picks.c.state.not_in(UNFINISHED)).order_by(picks.c.chosen_at).limit(_SLICE)
+    turn_ids = []
+    for turn_id, freed in db.execute(oldest).all():
+        turn_ids.append(turn_id)
+        if (size := size - freed) <= 0:
+            break
+    for some in chunks(turn_ids):
+        db.execute(contents.delete().where(contents.c.turn_id.in_(some)))
+    return len(turn_ids)

@@ -1,0 +1,53 @@
+"""The ledger's schema, the same in SQLite and PostgreSQL. Times are Unix seconds; IDs are hex."""
+
+from otel_eval_forwarder.ledger.tables import erasures, findings
+from otel_eval_forwarder.ledger.tables.base import (
+    UNFINISHED,
+    UNSENT,
+    Kind,
+    PickState,
+    Verdict,
+    metadata,
+    schema_version,
+)
+from otel_eval_forwarder.ledger.tables.judging import batches, evals, evaluated, scores
+from otel_eval_forwarder.ledger.tables.sampling import memories
+from otel_eval_forwarder.ledger.tables.selecting import (
+    contents,
+    decisions,
+    offers,
+    picks,
+    refusals,
+    selections,
+    shortlists,
+    signals,
+    spending,
+)
+
+__all__ = [
+    "UNFINISHED",
+    "UNSENT",
+    "Kind",
+    "PickState",
+    "Verdict",
+    "batches",
+    "contents",
+    "decisions",
+    "erasures",
+    "evals",
+    "evaluated",
+    "findings",
+    "memories",
+    "metadata",
+    "offers",
+    "picks",
+    "refusals",
+    "schema_version",
+    "scores",
+    "selections",
+    "shortlists",
+    "signals",
+    "spending",
+]
+
+VERSION = 1

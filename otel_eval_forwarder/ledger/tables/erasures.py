@@ -1,0 +1,1 @@
+"""Erasures, which every replica must carry out."""

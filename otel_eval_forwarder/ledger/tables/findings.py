@@ -1,0 +1,1 @@
+"""Findings, reviews and alerts."""

@@ -1,1 +1,0 @@
-"""Moves each pick through its stored states, from chosen to scored."""

@@ -1,0 +1,1 @@
+"""From shortlists to picks: the merge, every rule about the budget, and the offline drivers."""

@@ -1,0 +1,167 @@
+"""Records a round of choosing, and puts its picks into the outbox."""
+
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, select, union
+
+from otel_eval_forwarder.intake.tallies import count
+from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.database import insert, storable
+from otel_eval_forwarder.ledger.spending import spend, spent_on
+from otel_eval_forwarder.ledger.tables import UNSENT, PickState, batches, contents, evaluated, picks
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.traces.outcomes import VALID, Outcome
+from otel_eval_forwarder.traces.summary import Summary
+
+_PREVIEW_CHARACTERS = 500
+_DRY_RUN_NOTE = "Chosen in a dry run, so it is never sent."
+
+
+@dataclass(frozen=True)
+class Pick:
+    decision: Decision
+    summary: Summary
+    content: bytes
+    """Its packed bundle."""
+    delivered: bool
+
+
+@dataclass(frozen=True)
+class Selection:
+    agent: str
+    source: str
+    window: Window
+    tallies: Sequence[Tally]
+    decisions: Sequence[Decision]
+    picks: Sequence[Pick]
+    closes_window: bool = False
+    limited: int = 0
+
+
+def taken(db: Connection, turn_ids: Sequence[bytes], *, dry_run: bool) -> set[bytes]:
+    """Those that must not be picked. A dry run's pick does not stand in the way of a real one."""
+    found: set[bytes] = set()
+    for some in chunks([turn_id.hex() for turn_id in turn_ids]):
+        picked = select(picks.c.turn_id).where(picks.c.turn_id.in_(some))
+        if not dry_run:
+            picked = picked.where(picks.c.state != PickState.DRY_RUN)
+        judged = select(evaluated.c.turn_id).where(evaluated.c.turn_id.in_(some))
+        found.update(map(bytes.fromhex, db.scalars(union(picked, judged))))
+    return found
+
+
+def committed(db: Connection, now: float, *, dry_run: bool) -> int:
+    """How much of today's limit is spent, or owed to picks that are not yet sent."""
+    owed = 0 if dry_run else db.scalar(select(func.count()).where(picks.c.state.in_(UNSENT))) or 0
+    return spent_on(db, now, dry_run=dry_run).traces + owed
+
+
+def record_selection(db: Connection, selection: Selection, *, now: float, dry_run: bool, replica: str) -> str:
+    """Returns the round's ID. Leave out the picks that are `taken`, within the same transaction."""
+    selection_id, tallies = uuid.uuid4().hex, selection.tallies
+    db.execute(
+        tables.selections.insert().values(
+            id=selection_id,
+            agent=selection.agent,
+            source=selection.source,
+            window_start=selection.window.start,
+            window_end=selection.window.end,
+            chosen_at=now,
+            closes_window=selection.closes_window,
+            received=sum(tally.traces for tally in tallies),
+            valid=count(tallies, VALID),
+            eligible=count(tallies, {Outcome.ELIGIBLE}),
+            unanswered=count(tallies, {Outcome.NO_RESPONSE}),
+            chosen=len(selection.picks),
+            limited=selection.limited,
+        )
+    )
+    refusals = [
+        {"outcome": t.outcome, "traces": t.traces, "example": t.example.hex(), "hint": storable(t.hint)}
+        for t in tallies
+        if t.outcome not in VALID
+    ]
+    if refusals:
+        db.execute(tables.refusals.insert().values(selection_id=selection_id), refusals)
+    if selection.decisions:
+        db.execute(
+            insert(db, tables.decisions)
+            .values(selection_id=selection_id, decided_at=now)
+            .on_conflict_do_nothing(),
+            [{"turn_id": d.turn_id.hex(), "record": d.SerializeToString()} for d in selection.decisions],
+        )
+    if selection.picks:
+        keys = _record_dry_runs(db, selection, selection_id, now, replica) if dry_run else {}
+        _record_picks(db, selection, selection_id, now, keys)
+    return selection_id
+
+
+def _record_dry_runs(
+    db: Connection, selection: Selection, selection_id: str, now: float, replica: str
+) -> dict[str, str]:
+    """The runs that would be created: their batch keys, by kind."""
+    spend(db, now, traces=len(selection.picks), dry_run=True)
+    sizes = Counter(pick.decision.kind for pick in selection.picks)
+    keys = {kind: uuid.uuid4().hex for kind in sizes}
+    shared = {
+        "selection_id": selection_id,
+        "agent": selection.agent,
+        "replica": replica,
+        "created_at": now,
+        "due_at": now,
+    }
+    db.execute(
+        batches.insert().values(state=PickState.DRY_RUN, note=_DRY_RUN_NOTE, **shared),
+        [{"key": keys[kind], "kind": kind, "size": size} for kind, size in sizes.items()],
+    )
+    return keys
+
+
+def _record_picks(
+    db: Connection, selection: Selection, selection_id: str, now: float, dry_keys: dict[str, str]
+) -> None:
+    for some in chunks([pick.summary.turn_id.hex() for pick in selection.picks]):
+        db.execute(picks.delete().where(picks.c.turn_id.in_(some), picks.c.state == PickState.DRY_RUN))
+    shared = {
+        "selection_id": selection_id,
+        "agent": selection.agent,
+        "changed_at": now,
+        "due_at": now,
+        "chosen_at": now,
+    }
+    rows, texts = [], []
+    for pick in selection.picks:
+        summary, kind = pick.summary, pick.decision.kind
+        real_state = PickState.DELIVERED if pick.delivered else PickState.CHOSEN
+        rows.append(
+            {
+                "turn_id": summary.turn_id.hex(),
+                "trace_id": summary.trace_id.hex(),
+                "many_turns": summary.many_turns,
+                "kind": kind,
+                "state": PickState.DRY_RUN if dry_keys else real_state,
+                "note": _DRY_RUN_NOTE if dry_keys else "",
+                "batch_key": dry_keys.get(kind),
+                "started_at": summary.started_at,
+                "ended_at": summary.ended_at,
+                "conversation_id": storable(summary.conversation_id),
+                "agent_span_id": summary.agent_span_id.hex(),
+                "decision": pick.decision.SerializeToString(),
+            }
+        )
+        texts.append(
+            {
+                "turn_id": summary.turn_id.hex(),
+                "size": len(pick.content),
+                "user_text": storable(summary.user_text[:_PREVIEW_CHARACTERS]),
+                "content": pick.content,
+            }
+        )
+    db.execute(picks.insert().values(**shared), rows)
+    db.execute(insert(db, contents).on_conflict_do_nothing(), texts)

@@ -1,0 +1,14 @@
+"""The settings for turns that must be judged."""
+
+from otel_eval_forwarder.settings.group import Group, setting
+from otel_eval_forwarder.settings.types import Pairs
+
+
+class Requesting(Group):
+    """Requests"""
+
+    always_judge: Pairs = setting(
+        (), "`NAME=PATTERN` pairs. A turn with a matching attribute is judged at once."
+    )
+    request_budget: int = setting(25, "Requested turns to judge for each agent and window.", ge=0, le=10_000)
+    hold_seconds: float = setting(0, "How long an unchosen turn can still be requested.", ge=0)

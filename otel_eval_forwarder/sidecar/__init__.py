@@ -1,1 +1,0 @@
-"""Wires the stages together and runs them as `serve`."""

@@ -1,1 +1,0 @@
-"""What lasts: each replica's intake, and the ledger of picks, runs and scores."""

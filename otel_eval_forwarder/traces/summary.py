@@ -1,0 +1,58 @@
+"""What reading a trace takes, and what it gives."""
+
+from dataclasses import dataclass
+
+import msgspec
+from xxhash import xxh3_128_digest
+
+from otel_eval_forwarder.traces.outcomes import Outcome
+
+# A few exchanges, which is all that a follow-up refers to.
+EARLIER_MESSAGES, _EARLIER_CHARACTERS = 20, 2000
+MOST_TOOLS = 256  # A longer run says nothing more about what kind of run it is.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that bear on a trace's agent key and outcome. Patterns may hold `*` and `?`."""
+
+    key_attributes: tuple[str, ...] = ()
+    allow_agents: tuple[str, ...] = ()
+    deny_agents: tuple[str, ...] = ()
+    exclude_attributes: tuple[tuple[str, str], ...] = ()
+    delivering: bool = False
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """One trace, summed up. Its outcome is never `duplicate`: only a pool can tell that."""
+
+    turn_id: bytes
+    """The trace ID for a trace's first turn, and `own_trace_id` for each later one."""
+    trace_id: bytes
+    agent: str
+    outcome: Outcome
+    hint: str = ""
+    """How to fix a refusal. Never holds the trace's content."""
+    user_text: str = ""
+    earlier_text: str = ""
+    """The end of the conversation before this turn, a few thousand characters at most."""
+    tools: tuple[str, ...] = ()
+    """The names of this turn's tool calls, in order."""
+    tool_error: bool = False
+    steps: int = 0
+    """How long the run was: its model calls and tool calls."""
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    conversation_id: str = ""
+    agent_span_id: bytes = b""
+    many_turns: bool = False
+    """Whether its trace is known to hold other turns."""
+
+
+def own_trace_id(trace_id: bytes, span_id: bytes) -> bytes:
+    """The ID under which a turn of a many-turn trace is delivered, since a trace run selects by trace ID."""
+    return xxh3_128_digest(trace_id + span_id)
+
+
+def earlier_text(texts: list[str]) -> str:
+    return "\n".join(texts)[-_EARLIER_CHARACTERS:].replace("\0", "\ufffd")

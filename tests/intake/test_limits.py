@@ -1,0 +1,106 @@
+"""Each limit, at it and past it."""
+
+import pytest
+
+from otel_eval_forwarder.errors import StoreUnavailableError
+from otel_eval_forwarder.otlp.bundles import Rejections, split
+from otel_eval_forwarder.otlp.signals import Signal
+from tests.support.traffic import agent_span, child_span, export, traces
+
+
+def children(count, start=2):
+    return [child_span(0, index) for index in range(start, start + count)]
+
+
+@pytest.mark.parametrize(("extra", "outcome"), [(0, "eligible"), (1, "too_large")])
+def test_spans_in_a_trace(replica, extra, outcome):
+    sidecar = replica(max_trace_spans=50)
+    sidecar.send(export(children(49 + extra)))
+    assert sidecar.send(traces([0])).count == extra
+    sidecar.wait(300)
+    assert sidecar.counted == {("support", outcome): 1}
+
+
+@pytest.mark.parametrize(("extra", "outcome"), [(0, "eligible"), (1, "too_large")])
+def test_bytes_in_a_trace(replica, extra, outcome):
+    whole = export([*children(5), agent_span(0)])
+    sidecar = replica(max_trace_bytes=len(split(Signal.TRACES, whole, Rejections())[0].bundle) - extra)
+    assert ("MAX_TRACE_BYTES" in sidecar.send(whole).cause) == bool(extra)
+    sidecar.wait(300)
+    assert sidecar.counted == {("support", outcome): 1}
+
+
+def test_a_trace_of_50_000_spans_is_bounded_and_the_small_ones_are_still_sampled(replica):
+    sidecar, sizes = replica(), []
+    for part in range(10):
+        sidecar.send(export([*children(5_000, 2 + 5_000 * part), agent_span(part + 1, "small")]))
+        sizes.append(sidecar.local.size)
+    assert sizes[-1] < 1.1 * sizes[1]
+    sidecar.send(traces([0], "huge"))
+    sidecar.wait(300)
+    sidecar.close_window()
+    assert sidecar.counted == {("small", "eligible"): 10, ("huge", "too_large"): 1}
+    assert len(sidecar.picks) == 10
+
+
+@pytest.mark.parametrize(("where", "outcome"), [("tool.call.result", "too_large"), ("other", "eligible")])
+def test_megabytes_of_tool_output_are_accepted(replica, where, outcome):
+    sidecar = replica()
+    assert not sidecar.send(traces([1], attributes={f"gen_ai.{where}": "x" * 5_000_000})).count
+    sidecar.wait(10)
+    assert sidecar.counted == {("support", outcome): 1}
+
+
+def test_open_traces(replica):
+    sidecar = replica(max_open_traces=20)
+    sidecar.send(traces(range(19)))
+    sidecar.send(traces([19]))
+    with pytest.raises(StoreUnavailableError, match="MAX_OPEN_TRACES"):
+        sidecar.send(traces([20]))
+    sidecar.take(export([child_span(3)]))  # An open trace can still be finished.
+    sidecar.take(traces([20]))
+    assert sidecar.counted.total() == 21
+
+
+def test_intake_bytes(replica):
+    sidecar = replica(max_intake_bytes=2_000)
+    sidecar.send(traces(range(30)))
+    with pytest.raises(StoreUnavailableError, match="MAX_INTAKE_BYTES"):
+        sidecar.send(traces([30]))
+    sidecar.wait(10)
+    sidecar.close_window()
+    sidecar.take(traces([30]))
+    assert sidecar.counted.total() == 31
+
+
+def test_exporters_are_pushed_back_while_settling_is_behind(replica, time):
+    sidecar = replica()
+    sidecar.send(traces([1]))
+    time.advance(16)
+    with pytest.raises(StoreUnavailableError, match="behind"):
+        sidecar.send(traces([2]))
+    sidecar.settle()
+    sidecar.take(traces([2]))
+    assert sidecar.counted.total() == 2
+
+
+def test_agents_and_so_metric_labels(replica):
+    sidecar = replica(max_agents=5, budget=2)
+    for window in range(3):
+        sidecar.take(export(agent_span(n, f"agent{n}") for n in range(100 * window, 100 * window + 40)))
+        assert sidecar.counted["(other)", "eligible"] >= 35
+        sidecar.close_window()
+        assert len(sidecar.counted) <= 6
+    assert (len(sidecar.selections), len(sidecar.picks)) == (3 * 6, 3 * (5 + 2))
+
+
+def test_an_agent_past_the_limit_on_agents_keeps_a_budget_of_its_own(replica):
+    sidecar = replica(max_agents=1, budget=5, agent_budgets="muted=0,small=1")
+    for start, agent in enumerate(["first", "muted", "small:1", "small:2"]):
+        sidecar.take(traces(range(100 * start, 100 * start + 10), agent))
+    sidecar.close_window()
+    assert {selection.agent: selection.chosen for selection in sidecar.selections} == {
+        "first": 5,
+        "muted": 0,
+        "small": 1,
+    }

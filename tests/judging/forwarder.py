@@ -1,0 +1,78 @@
+"""The whole sidecar in this process, through the real SDKs to the stand-in, on a clock that tests move."""
+
+import itertools
+import random
+import threading
+from collections import Counter
+
+from otel_eval_forwarder.judging.arrival import Arrivals
+from otel_eval_forwarder.judging.dispatch import Dispatcher
+from otel_eval_forwarder.judging.foundry.client import connect
+from otel_eval_forwarder.judging.foundry.credential import Credential
+from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.spending import spent_on
+from otel_eval_forwarder.settings import Settings
+from tests.support.replica import Replica
+from tests.support.traffic import trace_id, traces
+
+POLL, RECONCILE = 30, 600  # The defaults.
+
+
+class Forwarder(Replica):
+    def __init__(self, time, **settings):
+        self._given, self._numbers = settings, itertools.count()
+        super().__init__(time, **settings)
+
+    def __exit__(self, *_):
+        self.client.close()
+        super().__exit__()
+
+    def _open(self):
+        super()._open()
+        self.client, self.stopping = connect(self.settings, Credential()), threading.Event()
+        shared = {"clock": lambda: self.time.now, "rng": random.Random(1), "stopping": self.stopping}
+        parts = (self.settings, self.ledger, self.metrics)
+        self.arrivals = Arrivals(*parts, None, None, **shared)
+        self.dispatcher = Dispatcher(*parts, self.client, replica=self.local.intake.replica, **shared)
+
+    def restart(self, **changes):
+        self._given |= changes
+        self.settings = Settings(**self._given)
+        super().restart()
+
+    def choose(self, count=3, agents=("support",)):
+        """A window with that many new traces of each agent. Returns their IDs."""
+        sent = []
+        for agent in agents:
+            numbers = list(itertools.islice(self._numbers, count))
+            self.send(traces(numbers, agent, end=self.time.now))
+            sent += (trace_id(number).hex() for number in numbers)
+        self.wait(self.settings.settle_seconds)
+        self.close_window()
+        return sorted(sent)
+
+    def forward(self, after=0):
+        self.time.advance(after)
+        self.arrivals.step()
+        self.dispatcher.step()
+
+    def forward_for(self, seconds, every=POLL):
+        for _ in range(seconds // every):
+            self.forward(every)
+
+    @property
+    def states(self):
+        return Counter(pick.state for pick in self.picks)
+
+    @property
+    def notes(self):
+        return " ".join({pick.note for pick in self.picks})
+
+    @property
+    def verdicts(self):
+        return {(score.trace_id, score.evaluator): score.verdict for score in self.rows(tables.scores)}
+
+    @property
+    def spent(self):
+        with self.ledger.read() as db:
+            return spent_on(db, self.time.now)
