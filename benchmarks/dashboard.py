@@ -43,12 +43,12 @@ def rows_of_round(agent, start, picks, rng):
         run = {"key": selection_id, "replica": "a", "size": picks, "created_at": end, "tokens": 9000 * picks}
         yield tables.batches, shared | run
     for _ in range(picks):
-        trace = {"trace_id": rng.randbytes(16).hex()}
+        trace = {"turn_id": rng.randbytes(16).hex()}
         times = dict.fromkeys(("changed_at", "chosen_at", "started_at", "ended_at"), end)
         decision = Decision(kind="baseline", reason="baseline", stands_for=100).SerializeToString()
         ids = {"batch_key": selection_id, "conversation_id": "", "agent_span_id": "00" * 8}
         yield tables.picks, trace | shared | times | ids | {"decision": decision}
-        content = pack(export_request(trace["trace_id"], agent, TEXT, TEXT))
+        content = pack(export_request(trace["turn_id"], agent, TEXT, TEXT))
         yield tables.contents, trace | {"size": len(content), "user_text": TEXT, "content": content}
         for name in EVALUATORS:
             score = {"evaluator": name, "verdict": "pass" if rng.random() < 0.9 else "fail", "score": 4}

@@ -60,7 +60,7 @@ def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
         # The agent span may be still to come, while its children name the conversation.
         named = {label(text_of(span.attributes, CONVERSATION_ID)) for span in trace.spans.values()}
         if found := any(subject.covers(trace_id.hex(), summary.agent, one) for one in named | {""}):
-            erased.add(summary.trace_id.hex())
+            erased.add(summary.turn_id.hex())
         return found
 
     # An open trace is decided first, so that it is counted, and spans that come late are not stored.
@@ -109,8 +109,8 @@ def _purge_ledger(db: Connection, subject: Subject) -> set[str]:
     erased: set[str] = set()
     for some in chunks(found):
         for table in (offers, contents):
-            erased.update(db.scalars(select(table.c.trace_id).where(table.c.trace_id.in_(some))))
-            db.execute(table.delete().where(table.c.trace_id.in_(some)))
+            erased.update(db.scalars(select(table.c.turn_id).where(table.c.turn_id.in_(some))))
+            db.execute(table.delete().where(table.c.turn_id.in_(some)))
         db.execute(scores.update().where(scores.c.turn_id.in_(some)).values(reason=""))
         # A refusal may quote any trace of its batch.
         lost = picks.c.turn_id.in_(some) & (picks.c.state == PickState.FAILED) & (picks.c.note != "")

@@ -114,7 +114,7 @@ def test_it_judges_its_picks_once_and_delivers_nothing(insights, past, foundry, 
 
 def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, stored, backfill):
     with stored.write() as db:
-        db.execute(evaluated.insert().values(trace_id=trace_id(1).hex(), at=time.time()))
+        db.execute(evaluated.insert().values(turn_id=trace_id(1).hex(), at=time.time()))
     chosen, _ = backfill("support", "--dry-run")
     assert chosen == {trace_id(n).hex() for n in range(2, 13)}
     with stored.read() as db:

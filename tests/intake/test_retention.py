@@ -43,7 +43,7 @@ def test_a_cap_takes_the_oldest_and_leaves_the_picks(replica, time, store_settin
         sidecar.close_window()
     finish(sidecar)
     prune(sidecar.ledger, sidecar.settings, time.now)
-    kept = {row.trace_id for row in sidecar.rows(table)}
+    kept = {row.turn_id for row in sidecar.rows(table)}
     assert len(sidecar.picks) == 40
     assert {pick.trace_id for pick in sidecar.picks if pick.chosen_at == time.now} <= kept
     assert len(kept) < 20

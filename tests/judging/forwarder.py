@@ -70,7 +70,7 @@ class Forwarder(Replica):
 
     @property
     def verdicts(self):
-        return {(score.trace_id, score.evaluator): score.verdict for score in self.rows(tables.scores)}
+        return {(score.turn_id, score.evaluator): score.verdict for score in self.rows(tables.scores)}
 
     @property
     def spent(self):

@@ -31,7 +31,7 @@ def test_a_run_is_polled_to_its_end_and_its_scores_and_tokens_are_stored(sidecar
     sidecar.forward_for(90, every=10)
     assert (sidecar.states, foundry.requests.count("get_run")) == ({"submitted": 3}, 2)
     sidecar.forward_for(5 * POLL)
-    scores = {score.trace_id: score for score in sidecar.rows(tables.scores)}
+    scores = {score.turn_id: score for score in sidecar.rows(tables.scores)}
     assert [(scores[id_].verdict, scores[id_].score) for id_ in (passed, failed, errored)] == [
         ("pass", 5),
         ("fail", 1),

@@ -73,7 +73,7 @@ def test_a_round_too_large_for_one_run_is_split(sidecar, foundry, monkeypatch):
 def test_a_trace_that_evaluate_has_judged_meanwhile_is_not_sent(sidecar, foundry):
     first, *rest = sidecar.choose()
     with sidecar.ledger.write() as db:
-        db.execute(evaluated.insert().values(trace_id=first, at=0))
+        db.execute(evaluated.insert().values(turn_id=first, at=0))
     sidecar.forward()
     assert sorted(foundry.billed()) == rest
     assert "`evaluate` has already" in sidecar.notes

@@ -46,9 +46,9 @@ def test_a_pick_has_its_reason_neighbour_state_and_scores(ledger, command):
 def test_a_candidate_that_lost_keeps_a_distance_of_zero(ledger, command):
     lost = Decision(turn_id=bytes.fromhex(new_id()), reason="junk", junk=True, distance=0)
     add_round(ledger, left=[lost])
-    (row,) = command("explain", lost.trace_id.hex(), "--json").rows
+    (row,) = command("explain", lost.turn_id.hex(), "--json").rows
     assert (row["chosen"], row["junk"], row["distance"], row["state"]) == (None, True, 0, None)
-    assert command("explain", lost.trace_id.hex()).out.startswith(f"Not chosen. {Reason.JUNK.text}")
+    assert command("explain", lost.turn_id.hex()).out.startswith(f"Not chosen. {Reason.JUNK.text}")
 
 
 def test_a_pick_is_still_explained_when_its_content_is_gone(ledger, command):
@@ -65,7 +65,7 @@ def test_the_ledger_alone_knows_a_refusal_s_example_and_an_evaluated_trace(ledge
     judged = new_id()
     with ledger.write() as db:
         example = db.scalar(select(refusals.c.example))
-        db.execute(evaluated.insert().values(trace_id=judged, at=0))
+        db.execute(evaluated.insert().values(turn_id=judged, at=0))
     assert "The fix for truncated." in command("explain", example).out
     assert command("explain", judged).out.startswith("Already judged")
 
