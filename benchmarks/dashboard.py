@@ -46,7 +46,12 @@ def rows_of_round(agent, start, picks, rng):
         trace = {"turn_id": rng.randbytes(16).hex()}
         times = dict.fromkeys(("changed_at", "chosen_at", "started_at", "ended_at"), end)
         decision = Decision(kind="baseline", reason="baseline", stands_for=100).SerializeToString()
-        ids = {"batch_key": selection_id, "conversation_id": "", "agent_span_id": "00" * 8}
+        ids = {
+            "batch_key": selection_id,
+            "trace_id": trace["turn_id"],
+            "conversation_id": "",
+            "agent_span_id": "00" * 8,
+        }
         yield tables.picks, trace | shared | times | ids | {"decision": decision}
         content = pack(export_request(trace["turn_id"], agent, TEXT, TEXT))
         yield tables.contents, trace | {"size": len(content), "user_text": TEXT, "content": content}

@@ -36,7 +36,7 @@ def test_no_copy_stays_on_disk_and_the_rest_is_untouched(replica, kind, stage):
     sidecar.chooser.hand_over(lambda: False)
     sidecar.step()
     assert sidecar.counted.total() == 2
-    assert [row.trace_id for row in sidecar.rows(tables.contents)] == [trace_id(2).hex()]
+    assert [row.turn_id for row in sidecar.rows(tables.contents)] == [trace_id(2).hex()]
     assert not on_disk(sidecar.settings.state_dir)
 
 
