@@ -1,17 +1,22 @@
-"""The state directory, and the checks that every SQLite file in it gets."""
+"""The state directory, and the checks and migrations that every SQLite file in it gets."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
+from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.settings import PREFIX
 
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_INCREMENTAL = 2  # SQLite's number for that mode of `auto_vacuum`.
+
+Migration = str | Callable[[sqlite3.Connection], None]
+"""An SQL script, or a function that never commits. The Nth leads to format N. Released ones are fixed."""
 
 T = TypeVar("T")
 
@@ -93,20 +98,41 @@ def make_durable(db: sqlite3.Connection) -> None:
     db.execute(f"PRAGMA journal_size_limit = {32 * 2**20}")
 
 
-def open_sqlite(path: Path, schema: str, version: int) -> sqlite3.Connection:
-    """Open a file that one process writes, under a lock of its own, creating the schema if it is new."""
+def open_sqlite(path: Path, migrations: Sequence[Migration]) -> sqlite3.Connection:
+    """Open a file that one process writes, under a lock of its own, and bring it to the newest format."""
     check_integrity(path)
     try:
         with closing(read_only(path)) as reader:
             (found,) = reader.execute("PRAGMA user_version").fetchone()
-        check_version(path, found, version)
+        check_version(path, found, len(migrations))
         db = sqlite3.connect(path, timeout=10, check_same_thread=False)
         make_durable(db)
-        if not found:
-            db.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT;")
+        for version, migration in enumerate(migrations[found:], found + 1):
+            with db:  # The number is in the transaction too, so a kill leaves one format or the next.
+                db.execute("BEGIN IMMEDIATE")
+                run_script(db, migration) if isinstance(migration, str) else migration(db)
+                db.execute(f"PRAGMA user_version = {version}")
+                kill_point(f"migrating {path.name}")
+        if db.execute("PRAGMA auto_vacuum").fetchone() != (_INCREMENTAL,):
+            with suppress(sqlite3.OperationalError):  # It needs room for a copy. The next start tries again.
+                db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
     except sqlite3.Error as error:
         raise failure(path, error) from None
     return db
+
+
+def run_script(db: sqlite3.Connection, script: str) -> None:
+    """Unlike `executescript`, this leaves the open transaction open."""
+    statement = ""
+    for part in script.split(";"):
+        if sqlite3.complete_statement(statement := f"{statement}{part};"):
+            db.execute(statement)
+            statement = ""
+
+
+def release_space(db: sqlite3.Connection) -> None:
+    """Give free pages back to the file system, and empty the write-ahead log of deleted content."""
+    db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:

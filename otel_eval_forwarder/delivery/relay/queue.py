@@ -13,7 +13,6 @@ from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 
 FILE_NAME = "relay.db"
-_VERSION = 1
 _SCHEMA = """
 CREATE TABLE exports (
     id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never reused: one may be dropped while it is being sent.
@@ -37,7 +36,7 @@ class Queue:
 
     def __init__(self, state_dir: Path, limit: int) -> None:
         self._path, self._limit = state.private_file(state_dir, FILE_NAME), limit
-        self._db = state.open_sqlite(self._path, _SCHEMA, _VERSION)
+        self._db = state.open_sqlite(self._path, [_SCHEMA])
         self._lock = threading.RLock()
         with self._transaction() as db:
             totals = db.execute("SELECT signal, count(*), sum(size) FROM exports GROUP BY signal").fetchall()

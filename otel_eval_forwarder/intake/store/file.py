@@ -52,7 +52,7 @@ class IntakeFile:
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state.private_file(state_dir, FILE_NAME)
-        self._db = state.open_sqlite(self._path, _SCHEMA, VERSION)
+        self._db = state.open_sqlite(self._path, [_SCHEMA])
         self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
 
     @contextmanager
