@@ -2,18 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Json,
-    SecretStr,
-)
+from pydantic import Json, SecretStr
 
 from otel_eval_forwarder.settings.group import Group, setting
 from otel_eval_forwarder.settings.types import AnyCase, AzureUrl, Items, Table
 
 
 class Evaluating(Group):
-    """Foundry"""
+    """Judging"""
 
+    judge: Annotated[Literal["traces", "inline", "local"], AnyCase] = setting(
+        "traces",
+        "What judges: a Foundry run that reads Application Insights (`traces`), one that carries the turns "
+        "(`inline`), or the sidecar through a model's endpoint (`local`).",
+    )
     foundry_endpoint: AzureUrl | None = setting(
         None, "`https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT`. Unset means a dry run."
     )

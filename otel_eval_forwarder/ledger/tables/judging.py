@@ -1,6 +1,6 @@
 """Runs and their scores."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
 
 from otel_eval_forwarder.ledger.tables.base import metadata
 
@@ -22,7 +22,13 @@ batches = Table(
     Column("eval_id", Text),
     Column("run_id", Text),
     Column("report_url", Text),
-    Column("tokens", BigInteger, nullable=False, default=0),
+    Column("judge", Text, nullable=False, default="traces"),
+    Column("model", Text, nullable=False, default=""),
+    Column("evaluators", JSON, nullable=False, default={}),  # Each one's rubric version.
+    Column("refused", JSON, nullable=False, default={}),  # Why the judge would not take some of them.
+    Column("tokens", BigInteger, nullable=False, default=0),  # All, which can be more than the next two.
+    Column("input_tokens", BigInteger, nullable=False, default=0),
+    Column("output_tokens", BigInteger, nullable=False, default=0),
     Index("batches_by_state", "state", "due_at"),
 )
 
@@ -36,9 +42,28 @@ scores = Table(
     Column("reason", Text, nullable=False),  # The judge's words, which may quote the conversation.
     Column("scored_at", Double, nullable=False),
     Column("announced", Boolean, nullable=False, default=False, index=True),  # Sent as an OTLP event.
+    Column("judge", Text, nullable=False, default="traces"),
+    Column("model", Text, nullable=False, default=""),
+    Column("rubric_version", Text, nullable=False, default=""),
+    Column("input_tokens", BigInteger),  # Null if the judge reports only the whole run's.
+    Column("output_tokens", BigInteger),
 )
 
-# Traces that a user's own `evaluate` had judged, which are then never picked.
+# The model calls of an open batch, each stored before it is made. They go when the batch ends.
+calls = Table(
+    "calls",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("evaluator", Text, primary_key=True),
+    Column("batch_key", Text, nullable=False, index=True),
+    Column("replica", Text, nullable=False),
+    Column("process", Text, nullable=False),
+    Column("lost_at", Double, nullable=False),  # When a call with no answer is given up.
+    Column("judgement", JSON(none_as_null=True)),  # Without its reason. Null while it is on its way.
+    Column("reason", Text, nullable=False, default=""),
+)
+
+# Turns that a user's own `evaluate` had judged, which are then never picked.
 evaluated = Table(
     "evaluated",
     metadata,
