@@ -15,13 +15,14 @@ from otel_eval_forwarder.judging.arrival import BACKFILL, Arrivals
 from otel_eval_forwarder.judging.dispatch import Dispatcher
 from otel_eval_forwarder.judging.foundry.client import Foundry
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.picks import taken
+from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import UNFINISHED, UNSENT, Kind, PickState, picks, selections
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
-from otel_eval_forwarder.selection.enqueue import Pick, Selection, committed, record_selection, taken
-from otel_eval_forwarder.selection.pacing import apportion
-from otel_eval_forwarder.selection.rationing import room
+from otel_eval_forwarder.selection.budget.day import committed, room
+from otel_eval_forwarder.selection.budget.shares import apportion
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import VALID
 from otel_eval_forwarder.traces.rules import rules_from

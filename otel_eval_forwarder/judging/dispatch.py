@@ -13,8 +13,8 @@ from otel_eval_forwarder.judging.sending import Sender
 from otel_eval_forwarder.ledger.batches import OPEN
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.tables import batches, picks
+from otel_eval_forwarder.ledger.waiting import is_due
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.selection.rationing import is_due
 from otel_eval_forwarder.settings import Settings
 
 

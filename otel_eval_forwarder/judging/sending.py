@@ -20,7 +20,9 @@ from otel_eval_forwarder.ledger import batches
 from otel_eval_forwarder.ledger.batches import Batch
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.tables import PickState, evaluated, picks, selections
-from otel_eval_forwarder.selection.rationing import Group, is_due, ration, ready, room, sent_today
+from otel_eval_forwarder.ledger.waiting import Group, is_due, ready, sent_today
+from otel_eval_forwarder.selection.budget.day import room
+from otel_eval_forwarder.selection.budget.shares import ration
 from otel_eval_forwarder.settings import PREFIX
 
 log = logging.getLogger(__name__)

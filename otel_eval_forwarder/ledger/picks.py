@@ -6,11 +6,13 @@
   happen once, however many replicas try.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import ColumnElement, Connection, func, select, union
 
-from otel_eval_forwarder.ledger.tables import PickState, picks
+from otel_eval_forwarder.ledger.tables import UNSENT, PickState, evaluated, picks
+from otel_eval_forwarder.state import chunks
 
 _S = PickState
 _UNJUDGED = {_S.MISSING, _S.FAILED, _S.EXPIRED}
@@ -36,3 +38,19 @@ def move(
     sources = [source for source, targets in TRANSITIONS.items() if state in targets]
     change = picks.update().where(which, picks.c.state.in_(sources))
     return db.execute(change.values(state=state, note=note, changed_at=now, **more)).rowcount
+
+
+def taken(db: Connection, turn_ids: Sequence[bytes], *, dry_run: bool) -> set[bytes]:
+    """Those that must not be picked. A dry run's pick does not stand in the way of a real one."""
+    found: set[bytes] = set()
+    for some in chunks([turn_id.hex() for turn_id in turn_ids]):
+        picked = select(picks.c.turn_id).where(picks.c.turn_id.in_(some))
+        if not dry_run:
+            picked = picked.where(picks.c.state != PickState.DRY_RUN)
+        judged = select(evaluated.c.turn_id).where(evaluated.c.turn_id.in_(some))
+        found.update(map(bytes.fromhex, db.scalars(union(picked, judged))))
+    return found
+
+
+def unsent(db: Connection) -> int:
+    return db.scalar(select(func.count()).where(picks.c.state.in_(UNSENT))) or 0

@@ -11,11 +11,11 @@ from otel_eval_forwarder.intake.local import Local
 from otel_eval_forwarder.intake.settling import has_agent_span, is_whole, settle_early
 from otel_eval_forwarder.intake.store import Held
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.lease import Lease
+from otel_eval_forwarder.ledger.shortlists import publish
 from otel_eval_forwarder.ledger.tables import selections
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
-from otel_eval_forwarder.selection.lease import Lease
 from otel_eval_forwarder.selection.merge import Merger
-from otel_eval_forwarder.selection.publish import publish
 from otel_eval_forwarder.selection.purging import Subject, purge
 
 _FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle, or to be delivered.

@@ -12,11 +12,11 @@ from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import contents, picks
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.selection.enqueue import Pick, Selection, record_selection
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Summary

@@ -10,10 +10,10 @@ from sqlalchemy import text
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.lease import LEASE_SECONDS
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.sampling.choice import choose
 from otel_eval_forwarder.selection import merge
-from otel_eval_forwarder.selection.lease import LEASE_SECONDS
 from otel_eval_forwarder.selection.purging import Subject
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.stored import read_stored

@@ -3,7 +3,7 @@ import pytest
 from otel_eval_forwarder.intake.retention import IntakeRetention
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.retention import prune
-from otel_eval_forwarder.selection.enqueue import taken
+from otel_eval_forwarder.ledger.selections import taken
 from tests.support.replica import DAY
 from tests.support.traffic import agent_span, export, trace_id, traces
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, picks, scores
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
-from otel_eval_forwarder.selection.enqueue import Pick, Selection, record_selection
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Summary
 

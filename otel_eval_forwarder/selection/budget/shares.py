@@ -4,10 +4,15 @@ Running dry at the same hour each day would leave the evening out of every pass 
 first half of the limit is spent freely, and each window gets an equal part of the rest.
 """
 
+import heapq
 import math
 import random
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.ledger.waiting import Group
 from otel_eval_forwarder.sampling.choice import Quota
 
 
@@ -39,3 +44,30 @@ def _share_equally(wanted: Mapping[str, int], supply: int, rng: random.Random) -
     for place, agent in enumerate(queue):
         shares[agent] = supply // len(queue) + (place < supply % len(queue))
     return shares
+
+
+def ration(groups: Sequence[Group], sent: Mapping[tuple[str, str], int], supply: int) -> list[Group]:
+    """The groups to send, cut to their shares, in the order to send them.
+
+    Baselines are served before any diverse pick. Each turn goes to the agent that has had the fewest
+    today, for its oldest selection. A group that failed is due later, so it goes behind the others.
+    """
+    shares: Counter[Group] = Counter()
+    for kind in (Kind.BASELINE, Kind.DIVERSE):
+        queues: defaultdict[str, list[Group]] = defaultdict(list)
+        for group in sorted(groups, key=lambda group: -group.chosen_at):
+            if group.kind == kind:
+                queues[group.agent].append(group)
+        next_up = sorted((sent.get((agent, kind), 0), agent) for agent in queues)
+        while supply and next_up:
+            had, agent = heapq.heappop(next_up)
+            oldest = queues[agent][-1]
+            shares[oldest] += 1
+            supply -= 1
+            if shares[oldest] == oldest.size:
+                queues[agent].pop()
+            if queues[agent]:
+                heapq.heappush(next_up, (had + 1, agent))
+    return sorted(
+        (replace(group, size=size) for group, size in shares.items()), key=lambda group: group.due_at
+    )

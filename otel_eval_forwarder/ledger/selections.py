@@ -1,24 +1,28 @@
-"""Records a round of choosing, and puts its picks into the outbox."""
+"""A selection is one act of choosing for one agent. Recording it puts its picks into the outbox."""
 
 import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, func, select, union
+from sqlalchemy import Connection, and_, exists, func, select, true
 
 from otel_eval_forwarder.intake.tallies import count
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import insert, storable
-from otel_eval_forwarder.ledger.spending import spend, spent_on
-from otel_eval_forwarder.ledger.tables import UNSENT, PickState, batches, contents, evaluated, picks
+from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.tables import PickState, batches, contents, picks, selections
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.outcomes import VALID, Outcome
 from otel_eval_forwarder.traces.summary import Summary
 
+SERVE = "serve"
+"""The source of a selection that was made from a window's shortlists."""
+
+_WAS_DRY = exists().where(batches.c.selection_id == selections.c.id, batches.c.state == PickState.DRY_RUN)
 _PREVIEW_CHARACTERS = 500
 _DRY_RUN_NOTE = "Chosen in a dry run, so it is never sent."
 
@@ -44,29 +48,29 @@ class Selection:
     limited: int = 0
 
 
-def taken(db: Connection, turn_ids: Sequence[bytes], *, dry_run: bool) -> set[bytes]:
-    """Those that must not be picked. A dry run's pick does not stand in the way of a real one."""
-    found: set[bytes] = set()
-    for some in chunks([turn_id.hex() for turn_id in turn_ids]):
-        picked = select(picks.c.turn_id).where(picks.c.turn_id.in_(some))
-        if not dry_run:
-            picked = picked.where(picks.c.state != PickState.DRY_RUN)
-        judged = select(evaluated.c.turn_id).where(evaluated.c.turn_id.in_(some))
-        found.update(map(bytes.fromhex, db.scalars(union(picked, judged))))
-    return found
+def chosen_in(db: Connection, window: Window, agent: str | None = None, *, dry_run: bool) -> Counter[str]:
+    """Each agent's picks in the window so far. A dry run's cost a real run nothing."""
+    query = select(selections.c.agent, func.sum(selections.c.chosen)).where(
+        and_(selections.c.window_start == window.start, selections.c.window_end == window.end),
+        selections.c.source == SERVE,
+        true() if agent is None else selections.c.agent == agent,
+        true() if dry_run else ~_WAS_DRY,
+    )
+    return Counter({name: int(chosen) for name, chosen in db.execute(query.group_by(selections.c.agent))})
 
 
-def committed(db: Connection, now: float, *, dry_run: bool) -> int:
-    """How much of today's limit is spent, or owed to picks that are not yet sent."""
-    owed = 0 if dry_run else db.scalar(select(func.count()).where(picks.c.state.in_(UNSENT))) or 0
-    return spent_on(db, now, dry_run=dry_run).traces + owed
+def is_closed(db: Connection, window: Window, agent: str) -> bool:
+    same = (selections.c.window_start == window.start, selections.c.window_end == window.end)
+    return bool(
+        db.scalar(select(exists().where(selections.c.agent == agent, *same, selections.c.closes_window)))
+    )
 
 
 def record_selection(db: Connection, selection: Selection, *, now: float, dry_run: bool, replica: str) -> str:
-    """Returns the round's ID. Leave out the picks that are `taken`, within the same transaction."""
+    """Returns the selection's ID. Leave out the picks that are `taken`, within the same transaction."""
     selection_id, tallies = uuid.uuid4().hex, selection.tallies
     db.execute(
-        tables.selections.insert().values(
+        selections.insert().values(
             id=selection_id,
             agent=selection.agent,
             source=selection.source,

@@ -1,0 +1,47 @@
+"""How many picks each agent may make in a window."""
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
+from otel_eval_forwarder.ledger.selections import chosen_in
+from otel_eval_forwarder.sampling.choice import Quota, split_budget
+from otel_eval_forwarder.selection.budget.day import committed
+from otel_eval_forwarder.selection.budget.shares import allowance, apportion
+from otel_eval_forwarder.settings import Settings
+
+
+@dataclass(frozen=True)
+class Grant:
+    quota: Quota
+    limited: int
+    """The picks that the day's limits cut from the budget."""
+    earlier: int
+    """The picks that the agent has had in the window. The grant holds only while this does."""
+
+
+def grants(
+    db: Connection, settings: Settings, window: Window, candidates: Mapping[str, int], now: float
+) -> dict[str, Grant]:
+    """For each agent, given how many candidates it has."""
+    dry_run = not settings.sending
+    spent, today = chosen_in(db, window, dry_run=dry_run), committed(db, now, dry_run=dry_run)
+    wanted = {
+        agent: split_budget(
+            max(0, settings.budget_for(agent) - spent[agent]), settings.baseline_share
+        ).within(available)
+        for agent, available in candidates.items()
+    }
+    # A flush draws on its window's part of the day, so flushing often gains nothing.
+    earlier = min(today, spent.total())
+    windows_left = math.ceil((DAY_SECONDS - now % DAY_SECONDS) / settings.window_seconds)
+    rng = random.Random(f"{settings.seed} {window}")
+    allowed = max(0, allowance(settings.daily_limit, today - earlier, windows_left, rng) - earlier)
+    return {
+        agent: Grant(quota, wanted[agent].total - quota.total, spent[agent])
+        for agent, quota in sorted(apportion(wanted, allowed, rng).items())
+    }
