@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 GENERATED_END = "\n\nFix the errors and try again."
-_MEDIA = frozenset({"blob", "uri", "file", "image", "audio"})
+MEDIA = frozenset({"blob", "uri", "file", "image", "audio"})
 
 
 class Text(msgspec.Struct, frozen=True, gc=False):
@@ -19,11 +19,18 @@ class ToolCall(msgspec.Struct, frozen=True, gc=False):
     arguments: Any = None
     """Parsed, if they were a JSON string. None if they weren't recorded."""
     malformed: bool = False
+    final: bool = False
+    """Whether the tool only carries the agent's answer, in its arguments."""
+    recorded: bool = True
+    """False if a span shows that the tool ran, and no more than its name."""
 
 
 class ToolResult(msgspec.Struct, frozen=True, gc=False):
     id: str
     response: Any
+    """None if the tool failed and gave nothing."""
+    failed: bool = False
+    error: str = ""
 
 
 class Other(msgspec.Struct, frozen=True, gc=False):
@@ -54,7 +61,7 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     def is_reply(self) -> bool:
         """Whether the agent says or shows something in it."""
         return self.role == "assistant" and (
-            bool(self.text) or any(type(p) is Other and p.fields["type"] in _MEDIA for p in self.parts)
+            bool(self.text) or any(type(p) is Other and p.fields["type"] in MEDIA for p in self.parts)
         )
 
 
@@ -70,6 +77,8 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     """The names of the tools called, also of those whose calls weren't recorded."""
     instructions: str = ""
     definitions: tuple[dict[str, Any], ...] = ()
+    error: str = ""
+    """Why the run failed, if it did: the error's type and message."""
 
     @property
     def user_text(self) -> str:

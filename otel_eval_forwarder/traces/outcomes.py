@@ -28,6 +28,9 @@ class Outcome(StrEnum):
 
 VALID = frozenset({Outcome.ELIGIBLE, Outcome.DUPLICATE})
 
+PAUSED = "The run paused for an approval or an outside tool. That is no failure: its resumed run is read."
+"""The hint of a `no_response` turn that is no crash, and so no part of the unanswered share."""
+
 _WORDS = {
     Outcome.ELIGIBLE: ("Valid: it can be chosen.", ""),
     Outcome.DUPLICATE: ("Valid, but it repeats another trace of its window.", ""),

@@ -15,13 +15,17 @@ from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import Trace
+from otel_eval_forwarder.traces.trace import Trace, load
 from otel_eval_forwarder.traces.validation import read
 from otel_eval_forwarder.traces.values import UnreadableError, parsed, text_of
 
 REPAIRED = "eval_forwarder.repaired"
 """The names of the attributes that were written, with commas between them."""
 ORIGINAL_ID = "eval_forwarder.original_agent_id"
+
+
+def judged_copy(turn_id: bytes, bundle: bytes, rules: Rules) -> ExportTraceServiceRequest:
+    return repaired(load(turn_id, bundle), rules)
 
 
 def repaired(trace: Trace, rules: Rules) -> ExportTraceServiceRequest:

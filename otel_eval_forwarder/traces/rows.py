@@ -4,22 +4,40 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
-from otel_eval_forwarder.traces.conversation import Message, ToolCall, ToolResult, Turn, calls_in
-from otel_eval_forwarder.traces.values import as_text
+from otel_eval_forwarder.traces.conversation import Message, Other, Text, ToolCall, ToolResult, Turn, calls_in
+from otel_eval_forwarder.traces.judged import in_words, judgeable, recorded
+from otel_eval_forwarder.traces.shortening import notice, shortened
+from otel_eval_forwarder.traces.values import MAX_CONTENT, as_text
 
 Row = dict[str, Any]
+
+
+def agent_row(turn: Turn, limit: int = MAX_CONTENT) -> Row:
+    """Message arrays, as Microsoft's agent evaluators read them, and plain texts for those that take none.
+
+    The query, the response and the definitions each take at most `limit` bytes of JSON.
+    """
+    turn, left_out = shortened(judgeable(turn), limit)
+    system = "\n\n".join(filter(None, [turn.instructions, notice(left_out)]))
+    opening = [{"role": "system", "content": system}] if system else []
+    response = _agent_messages(turn.response)
+    return {
+        "query": opening + _agent_messages([*turn.history, turn.request]),
+        "response": response,
+        "tool_calls": [item for m in response for item in m["content"] if item["type"] == "tool_call"],
+        "tool_definitions": list(turn.definitions),
+        "query_text": turn.user_text,
+        "response_text": turn.answer,
+    }
 
 
 def evaluation_row(turn: Turn) -> Row:
     """The inputs of Foundry's evaluators, and the earlier messages that a follow-up needs."""
     calls: list[Row] = []
     unanswered: defaultdict[str, deque[Row]] = defaultdict(deque)
-    for part in (part for message in turn.response for part in message.parts):
+    for part in (part for message in recorded(turn.response) for part in message.parts):
         if isinstance(part, ToolCall):
-            arguments = {} if part.arguments is None else part.arguments
-            calls.append(
-                {"type": "tool_call", "tool_call_id": part.id, "name": part.name, "arguments": arguments}
-            )
+            calls.append(_call_item(part))
             unanswered[part.id].append(calls[-1])
         elif isinstance(part, ToolResult) and unanswered[part.id]:
             unanswered[part.id].popleft()["tool_result"] = part.response
@@ -44,9 +62,32 @@ def chat_row(turn: Turn) -> Row:
     return row
 
 
-def _chat_messages(messages: Iterable[Message]) -> list[Row]:
+def _agent_messages(messages: Iterable[Message]) -> list[Row]:
     rows: list[Row] = []
     for message in messages:
+        items: list[Row] = []
+        for part in message.parts:
+            match part:
+                case ToolResult(call_id, response):
+                    result = {"type": "tool_result", "tool_result": response}
+                    rows.append({"role": "tool", "tool_call_id": call_id, "content": [result]})
+                case ToolCall():
+                    items.append(_call_item(part))
+                case Text() | Other():
+                    items.append({"type": "text", "text": in_words(part)})
+        if items:
+            rows.append({"role": message.role, "content": items})
+    return rows
+
+
+def _call_item(call: ToolCall) -> Row:
+    arguments = {} if call.arguments is None else call.arguments
+    return {"type": "tool_call", "tool_call_id": call.id, "name": call.name, "arguments": arguments}
+
+
+def _chat_messages(messages: Iterable[Message]) -> list[Row]:
+    rows: list[Row] = []
+    for message in recorded(messages):
         if results := [part for part in message.parts if isinstance(part, ToolResult)]:
             rows += [{"role": "tool", "tool_call_id": r.id, "content": as_text(r.response)} for r in results]
         elif calls := calls_in([message]):

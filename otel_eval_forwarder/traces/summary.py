@@ -24,7 +24,7 @@ class Rules:
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """One trace, summed up. Its outcome is never `duplicate`: only a pool can tell that."""
+    """One turn, summed up. Its outcome is never `duplicate`: only a pool can tell that."""
 
     turn_id: bytes
     """The trace ID for a trace's first turn, and `own_trace_id` for each later one."""
@@ -36,17 +36,37 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     user_text: str = ""
     earlier_text: str = ""
     """The end of the conversation before this turn, a few thousand characters at most."""
+    answer: str = ""
+    """The start of the answer, a few thousand characters at most."""
     tools: tuple[str, ...] = ()
     """The names of this turn's tool calls, in order."""
     tool_error: bool = False
     steps: int = 0
     """How long the run was: its model calls and tool calls."""
+    loops: int = 0
+    """How many tool calls repeat an earlier one of the turn, arguments and all."""
+    cut_off: bool = False
+    """Whether the model stopped at its output limit."""
+    repeated: float = 0.0
+    """How much the request repeats the user's previous one, from 0 to 1."""
+    error: str = ""
+    """The type of the error that left the turn unanswered."""
     started_at: float = 0.0
     ended_at: float = 0.0
     conversation_id: str = ""
+    user_id: str = ""
+    version: str = ""
+    """The resource's `service.version`."""
     agent_span_id: bytes = b""
     many_turns: bool = False
     """Whether its trace is known to hold other turns."""
+    needs_copy: bool = False
+    """Whether a trace run could score it only from a copy that the sidecar delivers."""
+
+    @property
+    def latency(self) -> float:
+        """In seconds."""
+        return max(0.0, self.ended_at - self.started_at)
 
 
 def own_trace_id(trace_id: bytes, span_id: bytes) -> bytes:

@@ -97,7 +97,7 @@ def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Summary:
     if DEFINITIONS in attributes:
         decode_json(_string(attributes[DEFINITIONS]))
     user_text = plain_text(inputs.pop(), "user")
-    plain_text(outputs[-1], "assistant")
+    answer = plain_text(outputs[-1], "assistant")
     if user_text.endswith(GENERATED_END):
         raise UnusualError
     calls = call_names(outputs, said, inputs) if len(outputs) > 1 else ()
@@ -109,6 +109,7 @@ def _read(trace_id: bytes, spans: list[FlatSpan], rules: Rules) -> Summary:
         outcome=_ELIGIBLE,
         user_text=user_text.replace("\0", "\ufffd"),
         earlier_text=history_text(inputs, given) if inputs else "",
+        answer=answer[:4000].replace("\0", "\ufffd"),
         tools=calls or _tools_run(models, tools, said),
         steps=len(models) + len(tools) or len(calls) + sum([m.role == "assistant" for m in outputs]),
         started_at=agent.start / 1e9,

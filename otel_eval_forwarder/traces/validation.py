@@ -79,6 +79,7 @@ def read(trace: Trace, rules: Rules) -> Summary:
         hint=hint,
         user_text=turn.request.text[:MAX_CONTENT].replace("\0", "\ufffd") if turn else "",
         earlier_text=_earlier_text(turn.history) if turn else "",
+        answer=turn.answer[:4000].replace("\0", "\ufffd") if turn else "",
         tools=tuple(map(label, turn.tools[:MOST_TOOLS])) if turn else (),
         tool_error=tool_error,
         steps=steps,

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SpanView(_message.Message):
-    __slots__ = ("span_id", "parent_span_id", "kind", "start", "end", "attributes", "events", "status", "flags")
+    __slots__ = ("span_id", "parent_span_id", "name", "kind", "start", "end", "attributes", "events", "status", "flags")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class SpanView(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ValueView, _Mapping]] = ...) -> None: ...
     SPAN_ID_FIELD_NUMBER: _ClassVar[int]
     PARENT_SPAN_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +27,7 @@ class SpanView(_message.Message):
     FLAGS_FIELD_NUMBER: _ClassVar[int]
     span_id: bytes
     parent_span_id: bytes
+    name: str
     kind: int
     start: int
     end: int
@@ -33,7 +35,7 @@ class SpanView(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[EventView]
     status: StatusView
     flags: int
-    def __init__(self, span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., kind: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ..., events: _Optional[_Iterable[_Union[EventView, _Mapping]]] = ..., status: _Optional[_Union[StatusView, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
+    def __init__(self, span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., name: _Optional[str] = ..., kind: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ..., events: _Optional[_Iterable[_Union[EventView, _Mapping]]] = ..., status: _Optional[_Union[StatusView, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
 
 class FlatBundle(_message.Message):
     __slots__ = ("group", "overflowed")
@@ -94,10 +96,12 @@ class EventView(_message.Message):
     def __init__(self, name: _Optional[str] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ...) -> None: ...
 
 class StatusView(_message.Message):
-    __slots__ = ("code",)
+    __slots__ = ("message", "code")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    message: str
     code: int
-    def __init__(self, code: _Optional[int] = ...) -> None: ...
+    def __init__(self, message: _Optional[str] = ..., code: _Optional[int] = ...) -> None: ...
 
 class LogView(_message.Message):
     __slots__ = ("time", "body", "attributes", "span_id", "observed_time", "event_name")

@@ -1,0 +1,180 @@
+"""Fits a turn to a judge's limit on size, and says what that cost.
+
+Media bytes always go. The rest is given up in the order in which a judge misses it least: the ends of
+long tool data, the oldest history or the earliest steps, and last the ends of long texts.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from otel_eval_forwarder.traces.conversation import Message, Other, Part, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.traces.values import as_text
+
+CUT_MARK = " [cut by otel-eval-forwarder]"
+_MEDIA_MARK = "[bytes left out by otel-eval-forwarder]"
+_SHORTEST_DATA = 256  # Characters. Below this a tool's data says nothing, and steps go instead.
+_PART_BYTES = 128  # The most that any of the written forms puts around a part.
+_NOTICE_BYTES = 512
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1024,}={0,2}")
+
+
+def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
+    """Takes a `judgeable` turn. Its instructions, history and request together take at most `limit` bytes
+    of JSON, as do its response and its definitions. Also gives what was left out, in words."""
+    left_out: list[str] = []
+    system = Message.of("system", [Text(turn.instructions)])
+    history, (request,), response = (
+        _without_media(messages, left_out) for messages in (turn.history, [turn.request], turn.response)
+    )
+    history, (system, request) = _fitted(history, [system, request], limit - _NOTICE_BYTES, left_out)
+    if len(history) < len(turn.history):
+        history = _from_first(history, "user")
+        left_out.append(f"the {len(turn.history) - len(history)} oldest messages")
+    end = max((place for place, message in enumerate(response) if message.text), default=len(response))
+    closing = [Message.of("assistant", [Text(turn.answer)])] if turn.answer else []
+    if _size(response[end:]) <= limit // 2:  # Or the answer's text alone must do.
+        closing = response[end:]
+    steps, closing = _fitted(response[:end], closing, limit, left_out)
+    if dropped := end - len(steps):
+        steps = _from_first(steps, "assistant")
+        left_out.append(f"the first {dropped} messages of the response")
+    definitions = _fitting_definitions(turn, limit)
+    if dropped := len(turn.definitions) - len(definitions):
+        left_out.append(f"{dropped} tool definitions")
+    reply = turn.reply and closing[0] if closing else None
+    fitted = Turn(tuple(history), request, (*steps, *closing), reply, turn.tools, system.text, definitions)
+    return fitted, list(dict.fromkeys(left_out))
+
+
+def notice(left_out: Sequence[str]) -> str:
+    """For the judge, who would otherwise hold the gaps against the agent."""
+    return f"[Left out of this record, though the agent had it: {'; '.join(left_out)}.]" if left_out else ""
+
+
+def _without_media(messages: Sequence[Message], left_out: list[str]) -> list[Message]:
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(stripped, value))
+        return _BASE64.sub(marked, value) if isinstance(value, str) else value
+
+    def marked(run: re.Match[str]) -> str:
+        if run[0].islower() or run[0].isupper() or run[0].isdigit():  # Hex, or a sequence of letters.
+            return run[0]
+        left_out.append("the bytes of attachments")
+        return _MEDIA_MARK
+
+    def lighter(part: Part) -> Part:
+        match part:
+            case Text(content):
+                return Text(stripped(content)) if ";base64," in content else part
+            case ToolCall():
+                return replace(part, arguments=stripped(part.arguments))
+            case ToolResult():
+                return replace(part, response=stripped(part.response))
+            case Other(fields):
+                if len(as_text(fields)) < 4 * _SHORTEST_DATA:
+                    return part
+                left_out.append("the bytes of attachments")
+                return Other({key: _MEDIA_MARK if _is_long(v) else v for key, v in fields.items()})
+
+    return [Message.of(m.role, list(map(lighter, m.parts)), m.finish_reason) for m in messages]
+
+
+def _is_long(value: Any) -> bool:
+    return len(as_text(value)) > _SHORTEST_DATA
+
+
+def _fitted(
+    spare: list[Message], needed: list[Message], limit: int, left_out: list[str]
+) -> tuple[list[Message], list[Message]]:
+    """The last of the spare messages that fit beside the needed ones, and those."""
+    room = limit - _size(needed)
+    if room < 0:
+        left_out.append("parts of long texts")
+        needed = [_one_text(message) for message in needed]
+        return [], _cut_to_fit(needed, limit, least=0, texts=True)
+    if _size(spare) <= room:
+        return spare, needed
+    cut = _cut_to_fit(spare, room, least=_SHORTEST_DATA, texts=False)
+    count = bisect_left(list(accumulate(_size([message]) for message in reversed(cut))), room + 1)
+    first = len(cut) - count
+    if cut[first:] != spare[first:]:
+        left_out.append("the ends of long tool data")
+    return cut[first:], needed
+
+
+def _one_text(message: Message) -> Message:
+    return Message.of(message.role, [Text(message.text)])
+
+
+def _cut_to_fit(messages: list[Message], room: int, *, least: int, texts: bool) -> list[Message]:
+    """Cut to one length, which is within a quarter of the longest that fits, or is the least."""
+    length = room
+    while True:
+        length = max(least, length * 3 // 4)
+        cut = [
+            Message.of(m.role, [_cut_part(p, m.role, length, texts=texts) for p in m.parts], m.finish_reason)
+            for m in messages
+        ]
+        if length == least or _size(cut) <= room:
+            return cut
+
+
+def _cut_part(part: Part, role: str, length: int, *, texts: bool) -> Part:
+    match part:
+        case Text(content) if texts and len(content) > length:
+            tail = length // 2 if role == "user" else 0  # A question often follows what was pasted.
+            return Text(content[: length - tail] + CUT_MARK + content[len(content) - tail :])
+        case ToolCall(arguments=arguments):
+            return replace(part, arguments={key: _cut(value, length) for key, value in arguments.items()})
+        case ToolResult(response=response):
+            return replace(part, response=_cut(response, length))
+    return part
+
+
+def _cut(value: Any, length: int) -> Any:
+    return value if len(text := as_text(value)) <= length else text[:length] + CUT_MARK
+
+
+def _size(messages: Sequence[Message]) -> int:
+    """An upper bound for every written form, also where a tool's data is quoted inside a text."""
+    return sum(
+        _PART_BYTES + len(msgspec.json.encode([message.finish_reason, *map(as_text, _values(part))]))
+        for message in messages
+        for part in message.parts
+    )
+
+
+def _values(part: Part) -> tuple[Any, ...]:
+    match part:
+        case Text(content):
+            return (content,)
+        case ToolCall(call_id, name, arguments):
+            return call_id, name, arguments
+        case ToolResult(call_id, response):
+            return call_id, response
+        case Other(fields):
+            return (fields,)
+
+
+def _from_first(messages: list[Message], role: str) -> list[Message]:
+    """What stands before the first message of this role answers something that is gone."""
+    return next((messages[place:] for place, message in enumerate(messages) if message.role == role), [])
+
+
+def _fitting_definitions(turn: Turn, limit: int) -> tuple[dict[str, Any], ...]:
+    """If not all fit, those of the tools that were called come first."""
+    if len(msgspec.json.encode(turn.definitions)) <= limit:
+        return turn.definitions
+    called = set(turn.tools)
+    ordered = sorted(turn.definitions, key=lambda definition: definition["name"] not in called)
+    sizes = list(accumulate(len(msgspec.json.encode(definition)) + 1 for definition in ordered))
+    return tuple(ordered[: bisect_left(sizes, limit - 1)])
