@@ -111,7 +111,7 @@ class Checks:
         return "ok", "This identity can list the project's evals."
 
     def _judge(self) -> _Result:
-        if not (judge := self._settings.judge_model):
+        if not (judge := self._settings.foundry_model):
             evaluators.check_settings(self._settings.model_copy(update={"dry_run": False}))
             return "ok", "These evaluators need no judge."
         try:

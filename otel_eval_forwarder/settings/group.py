@@ -13,7 +13,7 @@ PREFIX = "EVAL_FORWARDER_"
 # Azure's own names keep their spelling. The first is the one that messages and docs use.
 AZURE_NAMES = {
     "foundry_endpoint": ("FOUNDRY_PROJECT_ENDPOINT", "AZURE_AI_PROJECT_ENDPOINT"),
-    "judge_model": ("FOUNDRY_MODEL_NAME", "AZURE_AI_MODEL_DEPLOYMENT_NAME"),
+    "foundry_model": ("FOUNDRY_MODEL_NAME", "AZURE_AI_MODEL_DEPLOYMENT_NAME"),
     "appinsights_connection_string": ("APPLICATIONINSIGHTS_CONNECTION_STRING",),
     "appinsights_resource_id": ("APPINSIGHTS_RESOURCE_ID",),
     "agent_id": ("AGENT_ID",),

@@ -19,7 +19,7 @@ class Evaluating(Group):
     foundry_endpoint: AzureUrl | None = setting(
         None, "`https://ACCOUNT.services.ai.azure.com/api/projects/PROJECT`. Unset means a dry run."
     )
-    judge_model: str | None = setting(None, "The name of the model deployment that judges.")
+    foundry_model: str | None = setting(None, "The name of the model deployment that judges.")
     evaluators: Items = setting(
         "intent_resolution,tool_call_accuracy,violence",
         "The evaluators for traces and responses.",

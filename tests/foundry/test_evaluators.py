@@ -8,7 +8,7 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.foundry.evaluators import BUILT_IN, Scope, check_settings, define
 from otel_eval_forwarder.settings import Settings
 
-PROJECT = {"foundry_endpoint": "http://127.0.0.1:1/api/projects/p", "judge_model": "judge"}
+PROJECT = {"foundry_endpoint": "http://127.0.0.1:1/api/projects/p", "foundry_model": "judge"}
 MAPPING = {"response": "{{item.response}}"}
 
 
@@ -48,7 +48,7 @@ def test_names_are_taken_as_people_write_them():
 
 
 def test_thresholds_are_passed_on_and_safety_needs_no_judge():
-    (criterion,) = criteria(evaluators="violence", evaluator_thresholds="violence=0", judge_model=None)
+    (criterion,) = criteria(evaluators="violence", evaluator_thresholds="violence=0", foundry_model=None)
     assert json.dumps(criterion["initialization_parameters"]) == '{"threshold": 0}'
 
 
@@ -85,7 +85,7 @@ def test_a_custom_evaluator_in_no_list_gets_a_warning(caplog):
 @pytest.mark.parametrize(
     "change",
     [
-        {"judge_model": "other"},
+        {"foundry_model": "other"},
         {"judge_parameter": "model"},
         {"evaluator_thresholds": "violence=1"},
         {"foundry_endpoint": "http://127.0.0.1:1/api/projects/other"},
@@ -106,7 +106,7 @@ def test_any_change_to_what_is_judged_or_where_makes_another_eval(change):
         ({"evaluator_thresholds": "task_adherence=1"}, "takes no threshold"),
         ({"custom_evaluators": '{"tone": {"response": "response"}}'}, "needs a mapping"),
         ({"custom_evaluators": json.dumps({"tone": {"data_mapping": MAPPING, "jugde": 1}})}, "jugde"),
-        ({"judge_model": None}, "Set FOUNDRY_MODEL_NAME"),
+        ({"foundry_model": None}, "Set FOUNDRY_MODEL_NAME"),
     ],
 )
 def test_a_wrong_setting_is_refused_with_its_fix(given, message):

@@ -21,7 +21,7 @@ def start(time, foundry, tmp_path):
     defaults = {
         "state_dir": tmp_path / "state",
         "foundry_endpoint": foundry.endpoint,
-        "judge_model": JUDGE_MODEL,
+        "foundry_model": JUDGE_MODEL,
         "evaluators": "coherence",
         "baseline_share": 1,
         "ingestion_delay_seconds": 0,

@@ -116,7 +116,7 @@ class Criteria:
     most: int = 100_000
 
 
-def check_eval(body: Any, judge_model: str) -> None:
+def check_eval(body: Any, foundry_model: str) -> None:
     for criterion in _read(body, _Eval).testing_criteria:
         name, parameters = criterion.evaluator_name, criterion.initialization_parameters
         if not name.startswith("builtin."):
@@ -126,7 +126,7 @@ def check_eval(body: Any, judge_model: str) -> None:
         judges = [parameters[key] for key in ("deployment_name", "model") if key in parameters]
         if entry.judge and len(judges) != 1:
             raise RefusalError(400, f"{name} needs either deployment_name or model.")
-        if judges and judges != [judge_model]:
+        if judges and judges != [foundry_model]:
             raise RefusalError(400, "DeploymentNotFound")
         mapped = criterion.data_mapping.keys()
         whole = entry.conversations and "messages" in mapped

@@ -125,8 +125,8 @@ def _criterion(
         mapping = {field: f"{{{{item.{field}}}}}" for field in inputs}
         criterion |= {"evaluator_name": f"builtin.{name}", "data_mapping": mapping}
     if (custom or BUILT_IN[name]).judge and not parameters.keys() & {"model", "deployment_name"}:
-        if settings.judge_model:
-            parameters[settings.judge_parameter] = settings.judge_model
+        if settings.foundry_model:
+            parameters[settings.judge_parameter] = settings.foundry_model
         elif settings.sending:
             raise UsageError(
                 f"The evaluator {name} needs a judge. Set FOUNDRY_MODEL_NAME to the name of a model "
