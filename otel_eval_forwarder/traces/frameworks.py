@@ -1,10 +1,11 @@
 """Each framework's own switch for message content. A framework is known by its instrumentation scope."""
 
+from typing import Any
+
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.trace import Span
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -31,9 +32,13 @@ SWITCHES = {
 }
 
 
-def content_switch(span: Span) -> str:
+def content_switch(span: Any) -> str:
     try:
         scope = InstrumentationScope.FromString(span.scope.scope).name
     except DecodeError:
         scope = ""
+    return switch_for(scope)
+
+
+def switch_for(scope: str) -> str:
     return next((s for start, s in SWITCHES.items() if scope.startswith(start)), Outcome.NO_CONTENT.hint)

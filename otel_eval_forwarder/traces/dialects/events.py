@@ -12,7 +12,6 @@ from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.conventions import INPUT, OUTPUT
 from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
-from otel_eval_forwarder.traces.trace import Span
 from otel_eval_forwarder.traces.values import Attributes, parsed, plain, text_of
 
 _INPUT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
@@ -24,15 +23,15 @@ _BLOCKS = re.compile(r'\[\{"(text|toolUse|toolResult|reasoningContent|image|docu
 _Event = tuple[str, Attributes, ValueView | None]
 
 
-def inputs(span: Span) -> list[Message]:
+def inputs(span: Any) -> list[Message]:
     return _read(span, INPUT, "user", _INPUT_ROLES)
 
 
-def outputs(span: Span) -> list[Message]:
+def outputs(span: Any) -> list[Message]:
     return _read(span, OUTPUT, "assistant", _OUTPUT_ROLES)
 
 
-def attribute_sets(span: Span) -> Iterator[Attributes]:
+def attribute_sets(span: Any) -> Iterator[Attributes]:
     """The span's own attributes, then those of its events and log records."""
     yield span.attributes
     for event in span.view.events:
@@ -41,7 +40,7 @@ def attribute_sets(span: Span) -> Iterator[Attributes]:
         yield record.attributes
 
 
-def _read(span: Span, key: str, role: str, roles: dict[str, str]) -> list[Message]:
+def _read(span: Any, key: str, role: str, roles: dict[str, str]) -> list[Message]:
     """Events and log records often repeat each other, so only one of the two is read."""
     events: list[_Event] = [(event.name, event.attributes, None) for event in span.view.events[:]]
     logs: list[_Event] = [

@@ -4,7 +4,7 @@ from typing import Any
 
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.messages import messages_from
-from otel_eval_forwarder.traces.trace import Span
+from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
 from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed, text_of
 
 REQUEST = "gcp.vertex.agent.llm_request"
@@ -48,3 +48,31 @@ def _content(content: Any, role: str) -> list[Message]:
     if not isinstance(content, dict):
         raise UnreadableError
     return messages_from({"role": role} | content)
+
+
+class AdkSpan(Span):
+    MARKS = (REQUEST, ARGUMENTS)
+
+    def classify(self) -> Kind:
+        return super().classify() if self.text("gen_ai.operation.name") else Kind.MODEL
+
+    def own_inputs(self) -> list[Message]:
+        return inputs(self)
+
+    def own_outputs(self) -> list[Message]:
+        return outputs(self)
+
+    def own_tools(self) -> Any:
+        return definitions(self)
+
+    def tool_name(self) -> str:
+        return "" if (name := super().tool_name()) == MERGED_TOOLS else name
+
+    def tool_run(self) -> ToolRun:
+        run = super().tool_run()
+        result = self.content(RESULT)
+        return ToolRun(
+            run.id,
+            run.arguments or _payload(self, ARGUMENTS) or None,
+            run.result or (None if result == "{}" else result),
+        )

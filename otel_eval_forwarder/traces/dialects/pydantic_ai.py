@@ -2,7 +2,7 @@
 
 from otel_eval_forwarder.traces.conversation import Message, request_index
 from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
-from otel_eval_forwarder.traces.trace import Span
+from otel_eval_forwarder.traces.dialects.span import Span
 from otel_eval_forwarder.traces.values import text_of
 
 MESSAGES = "pydantic_ai.all_messages"
@@ -20,3 +20,13 @@ def outputs(span: Span) -> list[Message]:
         return messages_from({"role": "assistant", "content": result})
     messages = inputs(span)
     return messages[request_index(messages) + 1 :]
+
+
+class PydanticAiSpan(Span):
+    MARKS = (MESSAGES,)
+
+    def own_inputs(self) -> list[Message]:
+        return inputs(self)
+
+    def own_outputs(self) -> list[Message]:
+        return outputs(self)

@@ -1,17 +1,18 @@
 """Message attributes that hold no array: one message, `{"messages": [...]}`, or JSON encoded twice."""
 
+from typing import Any
+
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.conventions import INPUT, OUTPUT
 from otel_eval_forwarder.traces.dialects.messages import messages_from
-from otel_eval_forwarder.traces.trace import Span
 from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed, text_of
 
 
-def inputs(span: Span) -> list[Message]:
+def inputs(span: Any) -> list[Message]:
     return _unwrapped(text_of(span.attributes, INPUT).strip())
 
 
-def outputs(span: Span) -> list[Message]:
+def outputs(span: Any) -> list[Message]:
     return _unwrapped(text_of(span.attributes, OUTPUT).strip())
 
 
