@@ -61,8 +61,11 @@ class Metrics:
         )
         self.tokens = counter("tokens", "Tokens that the judges reported.", "agent")
         self.deliveries = counter(
-            "deliveries", "Traces for Application Insights: delivered, retry, rejected or dropped.", "result"
+            "deliveries",
+            "Traces for Application Insights: delivered, unconfirmed, retry, rejected or dropped.",
+            "result",
         )
+        self.deliver_queue_bytes = gauge("deliver_queue_bytes", "Traces waiting for Application Insights.")
         self.relayed = counter(
             "relayed",
             "Exports for the relay's back end: sent, partial, retry, rejected or dropped.",
