@@ -13,7 +13,7 @@ from sqlalchemy import Connection, exists, func, select
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.arrival import BACKFILL, Arrivals
 from otel_eval_forwarder.judging.dispatch import Dispatcher
-from otel_eval_forwarder.judging.foundry.client import Foundry
+from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
@@ -161,13 +161,13 @@ def open_rounds(ledger: Ledger, since: float) -> list[str]:
 
 
 def forward(
-    ledger: Ledger, settings: Settings, foundry: Foundry, selection_ids: Sequence[str], *, wait: bool
+    ledger: Ledger, settings: Settings, judges: Judges, selection_ids: Sequence[str], *, wait: bool
 ) -> Iterator[Standing]:
     """Runs until each pick is in a run or, with `wait`, has its end. A sidecar may do some of the steps."""
     metrics, rng, stopping = Metrics(), random.Random(), threading.Event()
     arrivals = Arrivals(settings, ledger, metrics, None, None, clock=time.time, rng=rng, stopping=stopping)
     dispatcher = Dispatcher(
-        settings, ledger, metrics, foundry, replica=BACKFILL, clock=time.time, rng=rng, stopping=stopping
+        settings, ledger, metrics, judges, replica=BACKFILL, clock=time.time, rng=rng, stopping=stopping
     )
     patience = max(_LEAST_PATIENCE, _PATIENT_POLLS * settings.poll_seconds)
     moved_at = time.monotonic()

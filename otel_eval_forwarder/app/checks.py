@@ -14,10 +14,11 @@ from otel_eval_forwarder.appinsights import setup
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.delivery.relay import target
 from otel_eval_forwarder.errors import ForwarderError, UsageError
-from otel_eval_forwarder.judging.foundry import evaluators
+from otel_eval_forwarder.judging import judges
+from otel_eval_forwarder.judging.evaluators import EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.client import Foundry, connect, project_endpoint
 from otel_eval_forwarder.judging.foundry.credential import Credential
-from otel_eval_forwarder.judging.foundry.failures import FoundryError
+from otel_eval_forwarder.judging.judge import JudgeError
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.results import events
 from otel_eval_forwarder.settings import PREFIX, Settings
@@ -91,8 +92,8 @@ class Checks:
             return "ok", f"{state_dir}{' and PostgreSQL' if ledger.shared else ''} can be used."
 
     def _evaluators(self) -> _Result:
-        evaluators.check_settings(self._settings)
-        return "ok", ", ".join(evaluators.define(self._settings).evaluators)
+        judges.check_settings(self._settings)
+        return "ok", ", ".join(EvaluatorCatalog(self._settings).names())
 
     def _endpoint(self) -> _Result:
         if not self._settings.foundry_endpoint and self._settings.dry_run:
@@ -112,11 +113,11 @@ class Checks:
 
     def _judge(self) -> _Result:
         if not (judge := self._settings.foundry_model):
-            evaluators.check_settings(self._settings.model_copy(update={"dry_run": False}))
+            judges.check_settings(self._settings.model_copy(update={"dry_run": False}))
             return "ok", "These evaluators need no judge."
         try:
             deployed = self._foundry.deployments()
-        except FoundryError:
+        except JudgeError:
             deployed = None
         if deployed is None or "/" in judge:  # With a slash, it is in a connected resource.
             return "warning", f"{judge} is set, but the project did not confirm that it is deployed."

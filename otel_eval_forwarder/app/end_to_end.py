@@ -20,8 +20,7 @@ from otel_eval_forwarder.judging.arrival import NEVER_INGESTED
 from otel_eval_forwarder.judging.foundry import sources
 from otel_eval_forwarder.judging.foundry.client import Foundry
 from otel_eval_forwarder.judging.foundry.credential import Credential
-from otel_eval_forwarder.judging.foundry.evaluators import define
-from otel_eval_forwarder.judging.one_off import OneOff, Outcome
+from otel_eval_forwarder.judging.foundry.one_off import OneOff, OneOffResult
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
 
@@ -47,7 +46,7 @@ def prove(
         time.sleep(settings.ingestion_delay_seconds)
     age = time.time() - began
     source = sources.traces(settings, [trace_id], sources.lookback_hours(age), age)
-    one_off = OneOff(settings, ledger, foundry, source, define(settings), tell)
+    one_off = OneOff(settings, ledger, foundry, source, tell)
     run = one_off.create(AGENT)
     tell(f"Created run {run.id}. Waiting for its scores.")
     return _verdict(one_off.wait(run, min(_RUN_SECONDS, settings.run_timeout_seconds)))
@@ -61,7 +60,7 @@ def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) 
         time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))
 
 
-def _verdict(outcome: Outcome) -> str:
+def _verdict(outcome: OneOffResult) -> str:
     """Whether the answer passes does not matter, only that it was judged."""
     judgements = [judgement for some in outcome.judged.values() for judgement in some]
     errored = [judgement.evaluator for judgement in judgements if judgement.verdict == "errored"]

@@ -21,7 +21,7 @@ from otel_eval_forwarder.intake.accepting import accept
 from otel_eval_forwarder.intake.closing import follow_clock, save_learned
 from otel_eval_forwarder.intake.local import Clock, Local
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
-from otel_eval_forwarder.judging.foundry import evaluators
+from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, clock: Clock) -> None:
-    for part in (evaluators, appinsights, relay_target, events):
+    for part in (judges, appinsights, relay_target, events):
         part.check_settings(settings)
     metrics = Metrics()
     with ExitStack() as stack:

@@ -14,7 +14,7 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.appinsights.queries import Logs
-    from otel_eval_forwarder.judging.foundry.client import Foundry
+    from otel_eval_forwarder.judging.judges import Judges
     from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.selection.offline import SampledWindow
 
@@ -57,18 +57,16 @@ def backfill(
     agent, hours = _scope(settings, agent_id, lookback_hours)
     from otel_eval_forwarder.app.backfill import left_today, record
     from otel_eval_forwarder.appinsights.queries import Logs
-    from otel_eval_forwarder.judging.foundry.client import connect
-    from otel_eval_forwarder.judging.foundry.credential import Credential
-    from otel_eval_forwarder.judging.foundry.evaluators import check_settings
+    from otel_eval_forwarder.judging.judges import Judges, check_settings
     from otel_eval_forwarder.ledger.database import Ledger
 
-    credential = Credential()
-    logs = Logs(settings, credential, patient=True)
-    foundry = None if dry_run or settings.dry_run else connect(settings, credential)
-    if foundry:  # A wrong setting shows before the reading, which can take minutes.
-        check_settings(settings)
-        foundry.authenticate()
-    with closing(logs), closing(Ledger(settings)) as ledger:
+    ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
+    judges = Judges(settings, ledger, time.time)
+    logs = Logs(settings, judges.credential, patient=True)
+    with closing(logs), closing(ledger), closing(judges):
+        if sending:  # A wrong setting shows before the reading, which can take minutes.
+            check_settings(settings)
+            judges.authenticate()
         wanted = max_traces or settings.budget_for(agent)
         with ledger.read() as db:
             total = min(wanted, left_today(db, settings, time.time()))
@@ -78,13 +76,13 @@ def backfill(
         sampled = _choose(ledger, bundles, settings, total)
         if sampled:
             _print(sampled, as_json=as_json)
-        if not foundry:
+        if not sending:
             note("This was a dry run: nothing was sent or stored.")
             return
         chosen = sum(bool(trace.chosen) for selection in sampled for trace in selection.traces)
         if left_out := chosen - record(ledger, settings, sampled, bundles):
             note(f"{left_out} pick(s) are left out: a sidecar has just taken them or their room.")
-        _forward(ledger, settings, foundry, started_at, wait=wait)
+        _forward(ledger, settings, judges, started_at, wait=wait)
     if wanted and not total:
         raise ForwarderError(f"Today's limit is spent. Raise {PREFIX}DAILY_LIMIT, or try after midnight UTC.")
 
@@ -160,7 +158,7 @@ def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
         note(line)
 
 
-def _forward(ledger: "Ledger", settings: Settings, foundry: "Foundry", since: float, *, wait: bool) -> None:
+def _forward(ledger: "Ledger", settings: Settings, judges: "Judges", since: float, *, wait: bool) -> None:
     from otel_eval_forwarder.app.backfill import forward, open_rounds
     from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState
 
@@ -169,7 +167,7 @@ def _forward(ledger: "Ledger", settings: Settings, foundry: "Foundry", since: fl
     try:
         with progress() as bar:
             task = bar.add_task("Judging", total=None)
-            for standing in forward(ledger, settings, foundry, selection_ids, wait=wait):
+            for standing in forward(ledger, settings, judges, selection_ids, wait=wait):
                 total = standing.states.total()
                 bar.update(task, total=total, completed=total - standing.count(*UNFINISHED))
     except KeyboardInterrupt:

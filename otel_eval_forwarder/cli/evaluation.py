@@ -12,14 +12,14 @@ import typer
 from otel_eval_forwarder.cli.output import note, plain, print_json, print_table, progress
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry.client import connect
-from otel_eval_forwarder.judging.foundry.evaluators import define
-from otel_eval_forwarder.judging.foundry.replies import Run
+from otel_eval_forwarder.judging.foundry.definitions import Definitions
+from otel_eval_forwarder.judging.foundry.replies import EvalRun
 from otel_eval_forwarder.judging.foundry.sources import Source
 from otel_eval_forwarder.results.figures import counted, number, percent
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.judging.one_off import Outcome
+    from otel_eval_forwarder.judging.foundry.one_off import OneOffResult
 
 
 class UnderRateError(ForwarderError):
@@ -49,21 +49,22 @@ class _Summary:
 def carry_out(settings: Settings, source: Source, options: Options) -> None:
     if options.fail_under is not None and (options.no_wait or settings.dry_run):
         raise UsageError(f"--fail-under needs results, so it cannot go with --no-wait or {PREFIX}DRY_RUN.")
-    definition = define(settings, source.scope, agent=source.agent, chosen=options.evaluators)
+    definition = Definitions(settings, source.material).for_agent(source.agent, options.evaluators)
     name = (
-        options.name or f"{source.agent or source.scope} {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}"
+        options.name
+        or f"{source.agent or source.material} {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}"
     )
     if settings.dry_run:
         note(f"{PREFIX}DRY_RUN is set, so nothing is sent. These would be the eval and the run:")
         print_json({"type": "dry_run", "eval": definition.body, "run": source.request(name, {})})
         return
     from otel_eval_forwarder.judging.foundry.credential import Credential
-    from otel_eval_forwarder.judging.one_off import OneOff
+    from otel_eval_forwarder.judging.foundry.one_off import OneOff
     from otel_eval_forwarder.ledger.database import Ledger
 
     with closing(connect(settings, Credential())) as foundry, closing(Ledger(settings)) as ledger:
-        one_off = OneOff(settings, ledger, foundry, source, definition, note)
-        run = one_off.create(name)
+        one_off = OneOff(settings, ledger, foundry, source, note)
+        run = one_off.create(name, options.evaluators)
         if options.no_wait:
             _print_run(run, one_off.eval_id, options)
             return
@@ -81,7 +82,7 @@ def carry_out(settings: Settings, source: Source, options: Options) -> None:
     _conclude(outcome, summaries, options.fail_under)
 
 
-def _summarise(outcome: "Outcome") -> list[_Summary]:
+def _summarise(outcome: "OneOffResult") -> list[_Summary]:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for judgements in outcome.judged.values():
         for judgement in judgements:
@@ -94,7 +95,7 @@ def _summarise(outcome: "Outcome") -> list[_Summary]:
     return summaries
 
 
-def _print_rows(outcome: "Outcome", summaries: Sequence[_Summary]) -> None:
+def _print_rows(outcome: "OneOffResult", summaries: Sequence[_Summary]) -> None:
     for id_, judgements in outcome.judged.items():
         for judgement in judgements:
             print_json({"type": "score", outcome.subject: id_, **asdict(judgement)})
@@ -104,7 +105,7 @@ def _print_rows(outcome: "Outcome", summaries: Sequence[_Summary]) -> None:
         print_json({"type": "summary", **asdict(summary)})
 
 
-def _print_tables(outcome: "Outcome", summaries: Sequence[_Summary]) -> None:
+def _print_tables(outcome: "OneOffResult", summaries: Sequence[_Summary]) -> None:
     for id_, judgements in outcome.judged.items():
         typer.echo(plain(id_))
         for each in judgements:
@@ -125,19 +126,19 @@ def _print_tables(outcome: "Outcome", summaries: Sequence[_Summary]) -> None:
     typer.echo()
 
 
-def _print_run(run: Run, eval_id: str, options: Options) -> None:
+def _print_run(run: EvalRun, eval_id: str, options: Options) -> None:
     if options.json:
-        shown = {"status": run.status, "tokens": run.tokens, "report_url": run.report_url or None}
+        shown = {"status": run.status, "tokens": run.usage.tokens, "report_url": run.report_url or None}
         print_json({"type": "run", "run_id": run.id, "eval_id": eval_id, **shown, "error": run.error or None})
         return
-    tokens = f", {counted(run.tokens, 'token')}" if run.tokens else ""
+    tokens = f", {counted(run.usage.tokens, 'token')}" if run.usage.tokens else ""
     typer.echo(plain(f"Run {run.id}: {run.status}{tokens}"))
     for label, text in (("Report", run.report_url), ("Foundry said", run.error)):
         if text:
             typer.echo(plain(f"{label}: {text}"))
 
 
-def _conclude(outcome: "Outcome", summaries: Sequence[_Summary], fail_under: float | None) -> None:
+def _conclude(outcome: "OneOffResult", summaries: Sequence[_Summary], fail_under: float | None) -> None:
     """A run that judged nothing is a failure, so that an empty run never opens a release gate."""
     advice = " ".join(outcome.advice)
     if outcome.run.status != "completed" or not outcome.judged:

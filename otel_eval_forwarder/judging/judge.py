@@ -138,8 +138,10 @@ class Judge(Protocol):
     """Its value of the JUDGE setting."""
     reads_insights: bool
     """Whether it fetches the turns from Application Insights, where they must first arrive."""
-    capacity: Capacity
     poll_seconds: float
+
+    @property
+    def capacity(self) -> Capacity: ...
 
     def prepare(self, agent: str) -> Criteria:
         """Do all that is free, so that `submit` has nothing to do but send."""

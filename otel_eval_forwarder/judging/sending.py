@@ -1,171 +1,179 @@
-"""The one place that creates the sidecar's runs, and so the one that enforces the daily limit."""
+"""The one place that begins the sidecar's runs, and so the one that enforces the daily limits."""
 
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, exists, or_, select
+from sqlalchemy import Connection
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
-from otel_eval_forwarder.judging.evals import eval_id_for, forget_eval
-from otel_eval_forwarder.judging.forwarding import BATCHES_A_STEP, Context, Pause
-from otel_eval_forwarder.judging.foundry import sources
-from otel_eval_forwarder.judging.foundry.evaluators import define
-from otel_eval_forwarder.judging.foundry.failures import Cause, FoundryError
-from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY
-from otel_eval_forwarder.ledger import batches
+from otel_eval_forwarder.judging.judge import Cause, Job, Judge, JudgeError
+from otel_eval_forwarder.judging.outbox import BATCHES_A_STEP, HOUR_SECONDS, Holdoff, Outbox
+from otel_eval_forwarder.ledger import batches, waiting
 from otel_eval_forwarder.ledger.batches import Batch
-from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.tables import PickState, evaluated, picks, selections
-from otel_eval_forwarder.ledger.waiting import Group, is_due, ready, sent_today
+from otel_eval_forwarder.ledger.judgements import Criteria
+from otel_eval_forwarder.ledger.tables import PickState
+from otel_eval_forwarder.ledger.waiting import Group, Only, PickedTurn
 from otel_eval_forwarder.selection.budget.day import room
 from otel_eval_forwarder.selection.budget.shares import ration
 from otel_eval_forwarder.settings import PREFIX
 
 log = logging.getLogger(__name__)
 
-_RESTAMP_SECONDS = 2 * DAY_SECONDS  # Application Insights dates anything older by its arrival.
-_JUDGED = exists().where(evaluated.c.turn_id == picks.c.turn_id)
+_REDATED_SECONDS = 48 * HOUR_SECONDS  # Application Insights dates anything older by its arrival.
+_STOPPED_SECONDS = 2  # How often a stopped sender looks for room, and so how soon `resume` works.
 _JUDGED_NOTE = "Not sent, because `evaluate` has already had it judged."
-_HELD_NOTE = "The run may exist, so the traces are held until a listing of runs shows whether it does."
+_HELD_NOTE = "The run may exist, so the turns are held until a listing of runs shows whether it does."
 
 
-class Sender:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.pause = Pause(context, "send")
+class RunSender:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._holdoff = Holdoff(outbox, "send")
 
-    def step(self, scope: ColumnElement[bool]) -> None:
-        for group in self._plan(scope)[:BATCHES_A_STEP]:
-            if self._context.stopping.is_set() or self.pause.active:
+    @property
+    def _judge(self) -> Judge:
+        return self._outbox.judges.current
+
+    def step(self, only: Only) -> None:
+        outbox = self._outbox
+        with outbox.ledger.read() as db:
+            if self._holdoff.active or not waiting.any_due(db, outbox.clock(), only) or self._is_busy(db):
+                return
+        for group in self._plan(only)[:BATCHES_A_STEP]:
+            if outbox.stopping.is_set() or self._holdoff.active:
                 return
             self._send(group)
 
-    def _plan(self, scope: ColumnElement[bool]) -> list[Group]:
-        context, settings = self._context, self._context.settings
-        with context.ledger.write() as db:
-            now = context.clock()
-            due = and_(is_due(now), scope)
-            self._expire(db, due, now)
+    def _is_busy(self, db: Connection) -> bool:
+        most = self._judge.capacity.open_runs
+        return most is not None and batches.count_open(db, self._judge.name) >= most
+
+    def _plan(self, only: Only) -> list[Group]:
+        outbox, settings = self._outbox, self._outbox.settings
+        with outbox.ledger.write() as db:
+            now = outbox.clock()
+            self._expire(db, only, now)
             supply, note = room(db, settings, now)
             if supply:
-                return ration(ready(db, now, scope, settings.poll_seconds), sent_today(db, now), supply)
-            stopped = db.execute(picks.update().where(due, picks.c.note != note).values(note=note)).rowcount
+                groups = waiting.ready(db, now, only, settings.poll_seconds)
+                return ration(groups, waiting.sent_today(db, now), supply)
+            stopped = waiting.explain_wait(db, only, note, now)
         if stopped:
             log.warning("%s", note)
-        self.pause.start(settings.poll_seconds)
+        self._holdoff.start(min(settings.poll_seconds, _STOPPED_SECONDS))
         return []
 
-    def _expire(self, db: Connection, due: ColumnElement[bool], now: float) -> None:
-        settings = self._context.settings
-        oldest = now - (settings.max_lookback_hours - 1) * sources.HOUR_SECONDS
-        too_old = picks.c.started_at < oldest
-        if settings.deliver != "off":
-            restamped = picks.c.started_at < picks.c.chosen_at - _RESTAMP_SECONDS
-            too_old = and_(too_old, or_(~restamped, picks.c.chosen_at < oldest))
-        note = f"Older than a run can look back ({PREFIX}MAX_LOOKBACK_HOURS={settings.max_lookback_hours})."
-        if expired := move(db, and_(due, too_old), PickState.EXPIRED, note, now):
+    def _expire(self, db: Connection, only: Only, now: float) -> None:
+        settings = self._outbox.settings
+        oldest = now - (settings.max_lookback_hours - 1) * HOUR_SECONDS
+        # A judge that is handed the turn does not mind its age, so only the wait counts.
+        redated_after: float | None = 0
+        if self._judge.reads_insights:
+            redated_after = None if settings.deliver == "off" else _REDATED_SECONDS
+        note = f"Too old to be sent ({PREFIX}MAX_LOOKBACK_HOURS={settings.max_lookback_hours})."
+        if expired := waiting.expire_old(db, only, oldest, redated_after, note, now):
             log.warning("%d picks expired unsent. %s", expired, note)
-        move(db, and_(due, _JUDGED), PickState.EXPIRED, _JUDGED_NOTE, now)
+        waiting.expire_evaluated(db, only, _JUDGED_NOTE, now)
 
     def _send(self, group: Group) -> None:
-        context = self._context
+        outbox = self._outbox
+        with outbox.ledger.read() as db:
+            if self._is_busy(db):
+                return
+            picks = waiting.members(db, group, outbox.clock(), min(group.size, self._judge.capacity.turns))
         try:
-            eval_id = eval_id_for(
-                context.ledger, context.foundry, define(context.settings, agent=group.agent)
-            )
-            context.foundry.authenticate()
+            criteria = self._judge.prepare(group.agent)
         except StoreUnavailableError:
             raise
         except ForwarderError as error:
             state, note, due_at = self._setback(group.agent, error)
-            with context.ledger.write() as db:
-                now = context.clock()
-                move(db, _members(group, now), state, note, now, due_at=due_at)
+            with outbox.ledger.write() as db:
+                waiting.set_back(db, group, state, note, outbox.clock(), due_at)
             return
-        if context.stopping.is_set():
-            return
-        with context.ledger.write() as db:
-            claimed = self._claim(db, group, eval_id)
-        if claimed:
-            self._create(*claimed)
+        picks = self._fitting(group, picks)
+        if picks and not outbox.stopping.is_set():
+            with outbox.ledger.write() as db:
+                claimed = self._claim(db, group, picks, criteria)
+            if claimed:
+                self._submit(*claimed)
 
-    def _claim(self, db: Connection, group: Group, eval_id: str) -> tuple[Batch, dict[str, Any]] | None:
-        """Whatever was planned, the limit and the picks are read again under the lock."""
-        context, settings, now = self._context, self._context.settings, self._context.clock()
-        most = min(group.size, sources.MAX_IDS, room(db, settings, now)[0])
-        # Trace IDs say nothing of content, so a baseline that is cut in this order stays uniform.
-        query = select(picks.c.turn_id, picks.c.started_at).where(_members(group, now), ~_JUDGED)
-        members = {
-            row.turn_id: row.started_at for row in db.execute(query.order_by(picks.c.turn_id).limit(most))
-        }
-        if not members:
+    def _fitting(self, group: Group, picks: Sequence[PickedTurn]) -> list[PickedTurn]:
+        """As many as one request holds. A pick that the judge can never take fails alone."""
+        outbox = self._outbox
+        fitting: list[PickedTurn] = []
+        left = self._judge.capacity.request_bytes
+        for pick in picks:
+            try:
+                left -= self._judge.weigh(outbox.case(pick))
+            except JudgeError as error:
+                log.warning("Agent %r: turn %s is not sent. %s", group.agent, pick.turn_id, error)
+                with outbox.ledger.write() as db:
+                    waiting.give_up(db, [pick.turn_id], PickState.FAILED, str(error), outbox.clock())
+                continue
+            if fitting and left < 0:
+                break
+            fitting.append(pick)
+        return fitting
+
+    def _claim(
+        self, db: Connection, group: Group, planned: Sequence[PickedTurn], criteria: Criteria
+    ) -> tuple[Batch, Job] | None:
+        """Whatever was planned, the limits and the picks are read again under the lock."""
+        outbox, settings, now = self._outbox, self._outbox.settings, self._outbox.clock()
+        allowed = set(waiting.members(db, group, now, min(len(planned), room(db, settings, now)[0])))
+        if not (picks := [pick for pick in planned if pick in allowed]):
             return None
         batch = Batch(
             key=uuid.uuid4().hex,
             selection_id=group.selection_id,
             agent=group.agent,
             kind=group.kind,
-            replica=context.replica,
-            size=len(members),
+            replica=outbox.caller.replica,
+            size=len(picks),
             created_at=now,
-            eval_id=eval_id,
-            unclear_until=now + context.foundry.request_seconds + settings.reconcile_seconds,
+            judge=self._judge.name,
+            criteria=criteria,
+            unclear_until=now + self._judge.capacity.request_seconds + settings.reconcile_seconds,
         )
-        start = db.scalar(select(selections.c.window_start).where(selections.c.id == group.selection_id))
-        window = (
-            f"{datetime.fromtimestamp(group.chosen_at if start is None else start, UTC):%Y-%m-%dT%H:%M:%SZ}"
-        )
-        hours = min(settings.max_lookback_hours, sources.lookback_hours(now - min(members.values())))
-        request = sources.traces(settings, list(members), hours, now - max(members.values())).request(
-            f"{group.agent[:150]} {group.kind} {window}",
-            {BATCH_KEY: batch.key, "agent": group.agent, "window": window, "kind": group.kind},
-        )
-        batches.claim(db, batch, list(members), min(now + settings.poll_seconds, batch.unclear_until))
-        return batch, request
+        due_at = min(now + self._judge.poll_seconds, batch.unclear_until)
+        batches.claim(db, batch, [pick.turn_id for pick in picks], due_at)
+        window = f"{datetime.fromtimestamp(waiting.window_start(db, group), UTC):%Y-%m-%dT%H:%M:%SZ}"
+        return batch, outbox.job(batch, picks, {"window": window, "kind": group.kind})
 
-    def _create(self, batch: Batch, request: Mapping[str, Any]) -> None:
-        context = self._context
-        if context.clock() > (batch.created_at + batch.unclear_until) / 2:
+    def _submit(self, batch: Batch, job: Job) -> None:
+        outbox = self._outbox
+        if outbox.clock() > (batch.created_at + batch.unclear_until) / 2:
             return  # This process stalled. Another may take the batch over before a request would land.
         try:
-            run = context.foundry.create_run(batch.eval_id, request)
-        except FoundryError as error:
-            self._not_created(batch, error)
+            run = self._judge.submit(job)
+        except JudgeError as error:
+            self._not_started(batch, error)
             return
-        self.pause.succeeded()
-        context.metrics.runs.labels("created").inc()
-        log.info("Agent %r: created run %r for %d %s traces.", batch.agent, run.id, batch.size, batch.kind)
-        with context.ledger.write() as db:
-            now = context.clock()
-            batches.adopt(db, batch, run.id, run.report_url, now, now + context.settings.poll_seconds)
+        self._holdoff.succeeded()
+        outbox.metrics.runs.labels("created").inc()
+        log.info("Agent %r: created run %r for %d %s turns.", batch.agent, run.run_id, batch.size, batch.kind)
+        with outbox.ledger.write() as db:
+            now = outbox.clock()
+            batches.adopt(db, batch, run.run_id, run.report_url, now, now + self._judge.poll_seconds)
 
-    def _not_created(self, batch: Batch, error: FoundryError) -> None:
-        context, settings = self._context, self._context.settings
+    def _not_started(self, batch: Batch, error: JudgeError) -> None:
+        outbox = self._outbox
         state, note, due_at = self._setback(batch.agent, error)
-        context.metrics.runs.labels("unclear" if error.cause is Cause.UNCLEAR else "refused").inc()
-        if error.cause is Cause.NOT_FOUND:
-            forget_eval(context.ledger, batch.eval_id)
-        with context.ledger.write() as db:
-            now = context.clock()
+        outbox.metrics.runs.labels("unclear" if error.cause is Cause.UNCLEAR else "refused").inc()
+        with outbox.ledger.write() as db:
+            now = outbox.clock()
             if error.cause is Cause.UNCLEAR:
-                until = now + settings.reconcile_seconds
-                batches.hold(
-                    db, batch, f"{note} {_HELD_NOTE}", until, min(now + settings.poll_seconds, until)
-                )
+                until = now + outbox.settings.reconcile_seconds
+                due_at = min(now + self._judge.poll_seconds, until)
+                batches.hold(db, batch, f"{note} {_HELD_NOTE}", until, due_at)
             else:
                 batches.release(db, batch, state, note, now, due_at)
 
     def _setback(self, agent: str, error: ForwarderError) -> tuple[PickState, str, float]:
         """The state, note and due time of picks that got no run. A rejection holds nobody else up."""
-        if isinstance(error, FoundryError) and error.cause is Cause.REJECTED:
-            log.error("Agent %r: %s `explain` shows Foundry's own words for its picks.", agent, error)
-            return PickState.FAILED, error.in_full, self._context.clock()
-        return PickState.WAITING, str(error), self.pause.failed(error)
-
-
-def _members(group: Group, now: float) -> ColumnElement[bool]:
-    return and_(is_due(now), picks.c.selection_id == group.selection_id, picks.c.kind == group.kind)
+        if isinstance(error, JudgeError) and error.cause is Cause.REJECTED:
+            log.error("Agent %r: %s `explain` shows the judge's own words for its picks.", agent, error)
+            return PickState.FAILED, error.in_full, self._outbox.clock()
+        return PickState.WAITING, str(error), self._holdoff.failed(error)

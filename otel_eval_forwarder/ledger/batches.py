@@ -1,7 +1,7 @@
 """The stored steps of a batch: one attempt to have some picks judged in one run.
 
     waiting --claim--> submitting --adopt--> submitted --end--> scored, missing, failed, expired
-       ^-----release-------'                     '--(a trace that was not found)--> waiting
+       ^-----release-------'                     '--(a turn that was not found)--> waiting
 
 - A run is requested only after `claim` has committed, and only once for a batch key.
 - Picks leave `submitting` for `waiting` only when it is known that no run exists.
@@ -9,15 +9,18 @@
   happen once, however many replicas try.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, select
+from sqlalchemy import ColumnElement, Connection, and_, func, select
 
+from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import PickState, batches, picks
+from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, picked_turns
 from otel_eval_forwarder.state import chunks
 
 OPEN = (PickState.SUBMITTING, PickState.SUBMITTED)
@@ -32,7 +35,8 @@ class Batch:
     replica: str
     size: int
     created_at: float
-    eval_id: str
+    judge: str
+    criteria: Criteria
     unclear_until: float
     """Only a listing begun after this can show that there is no run."""
     state: str = PickState.SUBMITTING
@@ -40,15 +44,33 @@ class Batch:
     note: str = ""
 
 
-def due(db: Connection, now: float, scope: ColumnElement[bool], most: int) -> list[Batch]:
-    query = select(*(batches.c[field.name] for field in fields(Batch)))
-    query = query.where(batches.c.state.in_(OPEN), batches.c.due_at <= now, scope)
-    return [Batch(*row) for row in db.execute(query.order_by(batches.c.due_at).limit(most))]
+def due(db: Connection, now: float, only: Only, but_judges: Collection[str], most: int) -> list[Batch]:
+    query = select(batches).where(batches.c.state.in_(OPEN), batches.c.due_at <= now)
+    if only is not None:
+        query = query.where(batches.c.selection_id.in_(only))
+    query = query.where(batches.c.judge.not_in(but_judges)).order_by(batches.c.due_at).limit(most)
+    return [
+        Batch(
+            criteria=Criteria(*(row[field.name] for field in fields(Criteria))),
+            **{field.name: row[field.name] for field in fields(Batch) if field.name != "criteria"},
+        )
+        for row in db.execute(query).mappings()
+    ]
+
+
+def count_open(db: Connection, judge: str) -> int:
+    return db.scalar(select(func.count()).where(batches.c.state.in_(OPEN), batches.c.judge == judge)) or 0
+
+
+def members(db: Connection, batch: Batch) -> list[PickedTurn]:
+    return picked_turns(db, picks_of(batch))
 
 
 def claim(db: Connection, batch: Batch, turn_ids: Sequence[str], due_at: float) -> None:
     """The caller has seen, in this transaction, that the picks are waiting and the limit has room."""
-    db.execute(batches.insert().values(asdict(batch) | {"due_at": due_at, "run_id": None}))
+    row = asdict(batch)
+    row |= row.pop("criteria") | {"due_at": due_at, "run_id": None}
+    db.execute(batches.insert().values(row))
     spend(db, batch.created_at, traces=batch.size)
     for some in chunks(turn_ids):
         claimed = {"batch_key": batch.key, "attempts": picks.c.attempts + 1}
@@ -69,7 +91,7 @@ def hold(db: Connection, batch: Batch, note: str, unclear_until: float, due_at: 
 
 
 def release(db: Connection, batch: Batch, state: PickState, note: str, now: float, due_at: float) -> bool:
-    """No run exists, so the batch is forgotten and its day gets the traces back."""
+    """No run exists, so the batch is forgotten and its day gets the turns back."""
     if released := bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount):
         spend(db, batch.created_at, traces=-batch.size)
         move(
@@ -85,11 +107,32 @@ def release(db: Connection, batch: Batch, state: PickState, note: str, now: floa
     return released
 
 
+def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
+    """Stores the run's use so far. Returns the part that is new, which the day's account gets."""
+    columns = batches.c["input_tokens", "output_tokens", "tokens"]
+    known = Usage(*db.execute(select(columns).where(batches.c.key == batch.key)).one())
+    if (new := usage.beyond(known)) != Usage():
+        update(db, batch, **asdict(known + new))
+        spend(db, now, tokens=new.tokens)
+    return new
+
+
+def retry(db: Connection, batch: Batch, retries: int, seconds: float, note: str, now: float) -> None:
+    """The picks that are still in the batch were not judged. Each attempt adds `seconds` to their wait."""
+    again = and_(picks_of(batch), picks.c.attempts <= retries)
+    move(db, again, PickState.WAITING, note, now, due_at=now + seconds * picks.c.attempts)
+
+
 def end(db: Connection, batch: Batch, state: PickState, note: str, now: float) -> bool:
     """The picks that are still in the batch end with it, and are never sent again."""
     if ended := update(db, batch, state=state, note=note):
         move(db, picks_of(batch), state, note, now)
+        db.execute(calls.delete().where(calls.c.batch_key == batch.key))
     return ended
+
+
+def end_picks(db: Connection, batch: Batch, state: PickState, note: str, now: float) -> None:
+    move(db, picks_of(batch), state, note, now)
 
 
 def update(db: Connection, batch: Batch, **values: Any) -> bool:

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.foundry.evaluators import BUILT_IN, Scope, check_settings, define
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
+from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
+from otel_eval_forwarder.judging.judges import check_settings
 from otel_eval_forwarder.settings import Settings
 
 PROJECT = {"foundry_endpoint": "http://127.0.0.1:1/api/projects/p", "foundry_model": "judge"}
@@ -16,8 +18,12 @@ def settings(**given):
     return Settings(**PROJECT | given)
 
 
-def criteria(scope=Scope.TRACES, **given):
-    return define(settings(**given), scope).body["testing_criteria"]
+def define(given, material=Material.TRACES, agent=""):
+    return Definitions(given, material).for_agent(agent)
+
+
+def criteria(material=Material.TRACES, **given):
+    return define(settings(**given), material).body["testing_criteria"]
 
 
 def test_the_default_eval_is_as_microsoft_documents_it():
@@ -37,7 +43,7 @@ def test_the_default_eval_is_as_microsoft_documents_it():
 
 
 def test_a_conversation_is_mapped_as_its_messages():
-    assert [c["data_mapping"] for c in criteria(Scope.CONVERSATIONS)] == [
+    assert [c["data_mapping"] for c in criteria(Material.CONVERSATIONS)] == [
         {"messages": "{{item.messages}}"}
     ] * 2
 
@@ -121,7 +127,7 @@ def test_the_manual_s_table_is_the_code_s():
             f"`{name}`",
             ", ".join(entry.inputs) or "–",
             score + (", lower is better" if entry.lower_is_better else ""),
-            *("yes" if flag else "no" for flag in (entry.judge, entry.conversations)),
+            *("yes" if flag else "no" for flag in (entry.needs_model, entry.conversations)),
         ]
         return f"| {' | '.join(cells)} |"
 

@@ -4,10 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_eval_forwarder.judging.foundry.evaluators import define
 from otel_eval_forwarder.judging.foundry.replies import read_item, read_run
 from otel_eval_forwarder.judging.foundry.verdicts import verdicts
-from otel_eval_forwarder.settings import Settings
 
 PASS, FAIL = {"passed": True, "score": 5}, {"passed": False, "score": 2}
 SKIPPED, ERRORED = {"status": "skipped"}, {"status": "errored"}
@@ -19,8 +17,7 @@ def item(result, response="An answer.", name="coherence"):
 
 
 def combined(*items):
-    definition = define(Settings(evaluators="coherence,violence"))
-    (judgement,) = verdicts(items, definition, attrgetter("trace_id"))["t"]
+    (judgement,) = verdicts(items, ["coherence", "violence"], {"violence"}, attrgetter("trace_id"))["t"]
     return judgement
 
 
@@ -65,7 +62,7 @@ def test_a_trace_keeps_its_worst_score(name, worst):
 def test_a_run_sums_its_models_tokens_and_keeps_only_a_web_link():
     usage = [{"total_tokens": 100}, {"prompt_tokens": 20, "completion_tokens": 3}]
     run = read_run({"status": "Cancelled", "per_model_usage": usage, "report_url": "file:///report"})
-    assert (run.final, run.tokens, run.report_url) == (True, 123, "")
+    assert (run.final, run.usage.tokens, run.report_url) == (True, 123, "")
 
 
 KEYS = ["status", "error", "message", "sample", "results", "datasource_item", "score", "passed", "name"]
@@ -81,6 +78,6 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=5))
 def test_a_reply_of_any_shape_gives_values_that_can_be_stored(reply):
     run, found = read_run(reply), read_item(reply)
-    assert 0 <= run.tokens < 2**63
+    assert 0 <= run.usage.tokens < 2**63
     texts = [run.error, found.error, *(each.evaluator + each.reason for each in found.judgements)]
     assert b"\0" not in "".join(texts).encode()

@@ -7,8 +7,7 @@ from collections import Counter
 
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.judging.dispatch import Dispatcher
-from otel_eval_forwarder.judging.foundry.client import connect
-from otel_eval_forwarder.judging.foundry.credential import Credential
+from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.spending import spent_on
 from otel_eval_forwarder.settings import Settings
@@ -24,16 +23,17 @@ class Forwarder(Replica):
         super().__init__(time, **settings)
 
     def __exit__(self, *_):
-        self.client.close()
+        self.judges.close()
         super().__exit__()
 
     def _open(self):
         super()._open()
-        self.client, self.stopping = connect(self.settings, Credential()), threading.Event()
+        self.judges = Judges(self.settings, self.ledger, lambda: self.time.now)
+        self.stopping = threading.Event()
         shared = {"clock": lambda: self.time.now, "rng": random.Random(1), "stopping": self.stopping}
         parts = (self.settings, self.ledger, self.metrics)
         self.arrivals = Arrivals(*parts, None, None, **shared)
-        self.dispatcher = Dispatcher(*parts, self.client, replica=self.local.intake.replica, **shared)
+        self.dispatcher = Dispatcher(*parts, self.judges, replica=self.local.intake.replica, **shared)
 
     def restart(self, **changes):
         self._given |= changes

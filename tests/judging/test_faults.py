@@ -120,7 +120,7 @@ def test_traces_whose_run_is_never_heard_of_expire_and_are_not_sent_again(sideca
 @pytest.mark.parametrize("moment", ["before the request", "before recording the run"])
 def test_a_crash_around_the_request_costs_nothing(sidecar, foundry, moment):
     sent = sidecar.choose()
-    target = (sidecar.client, "create_run") if moment == "before the request" else (batches, "adopt")
+    target = (sidecar.judges.foundry, "create_run") if moment == "before the request" else (batches, "adopt")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(*target, raising(StoreUnavailableError()))
         with pytest.raises(StoreUnavailableError):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from otel_eval_forwarder.judging.foundry.evaluators import BUILT_IN, BuiltIn
+from otel_eval_forwarder.judging.evaluators import BUILT_IN, BuiltIn
 
 LABEL = "Stand-in, not a real judgement:"
 Json = dict[str, Any]
@@ -75,7 +75,7 @@ def result(criterion: Mapping[str, Any], item: Mapping[str, Any], passes: bool |
         error = {"code": "FAILED_EXECUTION", "message": f"{LABEL} told to fail."}
         return {**unscored, "passed": False, "sample": {"error": error}}
     needed = criterion["data_mapping"].keys() & {"query", "response", "messages"}
-    if entry.judge and not all(item.get(field) for field in needed):
+    if entry.needs_model and not all(item.get(field) for field in needed):
         return {**unscored, "reason": f"{LABEL} the agent span has no messages."}
     if metric.startswith("tool_") and not item.get("tool_calls"):
         return {

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from otel_eval_forwarder.judging.foundry.evaluators import BUILT_IN
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
 
 _TraceId = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
 _Positive = Annotated[int, Meta(ge=1)]
@@ -124,7 +124,7 @@ def check_eval(body: Any, foundry_model: str) -> None:
         if (entry := BUILT_IN.get(name.removeprefix("builtin."))) is None:
             raise RefusalError(400, f"No evaluator is called {name}.")
         judges = [parameters[key] for key in ("deployment_name", "model") if key in parameters]
-        if entry.judge and len(judges) != 1:
+        if entry.needs_model and len(judges) != 1:
             raise RefusalError(400, f"{name} needs either deployment_name or model.")
         if judges and judges != [foundry_model]:
             raise RefusalError(400, "DeploymentNotFound")

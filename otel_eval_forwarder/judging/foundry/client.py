@@ -14,16 +14,16 @@ from urllib.parse import quote
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.foundry import failures
-from otel_eval_forwarder.judging.foundry.evaluators import Eval
-from otel_eval_forwarder.judging.foundry.failures import Cause, FoundryError
+from otel_eval_forwarder.judging.foundry.definitions import Eval
 from otel_eval_forwarder.judging.foundry.replies import (
     FINGERPRINT,
-    Item,
-    Run,
+    EvalRun,
+    OutputItem,
     error_text,
     read_item,
     read_run,
 )
+from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.otlp.backoff import retry_after
 from otel_eval_forwarder.settings import Settings
 
@@ -67,7 +67,7 @@ class Foundry:
                 metadata = row.get("metadata")
                 if isinstance(metadata, dict) and metadata.get(FINGERPRINT) == definition.fingerprint:
                     return _id(row)
-        except FoundryError as error:
+        except JudgeError as error:
             if error.cause in (Cause.UNREACHABLE, Cause.THROTTLED, Cause.DENIED):
                 raise
         return None
@@ -76,31 +76,32 @@ class Foundry:
         self.authenticate()
         return _id(self._request("/evals", body=definition.body))
 
-    def create_run(self, eval_id: str, request: Mapping[str, Any]) -> Run:
+    def create_run(self, eval_id: str, request: Mapping[str, Any]) -> EvalRun:
         """Sends at most one request, with the token that `authenticate` got."""
         reply = self._request(_path(eval_id), body=request)
         _id(reply)
         return read_run(reply)
 
-    def run(self, eval_id: str, run_id: str) -> Run:
+    def run(self, eval_id: str, run_id: str) -> EvalRun:
         self.authenticate()
         reply = self._request(_path(eval_id, run_id))
         _id(reply)
         return read_run(reply)
 
-    def runs(self, eval_id: str) -> Iterator[list[Run]]:
+    def runs(self, eval_id: str) -> Iterator[list[EvalRun]]:
         """Pages of runs, newest first. If it ends without an error, the listing was complete."""
         for page in self._pages(_path(eval_id), order="desc"):
             yield [read_run(row) for row in page]
 
-    def items(self, eval_id: str, run: Run) -> Iterator[list[Item]]:
-        """Pages of a final run's items. One that failed before judging anything may have no list at all."""
+    def items(self, eval_id: str, run: EvalRun) -> list[OutputItem]:
+        """A final run's items. One that failed before judging anything may have no list at all."""
         try:
-            for page in self._pages(f"{_path(eval_id, run.id)}/output_items"):
-                yield [read_item(row) for row in page]
-        except FoundryError as error:
+            pages = self._pages(f"{_path(eval_id, run.id)}/output_items")
+            return [read_item(row) for page in pages for row in page]
+        except JudgeError as error:
             if run.items or run.status == "completed" or error.cause not in (Cause.NOT_FOUND, Cause.REJECTED):
                 raise
+            return []
 
     def deployments(self) -> list[str] | None:
         """The names of the project's model deployments, or None if one page does not hold them."""
@@ -137,13 +138,13 @@ class Foundry:
             if query["after"] in cursors:
                 break
             cursors.add(query["after"])
-        raise FoundryError(Cause.UNCLEAR, "Foundry's listing does not end.")
+        raise JudgeError(Cause.UNCLEAR, "Foundry's listing does not end.")
 
     def _page(self, path: str, query: Mapping[str, str]) -> dict[str, Any]:
         self.authenticate()
         try:
             return self._request(path, query={**query, **self._page_size})
-        except FoundryError as error:
+        except JudgeError as error:
             if error.cause is not Cause.REJECTED or not self._page_size:
                 raise
         self._page_size = {}  # The largest page is not documented.
@@ -169,8 +170,8 @@ class Foundry:
         except openai.APIConnectionError as error:
             if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
                 message = f"{failures.UNREACHABLE} ({error.__cause__})"
-                raise FoundryError(Cause.UNREACHABLE, message) from None
-            raise FoundryError(Cause.UNCLEAR, "Foundry's reply timed out or was cut off.") from None
+                raise JudgeError(Cause.UNREACHABLE, message) from None
+            raise JudgeError(Cause.UNCLEAR, "Foundry's reply timed out or was cut off.") from None
         try:
             reply = json.loads(content)
         except (ValueError, RecursionError):
@@ -198,8 +199,8 @@ def _path(eval_id: str, run_id: str = "") -> str:
     return f"{runs}/{quote(run_id, safe='')}" if run_id else runs
 
 
-def _unreadable() -> FoundryError:
-    return FoundryError(
+def _unreadable() -> JudgeError:
+    return JudgeError(
         Cause.UNCLEAR, "The reply is not Foundry's. Check FOUNDRY_PROJECT_ENDPOINT and any proxy."
     )
 

@@ -1,36 +1,10 @@
-"""What can go wrong at Foundry, and what to tell the user.
-
-A server's own words may quote a prompt. They travel apart, as `detail`, and are never logged.
-"""
+"""What can go wrong at Foundry, and what to tell the user."""
 
 from collections.abc import Iterable
-from enum import Enum, auto
 
-from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.judging.foundry.replies import Judgement
+from otel_eval_forwarder.judging.judge import Cause, JudgeError
+from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.settings import PREFIX
-
-
-class Cause(Enum):
-    UNREACHABLE = auto()
-    THROTTLED = auto()
-    DENIED = auto()
-    NOT_FOUND = auto()
-    REJECTED = auto()
-    UNCLEAR = auto()
-    """The only cause after which the request may have taken effect."""
-
-
-class FoundryError(ForwarderError):
-    def __init__(self, cause: Cause, message: str, *, detail: str = "", retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.cause, self.detail, self.retry_after = cause, detail, retry_after
-
-    @property
-    def in_full(self) -> str:
-        """With the server's words: for the ledger and the user's own terminal."""
-        return f"{self} Foundry said: {self.detail}" if self.detail else str(self)
-
 
 _ROLES = (
     "Give the project's managed identity Reader, Log Analytics Reader and Privileged Monitoring Data "
@@ -55,7 +29,10 @@ STUCK = (
 )
 UNLISTED = "Foundry lists fewer results than the run has judged. Its report may show the rest."
 CANCELED = "The run was cancelled in Foundry."
-NO_ANSWER = "Foundry never said what became of the run, so the traces are not sent again."
+UNMATCHED = (
+    "The run's items do not account for this turn. It may have been billed, so it is not sent again; "
+    "see the run's report."
+)
 
 _STATUSES = {
     401: (Cause.DENIED, "Foundry refused the token. Check that the credential is of the project's tenant."),
@@ -87,7 +64,7 @@ _SYMPTOMS = (
 )
 
 
-def from_status(status: int, detail: str, retry_after: float) -> FoundryError:
+def from_status(status: int, detail: str, retry_after: float) -> JudgeError:
     if status in _STATUSES:
         cause, message = _STATUSES[status]
     elif 400 <= status < 500 and status not in _UNCLEAR_STATUSES:
@@ -99,7 +76,7 @@ def from_status(status: int, detail: str, retry_after: float) -> FoundryError:
         )
     else:
         cause, message = Cause.UNCLEAR, "Foundry failed to handle the request."
-    return FoundryError(cause, f"HTTP {status}: {message}", detail=detail, retry_after=retry_after)
+    return JudgeError(cause, f"HTTP {status}: {message}", detail=detail, retry_after=retry_after)
 
 
 def diagnose(server_text: str) -> str:

@@ -4,18 +4,19 @@ fields, so a field of an unexpected type counts as absent."""
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
+
+from otel_eval_forwarder.ledger.judgements import Judgement, Usage, Word
 
 BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
 FINGERPRINT = "fingerprint"  # The same, for an eval.
 _TEXT_CHARACTERS = 4000  # Of a reason or an error. A judge writes a paragraph.
 
-Word = Literal["pass", "fail", "skipped", "errored"]
 _LABELS: Mapping[str, Word] = {"pass": "pass", "passed": "pass", "fail": "fail", "failed": "fail"}
 
 
 @dataclass(frozen=True)
-class Run:
+class EvalRun:
     id: str
     status: str
     batch_key: str
@@ -23,7 +24,7 @@ class Run:
     error: str
     """In the server's words."""
     items: int
-    tokens: int
+    usage: Usage
 
     @property
     def final(self) -> bool:
@@ -31,19 +32,11 @@ class Run:
 
     def judged_more_than(self, listed: int) -> bool:
         """Whether a listing of that many items leaves something out. Spent tokens show it without a count."""
-        return listed < self.items or (not listed and self.tokens > 0)
+        return listed < self.items or (not listed and self.usage.tokens > 0)
 
 
 @dataclass(frozen=True)
-class Judgement:
-    evaluator: str
-    verdict: Word
-    score: float | None
-    reason: str
-
-
-@dataclass(frozen=True)
-class Item:
+class OutputItem:
     id: str
     trace_id: str
     conversation_id: str
@@ -53,28 +46,29 @@ class Item:
     judgements: tuple[Judgement, ...]
 
 
-def read_run(reply: Mapping[str, Any]) -> Run:
+def read_run(reply: Mapping[str, Any]) -> EvalRun:
     url = _text(reply.get("report_url"))
-    return Run(
+    return EvalRun(
         id=_text(reply.get("id")),
         status=_text(reply.get("status")).lower().replace("cancelled", "canceled"),
         batch_key=_text(_object(reply.get("metadata")).get(BATCH_KEY)),
         report_url=url if url.startswith(("https://", "http://")) else "",
         error=error_text(reply.get("error")),
         items=_count(_object(reply.get("result_counts")).get("total")),
-        tokens=sum(
-            _count(use.get("total_tokens"))
-            or _count(use.get("prompt_tokens")) + _count(use.get("completion_tokens"))
-            for use in _objects(reply.get("per_model_usage"))
-        ),
+        usage=sum(map(_usage, _objects(reply.get("per_model_usage"))), Usage()),
     )
 
 
-def read_item(reply: Mapping[str, Any]) -> Item:
+def _usage(row: Mapping[str, Any]) -> Usage:
+    prompt, completion = _count(row.get("prompt_tokens")), _count(row.get("completion_tokens"))
+    return Usage(prompt, completion, max(_count(row.get("total_tokens")), prompt + completion))
+
+
+def read_item(reply: Mapping[str, Any]) -> OutputItem:
     source = _object(reply.get("datasource_item"))
     error = error_text(_object(reply.get("sample")).get("error"))
     response = source.get("response", "not given")
-    return Item(
+    return OutputItem(
         id=_text(reply.get("id")),
         trace_id=_text(source.get("trace_id")).lower().replace("-", ""),
         conversation_id=_text(source.get("conversation_id")),

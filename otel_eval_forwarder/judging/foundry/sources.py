@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from otel_eval_forwarder.judging.foundry.evaluators import Scope
+from otel_eval_forwarder.judging.foundry.definitions import Material
 from otel_eval_forwarder.settings import Settings
 
 MAX_IDS = 1000  # Foundry's default `max_traces`, which may also cut a list of IDs.
@@ -19,7 +19,7 @@ _END_PADDING_SECONDS = 600  # An agent filter leaves out traces within five minu
 
 @dataclass(frozen=True)
 class Source:
-    scope: Scope
+    material: Material
     data: Mapping[str, Any]
     ids: tuple[str, ...] = ()
     """What it names, unless Foundry chooses."""
@@ -27,7 +27,7 @@ class Source:
 
     def request(self, name: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         """The body that creates its run."""
-        level = {"evaluation_level": "conversation"} if self.scope is Scope.CONVERSATIONS else {}
+        level = {"evaluation_level": "conversation"} if self.material is Material.CONVERSATIONS else {}
         fitted = {key: value[:512] for key, value in metadata.items()}
         return {"name": name[:200], "metadata": fitted, "data_source": self.data, **level}
 
@@ -41,12 +41,12 @@ def traces(settings: Settings, ids: Sequence[str], hours: int, youngest_seconds:
     data = {"type": _spelt(settings, "azure_ai_traces"), "trace_ids": list(ids), "lookback_hours": hours}
     if youngest_seconds < _FOUNDRY_DELAY_SECONDS:
         data["ingestion_delay_seconds"] = 0
-    return Source(Scope.TRACES, data, tuple(ids))
+    return Source(Material.TRACES, data, tuple(ids))
 
 
 def agent(settings: Settings, agent_id: str, max_traces: int, hours: int) -> Source:
     data = {"agent_id": agent_id, "max_traces": max_traces, "lookback_hours": hours}
-    return Source(Scope.TRACES, {"type": _spelt(settings, "azure_ai_traces"), **data}, agent=agent_id)
+    return Source(Material.TRACES, {"type": _spelt(settings, "azure_ai_traces"), **data}, agent=agent_id)
 
 
 def smart(settings: Settings, agent_id: str, max_traces: int, hours: int, now: float) -> Source:
@@ -58,12 +58,12 @@ def smart(settings: Settings, agent_id: str, max_traces: int, hours: int, now: f
         "max_traces": max_traces,
         "filter_strategy": "smart_filtering",
     }
-    return Source(Scope.TRACES, _trace_source(settings, chosen), agent=agent_id)
+    return Source(Material.TRACES, _trace_source(settings, chosen), agent=agent_id)
 
 
 def conversations(settings: Settings, ids: Sequence[str], hours: int) -> Source:
     chosen = {"type": "conversation_id_source", "conversation_ids": list(ids), "lookback_hours": hours}
-    return Source(Scope.CONVERSATIONS, _trace_source(settings, chosen), tuple(ids))
+    return Source(Material.CONVERSATIONS, _trace_source(settings, chosen), tuple(ids))
 
 
 def responses(ids: Sequence[str]) -> Source:
@@ -73,7 +73,7 @@ def responses(ids: Sequence[str]) -> Source:
         "source": {"type": "file_content", "content": [{"item": {"resp_id": id_}} for id_ in ids]},
     }
     data = {"type": "azure_ai_responses", "item_generation_params": retrieval}
-    return Source(Scope.RESPONSES, data, tuple(ids))
+    return Source(Material.RESPONSES, data, tuple(ids))
 
 
 def _trace_source(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,138 @@
+"""The one table of built-in evaluators, and the lists that the settings make of them for every judge."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    inputs: tuple[str, ...]
+    """What it reads of a turn. Empty if it judges whole conversations only."""
+    scale: tuple[int, int] | None = (1, 5)
+    """None if it only passes or fails."""
+    needs_model: bool = True
+    """False if a service of the Foundry project judges instead."""
+    lower_is_better: bool = False
+    conversations: bool = False
+
+
+_TURN = ("query", "response")
+_WITH_TOOLS = (*_TURN, "tool_definitions")
+_WITH_CALLS = (*_WITH_TOOLS, "tool_calls")
+_SAFETY = BuiltIn(_TURN, scale=(0, 7), needs_model=False, lower_is_better=True)
+
+BUILT_IN = {
+    "coherence": BuiltIn(_TURN, conversations=True),
+    "relevance": BuiltIn(_TURN),
+    "fluency": BuiltIn(("response",)),
+    "groundedness": BuiltIn(_WITH_TOOLS, conversations=True),
+    "intent_resolution": BuiltIn(_TURN),
+    "task_adherence": BuiltIn(_TURN, scale=None),
+    "task_completion": BuiltIn(_TURN, scale=None, conversations=True),
+    "customer_satisfaction": BuiltIn((), conversations=True),
+    "tool_call_accuracy": BuiltIn(_WITH_CALLS),
+    "tool_selection": BuiltIn(_WITH_CALLS, scale=None),
+    "tool_input_accuracy": BuiltIn(_WITH_TOOLS, scale=None),
+    "tool_output_utilization": BuiltIn(_WITH_TOOLS, scale=None),
+    "tool_call_success": BuiltIn(("response",), scale=None),
+    "violence": _SAFETY,
+    "sexual": _SAFETY,
+    "self_harm": _SAFETY,
+    "hate_unfairness": _SAFETY,
+}
+
+
+class Custom(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An evaluator that the team has registered in its Foundry project."""
+
+    data_mapping: dict[str, str]
+    evaluator_name: str | None = None
+    evaluator_version: str | int | None = None
+    initialization_parameters: dict[str, Any] = {}
+    judge: bool = True
+    lower_is_better: bool = False
+
+
+class EvaluatorCatalog:
+    """Raises UsageError for a wrong setting, as its methods do for a wrong list."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.customs = {name: _custom(name, given) for name, given in settings.custom_evaluators.items()}
+        self.thresholds = dict(map(self._threshold, settings.evaluator_thresholds.items()))
+
+    @property
+    def used(self) -> set[str]:
+        """Every evaluator that judges some agent's turns."""
+        return {name for agent in ("", *self._settings.agent_evaluators) for name in self.names(agent)}
+
+    @property
+    def lower_is_better(self) -> set[str]:
+        entries: dict[str, BuiltIn | Custom] = {**BUILT_IN, **self.customs}
+        return {name for name, entry in entries.items() if entry.lower_is_better}
+
+    def names(self, agent: str = "", chosen: str | None = None, *, whole: bool = False) -> tuple[str, ...]:
+        """For turns or `whole` conversations. `chosen`, from the command line, overrides the settings."""
+        settings = self._settings
+        own = next((name for name in agent_names(agent) if name in settings.agent_evaluators), None)
+        typed: Iterable[str]
+        if chosen is not None:
+            variable, typed = "--evaluators", chosen.strip(", ").split(",")
+        elif whole:
+            variable, typed = f"{PREFIX}CONVERSATION_EVALUATORS", settings.conversation_evaluators
+        elif own is not None:
+            variable, typed = f"{PREFIX}AGENT_EVALUATORS", settings.agent_evaluators[own].split("+")
+        else:
+            variable, typed = f"{PREFIX}EVALUATORS", settings.evaluators
+        names = [self._known(variable, name) for name in typed]
+        suitable = [name for name, each in BUILT_IN.items() if (each.conversations if whole else each.inputs)]
+        for name in names:
+            if name not in suitable and name not in self.customs:
+                raise UsageError(
+                    f"{variable}: {name} cannot judge {'a whole conversation' if whole else 'one turn'}. "
+                    f"These can: {', '.join(suitable)}."
+                )
+        return tuple(dict.fromkeys(names))
+
+    def _known(self, variable: str, typed: str) -> str:
+        if (typed := typed.strip()) in self.customs:
+            return typed
+        name = typed.lower().removeprefix("builtin.").replace("-", "_").replace(" ", "_")
+        if name in BUILT_IN:
+            return name
+        nearest = get_close_matches(name, [*BUILT_IN, *self.customs], n=1, cutoff=0)[0]
+        raise UsageError(
+            f"{variable}: {typed[:100]!r} is not an evaluator. Did you mean {nearest}? "
+            f"Declare one of your own in {PREFIX}CUSTOM_EVALUATORS."
+        )
+
+    def _threshold(self, given: tuple[str, float]) -> tuple[str, float]:
+        variable = f"{PREFIX}EVALUATOR_THRESHOLDS"
+        name, value = self._known(variable, given[0]), given[1]
+        if name not in self.customs:
+            if (scale := BUILT_IN[name].scale) is None:
+                raise UsageError(f"{variable}: {name} only passes or fails, so it takes no threshold.")
+            if not scale[0] <= value <= scale[1]:
+                raise UsageError(f"{variable}: {name} scores {scale[0]} to {scale[1]}, not {value:g}.")
+        return name, int(value) if value == int(value) else value
+
+
+def _custom(name: str, given: dict[str, Any]) -> Custom:
+    """It is given as its mapping alone, or as an object that holds `data_mapping`."""
+    try:
+        custom = msgspec.convert(given if "data_mapping" in given else {"data_mapping": given}, Custom)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{PREFIX}CUSTOM_EVALUATORS: {name!r} is wrong: {error}.") from None
+    if not custom.data_mapping or not all("{{" in template for template in custom.data_mapping.values()):
+        raise UsageError(
+            f"{PREFIX}CUSTOM_EVALUATORS: {name!r} needs a mapping such as "
+            '{"response": "{{item.response}}"}.'
+        )
+    return custom
