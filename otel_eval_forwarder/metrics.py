@@ -22,7 +22,17 @@ LEDGER_GAUGES = (
     LedgerGauge("picks", "Picks within retention, by state.", ("state",)),
     LedgerGauge("outbox_oldest_seconds", "The age of the oldest pick that is not yet in a run."),
     LedgerGauge("daily_limit_traces", "The daily limit."),
-    LedgerGauge("daily_spent_traces", "Traces sent in this UTC day."),
+    LedgerGauge("daily_spent_traces", "Turns that a judge took in this UTC day, `evaluate`'s included."),
+    LedgerGauge(
+        "daily_left_traces", "Turns that the limits still allow today, once the waiting picks have gone."
+    ),
+    LedgerGauge("daily_cost", "What this UTC day's tokens cost. Absent without prices."),
+    LedgerGauge("daily_cost_limit", "The daily limit in money, if there is one."),
+    LedgerGauge(
+        "spending_stopped",
+        "1 while nothing is sent: pause, daily_limit, token_limit or cost_limit.",
+        ("cause",),
+    ),
     LedgerGauge("daily_spent_tokens", "Tokens that the judges reported in this UTC day."),
     LedgerGauge("pass_rate", "Pass rate of all valid traffic over 24 hours, from the baseline.", _RATE),
     LedgerGauge("pass_rate_low", "The lower end of its 95% interval.", _RATE),
@@ -49,13 +59,19 @@ class Metrics:
             "exports", "Export requests: accepted, invalid, too_large, denied or retry.", "signal", "result"
         )
         self.rejected_spans = counter("rejected_spans", "Spans refused within accepted exports.")
-        self.traces = counter("traces", "Traces, each counted once when it settles.", "agent", "outcome")
+        self.traces = counter("traces", "Turns, each counted once when it settles.", "agent", "outcome")
         self.late_traces = counter("late_traces", "Resent or late parts of traces that were already decided.")
         self.open_traces = gauge("open_traces", "Traces not yet settled.")
         self.intake_bytes = gauge("intake_bytes", "Stored spans of open traces and of candidates.")
         self.unpublished = gauge("unpublished_shortlists", "Shortlists that have not reached the ledger.")
         self.chosen = counter("chosen", "Picks made.", "agent", "kind")
         self.limited = counter("limited", "Picks that the daily limit cut from a budget.", "agent")
+        self.requests = counter(
+            "requests",
+            "Requests to judge a turn: requested, already_picked, over_budget or daily_limit.",
+            "agent",
+            "result",
+        )
         self.runs = counter(
             "runs", "Attempts to create a run: created, refused, unclear or dry_run.", "result"
         )
@@ -77,7 +93,7 @@ class Metrics:
 
     def trim_agents(self, most: int) -> None:
         """Agents come and go, so past this many the longest-known lose their series."""
-        for counter in (self.traces, self.chosen, self.limited, self.tokens):
+        for counter in (self.traces, self.chosen, self.limited, self.requests, self.tokens):
             samples = (sample for family in counter.collect() for sample in family.samples)
             for agent in list(dict.fromkeys(sample.labels["agent"] for sample in samples))[:-most]:
                 counter.remove_by_labels({"agent": agent})

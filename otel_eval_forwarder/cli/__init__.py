@@ -16,6 +16,7 @@ from otel_eval_forwarder.cli import (
     explain,
     export,
     flush,
+    pause,
     purge,
     results,
     sample,
@@ -37,6 +38,8 @@ app.command()(explain.explain)
 app.command()(backfill.backfill)
 app.command()(export.export)
 app.command()(check.check)
+app.command()(pause.pause)
+app.command()(pause.resume)
 app.command()(purge.purge)
 app.add_typer(evaluate.evaluate, name="evaluate")
 

@@ -18,11 +18,12 @@ def tally(ruled: Mapping[Ruling, Sequence[bytes]]) -> dict[str, list[Tally]]:
 
 
 def combine(tallies: Iterable[Tally]) -> list[Tally]:
-    """One tally for each outcome."""
-    combined: dict[str, Tally] = {}
+    """One tally for each outcome and hint."""
+    combined: dict[tuple[str, str], Tally] = {}
     for one in tallies:
-        traces = one.traces + (combined[one.outcome].traces if one.outcome in combined else 0)
-        combined[one.outcome] = Tally(outcome=one.outcome, traces=traces, example=one.example, hint=one.hint)
+        total = combined.setdefault((one.outcome, one.hint), Tally(outcome=one.outcome, hint=one.hint))
+        total.traces += one.traces
+        total.example = one.example or total.example
     return list(combined.values())
 
 

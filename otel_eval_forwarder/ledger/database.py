@@ -1,40 +1,56 @@
 """Transactions on the ledger, in SQLite or PostgreSQL.
 
-Writers take turns: `write` holds one lock over the whole ledger, across processes and replicas. So
+`write` holds one lock over the whole ledger, across processes and replicas. So
 a check and the change that rests on it are atomic wherever they share a transaction. Keep network
 calls outside of one: PostgreSQL ends a transaction that stalls.
 """
 
+import logging
 import sqlite3
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, inspect, make_url, select
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, func, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from otel_eval_forwarder import state
-from otel_eval_forwarder.errors import StoreUnavailableError, UsageError
-from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError, UsageError
+from otel_eval_forwarder.kill_points import kill_point
+from otel_eval_forwarder.ledger import lineage, tables
+from otel_eval_forwarder.ledger.migrations import format_of, migrate
 from otel_eval_forwarder.settings import PREFIX, Settings
 
+log = logging.getLogger(__name__)
+
 FILE_NAME = "ledger.db"
+_INTAKE = "intake.db"
 _LOCK_KEY = 0x6F74656C_6576616C  # "oteleval"
 _STALL_SECONDS = 15  # How long a frozen replica can hold the lock.
 _WAIT_SECONDS = 20  # How long a writer waits for it.
 
 
 class Ledger:
-    def __init__(self, settings: Settings) -> None:
-        """Connects at first use, so that a replica can start while PostgreSQL is down."""
+    def __init__(self, settings: Settings, *, holds_state: bool = False) -> None:
+        """PostgreSQL is reached at first use, so that a replica can start while it is down.
+
+        `holds_state` is for the process that has locked the state directory. Only it may upgrade the ledger
+        under older replicas, and only it carries `ledger.db` over into PostgreSQL.
+        """
+        self._settings, self._holds_state = settings, holds_state
         self._path: Path | None = None
-        self._checked = False
+        self._prepared, self._preparing = False, threading.Lock()
         if settings.database_url:
             self._engine = _postgres(settings.database_url.get_secret_value())
         else:
             self._path = state.private_file(settings.state_dir, FILE_NAME)
             self._engine = _sqlite(self._path)
+            if holds_state:
+                state.check_integrity(self._path)
+            self.prepare()
 
     @property
     def shared(self) -> bool:
@@ -50,55 +66,89 @@ class Ledger:
         return self._transaction(writing=True)
 
     def prepare(self) -> None:
-        """Create the schema, or refuse one that this version cannot read."""
-        if self._checked:
-            return
-        with self._transaction(writing=False) as db:
-            found = _version(db)
-        if found is None:
-            with self._transaction(writing=True) as db:
-                if (found := _version(db)) is None:
-                    tables.metadata.create_all(db)
-                    db.execute(tables.schema_version.insert().values(version=tables.VERSION))
-        state.check_version(self._path or "The database", found or 0, tables.VERSION)
-        self._checked = True
+        """Create or upgrade the schema, or refuse a ledger that must not be used."""
+        with self._preparing:
+            if self._prepared:
+                return
+            self._upgrade()
+            if self._holds_state:
+                self._carry_over()
+                with self._transaction(writing=False) as db:
+                    lineage.bind(db, self._name, self._settings.state_dir)
+            self._prepared = True
 
     def check_integrity(self) -> None:
         if self._path:
             state.check_integrity(self._path)
 
     def scrub(self) -> None:
-        """Leave no copy of deleted content in SQLite's write-ahead log."""
+        """Give SQLite's free room back, and leave no copy of deleted content in its write-ahead log."""
         if self._path:
-            with closing(sqlite3.connect(self._path, timeout=_WAIT_SECONDS)) as db:
-                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            try:
+                with closing(sqlite3.connect(self._path, timeout=_WAIT_SECONDS)) as db:
+                    state.release_space(db)
+            except sqlite3.Error as error:
+                raise state.failure(self._path, error) from None
 
     def close(self) -> None:
         self._engine.dispose()
 
-    @contextmanager
-    def _transaction(self, *, writing: bool) -> Iterator[Connection]:
-        try:
-            with self._engine.begin() as db:
-                if self._path:
-                    db.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
-                elif writing:
-                    db.exec_driver_sql(
-                        f"SET LOCAL idle_in_transaction_session_timeout = '{_STALL_SECONDS}s';"
-                        f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s';"
-                        f"SELECT pg_advisory_xact_lock({_LOCK_KEY})",
-                        execution_options={"no_parameters": True},
-                    )
-                yield db
-        except exc.IntegrityError:
-            raise
-        except exc.DBAPIError as error:
-            if self._path and isinstance(error.orig, sqlite3.Error):
-                raise state.failure(self._path, error.orig) from None
-            cause = str(error.orig).partition("\n")[0]  # Later lines can quote a row.
-            raise StoreUnavailableError(f"Cannot use the database at {PREFIX}DATABASE_URL: {cause}") from None
-        except exc.TimeoutError:
-            raise StoreUnavailableError("Every connection to the ledger is busy.") from None
+    @property
+    def _name(self) -> str:
+        return str(self._path or f"The database at {PREFIX}DATABASE_URL")
+
+    def _upgrade(self) -> None:
+        state_dir = self._settings.state_dir
+        with self._transaction(writing=False) as db:
+            found = format_of(db)
+        state.check_version(self._name, found, tables.VERSION)
+        if found == tables.VERSION:
+            return
+        if not found and self._path and _has_content(state_dir / _INTAKE):
+            raise lineage.lost(self._name, state_dir)
+        if found and not self._holds_state and self._is_in_use():
+            raise ForwarderError(
+                f"{self._name} is in use by an older otel-eval-forwarder, which could no longer send once "
+                "it is upgraded. Upgrade `serve` first, or run this command from that release."
+            )
+        with self._transaction(writing=True) as db:
+            migrate(db)
+
+    def _is_in_use(self) -> bool:
+        if self._path:
+            try:
+                with state.exclusive(self._settings.state_dir):
+                    return False
+            except state.StateInUseError:
+                return True
+        with self._transaction(writing=False) as db:  # A lease ends in the future.
+            return (db.scalar(select(func.max(tables.signals.c.at))) or 0) > time.time()
+
+    def _carry_over(self) -> None:
+        """The file goes once PostgreSQL has it all, since no purge would reach it any more."""
+        path = self._settings.state_dir / FILE_NAME
+        if self._path or not _has_content(path):
+            return
+        state.check_integrity(path)
+        with ExitStack() as stack:
+            stack.callback((engine := _sqlite(path)).dispose)
+            with _transaction(engine, path, writing=True) as source:
+                if found := format_of(source):
+                    state.check_version(path, found, tables.VERSION)
+                    migrate(source)
+            if found:
+                with (
+                    _transaction(engine, path, writing=False) as source,
+                    self._transaction(writing=True) as target,
+                ):
+                    lineage.carry_over(source, target)
+                kill_point("carrying the ledger over")
+        for file in (path, *path.parent.glob(f"{FILE_NAME}-*")):
+            file.unlink(missing_ok=True)
+        log.info("Carried %s over into the database, and removed the file.", path)
+
+    def _transaction(self, *, writing: bool) -> AbstractContextManager[Connection]:
+        return _transaction(self._engine, self._path, writing=writing)
 
 
 def insert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
@@ -111,10 +161,38 @@ def storable(text: str) -> str:
     return text.replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
-def _version(db: Connection) -> int | None:
-    if not inspect(db).has_table(tables.schema_version.name):
-        return None
-    return int(db.execute(select(tables.schema_version.c.version)).scalar_one())
+def is_stored(settings: Settings) -> bool:
+    """False where opening the ledger would only create an empty file."""
+    return bool(settings.database_url) or _has_content(settings.state_dir / FILE_NAME)
+
+
+@contextmanager
+def _transaction(engine: Engine, path: Path | None, *, writing: bool) -> Iterator[Connection]:
+    try:
+        with engine.begin() as db:
+            if path:
+                db.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
+            elif writing:
+                db.exec_driver_sql(
+                    f"SET LOCAL idle_in_transaction_session_timeout = '{_STALL_SECONDS}s';"
+                    f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s';"
+                    f"SELECT pg_advisory_xact_lock({_LOCK_KEY})",
+                    execution_options={"no_parameters": True},
+                )
+            yield db
+    except exc.IntegrityError:
+        raise
+    except exc.DBAPIError as error:
+        if path and isinstance(error.orig, sqlite3.Error):
+            raise state.failure(path, error.orig) from None
+        cause = str(error.orig).partition("\n")[0]  # Later lines can quote a row.
+        raise StoreUnavailableError(f"Cannot use the database at {PREFIX}DATABASE_URL: {cause}") from None
+    except exc.TimeoutError:
+        raise StoreUnavailableError("Every connection to the ledger is busy.") from None
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 def _sqlite(path: Path) -> Engine:
@@ -126,6 +204,8 @@ def _sqlite(path: Path) -> Engine:
 
     @event.listens_for(engine, "connect")
     def configure(db: sqlite3.Connection, _: Any) -> None:
+        if not _has_content(path):
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         state.make_durable(db)
 
     return engine

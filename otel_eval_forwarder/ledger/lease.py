@@ -1,4 +1,4 @@
-"""What replicas tell one another through the ledger: who forwards, and when to flush.
+"""What replicas tell one another through the ledger: who leads, and when to flush.
 
 The lease only spares the database, and Azure, from every replica doing the same work. Nothing rests
 on it: two replicas that both believe they hold it still cannot choose or send a trace twice.
@@ -12,7 +12,8 @@ from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.tables import shortlists, signals
 
 LEASE_SECONDS = 9  # How long a dead replica delays the fleet. It is renewed after a third of this.
-_FORWARDER, _FLUSH = "forwarder", "flush"
+# Replicas of format 1 compete for a lease of their own, "forwarder". They can no longer choose or send.
+_LEADER, _FLUSH = "leader", "flush"
 
 
 class Lease:
@@ -35,8 +36,8 @@ class Lease:
         if self._should_claim(found):
             with self._ledger.write() as db:
                 if self._should_claim(_signals(db)):
-                    found[_FORWARDER] = self._signal(db, _FORWARDER, self._clock() + LEASE_SECONDS)
-        holder, until = found.get(_FORWARDER, ("", 0.0))
+                    found[_LEADER] = self._signal(db, _LEADER, self._clock() + LEASE_SECONDS)
+        holder, until = found.get(_LEADER, ("", 0.0))
         self._until = until if holder == self._replica else 0.0
         asker, asked_at = found.get(_FLUSH, ("", 0.0))
         is_new = asked_at > self._started_at if self._last_flush is None else asked_at != self._last_flush
@@ -56,11 +57,11 @@ class Lease:
             self._until = 0.0
             with self._ledger.write() as db:
                 db.execute(
-                    signals.delete().where(signals.c.name == _FORWARDER, signals.c.replica == self._replica)
+                    signals.delete().where(signals.c.name == _LEADER, signals.c.replica == self._replica)
                 )
 
     def _should_claim(self, found: dict[str, tuple[str, float]]) -> bool:
-        holder, until = found.get(_FORWARDER, ("", 0.0))
+        holder, until = found.get(_LEADER, ("", 0.0))
         left = until - self._clock()
         if left > 10 * LEASE_SECONDS:  # A clock has stepped.
             return True

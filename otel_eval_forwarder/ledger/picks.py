@@ -9,10 +9,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select, union
+from sqlalchemy import ColumnElement, Connection, func, select, true, union
 
 from otel_eval_forwarder.ledger.tables import UNSENT, PickState, evaluated, picks
 from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.traces.summary import Summary
+
+REQUESTED = "requested"
 
 _S = PickState
 _UNJUDGED = {_S.MISSING, _S.FAILED, _S.EXPIRED}
@@ -44,12 +47,39 @@ def taken(db: Connection, turn_ids: Sequence[bytes], *, dry_run: bool) -> set[by
     """Those that must not be picked. A dry run's pick does not stand in the way of a real one."""
     found: set[bytes] = set()
     for some in chunks([turn_id.hex() for turn_id in turn_ids]):
-        picked = select(picks.c.turn_id).where(picks.c.turn_id.in_(some))
-        if not dry_run:
-            picked = picked.where(picks.c.state != PickState.DRY_RUN)
+        picked = select(picks.c.turn_id).where(picks.c.turn_id.in_(some), _counts(dry_run))
         judged = select(evaluated.c.turn_id).where(evaluated.c.turn_id.in_(some))
         found.update(map(bytes.fromhex, db.scalars(union(picked, judged))))
     return found
+
+
+def requested(db: Connection, turn_ids: Sequence[bytes], *, dry_run: bool) -> set[bytes]:
+    """Those among the `taken` that were picked only on request, and that the baseline may yet draw."""
+    query = select(picks.c.turn_id).where(picks.c.reason == REQUESTED, _counts(dry_run))
+    hexes = [turn_id.hex() for turn_id in turn_ids]
+    return {
+        bytes.fromhex(t) for some in chunks(hexes) for t in db.scalars(query.where(picks.c.turn_id.in_(some)))
+    }
+
+
+def picked_as_another(db: Connection, summaries: Sequence[Summary], *, dry_run: bool) -> set[bytes]:
+    """Those already picked under another ID. Replicas that saw different parts of a trace can differ on
+    which of its turns is the first."""
+    query = select(picks.c["trace_id", "agent_span_id", "turn_id"]).where(_counts(dry_run))
+    known = {
+        (trace_id, span_id): turn_id
+        for some in chunks([summary.trace_id.hex() for summary in summaries])
+        for trace_id, span_id, turn_id in db.execute(query.where(picks.c.trace_id.in_(some)))
+    }
+    return {
+        s.turn_id
+        for s in summaries
+        if known.get((s.trace_id.hex(), s.agent_span_id.hex())) not in (None, s.turn_id.hex())
+    }
+
+
+def _counts(dry_run: bool) -> ColumnElement[bool]:
+    return true() if dry_run else picks.c.state != PickState.DRY_RUN
 
 
 def unsent(db: Connection) -> int:

@@ -5,6 +5,7 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger, insert
+from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
 from otel_eval_forwarder.ledger.tables import (
     UNFINISHED,
     UNSENT,
@@ -13,6 +14,7 @@ from otel_eval_forwarder.ledger.tables import (
     contents,
     decisions,
     evaluated,
+    offers,
     picks,
     selections,
     shortlists,
@@ -25,6 +27,7 @@ _SLICE = 5_000  # Rows in one transaction, so that the sender never waits long.
 # that is set, and a window's account outlasts the longest window.
 _BILLED_DAYS = 8
 _ACCOUNT_DAYS = 2
+_SPENDING_DAYS = 31  # For the month's cost.
 
 
 def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
@@ -37,6 +40,7 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             db.scalar(select(func.count()).select_from(decisions)) or 0
         ) - settings.max_decisions
         extra_bytes = (db.scalar(select(func.sum(contents.c.size))) or 0) - settings.max_content_bytes
+    drop_merged_offers(ledger)
     with ledger.write() as db:
         deleted = [
             _picks(db, before, now),
@@ -49,7 +53,11 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             _delete(db, tables.memories, tables.memories.c.updated_at < before),
         ]
         _recall_from_the_future(db, now)
-        db.execute(tables.spending.delete().where(tables.spending.c.day < accounts_before // DAY_SECONDS))
+        # A replica that was lost halfway through publishing left these.
+        unpublished = ~exists().where(shortlists.c.id == offers.c.shortlist_id)
+        db.execute(offers.delete().where(offers.c.offered_at < before, unpublished))
+        first_day = min(before, now - _SPENDING_DAYS * DAY_SECONDS) // DAY_SECONDS
+        db.execute(tables.spending.delete().where(tables.spending.c.day < first_day))
     return max(deleted) >= _SLICE
 
 

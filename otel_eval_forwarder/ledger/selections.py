@@ -3,14 +3,15 @@
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection, and_, exists, func, select, true
+from sqlalchemy import Connection, exists, func, select, true
 
 from otel_eval_forwarder.intake.tallies import count
-from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import insert, storable
+from otel_eval_forwarder.ledger.picks import requested
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import PickState, batches, contents, picks, selections
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
@@ -21,8 +22,9 @@ from otel_eval_forwarder.traces.summary import Summary
 
 SERVE = "serve"
 """The source of a selection that was made from a window's shortlists."""
+REQUEST = "request"
+"""The source of one that holds requested turns, and counts no traffic."""
 
-_WAS_DRY = exists().where(batches.c.selection_id == selections.c.id, batches.c.state == PickState.DRY_RUN)
 _PREVIEW_CHARACTERS = 500
 _DRY_RUN_NOTE = "Chosen in a dry run, so it is never sent."
 
@@ -33,7 +35,7 @@ class Pick:
     summary: Summary
     content: bytes
     """Its packed bundle."""
-    delivered: bool
+    delivered: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,22 @@ class Selection:
     limited: int = 0
 
 
-def chosen_in(db: Connection, window: Window, agent: str | None = None, *, dry_run: bool) -> Counter[str]:
-    """Each agent's picks in the window so far. A dry run's cost a real run nothing."""
+def chosen_in(
+    db: Connection, window: Window, agent: str | None = None, *, source: str = SERVE, dry_run: bool
+) -> Counter[str]:
+    """Each agent's picks in the window so far. A dry run's cost a real run nothing.
+
+    Picks that were made during the window for one of another length count too, so that changing the length
+    renews no budget.
+    """
+    same = (selections.c.window_start == window.start) & (selections.c.window_end == window.end)
     query = select(selections.c.agent, func.sum(selections.c.chosen)).where(
-        and_(selections.c.window_start == window.start, selections.c.window_end == window.end),
-        selections.c.source == SERVE,
+        selections.c.window_end.between(window.start + 1, window.end + DAY_SECONDS),
+        selections.c.window_start < window.end,
+        same | (selections.c.chosen_at >= window.start),
+        selections.c.source == source,
         true() if agent is None else selections.c.agent == agent,
-        true() if dry_run else ~_WAS_DRY,
+        true() if dry_run else ~selections.c.dry_run,
     )
     return Counter({name: int(chosen) for name, chosen in db.execute(query.group_by(selections.c.agent))})
 
@@ -67,13 +78,17 @@ def is_closed(db: Connection, window: Window, agent: str) -> bool:
 
 
 def record_selection(db: Connection, selection: Selection, *, now: float, dry_run: bool, replica: str) -> str:
-    """Returns the selection's ID. Leave out the picks that are `taken`, within the same transaction."""
+    """Returns the selection's ID. Leave out the picks that are `taken`, within the same transaction.
+
+    Only a `requested` one may be among them, if the baseline drew it. It is not bought again.
+    """
     selection_id, tallies = uuid.uuid4().hex, selection.tallies
     db.execute(
         selections.insert().values(
             id=selection_id,
             agent=selection.agent,
             source=selection.source,
+            dry_run=dry_run,
             window_start=selection.window.start,
             window_end=selection.window.end,
             chosen_at=now,
@@ -100,10 +115,29 @@ def record_selection(db: Connection, selection: Selection, *, now: float, dry_ru
             .on_conflict_do_nothing(),
             [{"turn_id": d.turn_id.hex(), "record": d.SerializeToString()} for d in selection.decisions],
         )
-    if selection.picks:
+    if new := _without_requested(db, selection.picks, selection_id, dry_run=dry_run):
+        selection = replace(selection, picks=new)
         keys = _record_dry_runs(db, selection, selection_id, now, replica) if dry_run else {}
         _record_picks(db, selection, selection_id, now, keys)
     return selection_id
+
+
+def _without_requested(
+    db: Connection, some: Sequence[Pick], selection_id: str, *, dry_run: bool
+) -> list[Pick]:
+    """A requested turn that the baseline has drawn joins the selection, and so the pass rate."""
+    bought = requested(db, [pick.summary.turn_id for pick in some], dry_run=dry_run)
+    for decision in (pick.decision for pick in some if pick.summary.turn_id in bought):
+        db.execute(
+            picks.update()
+            .where(picks.c.turn_id == decision.turn_id.hex())
+            .values(selection_id=selection_id, **_decided(decision))
+        )
+    return [pick for pick in some if pick.summary.turn_id not in bought]
+
+
+def _decided(decision: Decision) -> dict[str, object]:
+    return {"kind": decision.kind, "reason": decision.reason, "decision": decision.SerializeToString()}
 
 
 def _record_dry_runs(
@@ -142,13 +176,14 @@ def _record_picks(
     rows, texts = [], []
     for pick in selection.picks:
         summary, kind = pick.summary, pick.decision.kind
-        real_state = PickState.DELIVERED if pick.delivered else PickState.CHOSEN
+        real_state = PickState.DELIVERED if pick.delivered and not summary.many_turns else PickState.CHOSEN
         rows.append(
             {
                 "turn_id": summary.turn_id.hex(),
                 "trace_id": summary.trace_id.hex(),
                 "many_turns": summary.many_turns,
-                "kind": kind,
+                "version": storable(summary.version),
+                "user_id": storable(summary.user_id),
                 "state": PickState.DRY_RUN if dry_keys else real_state,
                 "note": _DRY_RUN_NOTE if dry_keys else "",
                 "batch_key": dry_keys.get(kind),
@@ -156,7 +191,7 @@ def _record_picks(
                 "ended_at": summary.ended_at,
                 "conversation_id": storable(summary.conversation_id),
                 "agent_span_id": summary.agent_span_id.hex(),
-                "decision": pick.decision.SerializeToString(),
+                **_decided(pick.decision),
             }
         )
         texts.append(

@@ -2,20 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, func, select
+from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, exists, func, select
 
-from otel_eval_forwarder.intake.store import Held
 from otel_eval_forwarder.intake.tallies import count
 from otel_eval_forwarder.intake.windows import Window
-from otel_eval_forwarder.ledger.database import Ledger, storable
+from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.tables import offers, selections, shortlists
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.outcomes import VALID
 
 _UNMERGED = shortlists.c.merged == False  # noqa: E712 (`IS false` would not use the index)
+_SLICE_BYTES, _SLICE_ROWS = 2**20, 2_000
+
+
+class Offer(NamedTuple):
+    turn_id: bytes
+    conversation_id: str
+    user_id: str
+    content: bytes
+    """The turn's packed bundle."""
+    delivered: bool = False
+    """Whether Application Insights has taken its trace."""
 
 
 class Unmerged(NamedTuple):
@@ -24,37 +34,47 @@ class Unmerged(NamedTuple):
     since: float
 
 
-def publish(ledger: Ledger, shortlist: Shortlist, slices: Iterable[Sequence[Held]], now: float) -> None:
-    """Publishing the same one again, as after a crash, changes nothing."""
+def offer(ledger: Ledger, shortlist_id: str, some: Sequence[Offer], now: float) -> None:
+    """A slice of a shortlist's spans, ahead of `publish`. Offering it again changes nothing."""
+    rows = [
+        {
+            "turn_id": one.turn_id.hex(),
+            "conversation_id": storable(one.conversation_id),
+            "user_id": storable(one.user_id),
+            "content": one.content,
+            "delivered": one.delivered,
+        }
+        for one in some
+    ]
     with ledger.write() as db:
-        if db.scalar(select(shortlists.c.id).where(shortlists.c.id == shortlist.id)):
-            return
-        candidates = 0
-        for spans in slices:
-            rows = [
-                {
-                    "turn_id": held.trace_id.hex(),
-                    "conversation_id": storable(held.conversation_id),
-                    "delivered": held.delivered,
-                    "content": held.content,
-                }
-                for held in spans
-            ]
-            db.execute(offers.insert().values(shortlist_id=shortlist.id), rows)
-            candidates += len(rows)
-        db.execute(
-            shortlists.insert().values(
-                id=shortlist.id,
-                agent=shortlist.agent,
-                window_start=shortlist.window_start,
-                window_end=shortlist.window_end,
-                published_at=now,
-                flushed=shortlist.flushed,
-                valid=count(shortlist.tallies, VALID),
-                candidates=candidates,
-                record=shortlist.SerializeToString(),
-            )
+        if rows and not db.scalar(select(shortlists.c.id).where(shortlists.c.id == shortlist_id)):
+            new = insert(db, offers).values(shortlist_id=shortlist_id, offered_at=now)
+            db.execute(new.on_conflict_do_nothing(), rows)
+
+
+def publish(ledger: Ledger, shortlist: Shortlist, *rest: Any) -> None:
+    """Publishing the same one again, as after a crash, changes nothing."""
+    *slices, now = rest
+    for some in slices[0] if slices else ():
+        offer(
+            ledger,
+            shortlist.id,
+            [Offer(h.trace_id, h.conversation_id, "", h.content, h.delivered) for h in some],
+            now,
         )
+    with ledger.write() as db:
+        row = insert(db, shortlists).values(
+            id=shortlist.id,
+            agent=shortlist.agent,
+            window_start=shortlist.window_start,
+            window_end=shortlist.window_end,
+            published_at=now,
+            flushed=shortlist.flushed,
+            valid=count(shortlist.tallies, VALID),
+            candidates=len(offered(db, [shortlist.id])),
+            record=shortlist.SerializeToString(),
+        )
+        db.execute(row.on_conflict_do_nothing())
 
 
 def unmerged(db: Connection) -> list[Unmerged]:
@@ -109,8 +129,29 @@ def are_waiting(db: Connection, ids: Collection[str], window: Window) -> bool:
 
 
 def mark_merged(db: Connection, ids: Collection[str]) -> None:
-    db.execute(offers.delete().where(offers.c.shortlist_id.in_(ids)))
     db.execute(shortlists.update().where(shortlists.c.id.in_(ids)).values(merged=True, record=None))
+
+
+def drop_merged_offers(ledger: Ledger) -> None:
+    """A slice at a time, since deleting also writes, and the disk may be nearly full."""
+    is_merged = exists().where(shortlists.c.id == offers.c.shortlist_id, shortlists.c.merged)
+    with ledger.read() as db:
+        rows = db.execute(
+            select(offers.c.shortlist_id, offers.c.turn_id, func.length(offers.c.content)).where(is_merged)
+        ).all()
+    while rows:
+        keys, size = [], 0
+        while rows and size < _SLICE_BYTES and len(keys) < _SLICE_ROWS:
+            *key, length = rows.pop()
+            keys.append(key)
+            size += length
+        with ledger.write() as db:
+            db.execute(
+                offers.delete().where(
+                    offers.c.shortlist_id == bindparam("s"), offers.c.turn_id == bindparam("t")
+                ),
+                [{"s": s, "t": t} for s, t in keys],
+            )
 
 
 def _in(table: Table, window: Window) -> ColumnElement[bool]:

@@ -1,36 +1,73 @@
-"""Each UTC day's account of traces and tokens."""
+"""Each UTC day's account of turns and tokens."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import spending
+from otel_eval_forwarder.ledger.tables import PickState, batches, spending
+
+_RECENT_RUNS = 50
 
 
 @dataclass(frozen=True)
 class Spent:
     traces: int = 0
+    """The turns that count against the daily limit."""
     tokens: int = 0
+    output_tokens: int = 0
+    """A part of `tokens`."""
+    manual: int = 0
+    """The turns that a user's own command had judged."""
+
+
+_COLUMNS = [spending.c[field.name] for field in fields(Spent)]
+_RUN = batches.c["size", "tokens", "output_tokens"]
 
 
 def spent_on(db: Connection, at: float, *, dry_run: bool = False) -> Spent:
     """What the UTC day that holds `at` has spent."""
-    columns = select(spending.c.traces, spending.c.tokens)
-    row = db.execute(
-        columns.where(spending.c.day == int(at // DAY_SECONDS), spending.c.dry_run == dry_run)
-    ).first()
-    return Spent(*row) if row else Spent()
+    day = int(at // DAY_SECONDS)
+    return spent_by_day(db, range(day, day + 1), dry_run=dry_run)[day]
 
 
-def spend(db: Connection, at: float, *, traces: int = 0, tokens: int = 0, dry_run: bool = False) -> None:
-    """Add to the account of the UTC day that holds `at`. A negative amount is a refund."""
+def spent_by_day(db: Connection, days: range, *, dry_run: bool = False) -> dict[int, Spent]:
+    """Days are counted from 1970."""
+    query = select(spending.c.day, *_COLUMNS).where(
+        spending.c.day.between(days[0], days[-1]), spending.c.dry_run == dry_run
+    )
+    return dict.fromkeys(days, Spent()) | {day: Spent(*row) for day, *row in db.execute(query)}
+
+
+def spend(db: Connection, at: float, *, dry_run: bool = False, **amounts: int) -> None:
+    """Add fields of `Spent` to the account of the UTC day that holds `at`. A negative amount is a refund."""
+    added = asdict(Spent(**amounts))
     db.execute(
         insert(db, spending)
-        .values(day=int(at // DAY_SECONDS), dry_run=dry_run, traces=traces, tokens=tokens)
+        .values(day=int(at // DAY_SECONDS), dry_run=dry_run, **added)
         .on_conflict_do_update(
             index_elements=["day", "dry_run"],
-            set_={"traces": spending.c.traces + traces, "tokens": spending.c.tokens + tokens},
+            set_={name: spending.c[name] + amount for name, amount in added.items()},
         )
     )
+
+
+def unconfirmed(db: Connection, now: float) -> int:
+    """Today's turns in requests of which it is not known whether the judge took them."""
+    today = batches.c.created_at >= now - now % DAY_SECONDS
+    return int(
+        db.scalar(select(func.sum(batches.c.size)).where(today, batches.c.state == PickState.SUBMITTING)) or 0
+    )
+
+
+def open_runs(db: Connection) -> list[Spent]:
+    """What each run that has not ended has reported so far."""
+    query = select(*_RUN).where(batches.c.state.in_((PickState.SUBMITTING, PickState.SUBMITTED)))
+    return [Spent(*row) for row in db.execute(query)]
+
+
+def recent_runs(db: Connection) -> list[Spent]:
+    """The latest that were scored and reported their tokens."""
+    query = select(*_RUN).where(batches.c.state == PickState.SCORED, batches.c.tokens > 0)
+    return [Spent(*row) for row in db.execute(query.order_by(batches.c.due_at.desc()).limit(_RECENT_RUNS))]

@@ -72,6 +72,7 @@ class Merger:
                     return
                 if merged := self._merge(plan):
                     self._report(merged)
+            shortlists.drop_merged_offers(self._ledger)
 
     def _next_due(self) -> tuple[Window, bool] | None:
         """The earliest window to merge now, and whether that closes it."""

@@ -87,5 +87,6 @@ def _warn_of_misspellings(environ: Mapping[str, str]) -> None:
     by_stem = {name.removeprefix(PREFIX): name for name in KNOWN}
     for name in sorted(environ):
         if name.upper().startswith(PREFIX) and name not in KNOWN:
-            nearest = get_close_matches(name.upper().removeprefix(PREFIX), by_stem, n=1, cutoff=0)[0]
-            log.warning("%r is not a setting and is ignored. Did you mean %s?", name, by_stem[nearest])
+            nearest = get_close_matches(name.upper().removeprefix(PREFIX), by_stem, n=1, cutoff=0.7)
+            advice = f"Did you mean {by_stem[nearest[0]]}?" if nearest else "docs/settings.md lists them all."
+            log.warning("%r is not a setting and is ignored. %s", name, advice)

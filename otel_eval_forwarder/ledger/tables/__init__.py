@@ -15,7 +15,9 @@ from otel_eval_forwarder.ledger.tables.sampling import memories
 from otel_eval_forwarder.ledger.tables.selecting import (
     contents,
     decisions,
+    lineage,
     offers,
+    pauses,
     picks,
     refusals,
     selections,
@@ -37,9 +39,11 @@ __all__ = [
     "evals",
     "evaluated",
     "findings",
+    "lineage",
     "memories",
     "metadata",
     "offers",
+    "pauses",
     "picks",
     "refusals",
     "schema_version",
@@ -50,4 +54,4 @@ __all__ = [
     "spending",
 ]
 
-VERSION = 1
+VERSION = 2

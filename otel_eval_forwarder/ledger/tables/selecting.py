@@ -13,8 +13,20 @@ signals = Table(
     Column("at", Double, nullable=False),
 )
 
+# This ledger's own ID, and those of the ledgers that were carried over into it.
+lineage = Table("lineage", metadata, Column("id", Text, primary_key=True))
+
+# At most one row. While it stands, nothing is sent to a judge.
+pauses = Table(
+    "pauses",
+    metadata,
+    Column("at", Double, primary_key=True),
+    Column("reason", Text, nullable=False),
+)
+
 # One replica's account of one agent and window. Once merged, the row stays without its record, so
-# that publishing it again changes nothing.
+# that publishing it again changes nothing. This table and the next keep their SQL names from format 1, and
+# gain only columns with defaults, so that a replica of that format can still publish during an upgrade.
 shortlists = Table(
     "publications",
     metadata,
@@ -37,18 +49,21 @@ offers = Table(
     Column("publication_id", Text, primary_key=True, key="shortlist_id"),
     Column("trace_id", Text, primary_key=True, key="turn_id"),
     Column("conversation_id", Text, nullable=False),
-    Column("delivered", Boolean, nullable=False),
+    Column("user_id", Text, nullable=False, server_default=""),
+    Column("offered_at", Double, nullable=False, server_default="0"),
+    Column("delivered", Boolean, nullable=False, default=False),
     Column("content", LargeBinary, nullable=False),
 )
 
-# One act of choosing for one agent. A window has one round, and one more for each flush. A round is
-# the stratum of the pass rate: its baseline is a uniform draw from its `valid` traces.
+# One act of choosing for one agent. A window has one, and one more for each flush and each request. It is
+# the stratum of the pass rate: its baseline is a uniform draw from its `valid` turns.
 selections = Table(
     "selections",
     metadata,
     Column("id", Text, primary_key=True),
     Column("agent", Text, nullable=False),
-    Column("source", Text, nullable=False),  # "serve" or "backfill"
+    Column("source", Text, nullable=False),  # "serve", "request" or "backfill"
+    Column("dry_run", Boolean, nullable=False, default=False),
     Column("window_start", BigInteger, nullable=False, index=True),
     Column("window_end", BigInteger, nullable=False, index=True),
     Column("chosen_at", Double, nullable=False, index=True),
@@ -63,7 +78,7 @@ selections = Table(
     Index("selections_by_agent_and_end", "agent", "window_end"),
 )
 
-# A round's refused traces, by outcome.
+# A selection's refused turns, by outcome and fix.
 refusals = Table(
     "refusals",
     metadata,
@@ -71,7 +86,7 @@ refusals = Table(
     Column("outcome", Text, primary_key=True),
     Column("traces", BigInteger, nullable=False),
     Column("example", Text, nullable=False),  # A trace ID.
-    Column("hint", Text, nullable=False),
+    Column("hint", Text, primary_key=True),
 )
 
 # What became of each candidate that reached a merge, picks included.
@@ -84,7 +99,7 @@ decisions = Table(
     Column("record", LargeBinary, nullable=False),  # A Decision.
 )
 
-# The primary key is what keeps a trace from being chosen twice.
+# The primary key is what keeps a turn from being chosen twice.
 picks = Table(
     "picks",
     metadata,
@@ -94,6 +109,9 @@ picks = Table(
     Column("selection_id", Text, nullable=False, index=True),
     Column("agent", Text, nullable=False),
     Column("kind", Text, nullable=False),
+    Column("reason", Text, nullable=False, default=""),
+    Column("version", Text, nullable=False, default=""),  # Its resource's `service.version`.
+    Column("user_id", Text, nullable=False, default=""),
     Column("state", Text, nullable=False),
     Column("note", Text, nullable=False, default=""),  # Why it is in this state, and the fix.
     Column("changed_at", Double, nullable=False),  # When it entered this state.
@@ -126,6 +144,8 @@ spending = Table(
     metadata,
     Column("day", Integer, primary_key=True),  # Days since 1970.
     Column("dry_run", Boolean, primary_key=True),
-    Column("traces", BigInteger, nullable=False, default=0),
+    Column("traces", BigInteger, nullable=False, default=0),  # Turns that count against the daily limit.
+    Column("manual", BigInteger, nullable=False, default=0),  # Turns that a user's own command had judged.
     Column("tokens", BigInteger, nullable=False, default=0),
+    Column("output_tokens", BigInteger, nullable=False, default=0),  # A part of `tokens`.
 )

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
-from otel_eval_forwarder.ledger.selections import chosen_in
+from otel_eval_forwarder.ledger.selections import REQUEST, chosen_in
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
-from otel_eval_forwarder.selection.budget.day import committed
+from otel_eval_forwarder.selection.budget.day import allowed
 from otel_eval_forwarder.selection.budget.shares import allowance, apportion
 from otel_eval_forwarder.settings import Settings
 
@@ -29,7 +29,7 @@ def grants(
 ) -> dict[str, Grant]:
     """For each agent, given how many candidates it has."""
     dry_run = not settings.sending
-    spent, today = chosen_in(db, window, dry_run=dry_run), committed(db, now, dry_run=dry_run)
+    spent, day = chosen_in(db, window, dry_run=dry_run), allowed(db, settings, now)
     wanted = {
         agent: split_budget(
             max(0, settings.budget_for(agent) - spent[agent]), settings.baseline_share
@@ -37,11 +37,17 @@ def grants(
         for agent, available in candidates.items()
     }
     # A flush draws on its window's part of the day, so flushing often gains nothing.
-    earlier = min(today, spent.total())
+    earlier = min(day.committed, spent.total())
     windows_left = math.ceil((DAY_SECONDS - now % DAY_SECONDS) / settings.window_seconds)
     rng = random.Random(f"{settings.seed} {window}")
-    allowed = max(0, allowance(settings.daily_limit, today - earlier, windows_left, rng) - earlier)
+    supply = max(0, allowance(day.limit, day.committed - earlier, windows_left, rng) - earlier)
     return {
         agent: Grant(quota, wanted[agent].total - quota.total, spent[agent])
-        for agent, quota in sorted(apportion(wanted, allowed, rng).items())
+        for agent, quota in sorted(apportion(wanted, supply, rng).items())
     }
+
+
+def requests_left(db: Connection, settings: Settings, window: Window, agent: str) -> int:
+    """Requests have an allowance of their own."""
+    used = chosen_in(db, window, agent, source=REQUEST, dry_run=not settings.sending)[agent]
+    return max(0, settings.request_budget - used)

@@ -1,0 +1,46 @@
+"""The switch that stops all spending, on every replica."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sqlalchemy import Connection, select
+
+from otel_eval_forwarder.ledger.database import storable
+from otel_eval_forwarder.ledger.picks import move
+from otel_eval_forwarder.ledger.tables import UNSENT, PickState, pauses, picks
+
+_DISCARDED = "Discarded by `resume --discard`, so it is never sent."
+
+
+@dataclass(frozen=True)
+class Pause:
+    reason: str
+    at: float
+
+    @property
+    def note(self) -> str:
+        why = f": {self.reason.rstrip('.')}" if self.reason else ""
+        since = datetime.fromtimestamp(self.at, UTC)
+        return f"Spending is paused since {since:%Y-%m-%d %H:%M} UTC{why}. `resume` restarts it."
+
+
+def current(db: Connection) -> Pause | None:
+    row = db.execute(select(pauses.c.reason, pauses.c.at).order_by(pauses.c.at)).first()
+    return Pause(*row) if row else None
+
+
+def pause(db: Connection, reason: str, now: float) -> Pause:
+    """Pausing again can change only the reason."""
+    earlier = current(db) or Pause("", now)
+    paused = Pause(storable(reason) or earlier.reason, earlier.at)
+    db.execute(pauses.delete())
+    db.execute(pauses.insert().values(reason=paused.reason, at=paused.at))
+    return paused
+
+
+def resume(db: Connection, now: float, *, discard: bool) -> int:
+    """Returns how many picks were discarded."""
+    was_paused = db.execute(pauses.delete()).rowcount
+    if discard and was_paused:
+        return move(db, picks.c.state.in_(UNSENT), PickState.EXPIRED, _DISCARDED, now)
+    return 0
