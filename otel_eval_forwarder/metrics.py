@@ -44,6 +44,24 @@ LEDGER_GAUGES = (
     ),
     LedgerGauge("mean_score", "Mean score of the picks over 24 hours.", (*_RATE, "kind")),
     LedgerGauge("unanswered_share", "The share of turns with no answer over 24 hours.", ("agent",)),
+    LedgerGauge(
+        "refused_share", "The share of turns refused over 24 hours, the unanswered aside.", ("agent",)
+    ),
+    LedgerGauge("open_findings", "Findings that still fail and are not dismissed.", ("agent",)),
+    LedgerGauge(
+        "finding_traffic_share",
+        "The estimated share of recent traffic that is of a kind that fails.",
+        ("agent",),
+    ),
+    LedgerGauge(
+        "version_worse", "1 if `compare` calls the newest version worse than the one before.", ("agent",)
+    ),
+    LedgerGauge("safety_failures", "Picks that a safety evaluator failed over 24 hours.", _RATE),
+    LedgerGauge("judge_agreement", "The share of reviewed verdicts that people confirmed.", ("evaluator",)),
+    LedgerGauge("alerts_waiting", "Alerts that the webhook has not yet taken."),
+    LedgerGauge(
+        "agent_info", "Always 1. Splits an agent's key into name and version.", ("agent", "name", "version")
+    ),
 )
 
 
@@ -60,9 +78,18 @@ class Metrics:
         )
         self.rejected_spans = counter("rejected_spans", "Spans refused within accepted exports.")
         self.traces = counter("traces", "Turns, each counted once when it settles.", "agent", "outcome")
+        self.corrected_traces = counter(
+            "corrected_traces",
+            "Counts to subtract from `traces_total`, since more of the trace came.",
+            "agent",
+            "outcome",
+        )
         self.late_traces = counter("late_traces", "Resent or late parts of traces that were already decided.")
         self.open_traces = gauge("open_traces", "Traces not yet settled.")
         self.intake_bytes = gauge("intake_bytes", "Stored spans of open traces and of candidates.")
+        self.held_bytes = gauge(
+            "held_bytes", "Stored spans of turns that can still be requested, or read again."
+        )
         self.unpublished = gauge("unpublished_shortlists", "Shortlists that have not reached the ledger.")
         self.chosen = counter("chosen", "Picks made.", "agent", "kind")
         self.limited = counter("limited", "Picks that the daily limit cut from a budget.", "agent")
@@ -93,7 +120,14 @@ class Metrics:
 
     def trim_agents(self, most: int) -> None:
         """Agents come and go, so past this many the longest-known lose their series."""
-        for counter in (self.traces, self.chosen, self.limited, self.requests, self.tokens):
+        for counter in (
+            self.traces,
+            self.corrected_traces,
+            self.chosen,
+            self.limited,
+            self.requests,
+            self.tokens,
+        ):
             samples = (sample for family in counter.collect() for sample in family.samples)
             for agent in list(dict.fromkeys(sample.labels["agent"] for sample in samples))[:-most]:
                 counter.remove_by_labels({"agent": agent})

@@ -1,4 +1,4 @@
-"""Counts of traces by outcome."""
+"""Counts of turns by outcome."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -18,10 +18,13 @@ def tally(ruled: Mapping[Ruling, Sequence[bytes]]) -> dict[str, list[Tally]]:
 
 
 def combine(tallies: Iterable[Tally]) -> list[Tally]:
-    """One tally for each outcome and hint."""
-    combined: dict[tuple[str, str], Tally] = {}
+    """One tally for each outcome, hint and version."""
+    combined: dict[tuple[str, str, str], Tally] = {}
     for one in tallies:
-        total = combined.setdefault((one.outcome, one.hint), Tally(outcome=one.outcome, hint=one.hint))
+        total = combined.setdefault(
+            (one.outcome, one.hint, one.version),
+            Tally(outcome=one.outcome, hint=one.hint, version=one.version),
+        )
         total.traces += one.traces
         total.example = one.example or total.example
     return list(combined.values())

@@ -19,6 +19,7 @@ from otel_eval_forwarder.ledger.tables import (
     selections,
     shortlists,
 )
+from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 
@@ -80,7 +81,7 @@ def _picks(db: Connection, before: float, now: float) -> int:
             picks.c.turn_id.in_(some), picks.c.state != PickState.DRY_RUN
         )
         db.execute(insert(db, evaluated).from_select(["turn_id", "at"], sent).on_conflict_do_nothing())
-        for table in (tables.scores, contents, picks):
+        for table in (reviews, tables.scores, contents, picks):
             db.execute(table.delete().where(table.c.turn_id.in_(some)))
     return len(turn_ids)
 
@@ -92,7 +93,8 @@ def _selections(db: Connection, before: float) -> int:
     ).all()
     for some in chunks(selection_ids):
         db.execute(batches.delete().where(batches.c.selection_id.in_(some)))
-        db.execute(tables.refusals.delete().where(tables.refusals.c.selection_id.in_(some)))
+        for table in (tables.refusals, tables.versions):
+            db.execute(table.delete().where(table.c.selection_id.in_(some)))
         db.execute(selections.delete().where(selections.c.id.in_(some)))
     return len(selection_ids)
 

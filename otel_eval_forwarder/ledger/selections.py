@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection, exists, func, select, true
 
-from otel_eval_forwarder.intake.tallies import count
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.counts import record_counts, totals
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.picks import requested
 from otel_eval_forwarder.ledger.spending import spend
@@ -17,7 +17,6 @@ from otel_eval_forwarder.ledger.tables import PickState, batches, contents, pick
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.outcomes import VALID, Outcome
 from otel_eval_forwarder.traces.summary import Summary
 
 SERVE = "serve"
@@ -93,21 +92,12 @@ def record_selection(db: Connection, selection: Selection, *, now: float, dry_ru
             window_end=selection.window.end,
             chosen_at=now,
             closes_window=selection.closes_window,
-            received=sum(tally.traces for tally in tallies),
-            valid=count(tallies, VALID),
-            eligible=count(tallies, {Outcome.ELIGIBLE}),
-            unanswered=count(tallies, {Outcome.NO_RESPONSE}),
+            **totals(tallies),
             chosen=len(selection.picks),
             limited=selection.limited,
         )
     )
-    refusals = [
-        {"outcome": t.outcome, "traces": t.traces, "example": t.example.hex(), "hint": storable(t.hint)}
-        for t in tallies
-        if t.outcome not in VALID
-    ]
-    if refusals:
-        db.execute(tables.refusals.insert().values(selection_id=selection_id), refusals)
+    record_counts(db, selection_id, tallies)
     if selection.decisions:
         db.execute(
             insert(db, tables.decisions)

@@ -8,16 +8,18 @@ crash, or a second replica merging at the same time, cannot exceed a budget.
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.intake.tallies import combine, count
 from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import shortlists
+from otel_eval_forwarder.ledger.counts import take_back
 from otel_eval_forwarder.ledger.database import Ledger, insert
-from otel_eval_forwarder.ledger.picks import taken
+from otel_eval_forwarder.ledger.picks import picked_as_another, requested, taken
 from otel_eval_forwarder.ledger.selections import (
     SERVE,
     Pick,
@@ -28,15 +30,18 @@ from otel_eval_forwarder.ledger.selections import (
 )
 from otel_eval_forwarder.ledger.tables import Kind, memories
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice, choose
 from otel_eval_forwarder.selection.budget.window import Grant, grants
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.outcomes import VALID
 from otel_eval_forwarder.traces.rules import rules_from
 from otel_eval_forwarder.traces.stored import read_stored
 
 log = logging.getLogger(__name__)
+
+_READ_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
@@ -100,65 +105,90 @@ class Merger:
 
     def _merge(self, plan: _Plan) -> Selection | None:
         """None if what it rested on has changed. The window is then still due, and is planned anew."""
-        settings, grant = self._settings, plan.grant
         with self._ledger.read() as db:
             published = shortlists.load(db, plan.shortlist_ids)
-            candidates = {candidate.turn_id for one in published for candidate in one.pool.candidates}
-            purged = candidates - shortlists.offered(db, plan.shortlist_ids)
-            excluded = purged | taken(db, list(candidates), dry_run=self._dry_run)
-            memory = db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b""
-        choice = choose(
-            [one.pool for one in published],
-            memory,
-            grant.quota,
-            seed=settings.seed,
-            exclude=excluded,
-            min_distance=settings.min_distance,
-            earlier=grant.earlier,
-            limited=grant.limited > 0,
-        )
+        choice, picks = self._choose(plan, [one.pool for one in published])
         merged = Selection(
             agent=plan.agent,
             source=SERVE,
             window=plan.window,
             tallies=combine(tally for one in published for tally in one.tallies),
             decisions=choice.decisions,
-            picks=self._picks(plan, [decision for decision in choice.decisions if decision.kind]),
+            picks=picks,
             closes_window=plan.closes_window,
-            limited=grant.limited,
+            limited=plan.grant.limited,
         )
         with self._ledger.write() as db:
-            if not self._still_holds(db, plan, choice):
+            if not self._still_holds(db, plan, choice, picks):
                 return None
             now = self._clock()
-            record_selection(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
+            if merged.tallies or merged.decisions:
+                record_selection(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
             if merged.picks:
                 values = {"updated_at": now, "record": choice.memory}
                 remember = insert(db, memories).values(agent=plan.agent, **values)
                 db.execute(remember.on_conflict_do_update(index_elements=["agent"], set_=values))
+            for one in published:
+                take_back(db, plan.agent, one.window_start, one.corrections)
             shortlists.mark_merged(db, plan.shortlist_ids)
-        return merged
+            kill_point("choosing")
+        return merged if merged.tallies else None
 
-    def _still_holds(self, db: Connection, plan: _Plan, choice: Choice) -> bool:
-        chosen = [decision.turn_id for decision in choice.decisions if decision.kind]
+    def _choose(self, plan: _Plan, pools: Sequence[PoolSnapshot]) -> tuple[Choice, list[Pick]]:
+        """Picks are read again, since the settings may have changed while they were pooled."""
+        settings, grant, dry_run = self._settings, plan.grant, self._dry_run
+        candidates = list({candidate.turn_id for pool in pools for candidate in pool.candidates})
+        with self._ledger.read() as db:
+            bought = requested(db, candidates, dry_run=dry_run)
+            excluded = set(candidates) - shortlists.offered(db, plan.shortlist_ids)
+            excluded |= taken(db, candidates, dry_run=dry_run) - bought
+            memory = db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b""
+        invalid: set[bytes] = set()
+        while True:
+            choice = choose(
+                pools,
+                memory,
+                grant.quota,
+                seed=settings.seed,
+                exclude=excluded | invalid | bought,
+                min_distance=settings.min_distance,
+                earlier=grant.earlier,
+                limited=grant.limited > 0,
+            )
+            picks = list(self._read(plan, [decision for decision in choice.decisions if decision.kind]))
+            with self._ledger.read() as db:
+                twice = picked_as_another(db, [pick.summary for pick in picks], dry_run=dry_run)
+            excluded |= twice
+            if any(pick.summary.outcome not in VALID for pick in picks):
+                everyone = self._read(plan, choice.decisions)
+                invalid |= {pick.decision.turn_id for pick in everyone if pick.summary.outcome not in VALID}
+            elif not twice:
+                break
+        for decision in choice.decisions:
+            if decision.turn_id in invalid:
+                decision.reason = "no_longer_valid"
+        return choice, picks
+
+    def _read(self, plan: _Plan, decisions: Sequence[Decision]) -> Iterator[Pick]:
+        """Leaves out those that were purged."""
+        for some in chunks(decisions, _READ_AT_ONCE):
+            by_id = {decision.turn_id: decision for decision in some}
+            with self._ledger.read() as db:
+                spans = shortlists.spans(db, plan.shortlist_ids, by_id)
+            for turn_id, (content, delivered) in spans.items():
+                yield Pick(by_id[turn_id], read_stored(turn_id, content, self._rules), content, delivered)
+
+    def _still_holds(self, db: Connection, plan: _Plan, choice: Choice, picks: Sequence[Pick]) -> bool:
+        chosen, dry_run = [decision.turn_id for decision in choice.decisions if decision.kind], self._dry_run
+        drawn = [decision.turn_id for decision in choice.decisions if decision.kind == Kind.BASELINE]
         return (
             shortlists.are_waiting(db, plan.shortlist_ids, plan.window)
             and not is_closed(db, plan.window, plan.agent)
-            and chosen_in(db, plan.window, plan.agent, dry_run=self._dry_run)[plan.agent]
-            == plan.grant.earlier
+            and chosen_in(db, plan.window, plan.agent, dry_run=dry_run)[plan.agent] == plan.grant.earlier
             and shortlists.offered(db, plan.shortlist_ids).issuperset(chosen)
-            and not taken(db, chosen, dry_run=self._dry_run)
+            and taken(db, chosen, dry_run=dry_run) <= requested(db, drawn, dry_run=dry_run)
+            and not picked_as_another(db, [pick.summary for pick in picks], dry_run=dry_run)
         )
-
-    def _picks(self, plan: _Plan, chosen: Sequence[Decision]) -> list[Pick]:
-        """Leaves out those that were purged."""
-        by_id = {decision.turn_id: decision for decision in chosen}
-        with self._ledger.read() as db:
-            spans = shortlists.spans(db, plan.shortlist_ids, by_id)
-        return [
-            Pick(by_id[turn_id], read_stored(turn_id, content, self._rules), content, delivered)
-            for turn_id, (content, delivered) in spans.items()
-        ]
 
     def _report(self, merged: Selection) -> None:
         kinds = Counter(pick.decision.kind for pick in merged.picks)

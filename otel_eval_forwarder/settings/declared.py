@@ -44,8 +44,9 @@ class Settings(
 ):
     @property
     def sending(self) -> bool:
-        """Whether runs are really created."""
-        return self.foundry_endpoint is not None and not self.dry_run
+        """Whether turns are really judged. A judge that lacks its endpoint makes a dry run."""
+        endpoint = self.judge_url if self.judge == "local" else self.foundry_endpoint
+        return endpoint is not None and not self.dry_run
 
     def budget_for(self, agent: str) -> int:
         return next(

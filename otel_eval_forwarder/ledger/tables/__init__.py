@@ -24,6 +24,7 @@ from otel_eval_forwarder.ledger.tables.selecting import (
     shortlists,
     signals,
     spending,
+    versions,
 )
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "shortlists",
     "signals",
     "spending",
+    "versions",
 ]
 
 VERSION = 2

@@ -89,6 +89,16 @@ refusals = Table(
     Column("hint", Text, primary_key=True),
 )
 
+# A selection's turns by `service.version`, for comparing versions that run side by side under one key.
+versions = Table(
+    "versions",
+    metadata,
+    Column("selection_id", Text, primary_key=True),
+    Column("version", Text, primary_key=True),
+    Column("turns", BigInteger, nullable=False),  # Those of which it is known whether they were answered.
+    Column("unanswered", BigInteger, nullable=False),
+)
+
 # What became of each candidate that reached a merge, picks included.
 decisions = Table(
     "decisions",

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from otel_eval_forwarder.records.v1 import sampling_pb2 as otel__eval__forwarder_dot_records_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.otel_eval_forwarder/records/v1/shortlist.proto\x12\x1eotel_eval_forwarder.records.v1\x1a-otel_eval_forwarder/records/v1/sampling.proto\"\xd5\x01\n\tShortlist\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x14\n\x0cwindow_start\x18\x03 \x01(\x03\x12\x12\n\nwindow_end\x18\x04 \x01(\x03\x12\x0f\n\x07\x66lushed\x18\x05 \x01(\x08\x12\x36\n\x07tallies\x18\x06 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12:\n\x04pool\x18\x07 \x01(\x0b\x32,.otel_eval_forwarder.records.v1.PoolSnapshot\"G\n\x05Tally\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x0f\n\x07\x65xample\x18\x03 \x01(\x0c\x12\x0c\n\x04hint\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.otel_eval_forwarder/records/v1/shortlist.proto\x12\x1eotel_eval_forwarder.records.v1\x1a-otel_eval_forwarder/records/v1/sampling.proto\"\x91\x02\n\tShortlist\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x14\n\x0cwindow_start\x18\x03 \x01(\x03\x12\x12\n\nwindow_end\x18\x04 \x01(\x03\x12\x0f\n\x07\x66lushed\x18\x05 \x01(\x08\x12\x36\n\x07tallies\x18\x06 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12:\n\x04pool\x18\x07 \x01(\x0b\x32,.otel_eval_forwarder.records.v1.PoolSnapshot\x12:\n\x0b\x63orrections\x18\x08 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\"X\n\x05Tally\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x0f\n\x07\x65xample\x18\x03 \x01(\x0c\x12\x0c\n\x04hint\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'otel_eval_forwarder.records
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SHORTLIST']._serialized_start=130
-  _globals['_SHORTLIST']._serialized_end=343
-  _globals['_TALLY']._serialized_start=345
-  _globals['_TALLY']._serialized_end=416
+  _globals['_SHORTLIST']._serialized_end=403
+  _globals['_TALLY']._serialized_start=405
+  _globals['_TALLY']._serialized_end=493
 # @@protoc_insertion_point(module_scope)

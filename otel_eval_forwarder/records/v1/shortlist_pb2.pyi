@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Shortlist(_message.Message):
-    __slots__ = ("id", "agent", "window_start", "window_end", "flushed", "tallies", "pool")
+    __slots__ = ("id", "agent", "window_start", "window_end", "flushed", "tallies", "pool", "corrections")
     ID_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
     WINDOW_START_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Shortlist(_message.Message):
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     TALLIES_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
+    CORRECTIONS_FIELD_NUMBER: _ClassVar[int]
     id: str
     agent: str
     window_start: int
@@ -23,16 +24,19 @@ class Shortlist(_message.Message):
     flushed: bool
     tallies: _containers.RepeatedCompositeFieldContainer[Tally]
     pool: _sampling_pb2.PoolSnapshot
-    def __init__(self, id: _Optional[str] = ..., agent: _Optional[str] = ..., window_start: _Optional[int] = ..., window_end: _Optional[int] = ..., flushed: _Optional[bool] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., pool: _Optional[_Union[_sampling_pb2.PoolSnapshot, _Mapping]] = ...) -> None: ...
+    corrections: _containers.RepeatedCompositeFieldContainer[Tally]
+    def __init__(self, id: _Optional[str] = ..., agent: _Optional[str] = ..., window_start: _Optional[int] = ..., window_end: _Optional[int] = ..., flushed: _Optional[bool] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., pool: _Optional[_Union[_sampling_pb2.PoolSnapshot, _Mapping]] = ..., corrections: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("outcome", "traces", "example", "hint")
+    __slots__ = ("outcome", "traces", "example", "hint", "version")
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     TRACES_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_FIELD_NUMBER: _ClassVar[int]
     HINT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     outcome: str
     traces: int
     example: bytes
     hint: str
-    def __init__(self, outcome: _Optional[str] = ..., traces: _Optional[int] = ..., example: _Optional[bytes] = ..., hint: _Optional[str] = ...) -> None: ...
+    version: str
+    def __init__(self, outcome: _Optional[str] = ..., traces: _Optional[int] = ..., example: _Optional[bytes] = ..., hint: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
