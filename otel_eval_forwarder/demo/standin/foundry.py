@@ -3,22 +3,18 @@
 It follows Microsoft's documents and has never been compared with the live service.
 """
 
-import json
 import re
-import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
-from urllib.parse import parse_qsl, urlsplit
 
 from otel_eval_forwarder.appinsights.delivery import OFF_SWITCHES
-from otel_eval_forwarder.demo.standin.foundry_judge import Json, Telemetry
-from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL, Project, Run
+from otel_eval_forwarder.demo.standin.foundry_judge import Telemetry
+from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL, Project, StoredRun
 from otel_eval_forwarder.demo.standin.foundry_requests import RefusalError
+from otel_eval_forwarder.demo.standin.server import Answer, Fault, Json, JsonServer, error_body
 
 Route = Literal[
     "token", "deployments", "create_eval", "list_evals", "create_run", "list_runs", "get_run", "list_items"
@@ -40,20 +36,6 @@ _RESOURCE = "https://ai.azure.com"
 _IDENTITY_HEADER = "stand-in"
 
 
-@dataclass
-class Fault:
-    status: int | None = None
-    """None closes the connection without a reply."""
-    applied: bool = False
-    """Whether the request takes effect all the same."""
-    delay: float = 0
-    """Seconds before the reply, to cause a time-out."""
-    retry_after: float | str | None = None
-    message: str = "The stand-in was told to fail."
-    times: float = 1
-    when: Callable[[Json], bool] = lambda body: True
-
-
 class FoundryStandIn(Project):
     """With `telemetry` it scores only the spans found there; without, it takes every ID on trust."""
 
@@ -63,21 +45,18 @@ class FoundryStandIn(Project):
         self.requests: list[Route] = []
         self.outage: int | None = None
         """A status, such as 503 or 403, that answers everything but token requests."""
-        self.on_run_created: Callable[[Run], object] = lambda run: None
+        self.on_run_created: Callable[[StoredRun], object] = lambda run: None
         """Called between creating a run and replying. It may block, or kill the client."""
         self.max_page_size = 100
         self._tokens: dict[str, str] = {}
-        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._server = _Server(self)
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._server = JsonServer(self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.set()
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.close()
 
     @property
     def endpoint(self) -> str:
@@ -101,12 +80,11 @@ class FoundryStandIn(Project):
     def expire_tokens(self) -> None:
         self._tokens.clear()
 
-    def handle(self, request: str, query: Json, headers: Any, body: Json) -> tuple[int | None, Json, Json]:
-        """The status, body and headers that answer `METHOD /path`."""
+    def _handle(self, request: str, query: Json, headers: Any, body: Json) -> Answer:
         matches = ((route, re.fullmatch(pattern, request)) for route, pattern in _ROUTES.items())
         route, match = next((found for found in matches if found[1]), (None, None))
         if not route or not match:
-            return 404, _error("No such route."), {}
+            return 404, error_body("No such route."), {}
         with self._lock:
             self.requests.append(route)
             fault, status, reply = self._take_fault(route, body), 200, {}
@@ -115,15 +93,11 @@ class FoundryStandIn(Project):
                     self._admit(route, headers)
                     reply = self._answer(route, match.groups(), query, body)
             except RefusalError as refusal:
-                status, reply = refusal.status, _error(str(refusal))
+                status, reply = refusal.status, error_body(str(refusal))
             created = self.runs[-1] if route == "create_run" and "id" in reply else None
         if created:
             self.on_run_created(created)
-        if not fault:
-            return status, reply, {}
-        self._closing.wait(fault.delay)
-        wait = {} if fault.retry_after is None else {"Retry-After": fault.retry_after}
-        return fault.status, _error(fault.message), wait
+        return self._server.fail(fault) if fault else (status, reply, {})
 
     def _take_fault(self, route: Route, body: Json) -> Fault | None:
         if self.outage and route != "token":
@@ -177,51 +151,3 @@ class FoundryStandIn(Project):
         page = rows[start : start + int(limit)]
         last_id = page[-1]["id"] if page else None
         return {"object": "list", "data": page, "last_id": last_id, "has_more": start + len(page) < len(rows)}
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def __init__(self, standin: FoundryStandIn) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.standin = standin
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # Clients are killed on purpose.
-            super().handle_error(request, client_address)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    server_version = "FoundryStandIn"
-
-    def do_POST(self) -> None:
-        url = urlsplit(self.path)
-        try:
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        except ValueError:
-            self.send_error(400, "The body is not JSON.")
-            return
-        request, query = f"{self.command} {url.path}", dict(parse_qsl(url.query))
-        status, reply, headers = self.server.standin.handle(request, query, self.headers, body)
-        if status is None:
-            return
-        content = json.dumps(reply).encode()
-        self.send_response(status)
-        for name, value in {
-            "Content-Type": "application/json",
-            "Content-Length": len(content),
-            **headers,
-        }.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(content)
-
-    do_GET = do_POST  # noqa: N815 (http.server's spelling)
-
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
-def _error(message: str) -> Json:
-    return {"error": {"code": "StandIn", "message": message}}

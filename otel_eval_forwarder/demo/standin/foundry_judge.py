@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from otel_eval_forwarder.demo.standin.server import Json
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, BuiltIn
 
 LABEL = "Stand-in, not a real judgement:"
-Json = dict[str, Any]
 
 
 class Span(Protocol):

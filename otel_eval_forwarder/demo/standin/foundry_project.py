@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_eval_forwarder.demo.standin import foundry_judge as judge
-from otel_eval_forwarder.demo.standin.foundry_judge import Json, Telemetry
-from otel_eval_forwarder.demo.standin.foundry_requests import Criteria, RefusalError, check_eval, read_run
+from otel_eval_forwarder.demo.standin.foundry_judge import Telemetry
+from otel_eval_forwarder.demo.standin.foundry_requests import RefusalError, Wanted, check_eval, read_run
+from otel_eval_forwarder.demo.standin.server import Json
 
 JUDGE_MODEL = "stand-in-judge"
 TOKENS_PER_JUDGEMENT = 1000
@@ -17,7 +18,7 @@ NO_TRACE_DATA = "No trace data found where customDimensions.gen_ai.input.message
 
 
 @dataclass
-class Run:
+class StoredRun:
     id: str
     eval_id: str
     created_at: float
@@ -50,7 +51,7 @@ class Project:
     def __init__(self, telemetry: Telemetry | None = None, clock: Callable[[], float] = time.time) -> None:
         self._telemetry, self._clock = telemetry, clock
         self.evals: dict[str, Json] = {}
-        self.runs: list[Run] = []
+        self.runs: list[StoredRun] = []
         self.verdicts: dict[str, bool] = {}
         """Whether a trace, conversation or response passes, by its ID."""
         self.passes: Callable[[Json, str], bool | None] = lambda item, evaluator: True
@@ -92,10 +93,10 @@ class Project:
             raise RefusalError(404, "No such eval.")
         return self.evals[eval_id]
 
-    def _create_run(self, eval_id: str, body: Json) -> Run:
+    def _create_run(self, eval_id: str, body: Json) -> StoredRun:
         eval_ = self._eval(eval_id)
         criteria = read_run(body, eval_, self._clock())
-        run = Run(f"evalrun_{uuid.uuid4().hex}", eval_id, self._clock(), body, error=self.run_error)
+        run = StoredRun(f"evalrun_{uuid.uuid4().hex}", eval_id, self._clock(), body, error=self.run_error)
         if not run.error:
             found = self._find(criteria)
             run.items = [self._judge(run, n, item, eval_["testing_criteria"]) for n, item in enumerate(found)]
@@ -103,25 +104,25 @@ class Project:
         self.runs.append(run)
         return run
 
-    def _run(self, eval_id: str, run_id: str) -> Run:
+    def _run(self, eval_id: str, run_id: str) -> StoredRun:
         self._eval(eval_id)
         for run in self.runs:
             if (run.eval_id, run.id) == (eval_id, run_id):
                 return run
         raise RefusalError(404, "No such run.")
 
-    def _listed(self, eval_id: str) -> list[Run]:
+    def _listed(self, eval_id: str) -> list[StoredRun]:
         self._eval(eval_id)
         until = self._clock() - self.listing_delay
         return [run for run in self.runs if run.eval_id == eval_id and run.created_at <= until]
 
-    def _ended(self, run: Run) -> bool:
+    def _ended(self, run: StoredRun) -> bool:
         return self._clock() >= run.created_at + self.run_seconds
 
-    def _items(self, run: Run) -> list[Json]:
+    def _items(self, run: StoredRun) -> list[Json]:
         return run.items if self._clock() >= run.created_at + self.run_seconds + self.items_delay else []
 
-    def _describe(self, run: Run, status: str = "") -> Json:
+    def _describe(self, run: StoredRun, status: str = "") -> Json:
         ended = not status and self._ended(run)
         items = run.items if ended else []
         counts = Counter(item["status"] for item in items)
@@ -146,7 +147,7 @@ class Project:
             "error": run.error if ended else None,
         }
 
-    def _find(self, criteria: Criteria) -> list[Json]:
+    def _find(self, criteria: Wanted) -> list[Json]:
         by, wanted = criteria.field, [value for value in criteria.values if value not in self.missing]
         if self._telemetry is None or by == "resp_id":
             return (
@@ -168,7 +169,7 @@ class Project:
             for group in groups
         ]
 
-    def _judge(self, run: Run, number: int, item: Json, criteria: Sequence[Json]) -> Json:
+    def _judge(self, run: StoredRun, number: int, item: Json, criteria: Sequence[Json]) -> Json:
         ids = [item[key] for key in ("trace_id", "conversation_id", "resp_id") if item.get(key)]
         told = next((self.verdicts[id_] for id_ in ids if id_ in self.verdicts), None)
         results = []

@@ -106,7 +106,7 @@ class _Responses(_Strict):
 
 
 @dataclass(frozen=True)
-class Criteria:
+class Wanted:
     """What a run asks for, whichever way its data source spells it."""
 
     field: Literal["trace_id", "conversation_id", "resp_id", "agent_id"]
@@ -134,7 +134,7 @@ def check_eval(body: Any, foundry_model: str) -> None:
             raise RefusalError(400, f"The data mapping of {name} lacks an input.")
 
 
-def read_run(body: Any, eval_: Mapping[str, Any], now: float) -> Criteria:
+def read_run(body: Any, eval_: Mapping[str, Any], now: float) -> Wanted:
     run = _read(body, _Run)
     source = dict(run.data_source)
     criteria = _select(str(source.pop("type", "")), source, now)
@@ -148,35 +148,35 @@ def read_run(body: Any, eval_: Mapping[str, Any], now: float) -> Criteria:
     return criteria
 
 
-def _select(kind: str, source: Mapping[str, Any], now: float) -> Criteria:
+def _select(kind: str, source: Mapping[str, Any], now: float) -> Wanted:
     if kind in ("azure_ai_traces", "azure_ai_traces_preview"):
         traces = _read(source, _Traces)
         start = now - traces.lookback_hours * 3600
         if traces.trace_ids:
-            return Criteria("trace_id", traces.trace_ids, start, now, traces.max_traces)
-        return Criteria("agent_id", (traces.agent_id,), start, now, traces.max_traces)
+            return Wanted("trace_id", traces.trace_ids, start, now, traces.max_traces)
+        return Wanted("agent_id", (traces.agent_id,), start, now, traces.max_traces)
     if kind in ("azure_ai_trace_data_source", "azure_ai_trace_data_source_preview"):
         return _select_from(_read(source, _TraceSource).trace_source, now)
     if kind == "azure_ai_responses":
         retrieval = _read(source, _Responses).item_generation_params
         column = retrieval.data_mapping.get("response_id", "").removeprefix("{{item.").removesuffix("}}")
-        return Criteria(
+        return Wanted(
             "resp_id", tuple(row.get("item", {}).get(column, "") for row in retrieval.source.content)
         )
     raise RefusalError(400, f"No data source has the type {kind!r}.")
 
 
-def _select_from(source: _ByTrace | _ByConversation | _ByAgent, now: float) -> Criteria:
+def _select_from(source: _ByTrace | _ByConversation | _ByAgent, now: float) -> Wanted:
     if isinstance(source, _ByTrace):
-        return Criteria("trace_id", source.trace_ids, now - source.lookback_hours * 3600, now)
+        return Wanted("trace_id", source.trace_ids, now - source.lookback_hours * 3600, now)
     if isinstance(source, _ByConversation):
-        return Criteria("conversation_id", source.conversation_ids, now - source.lookback_hours * 3600, now)
+        return Wanted("conversation_id", source.conversation_ids, now - source.lookback_hours * 3600, now)
     if source.end_time - source.start_time < 900:
         raise RefusalError(400, "An agent filter's window is at least 900 seconds.")
     if source.filter_strategy == "smart_filtering" and not 15 <= source.max_traces <= 1000:
         raise RefusalError(400, "smart_filtering needs max_traces from 15 to 1000.")
     agent = source.agent_id or ":".join(filter(None, (source.agent_name, source.agent_version)))
-    return Criteria("agent_id", (agent,), source.start_time + 300, source.end_time - 300, source.max_traces)
+    return Wanted("agent_id", (agent,), source.start_time + 300, source.end_time - 300, source.max_traces)
 
 
 def _read(body: Any, shape: type[T]) -> T:
