@@ -2,7 +2,6 @@
 
 import logging
 
-from otel_eval_forwarder.app.delivery import arrival_step
 from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.judging.dispatch import Dispatcher
@@ -27,7 +26,12 @@ def judging_steps(runtime: Runtime) -> list[Step]:
         rng=runtime.rng,
         stopping=runtime.stopping,
     )
-    return [arrival_step(runtime, judges.credential), Step("dispatch", dispatcher.step)]
+    steps = [Step("dispatch", dispatcher.step)]
+    if judges.current.reads_insights:
+        from otel_eval_forwarder.app.delivery import arrival_step  # It loads Azure Monitor's libraries.
+
+        steps.append(arrival_step(runtime, judges.credential))
+    return steps
 
 
 def _authenticate(judges: Judges, ledger: Ledger) -> None:

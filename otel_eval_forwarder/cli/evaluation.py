@@ -49,7 +49,8 @@ class _Summary:
 def carry_out(settings: Settings, source: Source, options: Options) -> None:
     if options.fail_under is not None and (options.no_wait or settings.dry_run):
         raise UsageError(f"--fail-under needs results, so it cannot go with --no-wait or {PREFIX}DRY_RUN.")
-    definition = Definitions(settings, source.material).for_agent(source.agent, options.evaluators)
+    definitions = Definitions(settings, source.material)
+    definition = definitions.of(definitions.names(source.agent, options.evaluators))
     name = (
         options.name
         or f"{source.agent or source.material} {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())}"

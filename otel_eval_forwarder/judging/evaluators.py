@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.judging.rubrics import SCALE, load_rubrics
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 
 
@@ -21,17 +22,19 @@ class BuiltIn:
     """False if a service of the Foundry project judges instead."""
     lower_is_better: bool = False
     conversations: bool = False
+    text_only: bool = False
+    """Whether it takes plain texts, and no message arrays."""
 
 
 _TURN = ("query", "response")
 _WITH_TOOLS = (*_TURN, "tool_definitions")
 _WITH_CALLS = (*_WITH_TOOLS, "tool_calls")
-_SAFETY = BuiltIn(_TURN, scale=(0, 7), needs_model=False, lower_is_better=True)
+_SAFETY = BuiltIn(_TURN, scale=(0, 7), needs_model=False, lower_is_better=True, text_only=True)
 
 BUILT_IN = {
     "coherence": BuiltIn(_TURN, conversations=True),
     "relevance": BuiltIn(_TURN),
-    "fluency": BuiltIn(("response",)),
+    "fluency": BuiltIn(("response",), text_only=True),
     "groundedness": BuiltIn(_WITH_TOOLS, conversations=True),
     "intent_resolution": BuiltIn(_TURN),
     "task_adherence": BuiltIn(_TURN, scale=None),
@@ -53,6 +56,7 @@ class Custom(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """An evaluator that the team has registered in its Foundry project."""
 
     data_mapping: dict[str, str]
+    type: Literal["prompt", "code", "rubric"] = "prompt"
     evaluator_name: str | None = None
     evaluator_version: str | int | None = None
     initialization_parameters: dict[str, Any] = {}
@@ -66,17 +70,23 @@ class EvaluatorCatalog:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.customs = {name: _custom(name, given) for name, given in settings.custom_evaluators.items()}
+        self.rubrics = load_rubrics(settings.rubrics_file, reserved=[*BUILT_IN, *self.customs])
         self.thresholds = dict(map(self._threshold, settings.evaluator_thresholds.items()))
 
     @property
     def used(self) -> set[str]:
         """Every evaluator that judges some agent's turns."""
-        return {name for agent in ("", *self._settings.agent_evaluators) for name in self.names(agent)}
+        agents = ("", *self._settings.agent_evaluators)
+        return {name for agent in agents for name in self.names(agent)} | self.rubrics.keys()
 
     @property
     def lower_is_better(self) -> set[str]:
         entries: dict[str, BuiltIn | Custom] = {**BUILT_IN, **self.customs}
         return {name for name, entry in entries.items() if entry.lower_is_better}
+
+    def version(self, name: str) -> str:
+        """Empty unless it is a rubric."""
+        return self.rubrics[name].version if name in self.rubrics else ""
 
     def names(self, agent: str = "", chosen: str | None = None, *, whole: bool = False) -> tuple[str, ...]:
         """For turns or `whole` conversations. `chosen`, from the command line, overrides the settings."""
@@ -93,6 +103,10 @@ class EvaluatorCatalog:
             variable, typed = f"{PREFIX}EVALUATORS", settings.evaluators
         names = [self._known(variable, name) for name in typed]
         suitable = [name for name, each in BUILT_IN.items() if (each.conversations if whole else each.inputs)]
+        if not whole:
+            suitable += self.rubrics
+        if not whole and chosen is None:
+            names += [name for name, rubric in self.rubrics.items() if rubric.applies_to(agent)]
         for name in names:
             if name not in suitable and name not in self.customs:
                 raise UsageError(
@@ -105,19 +119,19 @@ class EvaluatorCatalog:
         if (typed := typed.strip()) in self.customs:
             return typed
         name = typed.lower().removeprefix("builtin.").replace("-", "_").replace(" ", "_")
-        if name in BUILT_IN:
+        if name in BUILT_IN or name in self.rubrics:
             return name
-        nearest = get_close_matches(name, [*BUILT_IN, *self.customs], n=1, cutoff=0)[0]
+        nearest = get_close_matches(name, [*BUILT_IN, *self.rubrics, *self.customs], n=1, cutoff=0)[0]
         raise UsageError(
             f"{variable}: {typed[:100]!r} is not an evaluator. Did you mean {nearest}? "
-            f"Declare one of your own in {PREFIX}CUSTOM_EVALUATORS."
+            f"Declare one of your own in {PREFIX}RUBRICS_FILE or {PREFIX}CUSTOM_EVALUATORS."
         )
 
     def _threshold(self, given: tuple[str, float]) -> tuple[str, float]:
         variable = f"{PREFIX}EVALUATOR_THRESHOLDS"
         name, value = self._known(variable, given[0]), given[1]
         if name not in self.customs:
-            if (scale := BUILT_IN[name].scale) is None:
+            if (scale := SCALE if name in self.rubrics else BUILT_IN[name].scale) is None:
                 raise UsageError(f"{variable}: {name} only passes or fails, so it takes no threshold.")
             if not scale[0] <= value <= scale[1]:
                 raise UsageError(f"{variable}: {name} scores {scale[0]} to {scale[1]}, not {value:g}.")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from otel_eval_forwarder.judging.foundry.client import connect, project_endpoint
 from otel_eval_forwarder.judging.foundry.definitions import Definitions
+from otel_eval_forwarder.judging.foundry.inline import InlineJudge
 from otel_eval_forwarder.judging.foundry.traces import TraceJudge
 from otel_eval_forwarder.judging.judge import Judge
 from otel_eval_forwarder.ledger.database import Ledger
@@ -33,7 +34,8 @@ class Judges:
     def named(self, name: str) -> Judge:
         """Makes no request. Raises UsageError if the judge lacks a setting."""
         if name not in self._opened:
-            self._opened[name] = TraceJudge(self._settings, self._ledger, self.foundry, self._clock)
+            kind = InlineJudge if name == "inline" else TraceJudge
+            self._opened[name] = kind(self._settings, self._ledger, self.foundry, self._clock)
         return self._opened[name]
 
     def authenticate(self) -> None:

@@ -18,7 +18,9 @@ from otel_eval_forwarder.ledger.waiting import PickedTurn
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.traces.stored import read_stored
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +40,27 @@ class Outbox:
     stopping: threading.Event
 
     def case(self, pick: PickedTurn) -> Case:
-        delivered_id = pick.trace_id
-        if pick.many_turns:
-            delivered_id = own_trace_id(bytes.fromhex(pick.trace_id), bytes.fromhex(pick.agent_span_id)).hex()
         content = partial(self._content, pick.turn_id)
-        return Case(pick.turn_id, pick.trace_id, delivered_id, pick.started_at, content)
+        return Case(pick.turn_id, pick.trace_id, pick.delivered_id, pick.started_at, content)
 
     def job(self, batch: Batch, picks: Iterable[PickedTurn], labels: Mapping[str, str] | None = None) -> Job:
         journal = CallJournal(self.ledger, batch.key, batch.criteria.model, self.caller, self.clock)
         cases = [self.case(pick) for pick in picks]
         return Job(batch.key, batch.agent, batch.criteria, cases, batch.created_at, journal, labels or {})
 
+    def is_excluded(self, turn_id: str) -> bool:
+        """Whether today's settings would have kept the turn out, as after a restart that denies its agent."""
+        settings = self.settings
+        if not (settings.allow_agents or settings.deny_agents or settings.exclude_attributes):
+            return False
+        packed = self._stored(turn_id)
+        summary = read_stored(bytes.fromhex(turn_id), packed, rules_from(settings)) if packed else None
+        return summary is not None and summary.outcome == Outcome.FILTERED
+
     def _content(self, turn_id: str) -> bytes | None:
+        return None if self.is_excluded(turn_id) else self._stored(turn_id)
+
+    def _stored(self, turn_id: str) -> bytes | None:
         with self.ledger.read() as db:
             return waiting.content(db, turn_id)
 

@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 _REDATED_SECONDS = 48 * HOUR_SECONDS  # Application Insights dates anything older by its arrival.
 _STOPPED_SECONDS = 2  # How often a stopped sender looks for room, and so how soon `resume` works.
 _JUDGED_NOTE = "Not sent, because `evaluate` has already had it judged."
+_EXCLUDED_NOTE = (
+    f"Not sent, because {PREFIX}DENY_AGENTS, ALLOW_AGENTS or EXCLUDE_ATTRIBUTES has excluded it since."
+)
 _HELD_NOTE = "The run may exist, so the turns are held until a listing of runs shows whether it does."
 
 
@@ -38,6 +41,7 @@ class RunSender:
 
     def step(self, only: Only) -> None:
         outbox = self._outbox
+        self._bring_forward()
         with outbox.ledger.read() as db:
             if self._holdoff.active or not waiting.any_due(db, outbox.clock(), only) or self._is_busy(db):
                 return
@@ -45,6 +49,14 @@ class RunSender:
             if outbox.stopping.is_set() or self._holdoff.active:
                 return
             self._send(group)
+
+    def _bring_forward(self) -> None:
+        outbox, arriving = self._outbox, self._judge.reads_insights
+        with outbox.ledger.read() as db:
+            if not waiting.any_held_up(db, outbox.clock(), arriving=arriving):
+                return
+        with outbox.ledger.write() as db:
+            waiting.bring_forward(db, outbox.clock(), arriving=arriving)
 
     def _is_busy(self, db: Connection) -> bool:
         most = self._judge.capacity.open_runs
@@ -92,30 +104,36 @@ class RunSender:
             with outbox.ledger.write() as db:
                 waiting.set_back(db, group, state, note, outbox.clock(), due_at)
             return
-        picks = self._fitting(group, picks)
+        picks = self._fitting(picks)
         if picks and not outbox.stopping.is_set():
             with outbox.ledger.write() as db:
                 claimed = self._claim(db, group, picks, criteria)
             if claimed:
                 self._submit(*claimed)
 
-    def _fitting(self, group: Group, picks: Sequence[PickedTurn]) -> list[PickedTurn]:
-        """As many as one request holds. A pick that the judge can never take fails alone."""
+    def _fitting(self, picks: Sequence[PickedTurn]) -> list[PickedTurn]:
+        """As many as one request holds. A pick that can never be sent ends here, alone."""
         outbox = self._outbox
         fitting: list[PickedTurn] = []
         left = self._judge.capacity.request_bytes
         for pick in picks:
+            if outbox.is_excluded(pick.turn_id):
+                self._give_up(pick, PickState.EXPIRED, _EXCLUDED_NOTE)
+                continue
             try:
                 left -= self._judge.weigh(outbox.case(pick))
             except JudgeError as error:
-                log.warning("Agent %r: turn %s is not sent. %s", group.agent, pick.turn_id, error)
-                with outbox.ledger.write() as db:
-                    waiting.give_up(db, [pick.turn_id], PickState.FAILED, str(error), outbox.clock())
+                self._give_up(pick, PickState.FAILED, str(error))
                 continue
             if fitting and left < 0:
                 break
             fitting.append(pick)
         return fitting
+
+    def _give_up(self, pick: PickedTurn, state: PickState, note: str) -> None:
+        log.warning("Turn %s is %s. %s", pick.turn_id, state, note)
+        with self._outbox.ledger.write() as db:
+            waiting.give_up(db, pick.turn_id, state, note, self._outbox.clock())
 
     def _claim(
         self, db: Connection, group: Group, planned: Sequence[PickedTurn], criteria: Criteria

@@ -13,8 +13,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, func, select
+from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
 
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.spending import spend
@@ -45,7 +46,10 @@ class Batch:
 
 
 def due(db: Connection, now: float, only: Only, but_judges: Collection[str], most: int) -> list[Batch]:
-    query = select(batches).where(batches.c.state.in_(OPEN), batches.c.due_at <= now)
+    """One that is due in over a day was dated by a wrong clock, and is due too."""
+    query = select(batches).where(
+        batches.c.state.in_(OPEN), or_(batches.c.due_at <= now, batches.c.due_at > now + DAY_SECONDS)
+    )
     if only is not None:
         query = query.where(batches.c.selection_id.in_(only))
     query = query.where(batches.c.judge.not_in(but_judges)).order_by(batches.c.due_at).limit(most)
@@ -113,7 +117,7 @@ def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
     known = Usage(*db.execute(select(columns).where(batches.c.key == batch.key)).one())
     if (new := usage.beyond(known)) != Usage():
         update(db, batch, **asdict(known + new))
-        spend(db, now, tokens=new.tokens)
+        spend(db, now, tokens=new.tokens, output_tokens=new.output_tokens)
     return new
 
 

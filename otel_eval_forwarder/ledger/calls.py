@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 from sqlalchemy import ColumnElement, and_, exists, select
 
+from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.ledger.tables import PickState, contents, picks
@@ -42,7 +43,7 @@ class CallJournal:
             picks.c.state == PickState.SUBMITTED,
         )
         with self.ledger.write() as db:
-            if not db.scalar(select(in_open_run)):
+            if pause.current(db) or not db.scalar(select(in_open_run)):
                 return False
             row = insert(db, calls).values(
                 turn_id=turn_id,

@@ -53,4 +53,4 @@ class Criteria:
     evaluators: Mapping[str, str] = field(default_factory=dict)
     """Each one's rubric version, which is empty unless it is a rubric."""
     refused: Mapping[str, str] = field(default_factory=dict)
-    """Why the judge would not take some of them. Each turn's score for these is `errored`."""
+    """Why the judge would not take some of them. It gives each turn an `errored` score for these."""

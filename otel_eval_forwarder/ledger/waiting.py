@@ -1,7 +1,7 @@
 """The picks that wait for a run, in the groups that would share one."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select, true
@@ -17,11 +17,12 @@ from otel_eval_forwarder.ledger.tables import (
     picks,
     selections,
 )
-from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.traces.summary import own_trace_id
 
 Only = Collection[str] | None
 """The selections to act on, or None for all."""
 
+_ARRIVING = picks.c.state.in_((PickState.CHOSEN, PickState.DELIVERED))
 _JUDGED = exists().where(evaluated.c.turn_id == picks.c.turn_id)
 
 
@@ -45,9 +46,27 @@ class PickedTurn:
     agent_span_id: str
     started_at: float
 
+    @property
+    def delivered_id(self) -> str:
+        if not self.many_turns:
+            return self.trace_id
+        return own_trace_id(bytes.fromhex(self.trace_id), bytes.fromhex(self.agent_span_id)).hex()
+
 
 def any_due(db: Connection, now: float, only: Only) -> bool:
     return bool(db.scalar(select(exists().where(_due(now), _among(only)))))
+
+
+def any_held_up(db: Connection, now: float, *, arriving: bool) -> bool:
+    """Whether `bring_forward` has anything to do."""
+    return bool(db.scalar(select(exists().where(or_(_misdated(now), and_(_ARRIVING, not arriving))))))
+
+
+def bring_forward(db: Connection, now: float, *, arriving: bool) -> None:
+    """Makes due what has nothing to wait for. `arriving` is whether picks need Application Insights."""
+    db.execute(picks.update().where(_misdated(now)).values(chosen_at=now, changed_at=now, due_at=now))
+    if not arriving:
+        move(db, _ARRIVING, PickState.WAITING, "", now, due_at=now)
 
 
 def ready(db: Connection, now: float, only: Only, patience: float) -> list[Group]:
@@ -100,9 +119,8 @@ def set_back(db: Connection, group: Group, state: PickState, note: str, now: flo
     move(db, _in(group, now), state, note, now, due_at=due_at)
 
 
-def give_up(db: Connection, turn_ids: Sequence[str], state: PickState, note: str, now: float) -> None:
-    for some in chunks(turn_ids):
-        move(db, and_(picks.c.turn_id.in_(some), _due(now)), state, note, now)
+def give_up(db: Connection, turn_id: str, state: PickState, note: str, now: float) -> None:
+    move(db, and_(picks.c.turn_id == turn_id, _due(now)), state, note, now)
 
 
 def expire_old(
@@ -122,6 +140,11 @@ def expire_evaluated(db: Connection, only: Only, note: str, now: float) -> None:
 
 def _due(now: float) -> ColumnElement[bool]:
     return and_(picks.c.state == PickState.WAITING, picks.c.due_at <= now)
+
+
+def _misdated(now: float) -> ColumnElement[bool]:
+    """Picks made while the clock was far ahead would hold their part of the daily limit until then."""
+    return and_(picks.c.state.in_(UNSENT), picks.c.changed_at > now + DAY_SECONDS)
 
 
 def _among(only: Only) -> ColumnElement[bool]:

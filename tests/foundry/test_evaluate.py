@@ -8,6 +8,8 @@ from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.pause import pause
+from otel_eval_forwarder.ledger.spending import Spent, spent_on
 from otel_eval_forwarder.ledger.tables import evaluated
 from otel_eval_forwarder.settings import load_settings
 from tests.support.traffic import agent_span, request, trace_id
@@ -39,6 +41,27 @@ def of_type(ran, kind):
 def kept_from_the_sidecar():
     with closing(Ledger(load_settings())) as ledger, ledger.read() as db:
         return set(db.scalars(select(evaluated.c.turn_id)))
+
+
+def spent_today():
+    with closing(Ledger(load_settings())) as ledger, ledger.read() as db:
+        return spent_on(db, time.time())
+
+
+def test_what_is_judged_counts_in_the_day_s_figures_but_not_against_the_limit(evaluate, foundry):
+    foundry.missing = {D}
+    evaluate("traces", *IDS)
+    foundry.inject("create_run", 400)
+    evaluate("traces", A)
+    assert spent_today() == Spent(traces=0, tokens=3000, output_tokens=300, manual=3)
+
+
+def test_a_pause_stops_it(evaluate, foundry):
+    with closing(Ledger(load_settings())) as ledger, ledger.write() as db:
+        pause(db, "The bill", time.time())
+    ran = evaluate("traces", A)
+    assert (ran.status, foundry.runs, kept_from_the_sidecar()) == (1, [], set())
+    assert "paused" in ran.err
 
 
 def test_traces_are_judged_and_each_verdict_is_printed(evaluate, foundry, setenv):
@@ -126,6 +149,7 @@ def test_responses_are_judged_under_an_eval_of_their_own(evaluate, foundry):
         },
     }
     assert [row["response_id"] for row in ran.rows[:2]] == ["resp_Ab", "resp_2"]
+    assert ran.rows[0]["verdict"] == "pass"
     assert "only those stored in this project" in ran.err
 
 

@@ -18,8 +18,9 @@ def settings(**given):
     return Settings(**PROJECT | given)
 
 
-def define(given, material=Material.TRACES, agent=""):
-    return Definitions(given, material).for_agent(agent)
+def define(given, material=Material.TRACES):
+    definitions = Definitions(given, material)
+    return definitions.of(definitions.names())
 
 
 def criteria(material=Material.TRACES, **given):
@@ -50,7 +51,7 @@ def test_a_conversation_is_mapped_as_its_messages():
 
 def test_names_are_taken_as_people_write_them():
     typed = "builtin.coherence, Task-Adherence, self harm,COHERENCE"
-    assert define(settings(evaluators=typed)).evaluators == ("coherence", "task_adherence", "self_harm")
+    assert Definitions(settings(evaluators=typed)).names() == ("coherence", "task_adherence", "self_harm")
 
 
 def test_thresholds_are_passed_on_and_safety_needs_no_judge():
@@ -69,7 +70,7 @@ def test_thresholds_are_passed_on_and_safety_needs_no_judge():
 )
 def test_an_agent_gets_the_list_that_names_it_most_exactly(agent, expected):
     given = settings(evaluators="sexual", agent_evaluators="support=relevance,support:2=fluency")
-    assert define(given, agent=agent).evaluators == (expected,)
+    assert Definitions(given).names(agent) == (expected,)
 
 
 def test_a_custom_evaluator_is_given_by_its_mapping_or_in_full():
@@ -78,9 +79,32 @@ def test_a_custom_evaluator_is_given_by_its_mapping_or_in_full():
         evaluators="Tone,length", custom_evaluators=json.dumps({"Tone": MAPPING, "length": full})
     )
     shared = {"type": "azure_ai_evaluator", "data_mapping": MAPPING}
-    judge = {"initialization_parameters": {"deployment_name": "judge"}}
+    judge = {"initialization_parameters": {"deployment_name": "judge", "threshold": 3}}
     assert tone == {**shared, "name": "Tone", "evaluator_name": "Tone", **judge}
     assert length == {**shared, "name": "length", "evaluator_name": "len", "evaluator_version": "2"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "thresholds", "expected"),
+    [
+        ("prompt", "", {"deployment_name": "judge", "threshold": 3}),
+        ("prompt", "tone=0.8", {"deployment_name": "judge", "threshold": 0.8}),
+        ("code", "", {"deployment_name": "judge", "pass_threshold": 0.5}),
+        ("code", "tone=1", {"deployment_name": "judge", "pass_threshold": 1}),
+        ("rubric", "", {"model": "judge"}),
+    ],
+)
+def test_each_kind_of_custom_evaluator_gets_the_parameters_that_it_needs(kind, thresholds, expected):
+    custom = json.dumps({"tone": {"data_mapping": MAPPING, "type": kind}})
+    (criterion,) = criteria(evaluators="tone", custom_evaluators=custom, evaluator_thresholds=thresholds)
+    assert criterion["initialization_parameters"] == expected
+
+
+def test_a_stored_response_is_never_mapped_from_its_item():
+    own = {"response": "{{sample.output_items}}"}
+    customs = json.dumps({"tone": MAPPING, "own": own})
+    found = criteria(Material.RESPONSES, evaluators="coherence,tone,own", custom_evaluators=customs)
+    assert [criterion.get("data_mapping") for criterion in found] == [None, None, own]
 
 
 def test_a_custom_evaluator_in_no_list_gets_a_warning(caplog):

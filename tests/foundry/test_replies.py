@@ -1,3 +1,4 @@
+import json
 from operator import attrgetter
 
 import pytest
@@ -6,18 +7,24 @@ from hypothesis import strategies as st
 
 from otel_eval_forwarder.judging.foundry.replies import read_item, read_run
 from otel_eval_forwarder.judging.foundry.verdicts import verdicts
+from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 
 PASS, FAIL = {"passed": True, "score": 5}, {"passed": False, "score": 2}
 SKIPPED, ERRORED = {"status": "skipped"}, {"status": "errored"}
 
 
-def item(result, response="An answer.", name="coherence"):
-    source = {"trace_id": "t", "response": response}
+CALL = [{"role": "assistant", "parts": [{"type": "text", "content": "Wait."}, {"type": "tool_call"}]}]
+NO_REQUEST = {"passed": False, "sample": {"error": {"message": "(UserError) Query list cannot be empty."}}}
+NO_TOOLS = {"status": "error", "reason": "Tool definitions input is required but not provided."}
+
+
+def item(result, response="An answer.", name="coherence", **more):
+    source = {"trace_id": "t", "response": response, **more}
     return read_item({"datasource_item": source, "results": [{"name": name, **result}]})
 
 
 def combined(*items):
-    (judgement,) = verdicts(items, ["coherence", "violence"], {"violence"}, attrgetter("trace_id"))["t"]
+    (judgement,) = verdicts(items, Criteria("eval"), {"violence"}, attrgetter("trace_id"))["t"]
     return judgement
 
 
@@ -34,6 +41,8 @@ def combined(*items):
         ({"passed": False, "label": "skipped"}, "skipped"),
         ({"status": "completed", "score": None}, "errored"),
         ({"score": 5}, "errored"),
+        (NO_TOOLS, "skipped"),
+        ({**FAIL, "reason": "No tool calls found, though one was needed."}, "fail"),
     ],
 )
 def test_an_error_comes_first_then_a_skip_and_no_verdict_is_no_pass(result, verdict):
@@ -48,6 +57,12 @@ def test_an_error_comes_first_then_a_skip_and_no_verdict_is_no_pass(result, verd
         ([item(SKIPPED), item(PASS)], "pass"),
         ([item(FAIL, ""), item(FAIL, []), item(FAIL, "[]"), item(PASS)], "pass"),
         ([item(FAIL, "")], "fail"),
+        ([item(PASS), item(NO_REQUEST)], "pass"),
+        ([item(PASS), item(FAIL, query=[{"role": "system"}])], "pass"),
+        ([item(FAIL, CALL), item(FAIL, json.dumps(CALL)), item(PASS, "[1] is the source.")], "pass"),
+        ([item(FAIL, CALL), item(NO_REQUEST)], "errored"),
+        ([item(FAIL, CALL)], "fail"),
+        ([item(FAIL, CALL, "tool_selection"), item(NO_REQUEST, name="tool_selection")], "fail"),
     ],
 )
 def test_a_trace_fails_if_any_item_with_a_response_does(items, verdict):
@@ -63,6 +78,20 @@ def test_a_run_sums_its_models_tokens_and_keeps_only_a_web_link():
     usage = [{"total_tokens": 100}, {"prompt_tokens": 20, "completion_tokens": 3}]
     run = read_run({"status": "Cancelled", "per_model_usage": usage, "report_url": "file:///report"})
     assert (run.final, run.usage.tokens, run.report_url) == (True, 123, "")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"a": 1, "b": 2, "azure_ai_evaluation": 3},
+        {"a": 1, "azure_ai_evaluation": 3},
+        {"a": 1, "b": 2, "azure_ai_evaluation": 0},
+        {"azure_ai_evaluation": 3},
+    ],
+)
+def test_the_row_that_repeats_the_total_is_not_added_to_it(rows):
+    usage = [{"model_name": k, "prompt_tokens": 90 * n, "completion_tokens": 10 * n} for k, n in rows.items()]
+    assert read_run({"per_model_usage": usage}).usage == Usage(270, 30, 300)
 
 
 KEYS = ["status", "error", "message", "sample", "results", "datasource_item", "score", "passed", "name"]

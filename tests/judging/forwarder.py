@@ -53,7 +53,8 @@ class Forwarder(Replica):
 
     def forward(self, after=0):
         self.time.advance(after)
-        self.arrivals.step()
+        if self.settings.judge == "traces":
+            self.arrivals.step()
         self.dispatcher.step()
 
     def forward_for(self, seconds, every=POLL):

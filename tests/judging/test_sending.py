@@ -1,9 +1,11 @@
 import pytest
 
 from otel_eval_forwarder.judging.foundry import sources
-from otel_eval_forwarder.ledger.tables import evaluated
+from otel_eval_forwarder.ledger.tables import evaluated, picks
+from otel_eval_forwarder.traces.summary import own_trace_id
 from tests.judging.forwarder import POLL
 from tests.support.replica import DAY, HOUR
+from tests.support.traffic import ROOT
 
 
 def test_each_kind_of_pick_gets_its_own_run_after_the_ingestion_delay(start, foundry):
@@ -16,18 +18,18 @@ def test_each_kind_of_pick_gets_its_own_run_after_the_ingestion_delay(start, fou
     runs = {run.metadata["kind"]: run for run in foundry.runs}
     assert {kind: len(run.trace_ids) for kind, run in runs.items()} == {"baseline": 2, "diverse": 8}
     for kind, run in runs.items():
-        picks = [pick for pick in sidecar.picks if pick.kind == kind]
+        chosen = [pick for pick in sidecar.picks if pick.kind == kind]
         assert run.request == {
             "name": f"support {kind} 2024-10-04T00:00:00Z",
             "metadata": {
-                "batch_key": picks[0].batch_key,
+                "batch_key": chosen[0].batch_key,
                 "agent": "support",
                 "window": "2024-10-04T00:00:00Z",
                 "kind": kind,
             },
             "data_source": {
                 "type": "azure_ai_traces",
-                "trace_ids": sorted(pick.trace_id for pick in picks),
+                "trace_ids": sorted(pick.trace_id for pick in chosen),
                 "lookback_hours": 3,
             },
         }
@@ -85,6 +87,26 @@ def test_the_lookback_covers_a_pick_that_has_waited(sidecar, foundry):
     sidecar.choose()
     sidecar.forward(DAY + HOUR / 2)
     assert foundry.runs[-1].data_source["lookback_hours"] == 27
+
+
+def test_a_turn_of_a_many_turn_trace_is_named_by_its_own_trace_id(sidecar, foundry):
+    (turn_id,) = sidecar.choose(1)
+    with sidecar.ledger.write() as db:
+        db.execute(picks.update().values(many_turns=True))
+    sidecar.forward_for(2 * POLL)
+    assert foundry.runs[0].trace_ids == [own_trace_id(bytes.fromhex(turn_id), ROOT).hex()]
+    assert sidecar.verdicts == {(turn_id, "coherence"): "pass"}
+
+
+def test_picks_and_runs_dated_by_a_clock_far_ahead_are_recalled(sidecar, foundry):
+    true_time = sidecar.time.now
+    sidecar.time.now += 400 * DAY
+    sidecar.choose()
+    sidecar.forward()
+    sidecar.choose()
+    sidecar.time.now, foundry.runs[0].created_at = true_time, true_time
+    sidecar.forward_for(3 * POLL)
+    assert sidecar.states == {"scored": 6}
 
 
 def test_a_sidecar_that_is_stopping_creates_no_run(sidecar, foundry):

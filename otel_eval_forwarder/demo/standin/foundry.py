@@ -17,7 +17,16 @@ from otel_eval_forwarder.demo.standin.foundry_requests import RefusalError
 from otel_eval_forwarder.demo.standin.server import Answer, Fault, Json, JsonServer, error_body
 
 Route = Literal[
-    "token", "deployments", "create_eval", "list_evals", "create_run", "list_runs", "get_run", "list_items"
+    "token",
+    "deployments",
+    "create_evaluator",
+    "list_evaluator",
+    "create_eval",
+    "list_evals",
+    "create_run",
+    "list_runs",
+    "get_run",
+    "list_items",
 ]
 
 _PROJECT = "/api/projects/stand-in"
@@ -25,6 +34,8 @@ _EVALS = f"{_PROJECT}/openai/v1/evals"
 _ROUTES: Mapping[Route, str] = {
     "token": "GET /msi/?",
     "deployments": f"GET {_PROJECT}/deployments",
+    "create_evaluator": f"POST {_PROJECT}/evaluators/([^/]+)/versions",
+    "list_evaluator": f"GET {_PROJECT}/evaluators/([^/]+)/versions",
     "create_eval": f"POST {_EVALS}",
     "list_evals": f"GET {_EVALS}",
     "create_run": f"POST {_EVALS}/([^/]+)/runs",
@@ -114,6 +125,8 @@ class FoundryStandIn(Project):
                 raise RefusalError(401, "X-IDENTITY-HEADER is wrong.")
         elif self._tokens.get(headers.get("Authorization", "").removeprefix("Bearer ")) != _RESOURCE:
             raise RefusalError(401, "The token is missing, has expired or is for another resource.")
+        elif route.endswith("_evaluator") and headers.get("Foundry-Features") != "Evaluations=V1Preview":
+            raise RefusalError(403, "Custom evaluators are in preview, which takes a header.")
 
     def _answer(self, route: Route, ids: Sequence[str], query: Json, body: Json) -> Json:
         match route:
@@ -129,6 +142,8 @@ class FoundryStandIn(Project):
                 }
             case "deployments":
                 return {"value": [{"type": "ModelDeployment", "name": JUDGE_MODEL}]}
+            case "create_evaluator" | "list_evaluator":
+                return self._evaluator_versions(ids[0], body)
             case "create_eval":
                 return self._create_eval(body)
             case "list_evals":

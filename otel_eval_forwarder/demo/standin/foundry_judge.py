@@ -55,29 +55,44 @@ def turn(span: Span) -> Json:
 
 def made_up_turn(**identity: str) -> Json:
     """For a stand-in without telemetry, which takes every ID on trust."""
-    text = [{"role": "user", "parts": [{"type": "text", "content": "(stand-in)"}]}]
+    text = {"type": "text", "content": "(stand-in)"}
+    call = {"type": "tool_call", "id": "call_1", "name": "stand_in", "arguments": {}}
+    query, response = [{"role": "user", "parts": [text]}], [{"role": "assistant", "parts": [text]}]
     return {
-        "query": text,
-        "response": text,
-        "messages": text,
-        "tool_calls": [{"name": "stand_in"}],
+        "query": query,
+        "response": response,
+        "messages": query + response,
+        "tool_calls": [call],
+        "tool_definitions": [{"name": "stand_in", "parameters": {}}],
         **identity,
     }
 
 
-def result(criterion: Mapping[str, Any], item: Mapping[str, Any], passes: bool | None) -> Json:
-    """`passes` is the verdict to give if the item can be scored, or None for a judge that fails."""
-    metric = criterion["evaluator_name"].removeprefix("builtin.")
-    entry = BUILT_IN.get(metric, BuiltIn(()))
-    named = {"type": "azure_ai_evaluator", "name": criterion["name"], "metric": metric}
-    unscored = {**named, "score": None, "label": None, "passed": None, "sample": {"error": None}}
-    if passes is None:
-        error = {"code": "FAILED_EXECUTION", "message": f"{LABEL} told to fail."}
-        return {**unscored, "passed": False, "sample": {"error": error}}
-    needed = criterion["data_mapping"].keys() & {"query", "response", "messages"}
-    if entry.needs_model and not all(item.get(field) for field in needed):
+def last_text(messages: Any) -> str:
+    """Of a query or a response, whether it came from a span or a row."""
+    last = (_objects(messages) or [{}])[-1]
+    content = last.get("parts") or last.get("content")
+    if isinstance(content, str):
+        return content
+    return " ".join(
+        p.get("content") or p.get("text", "") for p in _objects(content) if p.get("type") == "text"
+    )
+
+
+def errored(criterion: Mapping[str, Any], message: str) -> Json:
+    error = {"code": "FAILED_EXECUTION", "message": f"{LABEL} {message}"}
+    return {**_unscored(criterion), "passed": False, "sample": {"error": error}}
+
+
+def result(criterion: Mapping[str, Any], item: Mapping[str, Any], *, passes: bool, reason: str = "") -> Json:
+    """`passes` is the verdict to give if the item can be scored."""
+    unscored = _unscored(criterion)
+    entry, inputs = BUILT_IN.get(unscored["metric"], BuiltIn(())), _inputs(criterion, item)
+    if entry.needs_model and not (item.get("query") or item.get("response")):
         return {**unscored, "reason": f"{LABEL} the agent span has no messages."}
-    if metric.startswith("tool_") and not item.get("tool_calls"):
+    if problem := _problem(unscored["metric"], entry, inputs, item):
+        return errored(criterion, problem)
+    if unscored["metric"].startswith("tool_") and not item.get("tool_calls"):
         return {
             **unscored,
             "status": "skipped",
@@ -85,15 +100,56 @@ def result(criterion: Mapping[str, Any], item: Mapping[str, Any], passes: bool |
             "reason": f"{LABEL} no tool calls.",
         }
     low, high = entry.scale or (0, 1)
+    word = "pass" if passes else "fail"
     return {
         **unscored,
         "status": "completed",
         "score": float(high if passes != entry.lower_is_better else low),
-        "label": "pass" if passes else "fail",
+        "label": word,
         "passed": passes,
         "threshold": criterion.get("initialization_parameters", {}).get("threshold", min(3, high)),
-        "reason": f"{LABEL} told to {'pass' if passes else 'fail'} this.",
+        "reason": f"{LABEL} {reason or f'told to {word} this.'}",
     }
+
+
+def _unscored(criterion: Mapping[str, Any]) -> Json:
+    metric = criterion["evaluator_name"].removeprefix("builtin.")
+    named = {"type": "azure_ai_evaluator", "name": criterion["name"], "metric": metric}
+    return {**named, "score": None, "label": None, "passed": None, "sample": {"error": None}}
+
+
+def _inputs(criterion: Mapping[str, Any], item: Mapping[str, Any]) -> Json:
+    """What the data mapping hands to the evaluator. A stored response's item holds nothing but its ID."""
+    inputs = {}
+    for field, template in criterion.get("data_mapping", {}).items():
+        origin, _, name = template.strip("{}").partition(".")
+        inputs[field] = (
+            item["response"] if origin == "sample" else None if "resp_id" in item else item.get(name)
+        )
+    return inputs
+
+
+def _problem(metric: str, entry: BuiltIn, inputs: Json, item: Mapping[str, Any]) -> str:
+    """What Microsoft's open evaluators raise for, in their words where users have reported them."""
+    if absent := [field for field, value in inputs.items() if value is None]:
+        return f"The item has nothing for {absent[0]}."
+    if entry.text_only and "turn_id" in item and not all(isinstance(text, str) for text in inputs.values()):
+        return f"{metric} takes strings."
+    query = inputs.get("query")
+    if isinstance(query, list) and not any(message.get("role") == "user" for message in _objects(query)):
+        return "Query list cannot be empty."
+    if not metric.startswith("tool_"):
+        return ""
+    for call in _objects(item.get("tool_calls")):
+        if not isinstance(call.get("tool_call_id", call.get("id")), str):
+            return "Each tool call must have a string tool_call_id."
+        if not isinstance(call.get("arguments"), dict):
+            return "Each tool call's arguments must be a dictionary."
+    if inputs.get("tool_definitions") == []:
+        return "Tool definitions input is required but not provided."
+    if any("parameters" not in tool for tool in _objects(inputs.get("tool_definitions"))):
+        return "Each tool definition must contain a 'parameters' field."
+    return ""
 
 
 def _array(span: Span, attribute: str) -> list[Json]:

@@ -9,11 +9,20 @@ from typing import Any
 
 from otel_eval_forwarder.demo.standin import foundry_judge as judge
 from otel_eval_forwarder.demo.standin.foundry_judge import Telemetry
-from otel_eval_forwarder.demo.standin.foundry_requests import RefusalError, Wanted, check_eval, read_run
+from otel_eval_forwarder.demo.standin.foundry_requests import (
+    RefusalError,
+    Wanted,
+    check_eval,
+    check_evaluator,
+    read_run,
+)
 from otel_eval_forwarder.demo.standin.server import Json
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
 
 JUDGE_MODEL = "stand-in-judge"
-TOKENS_PER_JUDGEMENT = 1000
+TOKENS_PER_JUDGEMENT = 1000  # A tenth of them are output.
+NO_SAFETY = "The needed capability 'content harm' is not supported by the RAI service in this region."
+_USAGE_ROWS = (JUDGE_MODEL, "azure_ai_evaluation")  # The second repeats the total.
 NO_TRACE_DATA = "No trace data found where customDimensions.gen_ai.input.messages or output.messages exist."
 
 
@@ -38,7 +47,9 @@ class StoredRun:
 
     @property
     def trace_ids(self) -> list[str]:
-        return list(self.data_source.get("trace_ids", ()))
+        """The traces that it names, or those of its rows."""
+        rows = self.data_source.get("source", {}).get("content", ())
+        return [*self.data_source.get("trace_ids", ()), *(row["item"].get("trace_id") for row in rows)]
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -51,11 +62,17 @@ class Project:
     def __init__(self, telemetry: Telemetry | None = None, clock: Callable[[], float] = time.time) -> None:
         self._telemetry, self._clock = telemetry, clock
         self.evals: dict[str, Json] = {}
+        self.evaluators: dict[str, list[Json]] = {}
+        """Each custom evaluator's versions."""
         self.runs: list[StoredRun] = []
         self.verdicts: dict[str, bool] = {}
         """Whether a trace, conversation or response passes, by its ID."""
         self.passes: Callable[[Json, str], bool | None] = lambda item, evaluator: True
         """The verdict on any other item, or None for a judge that fails."""
+        self.flaw: Callable[[str, str], str] = lambda request, answer: ""
+        """Given a turn's texts, the reason for which the quality evaluators fail it, if they do."""
+        self.has_safety = True
+        """Whether its region has the safety evaluators."""
         self.errored: set[str] = set()
         """IDs on which the judge fails."""
         self.missing: set[str] = set()
@@ -74,16 +91,27 @@ class Project:
         """Whether a run says how many items it has."""
 
     def billed(self) -> Counter[str]:
-        """How many runs have judged each trace."""
-        judged = ({item["datasource_item"].get("trace_id") for item in run.items} for run in list(self.runs))
-        return Counter(trace_id for trace_ids in judged for trace_id in trace_ids if trace_id)
+        """How many runs have judged each trace, or each turn that came as a row."""
+        runs = ([item["datasource_item"] for item in run.items] for run in list(self.runs))
+        judged = ({item.get("turn_id") or item.get("trace_id") for item in items} for items in runs)
+        return Counter(id_ for ids in judged for id_ in ids if id_)
 
     def delete_evals(self) -> None:
         """As a user might in the portal. Their runs stay on the bill."""
         self.evals.clear()
 
+    def _evaluator_versions(self, name: str, new: Json) -> Json:
+        if new:
+            check_evaluator(new)
+            versions = self.evaluators.setdefault(name, [])
+            versions.append({**new, "version": str(len(versions) + 1)})
+            return versions[-1]
+        if name not in self.evaluators:
+            raise RefusalError(404, "No such evaluator.")
+        return {"value": self.evaluators[name]}
+
     def _create_eval(self, body: Json) -> Json:
-        check_eval(body, JUDGE_MODEL)
+        check_eval(body, JUDGE_MODEL, self.evaluators)
         id_ = f"eval_{uuid.uuid4().hex}"
         self.evals[id_] = {**body, "id": id_, "object": "eval", "created_at": int(self._clock())}
         return self.evals[id_]
@@ -127,6 +155,11 @@ class Project:
         items = run.items if ended else []
         counts = Counter(item["status"] for item in items)
         tokens = TOKENS_PER_JUDGEMENT * sum(len(item["results"]) for item in items)
+        used = {
+            "prompt_tokens": tokens - tokens // 10,
+            "completion_tokens": tokens // 10,
+            "total_tokens": tokens,
+        }
         totals = {
             "total": len(items),
             "passed": counts["pass"],
@@ -143,12 +176,14 @@ class Project:
             "status": status or (final if ended else "in_progress"),
             "report_url": f"https://stand-in.invalid/runs/{run.id}",
             "result_counts": totals if self.result_counts else None,
-            "per_model_usage": [{"model_name": JUDGE_MODEL, "total_tokens": tokens}] if tokens else [],
+            "per_model_usage": [{"model_name": name, **used} for name in _USAGE_ROWS] if tokens else [],
             "error": run.error if ended else None,
         }
 
     def _find(self, criteria: Wanted) -> list[Json]:
         by, wanted = criteria.field, [value for value in criteria.values if value not in self.missing]
+        if by == "row":
+            return [row for row in criteria.rows if row.get("trace_id") not in self.missing]
         if self._telemetry is None or by == "resp_id":
             return (
                 [] if by == "agent_id" else [judge.made_up_turn(**{by: v}) for v in wanted[: criteria.most]]
@@ -170,12 +205,8 @@ class Project:
         ]
 
     def _judge(self, run: StoredRun, number: int, item: Json, criteria: Sequence[Json]) -> Json:
-        ids = [item[key] for key in ("trace_id", "conversation_id", "resp_id") if item.get(key)]
-        told = next((self.verdicts[id_] for id_ in ids if id_ in self.verdicts), None)
-        results = []
-        for criterion in criteria:
-            passes = self.passes(item, criterion["name"]) if told is None else told
-            results.append(judge.result(criterion, item, None if self.errored.intersection(ids) else passes))
+        ids = [item[key] for key in ("turn_id", "trace_id", "conversation_id", "resp_id") if item.get(key)]
+        results = [self._result(criterion, item, ids) for criterion in criteria]
         failed = any(result["label"] == "fail" for result in results)
         return {
             "object": "eval.run.output_item",
@@ -189,3 +220,15 @@ class Project:
             "sample": {"error": None},
             "results": results,
         }
+
+    def _result(self, criterion: Json, item: Json, ids: Sequence[str]) -> Json:
+        entry = BUILT_IN.get(criterion["evaluator_name"].removeprefix("builtin."))
+        safety = entry is not None and not entry.needs_model
+        if safety and not self.has_safety:
+            return judge.errored(criterion, NO_SAFETY)
+        told = next((self.verdicts[id_] for id_ in ids if id_ in self.verdicts), None)
+        passes = self.passes(item, criterion["name"]) if told is None else told
+        if passes is None or self.errored.intersection(ids):
+            return judge.errored(criterion, "told to fail.")
+        flaw = "" if safety else self.flaw(judge.last_text(item["query"]), judge.last_text(item["response"]))
+        return judge.result(criterion, item, passes=passes and not flaw, reason=flaw)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from otel_eval_forwarder.demo.standin.server import Json
 from otel_eval_forwarder.judging.evaluators import BUILT_IN
 
 _TraceId = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
@@ -18,6 +19,14 @@ _Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]
 T = TypeVar("T")
+
+_MAX_ROW_BYTES = 2_000_000
+_JSON_TYPES = {"string": str, "array": list}
+_REQUIRED = {  # Of each kind of custom evaluator.
+    "prompt": {"deployment_name", "threshold"},
+    "code": {"deployment_name", "pass_threshold"},
+    "rubric": {"model"},
+}
 
 
 class RefusalError(Exception):
@@ -34,18 +43,35 @@ class _Criterion(_Strict):
     type: Literal["azure_ai_evaluator"]
     name: str
     evaluator_name: str
-    data_mapping: dict[str, Annotated[str, Meta(pattern=r"^\{\{(item|sample)\.\w+\}\}$")]]
+    data_mapping: dict[str, Annotated[str, Meta(pattern=r"^\{\{(item|sample)\.\w+\}\}$")]] = {}
     evaluator_version: str = ""
     initialization_parameters: dict[str, Any] = {}
 
 
-class _Config(_Strict):
-    type: Literal["azure_ai_source"]
+class _Scenario(_Strict, tag="azure_ai_source"):
     scenario: Literal["traces", "responses"]
 
 
+class _RowSchema(_Strict, tag="custom"):
+    item_schema: dict[str, Any]
+
+
+class _Prompt(_Strict):
+    type: Literal["prompt"]
+    prompt_text: str
+    init_parameters: dict[str, Any]
+    data_schema: dict[str, Any]
+    metrics: dict[str, Any]
+
+
+class _Evaluator(_Strict):
+    name: str
+    categories: list[str]
+    definition: _Prompt
+
+
 class _Eval(_Strict):
-    data_source_config: _Config
+    data_source_config: _Scenario | _RowSchema
     testing_criteria: Annotated[list[_Criterion], Meta(min_length=1)]
     name: str = ""
     metadata: _Metadata | None = None
@@ -92,7 +118,11 @@ class _TraceSource(_Strict):
 
 class _Rows(_Strict):
     type: Literal["file_content"]
-    content: list[dict[Literal["item"], dict[str, str]]]
+    content: list[dict[Literal["item"], dict[str, Any]]]
+
+
+class _Inline(_Strict):
+    source: _Rows
 
 
 class _Retrieval(_Strict):
@@ -109,43 +139,64 @@ class _Responses(_Strict):
 class Wanted:
     """What a run asks for, whichever way its data source spells it."""
 
-    field: Literal["trace_id", "conversation_id", "resp_id", "agent_id"]
+    field: Literal["trace_id", "conversation_id", "resp_id", "agent_id", "row"]
     values: tuple[str, ...]
     start: float = 0
     end: float = 0
     most: int = 100_000
+    rows: tuple[Json, ...] = ()
 
 
-def check_eval(body: Any, foundry_model: str) -> None:
-    for criterion in _read(body, _Eval).testing_criteria:
+def check_evaluator(body: Any) -> None:
+    _read(body, _Evaluator)
+
+
+def check_eval(body: Any, judge_model: str, registered: Mapping[str, list[Json]]) -> None:
+    eval_ = _read(body, _Eval)
+    for criterion in eval_.testing_criteria:
         name, parameters = criterion.evaluator_name, criterion.initialization_parameters
-        if not name.startswith("builtin."):
-            continue
-        if (entry := BUILT_IN.get(name.removeprefix("builtin."))) is None:
-            raise RefusalError(400, f"No evaluator is called {name}.")
         judges = [parameters[key] for key in ("deployment_name", "model") if key in parameters]
-        if entry.needs_model and len(judges) != 1:
+        if name in registered:
+            if lacking := _REQUIRED[registered[name][-1]["definition"]["type"]] - parameters.keys():
+                raise RefusalError(400, f"The evaluator {name} lacks {', '.join(sorted(lacking))}.")
+        elif (
+            not name.startswith("builtin.") or (entry := BUILT_IN.get(name.removeprefix("builtin."))) is None
+        ):
+            raise RefusalError(400, f"No evaluator is called {name}.")
+        elif entry.needs_model and len(judges) != 1:
             raise RefusalError(400, f"{name} needs either deployment_name or model.")
-        if judges and judges != [foundry_model]:
+        elif eval_.data_source_config != _Scenario(scenario="responses"):
+            mapped = criterion.data_mapping.keys()
+            whole = entry.conversations and "messages" in mapped
+            if not whole and not (entry.inputs and mapped >= set(entry.inputs) - {"tool_calls"}):
+                raise RefusalError(400, f"The data mapping of {name} lacks an input.")
+        if judges and judges != [judge_model]:
             raise RefusalError(400, "DeploymentNotFound")
-        mapped = criterion.data_mapping.keys()
-        whole = entry.conversations and "messages" in mapped
-        if not whole and not (entry.inputs and mapped >= set(entry.inputs) - {"tool_calls"}):
-            raise RefusalError(400, f"The data mapping of {name} lacks an input.")
 
 
 def read_run(body: Any, eval_: Mapping[str, Any], now: float) -> Wanted:
-    run = _read(body, _Run)
+    run, config = _read(body, _Run), eval_["data_source_config"]
     source = dict(run.data_source)
-    criteria = _select(str(source.pop("type", "")), source, now)
-    if not criteria.values or not all(criteria.values):
+    wanted = _select(str(source.pop("type", "")), source, now)
+    if not wanted.values or not all(wanted.values):
         raise RefusalError(400, "The data source selects nothing.")
-    if (criteria.field == "resp_id") != (eval_["data_source_config"]["scenario"] == "responses"):
+    if config.get("scenario") != {"resp_id": "responses", "row": None}.get(wanted.field, "traces"):
         raise RefusalError(400, "The data source does not fit the eval's scenario.")
-    whole = any("messages" in criterion["data_mapping"] for criterion in eval_["testing_criteria"])
+    whole = any("messages" in criterion.get("data_mapping", ()) for criterion in eval_["testing_criteria"])
     if whole != (run.evaluation_level == "conversation"):
         raise RefusalError(400, "The evaluation level does not fit the data mappings.")
-    return criteria
+    for row in wanted.rows:
+        _check_row(row, config["item_schema"])
+    return wanted
+
+
+def _check_row(row: Json, schema: Json) -> None:
+    if len(msgspec.json.encode(row)) > _MAX_ROW_BYTES:
+        raise RefusalError(400, "A row is over 2 MB.")
+    for name, shape in schema["properties"].items():
+        expected = name in row or name in schema["required"]
+        if expected and not isinstance(row.get(name), _JSON_TYPES[shape["type"]]):
+            raise RefusalError(400, f"A row's {name} does not fit the item schema.")
 
 
 def _select(kind: str, source: Mapping[str, Any], now: float) -> Wanted:
@@ -157,6 +208,9 @@ def _select(kind: str, source: Mapping[str, Any], now: float) -> Wanted:
         return Wanted("agent_id", (traces.agent_id,), start, now, traces.max_traces)
     if kind in ("azure_ai_trace_data_source", "azure_ai_trace_data_source_preview"):
         return _select_from(_read(source, _TraceSource).trace_source, now)
+    if kind == "jsonl":
+        rows = tuple(row["item"] for row in _read(source, _Inline).source.content)
+        return Wanted("row", tuple(str(row.get("turn_id", n)) for n, row in enumerate(rows)), rows=rows)
     if kind == "azure_ai_responses":
         retrieval = _read(source, _Responses).item_generation_params
         column = retrieval.data_mapping.get("response_id", "").removeprefix("{{item.").removesuffix("}}")

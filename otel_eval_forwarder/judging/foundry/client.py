@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from otel_eval_forwarder.judging.foundry.credential import Credential
 
 SCOPE = "https://ai.azure.com/.default"
+_API_VERSION = {"api-version": "v1"}
+_PREVIEW = {"Foundry-Features": "Evaluations=V1Preview"}  # Custom evaluators ask for it.
 _CONNECT_SECONDS = 5
 _TOKEN_MARGIN_SECONDS = 300  # A token this near its end is replaced.
 _MAX_PAGES = 10_000  # Far above a run's 100,000 rows; ends a listing that never would.
@@ -106,8 +108,24 @@ class Foundry:
     def deployments(self) -> list[str] | None:
         """The names of the project's model deployments, or None if one page does not hold them."""
         self.authenticate()
-        reply = self._request(f"{self._endpoint}/deployments", query={"api-version": "v1"})
+        reply = self._request(f"{self._endpoint}/deployments", query=_API_VERSION)
         return None if reply.get("nextLink") else [str(row.get("name")) for row in _rows(reply, "value")]
+
+    def has_evaluator(self, name: str) -> bool:
+        try:
+            return bool(_rows(self._evaluator_versions(name), "value"))
+        except JudgeError as error:
+            if error.cause not in (Cause.NOT_FOUND, Cause.REJECTED):
+                raise
+            return False
+
+    def create_evaluator(self, body: Mapping[str, Any]) -> None:
+        self._evaluator_versions(body["name"], body)
+
+    def _evaluator_versions(self, name: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        self.authenticate()
+        path = f"{self._endpoint}/evaluators/{quote(name, safe='')}/versions"
+        return self._request(path, body=body, query=_API_VERSION, headers=_PREVIEW)
 
     def close(self) -> None:
         if client := self.__dict__.pop("_client", None):
@@ -151,16 +169,22 @@ class Foundry:
         return self._request(path, query=query)
 
     def _request(
-        self, path: str, *, body: Mapping[str, Any] | None = None, query: Mapping[str, Any] | None = None
+        self,
+        path: str,
+        *,
+        body: Mapping[str, Any] | None = None,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
         import httpx2
         import openai
 
+        options: openai.RequestOptions = {"params": query or {}, "headers": headers or {}}
         try:
             if body is None:
-                content = self._client.get(path, cast_to=bytes, options={"params": query or {}})
+                content = self._client.get(path, cast_to=bytes, options=options)
             else:
-                content = self._client.post(path, cast_to=bytes, body=body)
+                content = self._client.post(path, cast_to=bytes, body=body, options=options)
         except openai.APIStatusError as error:
             if error.status_code == 401:
                 self._token_expires = 0

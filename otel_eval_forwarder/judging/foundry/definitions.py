@@ -12,15 +12,28 @@ import msgspec
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.replies import FINGERPRINT
+from otel_eval_forwarder.judging.rubrics import SCALE, THRESHOLD, Rubric
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 log = logging.getLogger(__name__)
+
+_ROW_SCHEMA = {
+    "type": "object",
+    "properties": {
+        **{name: {"type": "string"} for name in ("turn_id", "trace_id", "query_text", "response_text")},
+        **{name: {"type": "array"} for name in ("query", "response", "tool_calls", "tool_definitions")},
+    },
+    "required": ["query", "response"],
+}
+_RUBRIC_INPUTS = ("query", "response")
+_CODE_PASS_MARK = 0.5  # A code evaluator scores 0 to 1.
 
 
 class Material(StrEnum):
     """What an eval's runs are given."""
 
     TRACES = "traces"
+    ROWS = "rows"
     RESPONSES = "responses"
     CONVERSATIONS = "conversations"
 
@@ -31,13 +44,13 @@ class Eval:
 
     fingerprint: str
     body: Mapping[str, Any]
-    evaluators: tuple[str, ...]
 
 
 class Definitions:
     def __init__(self, settings: Settings, material: Material = Material.TRACES) -> None:
         self._settings, self._material = settings, material
         self.catalog = EvaluatorCatalog(settings)
+        self.model = settings.foundry_model or ""
 
     def check(self) -> None:
         """Raises UsageError. A model is asked for only where runs will be created."""
@@ -45,9 +58,25 @@ class Definitions:
         self.of(sorted(used))
         for name in sorted(self.catalog.customs.keys() - used - set(self.catalog.names(whole=True))):
             log.warning("The custom evaluator %r is in no list. Add it to %sEVALUATORS.", name, PREFIX)
+        for name, custom in self.catalog.customs.items():
+            marked = name in self.catalog.thresholds or "threshold" in custom.initialization_parameters
+            if name in used and custom.type == "prompt" and custom.judge and not marked:
+                log.warning(
+                    "The custom evaluator %r gets the pass mark %d. Unless it scores 1 to 5, set its own in "
+                    "%sEVALUATOR_THRESHOLDS.",
+                    name,
+                    THRESHOLD,
+                    PREFIX,
+                )
 
-    def for_agent(self, agent: str = "", chosen: str | None = None) -> Eval:
-        return self.of(self.catalog.names(agent, chosen, whole=self._material is Material.CONVERSATIONS))
+    def names(self, agent: str = "", chosen: str | None = None) -> tuple[str, ...]:
+        return self.catalog.names(agent, chosen, whole=self._material is Material.CONVERSATIONS)
+
+    def registered_name(self, name: str) -> str:
+        """What the project calls that evaluator."""
+        if custom := self.catalog.customs.get(name):
+            return custom.evaluator_name or name
+        return _versioned(self.catalog.rubrics[name]) if name in self.catalog.rubrics else f"builtin.{name}"
 
     def of(self, names: Sequence[str]) -> Eval:
         criteria, source = list(map(self._criterion, names)), self._source()
@@ -59,9 +88,11 @@ class Definitions:
             "data_source_config": source,
             "testing_criteria": criteria,
         }
-        return Eval(fingerprint, body, tuple(names))
+        return Eval(fingerprint, body)
 
     def _source(self) -> dict[str, Any]:
+        if self._material is Material.ROWS:
+            return {"type": "custom", "item_schema": _ROW_SCHEMA}
         scenario = "responses" if self._material is Material.RESPONSES else "traces"
         return {"type": "azure_ai_source", "scenario": scenario}
 
@@ -70,7 +101,7 @@ class Definitions:
         criterion = {
             "type": "azure_ai_evaluator",
             "name": name,
-            "evaluator_name": (custom.evaluator_name or name) if custom else f"builtin.{name}",
+            "evaluator_name": self.registered_name(name),
             "data_mapping": self._mapping(name),
             "initialization_parameters": self._parameters(name),
         }
@@ -79,23 +110,67 @@ class Definitions:
         return {key: value for key, value in criterion.items() if value}
 
     def _mapping(self, name: str) -> Mapping[str, str]:
-        if custom := self.catalog.customs.get(name):
+        custom, built_in = self.catalog.customs.get(name), BUILT_IN.get(name)
+        if self._material is Material.RESPONSES:  # Foundry maps these itself, and an item holds only an ID.
+            own = custom.data_mapping if custom else {}
+            return {field: template for field, template in own.items() if "sample." in template}
+        if custom:
             return custom.data_mapping
-        inputs = ("messages",) if self._material is Material.CONVERSATIONS else BUILT_IN[name].inputs
-        return {field: f"{{{{item.{field}}}}}" for field in inputs}
+        inputs = built_in.inputs if built_in else _RUBRIC_INPUTS
+        if self._material is Material.CONVERSATIONS:
+            inputs = ("messages",)
+        suffix = "_text" if self._material is Material.ROWS and built_in and built_in.text_only else ""
+        return {field: f"{{{{item.{field}{suffix}}}}}" for field in inputs}
 
     def _parameters(self, name: str) -> dict[str, Any]:
-        settings, custom = self._settings, self.catalog.customs.get(name)
-        parameters = dict(custom.initialization_parameters) if custom else {}
-        needs_model = custom.judge if custom else BUILT_IN[name].needs_model
+        """Each kind of evaluator has its own names for its model and its pass mark, and some need a mark."""
+        custom, threshold = self.catalog.customs.get(name), self.catalog.thresholds.get(name)
+        model_key, mark_key = str(self._settings.judge_parameter), "threshold"
+        mark: float | None = None
+        if name in self.catalog.rubrics:
+            model_key, mark = "deployment_name", THRESHOLD
+        elif custom and custom.type == "code":
+            mark_key, mark = "pass_threshold", _CODE_PASS_MARK
+        elif custom and custom.type == "rubric":
+            model_key = "model"
+        elif custom and custom.judge:
+            mark = THRESHOLD
+        parameters = {} if mark is None else {mark_key: mark}
+        parameters |= custom.initialization_parameters if custom else {}
+        parameters |= {} if threshold is None else {mark_key: threshold}
+        needs_model = custom.judge if custom else name not in BUILT_IN or BUILT_IN[name].needs_model
         if needs_model and not parameters.keys() & {"model", "deployment_name"}:
-            if settings.foundry_model:
-                parameters[settings.judge_parameter] = settings.foundry_model
-            elif settings.sending:
-                raise UsageError(
-                    f"The evaluator {name} needs a judge. Set FOUNDRY_MODEL_NAME to the name of a model "
-                    "deployment in the project."
-                )
-        if name in self.catalog.thresholds:
-            parameters["threshold"] = self.catalog.thresholds[name]
+            return self._model(name, model_key) | parameters
         return parameters
+
+    def _model(self, name: str, key: str) -> dict[str, Any]:
+        if self._settings.sending and not self.model:
+            raise UsageError(
+                f"The evaluator {name} needs a judge. Set FOUNDRY_MODEL_NAME to the name of a model "
+                "deployment in the project."
+            )
+        return {key: self.model} if self.model else {}
+
+
+def registration(rubric: Rubric) -> dict[str, Any]:
+    """The body that makes a rubric a prompt evaluator of the project."""
+    parameters = {"deployment_name": {"type": "string"}, "threshold": {"type": "number"}}
+    inputs = {field: {"anyOf": [{"type": "string"}, {"type": "array"}]} for field in _RUBRIC_INPUTS}
+    scale = {
+        "type": "ordinal",
+        "desirable_direction": "increase",
+        "min_value": SCALE[0],
+        "max_value": SCALE[1],
+    }
+    definition = {
+        "type": "prompt",
+        "prompt_text": rubric.prompt_text,
+        "init_parameters": {"type": "object", "properties": parameters, "required": list(parameters)},
+        "data_schema": {"type": "object", "properties": inputs, "required": list(inputs)},
+        "metrics": {"custom_prompt": scale},
+    }
+    return {"name": _versioned(rubric), "categories": ["quality"], "definition": definition}
+
+
+def _versioned(rubric: Rubric) -> str:
+    return f"{rubric.name}_{rubric.version}"

@@ -1,34 +1,126 @@
-"""Has each eval created once, and reused while its evaluators are unchanged."""
+"""Has each eval created once, and reused while its evaluators are unchanged.
+
+Foundry refuses a whole eval or run for one evaluator's sake. That one is then left out for a while.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from otel_eval_forwarder.judging.foundry.client import Foundry
-from otel_eval_forwarder.judging.foundry.definitions import Definitions, Eval
+from otel_eval_forwarder.judging.foundry.definitions import Definitions, registration
+from otel_eval_forwarder.judging.foundry.replies import EvalRun
+from otel_eval_forwarder.judging.judge import Cause, JudgeError
+from otel_eval_forwarder.judging.rubrics import Rubric
 from otel_eval_forwarder.ledger import evals
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Criteria
-from otel_eval_forwarder.settings import Settings
+
+log = logging.getLogger(__name__)
+
+REFUSED = "Foundry refused an evaluator, so the turns are sent again without it."
+_LEFT_OUT_SECONDS = 3600  # After that it is offered again, in case the project was mended.
 
 
 class Evals:
     def __init__(
-        self, settings: Settings, ledger: Ledger, foundry: Foundry, definitions: Definitions
+        self, ledger: Ledger, foundry: Foundry, definitions: Definitions, clock: Callable[[], float]
     ) -> None:
-        self._settings, self._ledger, self._foundry = settings, ledger, foundry
-        self.definitions = definitions
+        self._ledger, self._foundry, self._clock = ledger, foundry, clock
+        self._definitions, self.catalog = definitions, definitions.catalog
+        self._left_out: dict[str, tuple[str, float]] = {}
+        """By evaluator: why, and until when."""
 
     def criteria(self, agent: str = "", chosen: str | None = None) -> Criteria:
-        wanted = self.definitions.for_agent(agent, chosen)
-        model = self._settings.foundry_model or ""
-        return Criteria(self._id(wanted), model, dict.fromkeys(wanted.evaluators, ""))
+        names = self._definitions.names(agent, chosen)
+        offered = [name for name in names if not self._why_refused(name)] or list(names)
+        try:
+            eval_id = self._id(offered)
+        except JudgeError as error:
+            if error.cause is not Cause.REJECTED or not (accepted := self._sift(offered)):
+                raise
+            offered, eval_id = accepted, self._id(accepted)
+        return Criteria(
+            eval_id,
+            self._definitions.model,
+            {name: self.catalog.version(name) for name in names},
+            {name: self._why_refused(name) for name in names if name not in offered},
+        )
 
-    def forget(self, eval_id: str) -> None:
-        with self._ledger.write() as db:
-            evals.forget(db, eval_id)
+    def create_run(self, criteria: Criteria, request: Mapping[str, Any]) -> EvalRun:
+        """Sends at most one request. After NOT_FOUND, `criteria` gives an eval that may fare better."""
+        try:
+            return self._foundry.create_run(criteria.eval_id, request)
+        except JudgeError as error:
+            if error.cause is Cause.NOT_FOUND:
+                with self._ledger.write() as db:
+                    evals.forget(db, criteria.eval_id)
+            elif error.cause is Cause.REJECTED and self.blame(criteria, error.detail):
+                raise JudgeError(Cause.NOT_FOUND, REFUSED, detail=error.detail) from None
+            raise
 
-    def _id(self, definition: Eval) -> str:
+    def blame(self, criteria: Criteria, server_text: str) -> bool:
+        """Leaves out the evaluators that a run's failure names. False unless that is some, but not all."""
+        offered = criteria.evaluators.keys() - criteria.refused.keys()
+        words = set(re.findall(r"[\w-]+", server_text))
+        named = {name for name in offered if words & {name, self._definitions.registered_name(name)}}
+        if not re.search("evaluator|criteri", server_text, re.IGNORECASE) or named in (set(), offered):
+            return False
+        for name in named:  # The server's words are not kept, since they may quote a turn.
+            self._leave_out(name, "It failed a run. `evaluate` with it alone shows Foundry's own words.")
+        return True
+
+    def _sift(self, names: Sequence[str]) -> list[str]:
+        """Those that Foundry takes alone, which costs nothing. Empty if no single one is at fault."""
+        refusals = {}
+        for name in names if len(names) > 1 else ():
+            try:
+                self._id([name])
+            except JudgeError as error:
+                if error.cause is not Cause.REJECTED:
+                    raise
+                refusals[name] = error
+        if len(refusals) in (0, len(names)):
+            return []
+        for name, refusal in refusals.items():
+            self._leave_out(name, str(refusal), refusal.detail)
+        return [name for name in names if name not in refusals]
+
+    def _leave_out(self, name: str, why: str, detail: str = "") -> None:
+        log.error("Foundry refuses the evaluator %s, so the others go on without it. %s", name, why)
+        reason = JudgeError(Cause.REJECTED, f"Foundry refused this evaluator. {why}", detail=detail).in_full
+        self._left_out[name] = reason, self._clock() + _LEFT_OUT_SECONDS
+
+    def _why_refused(self, name: str) -> str:
+        reason, until = self._left_out.get(name, ("", 0))
+        return reason if self._clock() < until else ""
+
+    def _id(self, names: Sequence[str]) -> str:
         """The project is asked too, since a release pipeline starts each job with no state."""
+        definition = self._definitions.of(names)
         with self._ledger.read() as db:
             if eval_id := evals.known(db, definition.fingerprint):
                 return eval_id
-        found = self._foundry.find_eval(definition) or self._foundry.create_eval(definition)
+        if not (found := self._foundry.find_eval(definition)):
+            for name in sorted(self.catalog.rubrics.keys() & names):
+                self._register(self.catalog.rubrics[name])
+            found = self._foundry.create_eval(definition)
         with self._ledger.write() as db:
             return evals.remember(db, definition.fingerprint, found)
+
+    def _register(self, rubric: Rubric) -> None:
+        """Its name in the project holds its version, so the project itself knows whether this was done."""
+        body = registration(rubric)
+        try:
+            if not self._foundry.has_evaluator(body["name"]):
+                self._foundry.create_evaluator(body)
+                log.info("Registered the rubric %s in the project, as %s.", rubric.name, body["name"])
+        except JudgeError as error:
+            if error.cause not in (Cause.NOT_FOUND, Cause.DENIED):
+                raise
+            self._foundry.probe()  # If the project answers, it is custom evaluators alone that it bars.
+            message = (
+                "The project does not let this identity register custom evaluators, which are in preview."
+            )
+            raise JudgeError(Cause.REJECTED, message, detail=error.detail) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from otel_eval_forwarder.judging.foundry.replies import NO_REQUEST
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.settings import PREFIX
@@ -50,6 +51,16 @@ _UNCLEAR_STATUSES = (408, 409, 424, 499)
 _NO_DATA_SYMPTOM = "no trace data found"
 _SYMPTOMS = (
     ((_NO_DATA_SYMPTOM,), NO_TRACE_DATA),
+    (
+        ("not supported by the rai service",),
+        "The project's region has no safety evaluators; only a few regions do. Take violence, sexual, "
+        f"self_harm and hate_unfairness out of {PREFIX}EVALUATORS, or use a project in such a region.",
+    ),
+    (
+        (NO_REQUEST,),
+        "No agent span holds both the request and the answer, as in a tool loop that the client runs. Set "
+        f"{PREFIX}DELIVER=chosen or {PREFIX}JUDGE=inline, so that Foundry gets the whole turn.",
+    ),
     (("during data generation",), f"Foundry could not read Application Insights. {_ROLES}"),
     (("does not have any user message",), f"Foundry could not read the messages' content. {_ROLES}"),
     (
@@ -97,4 +108,5 @@ def why_not_completed(status: str, server_text: str) -> str:
 
 def why_errored(judgements: Iterable[Judgement]) -> str:
     """Empty unless a judge failed with a known symptom."""
-    return diagnose(" ".join(each.reason for each in judgements if each.verdict == "errored"))
+    advice = (diagnose(each.reason) for each in judgements if each.verdict == "errored")
+    return " ".join(dict.fromkeys(filter(None, advice)))

@@ -21,7 +21,7 @@ _HEADER_ROWS = 50  # How far down a header is looked for.
 
 def trace_id(text: str) -> str:
     """32 lower-case hex digits, from those in any case, a GUID's spelling or a `traceparent`."""
-    match = _TRACE_ID.fullmatch(text.strip().strip(_AROUND).lower())
+    match = _TRACE_ID.fullmatch("".join(text.split()).strip(_AROUND).lower())
     digits = "".join(match.groups("")).replace("-", "") if match else ""
     if len(digits) == 32 and int(digits, 16):
         return digits

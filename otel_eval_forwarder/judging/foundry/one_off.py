@@ -1,4 +1,7 @@
-"""One run that a user asked for, created and waited for. It is outside the budget and the daily limit."""
+"""One run that a user asked for, created and waited for.
+
+It is outside the budget and the daily limit, but counts in the day's figures, and a pause stops it.
+"""
 
 import random
 import time
@@ -19,8 +22,10 @@ from otel_eval_forwarder.judging.foundry.verdicts import verdicts
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.ledger import evals
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.judgements import Criteria, Judgement
+from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage
+from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.otlp.backoff import Backoff
+from otel_eval_forwarder.selection.budget.day import refuse_if_paused
 from otel_eval_forwarder.settings import Settings
 
 _SUBJECTS = {
@@ -31,6 +36,7 @@ _SUBJECTS = {
 _LONGEST_POLL_SECONDS = 10  # Someone is watching.
 _SEARCH_SECONDS = 30  # How long they wait for a run whose reply was lost.
 _THROTTLED_TRIES = 5
+_MENDABLE = (Cause.NOT_FOUND, Cause.DENIED)  # A deleted eval, or a stale token, is replaced once.
 _SHORT_LISTINGS = 4  # A run may end before its items are listed.
 _FAILED_POLLS = 30  # In a row: about four minutes.
 
@@ -56,11 +62,12 @@ class OneOff:
     ) -> None:
         self._settings, self._ledger, self._foundry = settings, ledger, foundry
         self._source, self._tell = source, tell
-        self._evals = Evals(settings, ledger, foundry, Definitions(settings, source.material))
+        self._evals = Evals(ledger, foundry, Definitions(settings, source.material), time.time)
         self._interval = min(settings.poll_seconds, _LONGEST_POLL_SECONDS)
         self._backoff = Backoff(random.Random(), self._interval)
         self._marked: list[str] = []
         self._criteria = Criteria("")
+        self._sent_at, self._booked = 0.0, Usage()
 
     @property
     def eval_id(self) -> str:
@@ -82,10 +89,7 @@ class OneOff:
                     seconds = self._backoff.failed(error.retry_after)
                     self._tell(f"{error} Trying again in {seconds:.0f} s.")
                     time.sleep(seconds)
-                elif error.cause in (Cause.NOT_FOUND, Cause.DENIED) and causes.count(error.cause) == 1:
-                    if error.cause is Cause.NOT_FOUND:  # A deleted eval, or a stale token, is replaced once.
-                        self._evals.forget(self.eval_id)
-                else:
+                elif error.cause not in _MENDABLE or causes.count(error.cause) > 1:
                     raise ForwarderError(error.in_full) from None
 
     def wait(
@@ -96,6 +100,7 @@ class OneOff:
             asked = 0.0
             try:
                 run = self._foundry.run(self.eval_id, run.id)
+                self._book(run.usage)
                 show(run)
                 if run.final:
                     items = self._foundry.items(self.eval_id, run)
@@ -118,14 +123,19 @@ class OneOff:
 
     def _send(self, request: Mapping[str, Any], key: str) -> EvalRun:
         self._foundry.authenticate()
-        # Marked first, so that the sidecar does not judge them too if this process dies.
-        self._marked = self._mark(self._source.ids if self._source.material is Material.TRACES else ())
+        source, self._sent_at = self._source, time.time()
+        # Stored first, so that the sidecar does not judge them too, and they count, if this process dies.
+        with self._ledger.write() as db:
+            refuse_if_paused(db)
+            named = source.ids if source.material is Material.TRACES else ()
+            self._marked = evals.mark_evaluated(db, named, self._sent_at)
+            spend(db, self._sent_at, manual=source.size)
         try:
-            return self._foundry.create_run(self.eval_id, request)
+            return self._evals.create_run(self._criteria, request)
         except JudgeError as error:
             if error.cause is Cause.UNCLEAR:
                 return self._search(key, error)
-            self._unmark(self._marked)
+            self._correct(unjudged=self._marked, refund=source.size)
             raise
 
     def _search(self, key: str, cause: JudgeError) -> EvalRun:
@@ -151,15 +161,18 @@ class OneOff:
         identity = attrgetter(subject)
         judged = verdicts(
             items,
-            list(self._criteria.evaluators),
-            self._evals.definitions.catalog.lower_is_better,
+            self._criteria,
+            self._evals.catalog.lower_is_better,
             lambda item: identity(item) or f"item {item.id}",
         )
         short = run.judged_more_than(len(items))
         accounted = judged.keys() <= set(source.ids) and not short
         missing = [id_ for id_ in source.ids if id_ not in judged] if accounted else []
-        self._mark(item.trace_id for item in items if item.trace_id)
-        self._unmark(sorted(set(self._marked) & set(missing)))
+        self._correct(
+            judged=(item.trace_id for item in items if item.trace_id),
+            unjudged=sorted(set(self._marked) & set(missing)),
+            refund=0 if short else max(0, source.size - len(judged)),
+        )
         advice = [failures.why_errored(judgements) for judgements in judged.values()]
         if run.status != "completed":
             advice.append(failures.why_not_completed(run.status, run.error))
@@ -173,10 +186,15 @@ class OneOff:
             advice.insert(0, failures.NO_AGENT_DATA)
         return OneOffResult(run, subject, judged, missing, list(dict.fromkeys(filter(None, advice))))
 
-    def _mark(self, trace_ids: Iterable[str]) -> list[str]:
-        with self._ledger.write() as db:
-            return evals.mark_evaluated(db, trace_ids, time.time())
+    def _book(self, usage: Usage) -> None:
+        if (new := usage.beyond(self._booked)).tokens:
+            with self._ledger.write() as db:
+                spend(db, time.time(), tokens=new.tokens, output_tokens=new.output_tokens)
+            self._booked += new
 
-    def _unmark(self, trace_ids: Sequence[str]) -> None:
+    def _correct(self, *, unjudged: Sequence[str], refund: int, judged: Iterable[str] = ()) -> None:
+        """Puts what is now known in place of what was stored before the request."""
         with self._ledger.write() as db:
-            evals.unmark_evaluated(db, trace_ids)
+            evals.mark_evaluated(db, judged, time.time())
+            evals.unmark_evaluated(db, unjudged)
+            spend(db, self._sent_at, manual=-refund)

@@ -1,16 +1,25 @@
 """Foundry's runs and output items as typed values. Microsoft's sources disagree on many of their
 fields, so a field of an unexpected type counts as absent."""
 
+import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage, Word
 
 BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
 FINGERPRINT = "fingerprint"  # The same, for an eval.
 _TEXT_CHARACTERS = 4000  # Of a reason or an error. A judge writes a paragraph.
+
+_TOTAL_ROW = "azure_ai_evaluation"  # Among the models' usage, it repeats their sum.
+NO_REQUEST = "query list cannot be empty"
+# The tool evaluators raise these for a turn without tools, to which they simply do not apply.
+_NO_TOOLS = re.compile(
+    r"tool definitions (input is required|must be provided)|no tool calls found", re.IGNORECASE
+)
 
 _LABELS: Mapping[str, Word] = {"pass": "pass", "passed": "pass", "fail": "fail", "failed": "fail"}
 
@@ -38,10 +47,14 @@ class EvalRun:
 @dataclass(frozen=True)
 class OutputItem:
     id: str
+    turn_id: str
     trace_id: str
     conversation_id: str
     response_id: str
-    empty_response: bool
+    asked: bool
+    """Whether it holds a user's request."""
+    response: Literal["empty", "tool_call", "answer"]
+    """What its response ends with."""
     error: str
     judgements: tuple[Judgement, ...]
 
@@ -55,8 +68,15 @@ def read_run(reply: Mapping[str, Any]) -> EvalRun:
         report_url=url if url.startswith(("https://", "http://")) else "",
         error=error_text(reply.get("error")),
         items=_count(_object(reply.get("result_counts")).get("total")),
-        usage=sum(map(_usage, _objects(reply.get("per_model_usage"))), Usage()),
+        usage=_run_usage(_objects(reply.get("per_model_usage"))),
     )
+
+
+def _run_usage(rows: list[Mapping[str, Any]]) -> Usage:
+    """The larger of the total row and the other rows' sum, since either may be absent or incomplete."""
+    total = sum((_usage(row) for row in rows if row.get("model_name") == _TOTAL_ROW), Usage())
+    parts = sum((_usage(row) for row in rows if row.get("model_name") != _TOTAL_ROW), Usage())
+    return total + parts.beyond(total)
 
 
 def _usage(row: Mapping[str, Any]) -> Usage:
@@ -67,16 +87,43 @@ def _usage(row: Mapping[str, Any]) -> Usage:
 def read_item(reply: Mapping[str, Any]) -> OutputItem:
     source = _object(reply.get("datasource_item"))
     error = error_text(_object(reply.get("sample")).get("error"))
-    response = source.get("response", "not given")
+    judgements = tuple(_judgement(result, error) for result in _objects(reply.get("results")))
     return OutputItem(
         id=_text(reply.get("id")),
+        turn_id=_text(source.get("turn_id")),
         trace_id=_text(source.get("trace_id")).lower().replace("-", ""),
         conversation_id=_text(source.get("conversation_id")),
         response_id=_text(source.get("resp_id") or source.get("response_id")),
-        empty_response=not response or (isinstance(response, str) and response.strip() in ("", "[]")),
+        asked=_asked(source.get("query", "not given"), judgements),
+        response=_ending(_decoded(source.get("response", "not given"))),
         error=error,
-        judgements=tuple(_judgement(result, error) for result in _objects(reply.get("results"))),
+        judgements=judgements,
     )
+
+
+def _asked(query: Any, judgements: tuple[Judgement, ...]) -> bool:
+    if any(each.verdict == "errored" and NO_REQUEST in each.reason.lower() for each in judgements):
+        return False
+    query = _decoded(query)
+    return any(m.get("role") == "user" for m in _objects(query)) if isinstance(query, list) else bool(query)
+
+
+def _ending(response: Any) -> Literal["empty", "tool_call", "answer"]:
+    if not response:
+        return "empty"
+    last = (_objects(response) or [{}])[-1]
+    kinds = [part.get("type") for part in _objects(last.get("parts") or last.get("content"))]
+    return "tool_call" if "tool_call" in kinds or last.get("role") == "tool" else "answer"
+
+
+def _decoded(messages: Any) -> Any:
+    """An item may give its messages as an array, as that array's JSON, or as plain text."""
+    if not isinstance(messages, str):
+        return messages
+    try:
+        return json.loads(messages) if messages.lstrip().startswith("[") else messages.strip()
+    except (ValueError, RecursionError):
+        return messages
 
 
 def error_text(error: Any, depth: int = 0) -> str:
@@ -102,7 +149,8 @@ def _judgement(result: Mapping[str, Any], item_error: str) -> Judgement:
     reason = _text(result.get("reason"))
     error = error_text(_object(result.get("sample")).get("error"))
     if error or words & {"errored", "error"}:
-        return Judgement(name, "errored", None, error or reason or item_error)
+        cause = error or reason or item_error
+        return Judgement(name, "skipped" if _NO_TOOLS.search(cause) else "errored", None, cause)
     if words & {"skipped", "not_applicable"}:
         return Judgement(name, "skipped", None, reason)
     verdict = ("pass" if passed else "fail") if isinstance(passed, bool) else _LABELS.get(label)

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.foundry import failures
 from otel_eval_forwarder.judging.foundry.client import Foundry
 from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
-from otel_eval_forwarder.judging.foundry.evals import Evals
+from otel_eval_forwarder.judging.foundry.evals import REFUSED, Evals
 from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY, EvalRun, OutputItem
 from otel_eval_forwarder.judging.foundry.sources import Source
 from otel_eval_forwarder.judging.foundry.verdicts import verdicts
@@ -30,7 +31,7 @@ class FoundryJudge(ABC):
         self, settings: Settings, ledger: Ledger, foundry: Foundry, clock: Callable[[], float]
     ) -> None:
         self._settings, self._foundry, self._clock = settings, foundry, clock
-        self._evals = Evals(settings, ledger, foundry, Definitions(settings, self.material))
+        self._evals = Evals(ledger, foundry, Definitions(settings, self.material), clock)
         self.poll_seconds = settings.poll_seconds
 
     @property
@@ -61,12 +62,7 @@ class FoundryJudge(ABC):
         request = self._source(job.cases).request(
             name, {BATCH_KEY: job.key, "agent": job.agent, **job.labels}
         )
-        try:
-            run = self._foundry.create_run(job.criteria.eval_id, request)
-        except JudgeError as error:
-            if error.cause is Cause.NOT_FOUND:
-                self._evals.forget(job.criteria.eval_id)
-            raise
+        run = self._evals.create_run(job.criteria, request)
         return Started(job.key, run.id, run.report_url)
 
     def find(self, eval_id: str, keys: Sequence[str]) -> Iterator[list[Started]]:
@@ -89,10 +85,13 @@ class FoundryJudge(ABC):
         self._foundry.close()
 
     def _ending(self, job: Job, run: EvalRun, items: Sequence[OutputItem]) -> Ending:
-        catalog, turn_ids = self._evals.definitions.catalog, {self._id(c): c.turn_id for c in job.cases}
-        # A run from before the ledger kept its evaluators is taken to have today's.
-        evaluators = tuple(job.criteria.evaluators) or catalog.names(job.agent)
-        found = verdicts(items, evaluators, catalog.lower_is_better, self._subject)
+        catalog, turn_ids = self._evals.catalog, {self._id(case): case.turn_id for case in job.cases}
+        criteria = job.criteria
+        if not criteria.evaluators:  # The run is from before the ledger kept them.
+            criteria = replace(criteria, evaluators=dict.fromkeys(catalog.names(job.agent), ""))
+        if not (items or run.items or run.usage.tokens) and self._evals.blame(criteria, run.error):
+            return Ending({}, "missing", REFUSED)
+        found = verdicts(items, criteria, catalog.lower_is_better, self._subject)
         judged = {turn_ids[id_]: judgements for id_, judgements in found.items() if id_ in turn_ids}
         short = run.judged_more_than(len(items))
         return Ending(

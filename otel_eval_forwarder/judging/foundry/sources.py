@@ -24,6 +24,12 @@ class Source:
     ids: tuple[str, ...] = ()
     """What it names, unless Foundry chooses."""
     agent: str = ""
+    most: int = 0
+    """How many Foundry may choose."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ids) or self.most
 
     def request(self, name: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         """The body that creates its run."""
@@ -46,7 +52,12 @@ def traces(settings: Settings, ids: Sequence[str], hours: int, youngest_seconds:
 
 def agent(settings: Settings, agent_id: str, max_traces: int, hours: int) -> Source:
     data = {"agent_id": agent_id, "max_traces": max_traces, "lookback_hours": hours}
-    return Source(Material.TRACES, {"type": _spelt(settings, "azure_ai_traces"), **data}, agent=agent_id)
+    return Source(
+        Material.TRACES,
+        {"type": _spelt(settings, "azure_ai_traces"), **data},
+        agent=agent_id,
+        most=max_traces,
+    )
 
 
 def smart(settings: Settings, agent_id: str, max_traces: int, hours: int, now: float) -> Source:
@@ -58,7 +69,7 @@ def smart(settings: Settings, agent_id: str, max_traces: int, hours: int, now: f
         "max_traces": max_traces,
         "filter_strategy": "smart_filtering",
     }
-    return Source(Material.TRACES, _trace_source(settings, chosen), agent=agent_id)
+    return Source(Material.TRACES, _trace_source(settings, chosen), agent=agent_id, most=max_traces)
 
 
 def conversations(settings: Settings, ids: Sequence[str], hours: int) -> Source:
@@ -74,6 +85,11 @@ def responses(ids: Sequence[str]) -> Source:
     }
     data = {"type": "azure_ai_responses", "item_generation_params": retrieval}
     return Source(Material.RESPONSES, data, tuple(ids))
+
+
+def rows(items: Sequence[Mapping[str, Any]]) -> Source:
+    content = {"type": "file_content", "content": [{"item": item} for item in items]}
+    return Source(Material.ROWS, {"type": "jsonl", "source": content})
 
 
 def _trace_source(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,36 +1,45 @@
-"""One verdict for each trace and evaluator, however many items Foundry made of the trace."""
+"""One verdict for each turn and evaluator, however many items Foundry made of its trace."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from otel_eval_forwarder.judging.foundry.replies import OutputItem
-from otel_eval_forwarder.ledger.judgements import Judgement
+from otel_eval_forwarder.ledger.judgements import Criteria, Judgement
 
-# The first that any item has is the trace's. An errored item might have failed, so it outranks a pass.
+# The first that any item has is the turn's. An errored item might have failed, so it outranks a pass.
 _PRECEDENCE = ("fail", "errored", "pass", "skipped")
 
 
 def verdicts(
     items: Sequence[OutputItem],
-    expected: Sequence[str],
+    criteria: Criteria,
     lower_is_better: Collection[str],
     subject: Callable[[OutputItem], str],
 ) -> dict[str, list[Judgement]]:
-    """By subject. The evaluators are those that the items name, or else the `expected` ones."""
+    """By subject. The evaluators are those that the items name, or else those of the criteria."""
     named = (judgement.evaluator for item in items for judgement in item.judgements)
-    evaluators = tuple(dict.fromkeys(filter(None, named))) or expected
+    evaluators = dict.fromkeys(filter(None, named)) or criteria.evaluators
+    judging = [name for name in evaluators if name not in criteria.refused]
+    refused = [Judgement(name, "errored", None, reason) for name, reason in criteria.refused.items()]
     grouped: defaultdict[str, list[OutputItem]] = defaultdict(list)
     for item in items:
         grouped[subject(item)].append(item)
     return {
-        key: [_combine(_counted(group), name, name in lower_is_better) for name in evaluators]
+        key: [_combine(_counted(group, name), name, name in lower_is_better) for name in judging] + refused
         for key, group in grouped.items()
     }
 
 
-def _counted(items: Sequence[OutputItem]) -> Sequence[OutputItem]:
-    """A step that only calls a tool has an empty response, which every judge fails."""
-    return [item for item in items if not item.empty_response] or items
+def _counted(items: Sequence[OutputItem], evaluator: str) -> Sequence[OutputItem]:
+    """Each agent span is an item, but a step of a tool loop or a sub-agent is no whole turn.
+
+    One with no request makes an evaluator raise, and one that stops at a tool call is no answer. If the
+    request and the answer are in different items, the answer's error is the truth: nothing judged the turn.
+    """
+    if evaluator.startswith("tool_"):
+        return [item for item in items if item.asked and item.response != "empty"] or items
+    answers = [item for item in items if item.response == "answer"]
+    return [item for item in answers if item.asked] or answers or items
 
 
 def _combine(items: Iterable[OutputItem], evaluator: str, lower_is_better: bool) -> Judgement:
