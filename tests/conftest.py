@@ -12,6 +12,7 @@ from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.settings.environment import KNOWN
 from tests.support.environment import OFFLINE
 from tests.support.postgres import new_database, postgres_server
+from tests.support.released import unpack_release
 from tests.support.replica import Replica, Time
 
 hypothesis_settings.register_profile(
@@ -38,6 +39,11 @@ def offline(monkeypatch, tmp_path):
 def postgres():
     with postgres_server() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return unpack_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture

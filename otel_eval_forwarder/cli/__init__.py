@@ -21,6 +21,7 @@ from otel_eval_forwarder.cli import (
     results,
     sample,
     serve,
+    spending,
 )
 from otel_eval_forwarder.cli.output import note
 from otel_eval_forwarder.errors import ForwarderError
@@ -38,6 +39,7 @@ app.command()(explain.explain)
 app.command()(backfill.backfill)
 app.command()(export.export)
 app.command()(check.check)
+app.command()(spending.spending)
 app.command()(pause.pause)
 app.command()(pause.resume)
 app.command()(purge.purge)

@@ -1,0 +1,131 @@
+"""`spending`"""
+
+import time
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_table, start
+from otel_eval_forwarder.settings import PREFIX, Settings
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.selection.budget.day import Today
+
+
+def spending(
+    days: Annotated[
+        int, typer.Option("--days", min=1, max=31, help="How many UTC days, ending with today.")
+    ] = 7,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what is left today, and the cost by day, agent and evaluator, for each failure and for the month."""
+    settings = start()
+    from otel_eval_forwarder.intake.windows import DAY_SECONDS
+    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.results import spending as spent
+    from otel_eval_forwarder.results.scope import Scope
+    from otel_eval_forwarder.selection.budget.day import today
+
+    now = time.time()
+    scope = Scope(since=(now // DAY_SECONDS - days + 1) * DAY_SECONDS)
+    with closing(Ledger(settings)) as ledger, ledger.read() as db:
+        state, month, by_day = (
+            today(db, settings, now),
+            spent.month(db, settings, now),
+            spent.days(db, settings, now, days),
+        )
+        agents, evaluators = spent.by_agent(db, settings, scope), spent.by_evaluator(db, settings, scope)
+    if as_json:
+        print_json(
+            {
+                "today": state,
+                "month": month,
+                "days": by_day,
+                "agents": agents,
+                "evaluators": evaluators,
+                "currency": settings.currency,
+            }
+        )
+        return
+
+    def money(amount: float | None) -> str:
+        return "" if amount is None else settings.money(amount)
+
+    for line in _account(state, settings):
+        typer.echo(plain(line))
+    if month.cost is None:
+        typer.echo(
+            f"This month: {month.tokens:,} tokens, and {month.projected_tokens:,} by its end at this rate."
+        )
+        typer.echo(f"For costs, set {PREFIX}INPUT_PRICE and {PREFIX}OUTPUT_PRICE.\n")
+    else:
+        typer.echo(
+            plain(
+                f"This month: {money(month.cost)}, and {money(month.projected_cost)} by its end at this rate."
+            )
+            + "\n"
+        )
+    print_table(
+        ("Day", "Turns", "Tokens", "Cost", "Dry run"),
+        [(d.day, d.traces, f"{d.tokens:,}", money(d.cost), d.dry_run or None) for d in by_day],
+    )
+    if agents:
+        typer.echo()
+        print_table(
+            (
+                "Agent",
+                "Picks",
+                "Tokens",
+                "Cost",
+                "Failures found",
+                "Cost of each",
+                "Cut by a limit",
+                "Dry run",
+            ),
+            [
+                (
+                    a.agent,
+                    a.picks,
+                    f"{a.tokens:,}",
+                    money(a.cost),
+                    a.failures,
+                    money(a.cost_per_failure),
+                    a.limited or None,
+                    a.dry_run or None,
+                )
+                for a in agents
+            ],
+        )
+    if evaluators:
+        typer.echo()
+        print_table(
+            ("Evaluator", "Tokens", "Cost"),
+            [(e.evaluator, f"{e.tokens:,}", money(e.cost)) for e in evaluators],
+        )
+
+
+def _account(today: "Today", settings: Settings) -> list[str]:
+    lines = [
+        f"Today (UTC): {today.sent} turns sent, {today.waiting} waiting, {today.left} left of {settings.daily_limit}.",
+        today.stopped,
+    ]
+    if not settings.sending:
+        lines.append(f"These settings make a dry run, which would have sent {today.dry_run} turns today.")
+    if today.paced:
+        lines.append("Half of the limit is used, so the rest is spread over the day's remaining windows.")
+    if today.unconfirmed:
+        lines.append(
+            f"{today.unconfirmed} more are in requests that got no answer, and count until that is cleared up."
+        )
+    if today.manual:
+        lines.append(f"Your own commands had {today.manual} more judged, outside the limit on turns.")
+    if settings.daily_token_limit is not None:
+        lines.append(f"Tokens: {today.tokens:,} of {settings.daily_token_limit:,}.")
+    if today.cost is not None:
+        limit = (
+            "" if settings.daily_cost_limit is None else f" of {settings.money(settings.daily_cost_limit)}"
+        )
+        to_come = f", and about {settings.money(today.open_cost)} for open runs" if today.open_cost else ""
+        lines.append(f"Cost: {settings.money(today.cost)}{limit}{to_come}.")
+    return [line for line in lines if line]

@@ -1,0 +1,3 @@
+from tests.judging.conftest import foundry, sidecar, start
+
+__all__ = ["foundry", "sidecar", "start"]
