@@ -19,7 +19,7 @@ def spending(
     ] = 7,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what is left today, and the cost by day, agent and evaluator, for each failure and for the month."""
+    """Show what is left today, and the cost by day, agent, evaluator, failure and month."""
     settings = start()
     from otel_eval_forwarder.intake.windows import DAY_SECONDS
     from otel_eval_forwarder.ledger.database import Ledger
@@ -107,7 +107,8 @@ def spending(
 
 def _account(today: "Today", settings: Settings) -> list[str]:
     lines = [
-        f"Today (UTC): {today.sent} turns sent, {today.waiting} waiting, {today.left} left of {settings.daily_limit}.",
+        f"Today (UTC): {today.sent} turns sent, {today.waiting} waiting, "
+        f"{today.left} left of {settings.daily_limit}.",
         today.stopped,
     ]
     if not settings.sending:
@@ -116,7 +117,7 @@ def _account(today: "Today", settings: Settings) -> list[str]:
         lines.append("Half of the limit is used, so the rest is spread over the day's remaining windows.")
     if today.unconfirmed:
         lines.append(
-            f"{today.unconfirmed} more are in requests that got no answer, and count until that is cleared up."
+            f"{today.unconfirmed} more are in requests that got no answer. They count until that is clear."
         )
     if today.manual:
         lines.append(f"Your own commands had {today.manual} more judged, outside the limit on turns.")

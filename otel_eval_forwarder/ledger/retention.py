@@ -8,7 +8,6 @@ from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
 from otel_eval_forwarder.ledger.tables import (
     UNFINISHED,
-    UNSENT,
     PickState,
     batches,
     contents,
@@ -53,19 +52,12 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
             _delete(db, tables.memories, tables.memories.c.updated_at < before),
         ]
-        _recall_from_the_future(db, now)
         # A replica that was lost halfway through publishing left these.
         unpublished = ~exists().where(shortlists.c.id == offers.c.shortlist_id)
         db.execute(offers.delete().where(offers.c.offered_at < before, unpublished))
         first_day = min(before, now - _SPENDING_DAYS * DAY_SECONDS) // DAY_SECONDS
         db.execute(tables.spending.delete().where(tables.spending.c.day < first_day))
     return max(deleted) >= _SLICE
-
-
-def _recall_from_the_future(db: Connection, now: float) -> None:
-    """Picks made while the clock was far ahead would hold their part of the daily limit until then."""
-    ahead = picks.c.state.in_(UNSENT) & (picks.c.changed_at > now + DAY_SECONDS)
-    db.execute(picks.update().where(ahead).values(chosen_at=now, changed_at=now, due_at=now))
 
 
 def _delete(db: Connection, table: Table, condition: ColumnElement[bool]) -> int:

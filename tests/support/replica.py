@@ -47,7 +47,7 @@ class Replica:
         self.ledger.close()
 
     def _open(self):
-        self.ledger = Ledger(self.settings)
+        self.ledger = Ledger(self.settings, holds_state=True)
         self.local = Local(
             self.settings, self.metrics, Clock(lambda: self.time.now, lambda: self.time.elapsed)
         )
