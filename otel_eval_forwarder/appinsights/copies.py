@@ -10,10 +10,9 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.repair import repaired
+from otel_eval_forwarder.traces.repair import judged_copy
 from otel_eval_forwarder.traces.rules import rules_from
 from otel_eval_forwarder.traces.stored import read_stored
-from otel_eval_forwarder.traces.trace import load
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def deliver_traces(
     rules, exports, failures = rules_from(settings), [], {}
     for trace_id, packed in batch:
         try:
-            exports.append(repaired(load(trace_id, unpack(packed)), rules))
+            exports.append(judged_copy(trace_id, unpack(packed), rules))
         except Exception as error:  # noqa: BLE001 (Whatever is wrong with one trace, the others must go.)
             cause = f"Its stored spans cannot be read ({type(error).__name__})."
             failures[trace_id] = DeliveryError(cause, retryable=False)

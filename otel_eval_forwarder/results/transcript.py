@@ -2,10 +2,8 @@
 
 import msgspec
 
-from otel_eval_forwarder.otlp.packing import unpack
-from otel_eval_forwarder.traces.context import full_turn
+from otel_eval_forwarder.traces import stored
 from otel_eval_forwarder.traces.conversation import Message, Other, Part, Text, ToolCall, ToolResult, Turn
-from otel_eval_forwarder.traces.trace import load
 from otel_eval_forwarder.traces.values import as_text
 
 # A trace may hold megabytes. With these, its page stays under half of one.
@@ -21,7 +19,7 @@ class Line(msgspec.Struct, frozen=True):
 
 
 def stored_turn(trace_id: bytes, packed: bytes) -> Turn | None:
-    return full_turn(load(trace_id, unpack(packed)))
+    return stored.stored_turn(trace_id, packed)
 
 
 def transcript(turn: Turn) -> list[Line]:

@@ -15,6 +15,18 @@ class Assembling(Group):
         "How long a trace that lacks its agent span or root may be quiet before it is read as it is.",
         gt=0,
     )
+    model_calls_as_turns: bool = setting(
+        False,
+        "Also sample model calls that have no agent or workflow span above them. They may be a judge's own "
+        "or a background job's.",
+    )
+    max_content_characters: int = setting(
+        262_144,
+        "The longest message attribute that Application Insights keeps whole, and that a delivered copy is "
+        "shortened to. The default is its exporter's limit. Try 60000 if values arrive cut.",
+        ge=4096,
+        le=262_144,
+    )
     agent_key_attributes: Items = setting(
         (), "Span or resource attributes to add to the agent's key, such as `deployment.environment.name`."
     )
@@ -22,5 +34,5 @@ class Assembling(Group):
     deny_agents: Items = setting((), "Agents that are never sampled. `*` and `?` are wildcards.")
     exclude_attributes: Pairs = setting(
         (),
-        "`NAME=PATTERN` pairs, such as `url.path=/health*`. A match anywhere in a trace excludes it.",
+        "`NAME=PATTERN` pairs, such as `url.path=/health*`. A match on any span of a turn, or above it, excludes the turn.",
     )

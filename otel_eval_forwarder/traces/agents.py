@@ -1,57 +1,91 @@
-"""An agent's key, and the settings that exclude a trace."""
+"""An agent's key, and the settings that exclude a turn."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from xxhash import xxh32_hexdigest
 
 from otel_eval_forwarder.settings.declared import agent_names
+from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import AGENT_NAME, Span, Trace, resource_of
-from otel_eval_forwarder.traces.values import Attributes, text_of
+from otel_eval_forwarder.traces.trace import AGENT, WORKFLOW, resource_of, service_of
+from otel_eval_forwarder.traces.turns import Run
+from otel_eval_forwarder.traces.values import text_of
 
-AGENT_ID = "gen_ai.agent.id"
-AGENT_VERSION = "gen_ai.agent.version"
 UNKNOWN = "(unknown)"
 # A key is a metric label, part of an index and a value in a run's metadata, which allows 512 characters.
 MAX_KEY_LENGTH = 200
 
-_INSTANCE_ID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|agent", re.IGNORECASE)
+_UUID = r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
+_PLACEHOLDER_ID = re.compile(rf"{_UUID}|agent", re.IGNORECASE)
+# A word that is new for each instance, with the separator before it.
+_INSTANCE = re.compile(
+    rf"""[-_.:/#@ ]? (?<![0-9A-Za-z~]) (?:
+        (?i:{_UUID})
+      | \d{{4}}-\d\d-\d\d[T ]\d\d:\d\d[\d:.]*Z?                   # A time.
+      | (?!20\d{{6}}(?![0-9a-f])) (?:0x)? (?=[a-f]*\d) [0-9a-f]{{8,}}   # Hex or a long number, but no date.
+      | (?=(?:[A-Za-z]*\d+[A-Za-z]){{3}}) [0-9A-Za-z]{{16,}}       # A ULID or another random token.
+    ) (?![0-9A-Za-z])""",
+    re.VERBOSE,
+)
+
+
+def naming_span(run: Run, work: list[Span]) -> Span:
+    """The span whose agent a run goes by: the first with a name, and an `invoke_agent` before others."""
+    first = run.agents[0]
+    if first.kind is AGENT and first.agent_name():
+        return first
+    spans = (
+        (*run.agents, *work, *run.wrappers) if first.kind is AGENT else (*run.wrappers, *run.agents, *work)
+    )
+    named = [span for span in spans if span.kind in (AGENT, WORKFLOW) and span.agent_name()]
+    return next((span for span in named if span.invokes_agent), named[0] if named else first)
 
 
 def versioned_name(span: Span) -> str:
-    """`name:version`, the name alone, the ID, or the service's name: the first that the span has."""
-    return declared_name(span.attributes) or service_name(span)
+    """`name:version`, the name alone, the ID, or the service's name: the first that lasts."""
+    fields = span.agent_name(), span.agent_id(), span.agent_version()
+    return _declared_name(*map(label, fields)) or service_name(span)
 
 
-def declared_name(attributes: Attributes) -> str:
-    name, agent_id = text_of(attributes, AGENT_NAME).strip(), text_of(attributes, AGENT_ID).strip()
+@lru_cache(maxsize=1024)
+def _declared_name(name: str, agent_id: str, version: str) -> str:
     if not name:
-        return agent_id
-    if version := text_of(attributes, AGENT_VERSION).strip():
-        return name if name.endswith(f":{version}") else f"{name}:{version}"
-    prefix, _, version = agent_id.rpartition(":")
-    return agent_id if prefix == name and version and not _INSTANCE_ID.fullmatch(version) else name
+        return "" if re.search(_UUID, agent_id, re.IGNORECASE) else agent_id
+    if not (lasting := _lasting(name)):
+        return ""
+    prefix, _, in_id = agent_id.rpartition(":")
+    version = version or (in_id if prefix == name and not _PLACEHOLDER_ID.fullmatch(in_id) else "")
+    return f"{lasting.removesuffix(f':{version}')}:{version}" if version else lasting
+
+
+def _lasting(name: str) -> str:
+    rest, count = _INSTANCE.subn("", name)
+    return re.sub(r"\(\)|\[]", "", rest).strip("-_.:/#@ ") if count else name
+
+
+def display_name(span: Span) -> str:
+    return _lasting(label(span.agent_name())) or service_name(span)
 
 
 def stable_id(span: Span) -> str:
     """The span's own agent ID, unless that is missing, new for each instance, or the same for all agents."""
-    agent_id = text_of(span.attributes, AGENT_ID)
+    agent_id = span.agent_id()
     # Foundry's host gives a version, and a UUID that lasts: that of the agent's identity.
-    lasts = AGENT_VERSION in span.attributes or not _INSTANCE_ID.fullmatch(agent_id)
-    return agent_id if lasts and agent_id.strip() else versioned_name(span)
+    lasts = span.agent_version() or not _PLACEHOLDER_ID.fullmatch(agent_id)
+    return agent_id if lasts and agent_id else versioned_name(span)
 
 
 def service_name(span: Span) -> str:
-    return text_of(resource_of(span.group), "service.name").strip() or UNKNOWN
+    return service_of(span)[0] or UNKNOWN
 
 
 def agent_key(span: Span, rules: Rules) -> str:
     key = versioned_name(span)
     if rules.key_attributes:
-        resource = resource_of(span.group)
+        resource = resource_of(span)
         values = ((n, text_of(span.attributes, n) or text_of(resource, n)) for n in rules.key_attributes)
         key += "".join(f" [{name}={value}]" for name, value in values if value)
     return label(key)
@@ -75,15 +109,14 @@ def excluding_list(key: str, allow: tuple[str, ...], deny: tuple[str, ...]) -> s
     return ""
 
 
-def has_excluded_attribute(trace: Trace, rules: Rules) -> bool:
-    sets = [span.attributes for span in trace.spans.values()] + [resource_of(g) for g in trace.bundle.spans]
-    return excludes(sets, rules)
-
-
-def excludes(sets: Sequence[Attributes], rules: Rules) -> bool:
+def has_attribute(spans: Iterable[Span], patterns: Iterable[tuple[str, str]]) -> bool:
+    """Whether one of these `NAME=PATTERN` pairs matches on one of the spans or their resources."""
+    spans = list(spans)
+    resources = {id(span.group): span for span in spans}.values()
+    sets = [*(span.attributes for span in spans), *map(resource_of, resources)]
     return any(
         key in attributes and _matches(text_of(attributes, key), pattern)
-        for key, pattern in rules.exclude_attributes
+        for key, pattern in patterns
         for attributes in sets
     )
 

@@ -1,101 +1,81 @@
-"""A turn with all that a judge or a reader needs beside it: history, instructions and tool definitions.
+"""A turn with all that a judge or a reader needs beside it: history, instructions, tools and errors.
 
-Sampling needs none of this, so it is looked for only in the traces that are delivered or shown.
+Sampling needs none of this, so it is looked for only in the turns that are judged or shown.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from otel_eval_forwarder.traces import dialects
-from otel_eval_forwarder.traces.conversation import Message, Turn, request_index
-from otel_eval_forwarder.traces.dialects import events, google_adk
-from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INSTRUCTIONS
-from otel_eval_forwarder.traces.dialects.messages import messages_from
+from otel_eval_forwarder.traces.conversation import Message, Turn
+from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.requests import own_words, request_index
 from otel_eval_forwarder.traces.steps import speakers
-from otel_eval_forwarder.traces.trace import Span, Trace
-from otel_eval_forwarder.traces.turns import find_turn
-from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed, plain, shallow
+from otel_eval_forwarder.traces.summing import failure_of
+from otel_eval_forwarder.traces.tool_spans import error_of, with_tool_spans
+from otel_eval_forwarder.traces.trace import TOOL, Trace
+from otel_eval_forwarder.traces.turns import Run, find_turn
+from otel_eval_forwarder.traces.values import UnreadableError
 
-_SCHEMAS = ("parameters", "parameters_json_schema", "inputSchema", "input_schema")
 
-
-def full_turn(trace: Trace) -> Turn | None:
-    """None if the trace has no readable text of the user's."""
-    found = find_turn(trace) if trace.agents else None
-    if found is None or found.turn is None or not found.turn.user_text:
+def full_turn(trace: Trace, run: Run) -> Turn | None:
+    """None if it has neither a readable request nor an error."""
+    found = find_turn(trace, run)
+    turn = found.turn or Turn((), Message.of("user", []))
+    failure = None if turn.reply else failure_of(run, found)
+    if not turn.user_text and not failure:
         return None
     spoken = speakers(found.work)
     # The first model call may be recorded twice over, by the framework and by the model's client.
-    opening = [trace.agents[0], *spoken[:2]]
-    histories = [found.turn.history, *_histories(opening[1:], found.turn.user_text)]
-    systems = [[m.text for m in history if m.role == "system" and m.text] for history in histories]
-    earlier = [tuple(m for m in history if m.role != "system") for history in histories]
+    opening = [run.agents[0], *spoken[:2]]
+    accounts = list(_accounts([found.inputs, *_inputs(opening[1:])], turn.user_text))
+    systems = [
+        "\n\n".join(m.text for m in history if m.role == "system" and m.text) for history, _ in accounts
+    ]
+    instructions = (*systems[:1], *_instructions(opening), *systems)
+    supplied = next((texts for _, texts in accounts if texts), [])
+    earlier = (tuple(m for m in history if m.role not in ("system", "context")) for history, _ in accounts)
     definitions: dict[str, dict[str, Any]] = {}
-    for span in (*trace.agents, *spoken):
+    for span in (*run.agents, *spoken, *(span for span in found.work if span.kind is TOOL)):
         with suppress(UnreadableError):
-            for definition in _definitions(_declared_tools(span)):
-                definitions.setdefault(definition["name"], definition)
-    return msgspec.structs.replace(
-        found.turn,
+            for definition in span.definitions():
+                definitions[definition["name"]] = definition | definitions.get(definition["name"], {})
+    return replace(
+        turn,
         history=next(filter(None, earlier), ()),
-        instructions="\n\n".join(systems[0])
-        or next(_instructions(opening), "")
-        or "\n\n".join(next(filter(None, systems), [])),
+        response=tuple(with_tool_spans(turn, found.work)),
+        instructions="\n\n".join(filter(None, [next(filter(None, instructions), ""), *supplied])),
         definitions=tuple(definitions.values()),
+        error=error_of(failure) if failure else "",
     )
-
-
-def _histories(spans: list[Span], user_text: str) -> Iterator[tuple[Message, ...]]:
-    """Many frameworks record only the new message on the agent span, and the history on a model call."""
-    for span in spans:
-        with suppress(UnreadableError):
-            inputs = dialects.inputs(span)[0]
-            if (index := request_index(inputs)) >= 0 and inputs[index].text == user_text:
-                yield tuple(inputs[:index])
 
 
 def _instructions(spans: list[Span]) -> Iterator[str]:
     for span in spans:
         with suppress(UnreadableError):
-            content = _attribute(span, INSTRUCTIONS)
-            if isinstance(content, str) and content.startswith("[{"):
-                content = parsed(content)
-            for message in messages_from({"role": "system", "content": content}):
-                if message.text:
-                    yield message.text
+            yield span.instructions()
 
 
-def _attribute(span: Span, key: str) -> Any:
-    found = (plain(attributes[key]) for attributes in events.attribute_sets(span) if key in attributes)
-    value = next(found, None)
-    return None if isinstance(value, str) and is_placeholder(value) else value
+def _inputs(spans: list[Span]) -> Iterator[list[Message]]:
+    for span in spans:
+        with suppress(UnreadableError):
+            yield span.inputs()[0]
 
 
-def _declared_tools(span: Span) -> Any:
-    return shallow(parsed(_attribute(span, DEFINITIONS)) or google_adk.definitions(span))
+def _accounts(
+    recorded: list[Sequence[Message]], user_text: str
+) -> Iterator[tuple[Sequence[Message], list[str]]]:
+    """Each record's history, and the passages and reminders that came with the request.
 
-
-def _definitions(declared: Any) -> Iterator[dict[str, Any]]:
-    """In the conventions' flat form."""
-    match declared:
-        case list(entries) | {"function_declarations": list(entries)}:
-            for entry in entries:
-                yield from _definitions(entry)
-        case {"function": dict(function)}:
-            yield from _definitions(function)
-        case {"name": str(name)}:
-            schema = next((declared[key] for key in _SCHEMAS if declared.get(key) is not None), None)
-            if isinstance(schema, dict) and schema.keys() == {"json"}:  # Bedrock's wrapping.
-                schema = schema["json"]
-            flat = {
-                "type": declared.get("type") or "function",
-                "name": name,
-                "description": declared.get("description"),
-                "parameters": schema,
-            }
-            yield {key: value for key, value in flat.items() if value is not None}
-        case {"type": str(kind)}:  # A hosted tool, such as web search, is known by its type.
-            yield declared | {"name": kind}
+    Many frameworks record only the new message on the agent span, and the rest on a model call.
+    """
+    for inputs in recorded:
+        if (index := request_index(inputs)) < 0:
+            continue
+        request, supplied = own_words(inputs[index])
+        if request.text == user_text:
+            after = takewhile(lambda message: message.role != "assistant", inputs[index + 1 :])
+            yield inputs[:index], supplied + [m.text for m in after if m.text and m.role != "tool"]

@@ -1,11 +1,13 @@
-"""The normal form that every dialect is read into. Tool results always stand under the role `tool`."""
+"""The normal form that every dialect is read into.
+
+Tool results always stand under the role `tool`, and what a library says in the user's name under `context`.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
-GENERATED_END = "\n\nFix the errors and try again."
 MEDIA = frozenset({"blob", "uri", "file", "image", "audio"})
 
 
@@ -60,9 +62,11 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     @property
     def is_reply(self) -> bool:
         """Whether the agent says or shows something in it."""
-        return self.role == "assistant" and (
-            bool(self.text) or any(type(p) is Other and p.fields["type"] in MEDIA for p in self.parts)
-        )
+        return self.role == "assistant" and (bool(self.text) or self.has_media)
+
+    @property
+    def has_media(self) -> bool:
+        return any(type(part) is Other and part.fields["type"] in MEDIA for part in self.parts)
 
 
 class Turn(msgspec.Struct, frozen=True, gc=False):
@@ -76,6 +80,7 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     tools: tuple[str, ...] = ()
     """The names of the tools called, also of those whose calls weren't recorded."""
     instructions: str = ""
+    """With any passages and reminders that came with the request."""
     definitions: tuple[dict[str, Any], ...] = ()
     error: str = ""
     """Why the run failed, if it did: the error's type and message."""
@@ -93,6 +98,10 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
         return calls_in(self.response)
 
     @property
+    def results(self) -> list[ToolResult]:
+        return [part for message in self.response for part in message.parts if type(part) is ToolResult]
+
+    @property
     def messages(self) -> tuple[Message, ...]:
         return (*self.history, self.request, *self.response)
 
@@ -106,25 +115,3 @@ def last_reply(messages: Sequence[Message]) -> Message | None:
         if message.is_reply:
             return message
     return None
-
-
-def request_index(messages: Sequence[Message]) -> int:
-    """Where the user's last own message stands, or -1. A picture sent right after a text belongs to it."""
-    found = -1
-    for index in range(len(messages) - 1, -1, -1):
-        message = messages[index]
-        if message.role == "user" and not _is_generated(message):
-            if message.text or WITHHELD in message.parts:
-                return index
-            found = max(found, index)
-        elif found >= 0:
-            break
-    return found
-
-
-def _is_generated(message: Message) -> bool:
-    """Under the role `user`, Google's ADK quotes other agents and Pydantic AI asks the model to retry."""
-    text = message.text
-    return (text.startswith("For context:") and len(message.parts) > 1 and "\n[" in text) or text.endswith(
-        GENERATED_END
-    )

@@ -28,9 +28,9 @@ _INFERRED = "Its definition was not recorded. These parameters are those that it
 
 def judgeable(turn: Turn) -> Turn:
     """Its response ends on the answer in words, also where that was a tool's result or a picture."""
-    messages = tied(recorded([*turn.history, turn.request, *turn.response]))
-    place = next(index for index in range(len(messages)) if messages[~index] is turn.request)
-    history, response = _strict(messages[:~place]), _strict(messages[len(messages) - place :])
+    steps = recorded(turn.response)
+    messages = tied([*turn.history, turn.request, *steps])
+    history, response = _strict(messages[: len(turn.history)]), _strict(messages[len(turn.history) + 1 :])
     (reply,) = _strict([turn.reply] if turn.reply else []) or [None]
     if reply and not any(message.text == reply.text for message in response if message.role == "assistant"):
         response.append(reply)
@@ -136,4 +136,4 @@ def _definitions(declared: Iterable[dict[str, Any]], calls: list[ToolCall]) -> I
         definition = known.get(name) or {"type": "function", "name": name, "description": _INFERRED}
         if not isinstance(definition.get("parameters"), dict):
             definition = definition | {"parameters": {"type": "object", "properties": used.get(name, {})}}
-        yield definition
+        yield definition | {"description": as_text(definition.get("description"))}

@@ -22,7 +22,7 @@ class Outcome(StrEnum):
 
     @property
     def hint(self) -> str:
-        """The general fix, empty for a valid trace. A `Summary` may carry a more exact one."""
+        """The general fix, empty for a valid turn. A `Summary` may carry a more exact one."""
         return _WORDS[self][1]
 
 
@@ -31,11 +31,24 @@ VALID = frozenset({Outcome.ELIGIBLE, Outcome.DUPLICATE})
 PAUSED = "The run paused for an approval or an outside tool. That is no failure: its resumed run is read."
 """The hint of a `no_response` turn that is no crash, and so no part of the unanswered share."""
 
+_CRASH = "The agent failed with ", " before it answered. Look at the error on its span."
+
+
+def crash_hint(error: str) -> str:
+    """Refusals are counted by hint, so this groups unanswered turns by their error's type."""
+    return error.join(_CRASH)
+
+
+def error_in(hint: str) -> str:
+    """The inverse of `crash_hint`, and empty for any other hint."""
+    return hint.removeprefix(_CRASH[0]).removesuffix(_CRASH[1]) if hint.startswith(_CRASH[0]) else ""
+
+
 _WORDS = {
     Outcome.ELIGIBLE: ("Valid: it can be chosen.", ""),
-    Outcome.DUPLICATE: ("Valid, but it repeats another trace of its window.", ""),
+    Outcome.DUPLICATE: ("Valid, but it repeats another turn of its window.", ""),
     Outcome.NO_AGENT_SPAN: (
-        "Not an agent's trace: no span has the operation invoke_agent.",
+        "Not an agent's trace: no span is an agent's or a workflow's.",
         "If it is an agent's, turn on the framework's OpenTelemetry instrumentation, or wrap the agent's "
         "run in a span with gen_ai.operation.name=invoke_agent.",
     ),
@@ -64,17 +77,20 @@ _WORDS = {
         "application, and any limit in a collector on the way.",
     ),
     Outcome.TOO_LARGE: (
-        "A content attribute is over 262,144 characters, or the trace passed its limit in spans or bytes.",
-        "Application Insights would cut it. Record less history or tool output, and refer to files by URI.",
+        "Application Insights would cut the agent span's messages, or the trace passed its limit in spans or "
+        "bytes.",
+        "Set EVAL_FORWARDER_DELIVER=chosen, or EVAL_FORWARDER_JUDGE=inline or local, so that the sidecar "
+        "writes a shortened copy.",
     ),
     Outcome.MALFORMED_TOOL_CALL: (
-        "A call in this turn has no name, or arguments that don't parse.",
+        "A call in this turn has no name, or JSON arguments that don't parse.",
         "Record each tool call with its name, and its arguments as JSON. If the model wrote them so, check "
         "the tool's schema and the model's output limit.",
     ),
     Outcome.CONTENT_ELSEWHERE: (
-        "Readable, but not on an invoke_agent span's message attributes, where Foundry reads it.",
+        "Readable, but a trace run can't score it as it was sent: its messages aren't on an invoke_agent "
+        "span, or its trace holds other turns.",
         "Set EVAL_FORWARDER_DELIVER=chosen and APPLICATIONINSIGHTS_CONNECTION_STRING, so that the sidecar "
-        "delivers a repaired copy.",
+        "delivers a repaired copy. Or set EVAL_FORWARDER_JUDGE=inline or local.",
     ),
 }

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
-from otel_eval_forwarder.traces.conversation import Message, Part, Text, ToolCall, ToolResult, request_index
+from otel_eval_forwarder.traces.conversation import Message, Part, Text, ToolCall, ToolResult
+from otel_eval_forwarder.traces.requests import request_index
 from otel_eval_forwarder.traces.values import as_text
 
 

@@ -1,5 +1,10 @@
-"""The copy of a trace that is delivered: its turn, written where Foundry reads it."""
+"""The copy of a turn that is delivered for a trace run.
 
+It has one `invoke_agent` span, which holds the whole turn, since Foundry judges each such span apart.
+Application Insights protects only the conventions' content attributes, so no other keeps a prompt.
+"""
+
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,84 +13,172 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as OtlpSpan
+from xxhash import xxh3_64_digest
 
-from otel_eval_forwarder.traces import writing
-from otel_eval_forwarder.traces.agents import AGENT_ID, stable_id
+from otel_eval_forwarder.traces.agents import display_name, naming_span, stable_id
 from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
+from otel_eval_forwarder.traces.dialects import Span, is_content
+from otel_eval_forwarder.traces.dialects.conventions import (
+    AGENT_ID,
+    AGENT_NAME,
+    CONVERSATION_ID,
+    INVOKE_AGENT,
+    OPERATION,
+)
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import Trace, load
-from otel_eval_forwarder.traces.validation import read
-from otel_eval_forwarder.traces.values import UnreadableError, parsed, text_of
+from otel_eval_forwarder.traces.stored import reopen
+from otel_eval_forwarder.traces.summary import Rules, Summary, own_trace_id
+from otel_eval_forwarder.traces.summing import sum_up
+from otel_eval_forwarder.traces.trace import AGENT, WORKFLOW, Trace, is_served
+from otel_eval_forwarder.traces.turns import Run, find_turn
+from otel_eval_forwarder.traces.values import UnreadableError, parsed
+from otel_eval_forwarder.traces.writing import content_attributes
 
 REPAIRED = "eval_forwarder.repaired"
 """The names of the attributes that were written, with commas between them."""
 ORIGINAL_ID = "eval_forwarder.original_agent_id"
+ORIGINAL_TRACE_ID = "eval_forwarder.original_trace_id"
+INNER_AGENT = "agent_step"
+"""The operation of the turn's other agent spans."""
+
+_Copies = dict[bytes, tuple[Span, OtlpSpan]]
+"""By span ID, each with the span whose resource and scope it has."""
 
 
 def judged_copy(turn_id: bytes, bundle: bytes, rules: Rules) -> ExportTraceServiceRequest:
-    return repaired(load(turn_id, bundle), rules)
+    """Every span once. A turn of a many-turn trace gets a trace of its own, without its ancestors."""
+    stored = reopen(turn_id, bundle, model_calls=rules.model_calls_as_turns)
+    trace, copies = stored.trace, _copies(stored.trace)
+    for run in stored.runs[:1]:
+        summary = _repair(copies, trace, run, trace.spans.values(), rules)
+        if stored.many_turns:
+            for ancestor in trace.ancestors(run.tops[0]):
+                copies.pop(ancestor.id, None)
+            _move(copies, summary)
+    return _export(copies)
 
 
-def repaired(trace: Trace, rules: Rules) -> ExportTraceServiceRequest:
-    """Every span once. Only a valid trace is changed, and only on its earliest agent span."""
-    changes = _changes(trace, rules)
+def delivered_copy(trace_id: bytes, bundle: bytes, rules: Rules) -> ExportTraceServiceRequest:
+    """Every span once, under its own IDs, with each valid turn repaired where it stands."""
+    stored = reopen(trace_id, bundle, model_calls=rules.model_calls_as_turns)
+    trace, copies = stored.trace, _copies(stored.trace)
+    is_alone = len(stored.runs) == 1 and not stored.many_turns
+    for run in stored.runs:
+        _repair(copies, trace, run, trace.spans.values() if is_alone else trace.below(run.tops), rules)
+    return _export(copies)
+
+
+def _copies(trace: Trace) -> _Copies:
+    copies = {}
+    for span in trace.spans.values():
+        with suppress(DecodeError):  # The receiver lets no such bytes in.
+            copies[span.id] = span, _without_prompts(OtlpSpan.FromString(span.item))
+    return copies
+
+
+def _without_prompts(span: OtlpSpan) -> OtlpSpan:
+    for index in reversed(range(len(span.events))):
+        if is_content(span.events[index].name):
+            del span.events[index]
+    for attributes in (span.attributes, *(event.attributes for event in span.events)):
+        for index in reversed(range(len(attributes))):
+            if is_content(attributes[index].key):
+                del attributes[index]
+    return span
+
+
+def _repair(copies: _Copies, trace: Trace, run: Run, spans: Collection[Span], rules: Rules) -> Summary:
+    """Leaves one `invoke_agent` span among these, if the turn is valid."""
+    found = find_turn(trace, run)
+    summary = sum_up(trace, run, found, spans, replace(rules, delivering=True), first=True, many=False)
+    if summary.outcome is not Outcome.ELIGIBLE or not (turn := full_turn(trace, run)):
+        return summary
+    named, standing = naming_span(run, found.work), trace.spans[summary.agent_span_id]
+    wanted = content_attributes(turn, rules.max_content) | {
+        AGENT_ID: stable_id(named),
+        OPERATION: INVOKE_AGENT,
+        AGENT_NAME: display_name(named),
+    }
+    if summary.conversation_id and not standing.text(CONVERSATION_ID):
+        wanted[CONVERSATION_ID] = summary.conversation_id
+    # A server's span is stored among the requests, where Foundry is not known to look.
+    serves = standing.invokes_agent or (standing.kind in (AGENT, WORKFLOW) and not is_served(standing))
+    for span, copy in (copies[span.id] for span in spans if span.id in copies):
+        if span is standing and serves:
+            _mend(copy, {key: text for key, text in wanted.items() if not _says(span, key, text)}, span)
+        elif span.invokes_agent:
+            _mend(copy, {OPERATION: INNER_AGENT}, span)
+    if not serves:
+        added = _agent_span(standing, run, summary, wanted)
+        copies[added.span_id] = standing, added
+    return summary
+
+
+def _agent_span(standing: Span, run: Run, summary: Summary, attributes: dict[str, str]) -> OtlpSpan:
+    span = OtlpSpan(
+        trace_id=summary.trace_id,
+        span_id=xxh3_64_digest(standing.id),
+        parent_span_id=standing.id,
+        name=f"{INVOKE_AGENT} {attributes[AGENT_NAME]}",
+        kind=OtlpSpan.SPAN_KIND_INTERNAL,
+        start_time_unix_nano=run.agents[0].view.start,
+        end_time_unix_nano=max(agent.view.end for agent in run.agents),
+    )
+    _mend(span, attributes, standing)
+    return span
+
+
+def _says(span: Span, key: str, wanted: str) -> bool:
+    """Only a string does, since the exporter writes a structured value as Python's repr."""
+    sent = span.attributes[key].text if key in span.attributes else ""
+    try:
+        return sent == wanted or bool(parsed(sent) == parsed(wanted))
+    except (UnreadableError, RecursionError):
+        return False
+
+
+def _mend(copy: OtlpSpan, changes: dict[str, str], original: Span) -> None:
+    if changes:
+        _write(copy, changes | {REPAIRED: ",".join(changes)})
+    if AGENT_ID in changes and original.agent_id():
+        _write(copy, {ORIGINAL_ID: original.agent_id()})
+
+
+def _write(span: OtlpSpan, values: dict[str, str]) -> None:
+    for index in reversed(range(len(span.attributes))):
+        if span.attributes[index].key in values:
+            del span.attributes[index]
+    span.attributes.extend(KeyValue(key=k, value=AnyValue(string_value=v)) for k, v in values.items())
+
+
+def _move(copies: _Copies, summary: Summary) -> None:
+    """Its outermost spans become roots, linked to where they stood."""
+    for span, copy in copies.values():
+        copy.trace_id = own_trace_id(summary.trace_id, summary.agent_span_id)
+        is_root = copy.parent_span_id not in copies
+        if is_root:
+            copy.parent_span_id = b""
+        if is_root or span.id == summary.agent_span_id:
+            copy.links.add(trace_id=summary.trace_id, span_id=span.id)
+            _write(copy, {ORIGINAL_TRACE_ID: summary.trace_id.hex()})
+
+
+def _export(copies: _Copies) -> ExportTraceServiceRequest:
     export = ExportTraceServiceRequest()
     resources: dict[tuple[bytes, bytes], ResourceSpans] = {}
     scopes: dict[tuple[bytes, ...], ScopeSpans] = {}
-    for span in trace.spans.values():
+    for span, copy in copies.values():
         resource = span.group.resource, span.group.schema_url
         scope = (*resource, span.scope.scope, span.scope.schema_url)
-        with suppress(DecodeError):  # The receiver lets no such bytes in.
-            copy = OtlpSpan.FromString(span.item)
+        with suppress(DecodeError):
             if resource not in resources:
                 resources[resource] = export.resource_spans.add(schema_url=_url(span.group.schema_url))
                 resources[resource].resource.ParseFromString(span.group.resource)
             if scope not in scopes:
                 scopes[scope] = resources[resource].scope_spans.add(schema_url=_url(span.scope.schema_url))
                 scopes[scope].scope.ParseFromString(span.scope.scope)
-            if changes and span is trace.agents[0]:
-                _write(copy, changes)
             scopes[scope].spans.add().CopyFrom(copy)
     return export
-
-
-def _changes(trace: Trace, rules: Rules) -> dict[str, str]:
-    if read(trace, replace(rules, delivering=True)).outcome is not Outcome.ELIGIBLE:
-        return {}
-    turn, agent = full_turn(trace), trace.agents[0]
-    assert turn is not None  # A valid trace has one.
-    wanted = {INPUT: writing.input_messages(turn), OUTPUT: writing.output_messages(turn)}
-    if turn.definitions:
-        wanted[DEFINITIONS] = writing.tool_definitions(turn)
-    changes = {
-        key: text
-        for key, text in wanted.items()
-        if key not in agent.attributes or not _says_the_same(agent.attributes[key].text, text)
-    }
-    original_id = text_of(agent.attributes, AGENT_ID)
-    if (agent_id := stable_id(agent)) != original_id:
-        changes[AGENT_ID] = agent_id
-    if changes:
-        changes[REPAIRED] = ",".join(changes)
-    if AGENT_ID in changes and original_id:
-        changes[ORIGINAL_ID] = original_id
-    return changes
-
-
-def _says_the_same(sent: str, wanted: str) -> bool:
-    try:
-        return bool(parsed(sent) == parsed(wanted))
-    except (UnreadableError, RecursionError):
-        return False
-
-
-def _write(span: OtlpSpan, changes: dict[str, str]) -> None:
-    for index in reversed(range(len(span.attributes))):
-        if span.attributes[index].key in changes:
-            del span.attributes[index]
-    span.attributes.extend(KeyValue(key=k, value=AnyValue(string_value=v)) for k, v in changes.items())
 
 
 def _url(raw: bytes) -> str:

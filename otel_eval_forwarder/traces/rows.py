@@ -18,11 +18,14 @@ def agent_row(turn: Turn, limit: int = MAX_CONTENT) -> Row:
     The query, the response and the definitions each take at most `limit` bytes of JSON.
     """
     turn, left_out = shortened(judgeable(turn), limit)
-    system = "\n\n".join(filter(None, [turn.instructions, notice(left_out)]))
-    opening = [{"role": "system", "content": system}] if system else []
+    # The evaluators can't format a conversation that the assistant opens.
+    start = next((i for i, message in enumerate(turn.history) if message.role == "user"), len(turn.history))
+    greetings = [f"The assistant opened with: {m.text}" for m in turn.history[:start] if m.text]
+    system = "\n\n".join(filter(None, [turn.instructions, *greetings, notice(left_out)]))
+    opening = [Message.of("system", [Text(system)])] if system else []
     response = _agent_messages(turn.response)
     return {
-        "query": opening + _agent_messages([*turn.history, turn.request]),
+        "query": _agent_messages([*opening, *turn.history[start:], turn.request]),
         "response": response,
         "tool_calls": [item for m in response for item in m["content"] if item["type"] == "tool_call"],
         "tool_definitions": list(turn.definitions),

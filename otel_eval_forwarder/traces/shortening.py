@@ -21,7 +21,8 @@ _MEDIA_MARK = "[bytes left out by otel-eval-forwarder]"
 _SHORTEST_DATA = 256  # Characters. Below this a tool's data says nothing, and steps go instead.
 _PART_BYTES = 128  # The most that any of the written forms puts around a part.
 _NOTICE_BYTES = 512
-_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1024,}={0,2}")
+_SHORTEST_MEDIA = 1024  # Characters. A link is shorter.
+_BASE64 = re.compile(rf"(?<![\w+/-])[\w+/-]{{{_SHORTEST_MEDIA},}}={{0,2}}", re.ASCII)
 
 
 def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
@@ -58,38 +59,39 @@ def notice(left_out: Sequence[str]) -> str:
 
 
 def _without_media(messages: Sequence[Message], left_out: list[str]) -> list[Message]:
-    def stripped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: stripped(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return list(map(stripped, value))
-        return _BASE64.sub(marked, value) if isinstance(value, str) else value
-
-    def marked(run: re.Match[str]) -> str:
-        if run[0].islower() or run[0].isupper() or run[0].isdigit():  # Hex, or a sequence of letters.
-            return run[0]
+    lighter = [Message.of(m.role, list(map(_lighter, m.parts)), m.finish_reason) for m in messages]
+    if any(new.parts != old.parts for new, old in zip(lighter, messages, strict=True)):
         left_out.append("the bytes of attachments")
-        return _MEDIA_MARK
+    return lighter
 
-    def lighter(part: Part) -> Part:
-        match part:
-            case Text(content):
-                return Text(stripped(content)) if ";base64," in content else part
-            case ToolCall():
-                return replace(part, arguments=stripped(part.arguments))
-            case ToolResult():
-                return replace(part, response=stripped(part.response))
-            case Other(fields):
-                if len(as_text(fields)) < 4 * _SHORTEST_DATA:
-                    return part
-                left_out.append("the bytes of attachments")
-                return Other({key: _MEDIA_MARK if _is_long(v) else v for key, v in fields.items()})
 
-    return [Message.of(m.role, list(map(lighter, m.parts)), m.finish_reason) for m in messages]
+def _lighter(part: Part) -> Part:
+    match part:
+        case Text(content):
+            return Text(_without_base64(content)) if ";base64," in content else part
+        case ToolCall():
+            return replace(part, arguments=_without_base64(part.arguments))
+        case ToolResult():
+            return replace(part, response=_without_base64(part.response))
+        case Other(fields):
+            return Other({key: _MEDIA_MARK if _is_long(value) else value for key, value in fields.items()})
+
+
+def _without_base64(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_base64(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_base64, value))
+    return _BASE64.sub(_marked, value) if isinstance(value, str) else value
+
+
+def _marked(run: re.Match[str]) -> str:
+    """A run in one letter case is hex, say, or a gene."""
+    return run[0] if run[0] in (run[0].lower(), run[0].upper()) else _MEDIA_MARK
 
 
 def _is_long(value: Any) -> bool:
-    return len(as_text(value)) > _SHORTEST_DATA
+    return len(as_text(value)) > _SHORTEST_MEDIA
 
 
 def _fitted(

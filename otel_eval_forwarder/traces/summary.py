@@ -6,21 +6,21 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from otel_eval_forwarder.traces.outcomes import Outcome
-
-# A few exchanges, which is all that a follow-up refers to.
-EARLIER_MESSAGES, _EARLIER_CHARACTERS = 20, 2000
-MOST_TOOLS = 256  # A longer run says nothing more about what kind of run it is.
+from otel_eval_forwarder.traces.values import MAX_CONTENT
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The settings that bear on a trace's agent key and outcome. Patterns may hold `*` and `?`."""
+    """The settings that bear on a turn's agent key and outcome. Patterns may hold `*` and `?`."""
 
     key_attributes: tuple[str, ...] = ()
     allow_agents: tuple[str, ...] = ()
     deny_agents: tuple[str, ...] = ()
     exclude_attributes: tuple[tuple[str, str], ...] = ()
+    model_calls_as_turns: bool = False
+    max_content: int = MAX_CONTENT
     delivering: bool = False
+    """Whether the judge gets a copy that the sidecar writes, by any road, and not the spans as sent."""
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
@@ -32,12 +32,12 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     agent: str
     outcome: Outcome
     hint: str = ""
-    """How to fix a refusal. Never holds the trace's content."""
+    """How to fix a refusal. Never holds the turn's content."""
     user_text: str = ""
     earlier_text: str = ""
     """The end of the conversation before this turn, a few thousand characters at most."""
     answer: str = ""
-    """The start of the answer, a few thousand characters at most."""
+    """Both ends of the answer, a few thousand characters at most."""
     tools: tuple[str, ...] = ()
     """The names of this turn's tool calls, in order."""
     tool_error: bool = False
@@ -72,7 +72,3 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 def own_trace_id(trace_id: bytes, span_id: bytes) -> bytes:
     """The ID under which a turn of a many-turn trace is delivered, since a trace run selects by trace ID."""
     return xxh3_128_digest(trace_id + span_id)
-
-
-def earlier_text(texts: list[str]) -> str:
-    return "\n".join(texts)[-_EARLIER_CHARACTERS:].replace("\0", "\ufffd")

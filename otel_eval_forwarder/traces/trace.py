@@ -1,75 +1,93 @@
-"""A trace's spans as a tree, and the agent spans that make up its turn.
+"""A trace's spans as a tree.
 
 Any bytes load. Parents may be missing and may form cycles, and every walk here is linear.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from operator import attrgetter
 
 import msgspec
 from google.protobuf.message import DecodeError
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
-from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView, SpanView
+from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView
+from otel_eval_forwarder.traces.dialects import Kind, Span, read_span
 from otel_eval_forwarder.traces.values import Attributes, text_of
 
-AGENT, TOOL = "invoke_agent", "execute_tool"
-MODEL_CALLS = frozenset({"chat", "generate_content", "text_completion"})
-AGENT_NAME = "gen_ai.agent.name"
-OPERATION = "gen_ai.operation.name"
-ERROR_TYPE, TOOL_NAME, TOOL_STATUS = "error.type", "gen_ai.tool.name", "gen_ai.tool.status"
-CONVERSATION_ID = "gen_ai.conversation.id"
+AGENT, WORKFLOW, MODEL, TOOL = Kind.AGENT, Kind.WORKFLOW, Kind.MODEL, Kind.TOOL
+NO_PARENT = (b"", bytes(8))
 
-_NO_PARENT = (b"", bytes(8))
 _KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.
 _SERVER, _CONSUMER = 2, 5
-_STATUS_ERROR = 2
+_NEAR_ANCESTORS = 64  # Each turn has a copy of them. No real call stack is as deep.
+_CACHED_RESOURCE_BYTES = 8192
 
 by_start = attrgetter("view.start")
 by_end = attrgetter("view.end", "id")  # The ID settles a tie, so that the order of arrival never does.
 
 
-class Span(msgspec.Struct, gc=False, eq=False):
-    id: bytes
-    parent_id: bytes
-    operation: str
-    attributes: Attributes
-    view: SpanView
+class LogRecord(msgspec.Struct, frozen=True, gc=False):
+    """As it was sent."""
+
     item: bytes
-    """The span as it was sent."""
     group: ResourceGroup
     scope: ScopeGroup
-    logs: list[LogView] | None = None
-    """Its log records, in order of time."""
-
-    @property
-    def failed(self) -> bool:
-        return self.view.status.code == _STATUS_ERROR or ERROR_TYPE in self.attributes
 
 
 class Trace(msgspec.Struct, frozen=True, gc=False):
     id: bytes
-    bundle: Bundle
-    size: int
+    sent: bytes
+    overflowed: bool
+    """Whether spans were dropped because it passed a limit."""
     spans: dict[bytes, Span]
     children: dict[bytes, list[Span]]
     agents: list[Span]
-    """The outermost agent spans, earliest first. Together they are one turn."""
+    """Every agent or workflow span."""
+    logs: dict[bytes, list[LogRecord]]
+    """By span ID."""
+    _tops: dict[Span, Span] = {}
+
+    def tops(self) -> list[Span]:
+        """The spans whose parents aren't here."""
+        return [span for parent, some in self.children.items() if parent not in self.spans for span in some]
+
+    def top(self, span: Span) -> Span:
+        """Its furthest ancestor that is here, or itself."""
+        path = set()
+        while span not in self._tops and span not in path and span.parent_id in self.spans:
+            path.add(span)
+            span = self.spans[span.parent_id]
+        top = self._tops.get(span, span)
+        self._tops.update(dict.fromkeys(path, top))
+        return top
 
     def ancestors(self, span: Span) -> Iterator[Span]:
-        """Nearest first."""
-        seen = {span.id}
-        while (parent := self.spans.get(span.parent_id)) and parent.id not in seen:
-            seen.add(parent.id)
+        """The near ones, nearest first."""
+        seen = {span}
+        while (parent := self.spans.get(span.parent_id)) and parent not in seen:
+            if len(seen) > _NEAR_ANCESTORS:
+                return
+            seen.add(span := parent)
             yield parent
-            span = parent
+
+    def below(self, spans: Iterable[Span]) -> dict[Span, None]:
+        """These spans and all their descendants, as an ordered set."""
+        found = dict.fromkeys(spans)
+        queue = list(found)
+        for span in queue:
+            new = [child for child in self.children.get(span.id, ()) if child not in found]
+            found.update(dict.fromkeys(new))
+            queue += new
+        return found
 
     def work(self, agent: Span) -> list[Span]:
         """The spans below an agent's, earliest first. What happens inside a tool is the tool's affair."""
+        children = self.children
         found = [agent]
         for span in found:
-            if span.id in self.children and span.operation != TOOL:
-                found += [child for child in sorted(self.children[span.id], key=by_end) if child is not agent]
+            if span.id in children and span.kind is not TOOL:
+                found += [child for child in sorted(children[span.id], key=by_end) if child is not agent]
         return sorted(found[1:], key=by_start)
 
 
@@ -87,82 +105,89 @@ def load(trace_id: bytes, bundle: bytes) -> Trace:
         for scope in group.scopes[:]:
             for item in scope.items[:]:
                 try:
-                    view = SpanView.FromString(item)
+                    span = read_span(item, group, scope)
                 except DecodeError:
                     continue
-                span_id, parent_id, attributes = view.span_id, view.parent_span_id, view.attributes
-                if span_id in spans or not span_id:
-                    continue
-                operation = attributes[OPERATION].text if OPERATION in attributes else ""
-                span = spans[span_id] = Span(
-                    span_id, parent_id, operation, attributes, view, item, group, scope
+                if span.id and spans.setdefault(span.id, span) is span:
+                    children.setdefault(span.parent_id, []).append(span)
+                    if span.kind is AGENT or span.kind is WORKFLOW:
+                        agents.append(span)
+    logs = _join_logs(groups, spans) if groups.logs else {}
+    return Trace(trace_id, bundle, groups.overflowed, spans, children, agents, logs)
+
+
+def bundle_of(spans: Iterable[Span], logs: Iterable[LogRecord]) -> bytes:
+    bundle = Bundle()
+    for groups, items in ((bundle.spans, spans), (bundle.logs, logs)):
+        scopes: dict[int, ScopeGroup] = {}
+        for one in items:
+            if id(one.scope) not in scopes:
+                group = groups.add(resource=one.group.resource, schema_url=one.group.schema_url)
+                scopes[id(one.scope)] = group.scopes.add(
+                    scope=one.scope.scope, schema_url=one.scope.schema_url
                 )
-                children.setdefault(parent_id, []).append(span)
-                if operation == AGENT:
-                    agents.append(span)
-    if groups.logs:
-        _join_logs(groups, spans)
-    if len(agents) > 1:
-        agents = _outermost(agents, spans, children)
-    return Trace(trace_id, groups, len(bundle), spans, children, agents)
+            scopes[id(one.scope)].items.append(one.item)
+    return bundle.SerializeToString()
 
 
-def is_complete(trace: Trace) -> bool:
-    """Whether there is an agent span whose ancestry reaches a root or a remote parent."""
-    if not trace.agents:
-        return False
-    agent = trace.agents[0]
-    return agent.parent_id in _NO_PARENT or _is_entry([agent, *trace.ancestors(agent)][-1])
+def is_entry(span: Span) -> bool:
+    """Whether it is a root or has a remote parent, so that no parent is to come from its process."""
+    if span.parent_id in NO_PARENT:
+        return True
+    if span.view.flags & (_KNOWS_IF_REMOTE | _PARENT_IS_REMOTE):
+        return bool(span.view.flags & _PARENT_IS_REMOTE)
+    return is_served(span)  # Older exporters set no flags.
 
 
-def resource_of(group: ResourceGroup) -> Attributes:
+def is_served(span: Span) -> bool:
+    return span.view.kind in (_SERVER, _CONSUMER)
+
+
+def resource_of(span: Span) -> Attributes:
+    return _attributes(span.group.resource)
+
+
+def service_of(span: Span) -> tuple[str, str]:
+    """Its name and version."""
+    resource = span.group.resource
+    return (_service if len(resource) < _CACHED_RESOURCE_BYTES else _service.__wrapped__)(resource)
+
+
+@lru_cache(maxsize=256)
+def _service(resource: bytes) -> tuple[str, str]:
+    attributes = _attributes(resource)
+    return text_of(attributes, "service.name").strip(), text_of(attributes, "service.version").strip()
+
+
+def _attributes(resource: bytes) -> Attributes:
     try:
-        return ResourceView.FromString(group.resource).attributes
+        return ResourceView.FromString(resource).attributes
     except DecodeError:
         return {}
 
 
-def _is_entry(span: Span) -> bool:
-    if span.parent_id in _NO_PARENT:
-        return True
-    if span.view.flags & (_KNOWS_IF_REMOTE | _PARENT_IS_REMOTE):
-        return bool(span.view.flags & _PARENT_IS_REMOTE)
-    return span.view.kind in (_SERVER, _CONSUMER)  # Older exporters set no flags.
-
-
-def _join_logs(groups: Bundle, spans: dict[bytes, Span]) -> None:
-    records = []
-    for item in dict.fromkeys(i for group in groups.logs for scope in group.scopes for i in scope.items):
+def _join_logs(groups: Bundle, spans: dict[bytes, Span]) -> dict[bytes, list[LogRecord]]:
+    sent = {
+        i: LogRecord(i, group, scope) for group in groups.logs for scope in group.scopes for i in scope.items
+    }
+    records: dict[bytes, list[LogRecord]] = {}
+    views = []
+    for item, record in sent.items():
         try:
-            records.append(LogView.FromString(item))
+            views.append(view := LogView.FromString(item))
         except DecodeError:
             continue
-    for record in sorted(records, key=lambda record: record.time or record.observed_time):
-        if span := spans.get(record.span_id):
+        records.setdefault(view.span_id, []).append(record)
+    for view in sorted(views, key=lambda view: view.time or view.observed_time):
+        if span := spans.get(view.span_id):
             span.logs = span.logs or []
-            span.logs.append(record)
+            span.logs.append(view)
+    return records
 
 
-def _outermost(agents: list[Span], spans: dict[bytes, Span], children: dict[bytes, list[Span]]) -> list[Span]:
-    named = {span for span in agents if text_of(span.attributes, AGENT_NAME).strip()} or set(agents)
-    found: list[tuple[Span, bool]] = []
-    queue = [(span, span.parent_id in _NO_PARENT) for span in spans.values() if span.parent_id not in spans]
-    for span, rooted in queue:
-        if span in named:
-            found.append((span, rooted))
-        else:
-            queue += [(child, rooted) for child in children.get(span.id, ())]
-    if not found:  # Their parents form a cycle.
-        return [min(named, key=_order)]
-    found.sort(key=lambda pair: _order(pair[0]))
-    first = found[0][0]
-    # An agent that ran within the first one, and whose link to it is missing, is its sub-agent.
-    return [
-        span
-        for span, rooted in found
-        if span is first or rooted or span.parent_id == first.parent_id or span.view.end > first.view.end
-    ]
+# Goes once intake calls `reader.read_turns`.
+CONVERSATION_ID = "gen_ai.conversation.id"
 
 
-def _order(span: Span) -> tuple[int, int, bytes]:
-    return span.view.start, -span.view.end, span.id
+def is_complete(trace: Trace) -> bool:
+    return bool(trace.agents) and is_entry(trace.top(trace.agents[0]))

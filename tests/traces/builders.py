@@ -9,9 +9,10 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
+from otel_eval_forwarder.traces.reader import read_turns
+from otel_eval_forwarder.traces.repair import judged_copy
+from otel_eval_forwarder.traces.stored import reopen
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import load
-from otel_eval_forwarder.traces.validation import read
 
 TRACE_ID = bytes(range(1, 17))
 INPUT, OUTPUT, DEFINITIONS = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.tool.definitions"
@@ -126,12 +127,21 @@ def bundle(*items, resource=None):
     return whole.SerializeToString()
 
 
-def trace(*items, resource=None):
-    return load(TRACE_ID, bundle(*items, resource=resource))
+def turns(*items, resource=None, **rules):
+    return read_turns(TRACE_ID, bundle(*items, resource=resource), Rules(**rules))
 
 
 def summary(*items, resource=None, **rules):
-    return read(trace(*items, resource=resource), Rules(**rules))
+    (only,) = turns(*items, resource=resource, **rules)
+    return only.summary
+
+
+def turn_of(*items):
+    return reopen(TRACE_ID, bundle(*items), model_calls=True).turn()
+
+
+def copy_of(*items, **rules):
+    return judged_copy(TRACE_ID, bundle(*items), Rules(**rules))
 
 
 def spans_of(export):

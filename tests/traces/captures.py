@@ -7,6 +7,10 @@ from pathlib import Path
 from otel_eval_forwarder.otlp.bundles import Rejections, split
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.traces.reader import read_turns
+from otel_eval_forwarder.traces.repair import judged_copy
+from otel_eval_forwarder.traces.stored import reopen
+from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import load
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "captures"
@@ -38,8 +42,24 @@ class Capture:
         return bytes.fromhex(self.expected["trace_id"])
 
     @property
+    def whole(self):
+        return self.bundle(Signal.TRACES) + self.bundle(Signal.LOGS)
+
+    @property
     def trace(self):
-        return load(self.trace_id, self.bundle(Signal.TRACES) + self.bundle(Signal.LOGS))
+        return load(self.trace_id, self.whole)
+
+    def read(self, **rules):
+        (only,) = read_turns(self.trace_id, self.whole, Rules(**rules))
+        return only
+
+    @property
+    def turn(self):
+        return reopen(self.trace_id, self.whole, model_calls=True).turn()
+
+    @property
+    def copy(self):
+        return judged_copy(self.trace_id, self.whole, Rules())
 
     @property
     def has_content(self):

@@ -4,11 +4,10 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.repair import repaired
+from otel_eval_forwarder.traces.dialects import is_content
+from otel_eval_forwarder.traces.reader import read_turns
+from otel_eval_forwarder.traces.stored import reopen
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import is_complete, load
-from otel_eval_forwarder.traces.validation import read
 from tests.traces.builders import DEFINITIONS, INPUT, OUTPUT, attributes_of, bundle, parts_of, spans_of
 from tests.traces.captures import CAPTURES, VALID
 
@@ -29,6 +28,11 @@ def outcome_as_sent(capture):
     return "eligible" if in_place else "content_elsewhere"
 
 
+def drop(items, unwanted):
+    for item in list(filter(unwanted, items)):
+        items.remove(item)
+
+
 def test_no_capture_is_overlooked():
     assert len(CAPTURES) == 118 + 6
     assert len({capture.framework for capture in VALID}) == 13 + 1
@@ -36,11 +40,10 @@ def test_no_capture_is_overlooked():
 
 @every_capture
 def test_agent_outcome_and_texts(capture):
-    expected, trace = capture.expected, capture.trace
-    summary = read(trace, Rules())
+    expected, summary = capture.expected, capture.read().summary
     version = {"explicit_id": ":3"}.get(capture.scenario, ":7" * (capture.framework == "agentserver"))
 
-    assert is_complete(trace)
+    assert capture.read().finished
     assert summary.agent == (expected["agent_name"] or "travel-app") + version
     assert summary.agent_span_id.hex() == expected["agent_span_id"]
     assert summary.outcome == outcome_as_sent(capture)
@@ -49,13 +52,13 @@ def test_agent_outcome_and_texts(capture):
         assert summary.user_text == expected["user_text"]
         assert list(summary.tools) == expected["tool_names"]
         assert summary.tool_error == (capture.scenario == "tool_error")
-        assert full_turn(trace).answer == (expected["final_answer"] or "")
+        assert capture.turn.answer == (expected["final_answer"] or "")
 
 
 @every_capture
 def test_delivery_makes_every_readable_capture_eligible(capture):
     outcome = "eligible" if capture.is_valid else outcome_as_sent(capture)
-    assert read(capture.trace, Rules(delivering=True)).outcome == outcome
+    assert capture.read(delivering=True).summary.outcome == outcome
 
 
 @pytest.mark.parametrize(
@@ -79,17 +82,17 @@ def test_delivery_makes_every_readable_capture_eligible(capture):
     ],
 )
 def test_the_hint_names_the_frameworks_own_switch(name, switch):
-    assert switch in read(CAPTURES[name].trace, Rules()).hint
+    assert switch in CAPTURES[name].read().summary.hint
 
 
 @every_valid_capture
 def test_the_repaired_agent_span_is_scorable_alone(capture):
     expected = capture.expected
     agent_id = bytes.fromhex(expected["agent_span_id"])
-    export = repaired(capture.trace, Rules())
+    export = capture.copy
     written = attributes_of(export, agent_id)
     (alone,) = [span for span in spans_of(export) if span.span_id == agent_id]
-    summary = read(load(capture.trace_id, bundle(alone)), Rules())
+    summary = read_turns(capture.trace_id, bundle(alone), Rules())[0].summary
 
     assert (summary.outcome, summary.user_text) == ("eligible", expected["user_text"])
     assert [p["content"].strip() for p in parts_of(written[OUTPUT], "text")] == [expected["final_answer"]]
@@ -105,17 +108,20 @@ def test_the_repaired_agent_span_is_scorable_alone(capture):
 
 
 @every_capture
-def test_repair_touches_nothing_but_the_agent_spans_attributes(capture):
+def test_repair_touches_nothing_but_agent_spans_attributes_and_unprotected_prompts(capture):
     trace = capture.trace
-    export = repaired(trace, Rules())
+    export = capture.copy
     assert len(spans_of(export)) == capture.expected["span_count"]
     for group in export.resource_spans:
         for scope in group.scope_spans:
             for copy in scope.spans:
                 sent = trace.spans[copy.span_id]
                 original = type(copy).FromString(sent.item)
-                if capture.is_valid and sent is trace.agents[0]:
+                if capture.is_valid and sent.invokes_agent:
                     del original.attributes[:], copy.attributes[:]
+                drop(original.events, lambda event: is_content(event.name))
+                for holder in (original, *original.events):
+                    drop(holder.attributes, lambda attribute: is_content(attribute.key))
                 assert copy == original
                 assert group.resource == type(group.resource).FromString(sent.group.resource)
                 assert scope.scope == type(scope.scope).FromString(sent.scope.scope)
@@ -132,7 +138,7 @@ def test_repair_touches_nothing_but_the_agent_spans_attributes(capture):
     ids=str,
 )
 def test_tool_definitions_are_written_flat(capture):
-    written = attributes_of(repaired(capture.trace, Rules()), capture.trace.agents[0].id)
+    written = attributes_of(capture.copy, capture.read().summary.agent_span_id)
     (definition,) = json.loads(written[DEFINITIONS])
     assert (definition["type"], definition["name"]) == ("function", capture.expected["tool_names"][0])
     assert "city" in definition["parameters"]["properties"]
@@ -144,7 +150,7 @@ def test_tool_definitions_are_written_flat(capture):
     ids=str,
 )
 def test_a_follow_up_is_delivered_with_its_history(capture):
-    turn = full_turn(capture.trace)
+    turn = capture.turn
     assert [(m.role, m.text) for m in turn.history] == [
         ("user", capture.expected["earlier_user_text"]),
         ("assistant", "The old town and the harbour museum."),
@@ -161,30 +167,32 @@ def test_a_follow_up_is_delivered_with_its_history(capture):
 def test_log_records_are_joined_whichever_comes_first(name):
     capture = CAPTURES[name]
     spans, logs = capture.bundle(Signal.TRACES), capture.bundle(Signal.LOGS)
-    summaries = [read(load(capture.trace_id, b), Rules()) for b in (spans + logs, logs + spans + logs)]
+    summaries = [
+        read_turns(capture.trace_id, b, Rules())[0].summary for b in (spans + logs, logs + spans + logs)
+    ]
     assert summaries[0] == summaries[1]
     assert summaries[0].user_text == capture.expected["user_text"]
-    assert read(load(capture.trace_id, spans), Rules()).outcome == "no_content"
+    assert read_turns(capture.trace_id, spans, Rules())[0].summary.outcome == "no_content"
 
 
 @pytest.mark.parametrize("name", ["agent-framework/tool", "google-adk-legacy/tool", "semantic-kernel/tool"])
 def test_one_log_record_for_each_message_is_enough(name):
     capture = CAPTURES[name]
-    spans = spans_of(repaired(capture.trace, Rules()))
+    spans = spans_of(capture.copy)
     for span in spans:
         kept = [a for a in span.attributes if a.key in ("gen_ai.operation.name", "gen_ai.agent.name")]
         del span.attributes[:]
         span.attributes.extend(kept)
-    turn = full_turn(load(capture.trace_id, bundle(*spans) + capture.bundle(Signal.LOGS)))
+    turn = reopen(capture.trace_id, bundle(*spans) + capture.bundle(Signal.LOGS), model_calls=False).turn()
     assert (turn.user_text, turn.answer) == (capture.expected["user_text"], capture.expected["final_answer"])
     assert [message.role for message in turn.response] == ["assistant", "tool", "assistant"]
     assert list(turn.tools) == capture.expected["tool_names"]
 
 
-@pytest.mark.parametrize("capture", [c for c in VALID if len(c.trace.agents) > 1], ids=str)
+@pytest.mark.parametrize("capture", [c for c in VALID if len(c.read().run.agents) > 1], ids=str)
 def test_a_handoff_or_tool_loop_is_not_complete_before_its_last_agent(capture):
-    trace = capture.trace
-    between = trace.agents[-1].view.start
+    trace, agents = capture.trace, capture.read().run.agents
+    between = agents[-1].view.start
     ended = [Span.FromString(span.item) for span in trace.spans.values() if span.view.end <= between]
-    assert trace.agents[0].id in {span.span_id for span in ended}
-    assert not is_complete(load(capture.trace_id, bundle(*ended)))
+    assert agents[0].id in {span.span_id for span in ended}
+    assert not read_turns(capture.trace_id, bundle(*ended), Rules())[0].finished

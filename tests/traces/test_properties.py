@@ -6,16 +6,20 @@ import random
 
 import msgspec
 import pytest
+from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.repair import repaired
-from otel_eval_forwarder.traces.rows import chat_row, evaluation_row
+from otel_eval_forwarder.traces.reader import read_turns, remainder
+from otel_eval_forwarder.traces.repair import delivered_copy, judged_copy
+from otel_eval_forwarder.traces.rows import agent_row, chat_row, evaluation_row
+from otel_eval_forwarder.traces.stored import reopen
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import is_complete, load
-from otel_eval_forwarder.traces.validation import read
 from otel_eval_forwarder.traces.values import is_placeholder
 from tests.traces.builders import (
     ANSWERED,
@@ -27,13 +31,15 @@ from tests.traces.builders import (
     bundle,
     call,
     chat,
+    copy_of,
     result,
     span,
     spans_of,
     summary,
     text,
     tool,
-    trace,
+    turn_of,
+    turns,
 )
 from tests.traces.captures import CAPTURES
 
@@ -65,19 +71,46 @@ ODDITIES = [
 
 def survives(data):
     """Everything that is done with a trace works, and a repaired trace is valid without delivery."""
-    loaded = load(TRACE_ID, data)
-    is_complete(loaded)
-    found = read(loaded, RULES)
-    for value in (found.agent, found.user_text, found.earlier_text, found.conversation_id, *found.tools):
-        assert b"\0" not in value.encode()
-    assert 0 < len(found.agent) <= 200
-    assert bool(found.hint) == (found.outcome != "eligible")
-    if turn := full_turn(loaded):
-        msgspec.json.encode([evaluation_row(turn), chat_row(turn)])
-    spans = spans_of(repaired(loaded, RULES))
-    if found.outcome in ("eligible", "content_elsewhere") and len(spans) == len(loaded.spans):
-        alone = summary(*(s for s in spans if s.span_id == found.agent_span_id))
-        assert (alone.outcome, alone.user_text) == ("eligible", found.user_text)
+    read = read_turns(TRACE_ID, data, RULES)
+    remainder(data, read)
+    delivered_copy(TRACE_ID, data, RULES)
+    for one in read:
+        found, stored = one.summary, one.bundle()
+        for value in (
+            found.agent,
+            found.user_text,
+            found.earlier_text,
+            found.answer,
+            found.user_id,
+            found.conversation_id,
+            *found.tools,
+        ):
+            assert b"\0" not in value.encode()
+        assert 0 < len(found.agent) <= 200
+        assert bool(found.hint) == (found.outcome != "eligible")
+        if turn := reopen(found.turn_id, stored, model_calls=True).turn():
+            msgspec.json.encode([evaluation_row(turn), chat_row(turn), agent_row(turn)])
+        spans = spans_of(judged_copy(found.turn_id, stored, RULES))
+        is_whole = all(map(decodes, one.trace.spans.values()))
+        if found.outcome in ("eligible", "content_elsewhere") and is_whole:
+            (agent_span,) = [
+                s
+                for s in spans
+                if "invoke_agent"
+                in [a.value.string_value for a in s.attributes if a.key == "gen_ai.operation.name"][-1:]
+            ]
+            alone = summary(agent_span)
+            assert (alone.outcome, alone.user_text) == ("eligible", found.user_text)
+
+
+def decodes(span):
+    try:
+        Span.FromString(span.item)
+        Resource.FromString(span.group.resource)
+        InstrumentationScope.FromString(span.scope.scope)
+    except DecodeError:
+        return False
+    return True
 
 
 def damaged(value, rng):
@@ -109,15 +142,12 @@ def damage(value, rng):
 
 @pytest.mark.parametrize("framework", sorted({capture.framework for capture in CAPTURES.values()}))
 def test_captures_with_damaged_values_get_an_outcome(framework):
-    from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
-    from opentelemetry.proto.trace.v1.trace_pb2 import Span
-
     rng = random.Random(framework)
     traces = [capture.trace for capture in CAPTURES.values() if capture.framework == framework]
     for _ in range(200 * ROUNDS):
         original = rng.choice(traces)
         spans = [Span.FromString(s.item) for s in original.spans.values() if rng.random() < 0.95]
-        logs = [LogRecord.FromString(i) for g in original.bundle.logs for s in g.scopes for i in s.items]
+        logs = [LogRecord.FromString(record.item) for records in original.logs.values() for record in records]
         holders = [*spans, *logs, *(event for s in spans for event in s.events)]
         values = [a.value for holder in holders for a in holder.attributes] + [r.body for r in logs]
         contents = [value for value in values if value.ByteSize() > 50]
@@ -172,14 +202,14 @@ def test_a_turn_reads_the_same_wherever_it_is_recorded(question, used, answer, r
     children.append(chat(9, inputs + outputs, [text("assistant", answer)]))
     outputs = [*outputs, text("assistant", answer)]
 
-    turn = full_turn(trace(agent(inputs, outputs)))
+    turn = turn_of(agent(inputs, outputs))
     assert (turn.user_text, turn.answer) == (question.strip(), answer.strip())
     assert [(made.name, made.arguments) for made in turn.calls] == [use[:2] for use in used]
-    assert full_turn(trace(agent(Structured(inputs), Structured(outputs)))) == turn
-    assert full_turn(trace(agent(None, None), *children)) == turn
-    mended = spans_of(repaired(trace(agent(None, None), *children), Rules()))
-    assert full_turn(trace(mended[0])) == turn
-    assert spans_of(repaired(trace(*mended), Rules())) == mended
+    assert turn_of(agent(Structured(inputs), Structured(outputs))) == turn
+    assert turn_of(agent(None, None), *children) == turn
+    mended = spans_of(copy_of(agent(None, None), *children))
+    assert agent_row(turn_of(mended[0])) == agent_row(turn)
+    assert spans_of(copy_of(*mended)) == mended
 
 
 def test_any_shape_of_tree_reads_the_same_in_any_order():
@@ -195,4 +225,5 @@ def test_any_shape_of_tree_reads_the_same_in_any_order():
         times = [(rng.randrange(3), rng.randrange(3, 6)) for _ in range(6)]
         spans = [rng.choice(kinds)(n, parent=rng.randrange(8), time=t) for n, t in enumerate(times, 1)]
         survives(bundle(*spans))
-        assert summary(*spans) == summary(*rng.sample(spans, len(spans)), *spans[:2])
+        shuffled = turns(*rng.sample(spans, len(spans)), *spans[:2])
+        assert [one.summary for one in turns(*spans)] == [one.summary for one in shuffled]

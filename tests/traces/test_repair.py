@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from otel_eval_forwarder.traces.repair import ORIGINAL_ID, REPAIRED, repaired
-from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.traces.repair import ORIGINAL_ID, REPAIRED
+from otel_eval_forwarder.traces.shortening import CUT_MARK
+from otel_eval_forwarder.traces.writing import LEFT_OUT
 from otel_eval_forwarder.traces.values import MAX_CONTENT
-from otel_eval_forwarder.traces.writing import CUT_MARK
 from tests.traces.builders import (
     ANSWER,
     ANSWERED,
@@ -19,6 +19,7 @@ from tests.traces.builders import (
     attributes_of,
     call,
     chat,
+    copy_of,
     log,
     parts_of,
     result,
@@ -27,7 +28,6 @@ from tests.traces.builders import (
     spans_of,
     text,
     tool,
-    trace,
 )
 
 ID = "gen_ai.agent.id"
@@ -35,7 +35,7 @@ UUID = "8161c2ee-b734-4646-8713-cc8e36f9e555"
 
 
 def written(*items):
-    attributes = attributes_of(repaired(trace(*items), Rules()), span_id(1))
+    attributes = attributes_of(copy_of(*items), span_id(1))
     assert max(map(len, attributes.values())) <= MAX_CONTENT
     return attributes
 
@@ -54,7 +54,7 @@ def test_the_turn_is_written_as_the_conventions_spell_it_and_marked():
     )
     assert json.loads(attributes[INPUT]) == [text("system", "Be brief."), *ASKED]
     assert json.loads(attributes[OUTPUT]) == [call(), result(), *ANSWERED]
-    assert json.loads(attributes[DEFINITIONS]) == [{"type": "function", **definition}]
+    assert json.loads(attributes[DEFINITIONS]) == [{"type": "function", "description": "", **definition}]
     assert attributes[REPAIRED] == f"{INPUT},{OUTPUT},{DEFINITIONS},{ID}"
 
 
@@ -70,11 +70,11 @@ def test_the_turn_is_written_as_the_conventions_spell_it_and_marked():
     ids=["nothing to mend", "no answer", "truncated", "no agent span", "no span"],
 )
 def test_other_traces_pass_as_they_are(spans):
-    assert spans_of(repaired(trace(*spans), Rules())) == spans
+    assert spans_of(copy_of(*spans)) == spans
 
 
 def test_an_excluded_trace_passes_as_it_is():
-    assert spans_of(repaired(trace(agent()), Rules(deny_agents=("support",)))) == [agent()]
+    assert spans_of(copy_of(agent(), deny_agents=("support",))) == [agent()]
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,11 @@ def test_of_too_many_steps_the_latest_stay():
 def test_of_too_long_a_history_the_oldest_goes():
     earlier = [log(1, "gen_ai.user.message", {"content": str(n) * 100_000}, time=n) for n in range(1, 5)]
     request = log(1, "gen_ai.user.message", {"content": QUESTION}, time=9)
-    texts = parts_of(written(agent(None), *earlier, request)[INPUT], "text")
-    assert [part["content"] for part in texts] == ["3" * 100_000, "4" * 100_000, QUESTION]
+    attributes = written(agent(None), *earlier, request)
+    system, asked = (part["content"] for part in parts_of(attributes[INPUT], "text"))
+    assert [str(n) * 100_000 in system for n in range(1, 5)] == [False, False, True, True]
+    assert (asked, attributes[LEFT_OUT]) == (QUESTION, "the 2 oldest messages")
+    assert "the 2 oldest messages" in system
 
 
 def test_a_text_that_outgrows_the_limit_as_json_is_shortened():
@@ -145,11 +148,11 @@ def test_of_too_many_definitions_those_of_called_tools_stay():
 
 
 def test_the_arguments_of_a_tool_that_ran_stay_readable_if_they_are_no_json():
-    export = repaired(trace(agent(), tool(2, arguments="{'order': 7}")), Rules())
+    export = copy_of(agent(), tool(2, arguments="{'order': 7}"))
     (written,) = parts_of(attributes_of(export, span_id(1))[OUTPUT], "tool_call")
-    assert json.loads(written["arguments"]) == "{'order': 7}"
+    assert written["arguments"] in ({"order": 7}, {"input": "{'order': 7}"})
 
 
 def test_an_answer_that_repeats_a_tools_words_is_kept():
-    export = repaired(trace(agent([*ASKED, call(), text("tool", ANSWER)])), Rules())
+    export = copy_of(agent([*ASKED, call(), text("tool", ANSWER)]))
     assert json.loads(attributes_of(export, span_id(1))[OUTPUT])[-1] == text("assistant", ANSWER)

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.rows import chat_row, evaluation_row
 from tests.traces.builders import (
     ANSWER,
@@ -14,14 +13,14 @@ from tests.traces.builders import (
     call,
     result,
     text,
-    trace,
+    turn_of,
 )
 from tests.traces.captures import VALID
 
 FUNCTION = {"name": "lookup", "parameters": {"type": "object"}}
 HISTORY = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-TURN = full_turn(
-    trace(
+TURN = turn_of(
+    (
         agent(
             [text("system", "Be brief."), *HISTORY, *ASKED],
             [call(), result({"state": "shipped"}), *ANSWERED],
@@ -58,13 +57,13 @@ def test_a_chat_row():
 
 
 def test_calls_that_share_an_id_keep_their_own_results():
-    turn = full_turn(trace(agent(ASKED, [call(), result("one"), call(), result("two"), *ANSWERED])))
+    turn = turn_of(agent(ASKED, [call(), result("one"), call(), result("two"), *ANSWERED]))
     assert [made["tool_result"] for made in evaluation_row(turn)["tool_calls"]] == ["one", "two"]
 
 
 @pytest.mark.parametrize("capture", VALID, ids=str)
 def test_every_valid_capture_gives_both_rows(capture):
-    turn, expected = full_turn(capture.trace), capture.expected
+    turn, expected = capture.turn, capture.expected
     row, chat = json.loads(json.dumps([evaluation_row(turn), chat_row(turn)]))
     assert (row["query"], row["response"]) == (expected["user_text"], expected["final_answer"])
     assert [made["name"] for made in row["tool_calls"]] == expected["tool_names"]

@@ -3,28 +3,24 @@
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.repair import repaired
-from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import is_complete, load
 from tests.traces.builders import (
     ANSWER,
     ANSWERED,
     ASKED,
     FAILED,
     QUESTION,
-    TRACE_ID,
     agent,
-    bundle,
     call,
     chat,
+    copy_of,
     result,
     span,
     spans_of,
     summary,
     text,
     tool,
-    trace,
+    turn_of,
+    turns,
 )
 
 LOCAL, REMOTE = 0x100, 0x300
@@ -41,19 +37,20 @@ LOCAL, REMOTE = 0x100, 0x300
         ([agent(parent=2), span(2, parent=9, kind=Span.SPAN_KIND_SERVER, flags=LOCAL)], False),
         ([agent(parent=9)], False),
         ([agent(parent=9), span(3)], False),
-        ([span(1), chat(2, ASKED, ANSWERED)], False),
+        ([span(1), chat(2, ASKED, ANSWERED)], True),
+        ([chat(2, ASKED, ANSWERED)], False),
         ([agent(parent=2), span(2, parent=1)], False),
         ([], False),
     ],
 )
 def test_a_trace_is_complete_once_its_agent_span_reaches_a_root_or_remote_parent(spans, complete):
-    assert is_complete(trace(*spans)) == complete
+    assert turns(*spans)[0].finished == complete
 
 
 def test_a_parent_id_of_zeros_is_no_parent():
     root = agent()
     root.parent_span_id = bytes(8)
-    assert is_complete(trace(root))
+    assert turns(root)[0].finished
 
 
 def test_a_trace_whose_root_never_arrives_is_eligible():
@@ -61,10 +58,9 @@ def test_a_trace_whose_root_never_arrives_is_eligible():
 
 
 def test_a_resent_span_counts_once():
-    sent = bundle(agent(), tool(2))
-    twice = load(TRACE_ID, sent + sent)
-    assert full_turn(twice).tools == ("lookup",)
-    assert len(spans_of(repaired(twice, Rules()))) == 2
+    twice = [agent(), tool(2)] * 2
+    assert turn_of(*twice).tools == ("lookup",)
+    assert len(spans_of(copy_of(*twice))) == 2
 
 
 def test_a_handoff_is_one_turn_of_the_earliest_agent():
@@ -73,7 +69,7 @@ def test_a_handoff_is_one_turn_of_the_earliest_agent():
     found = summary(second, first)
     assert (found.agent, found.outcome, found.tools) == ("support", "eligible", ("transfer",))
     assert (found.started_at, found.ended_at) == (0, 70)
-    assert [m.role for m in full_turn(trace(second, first)).response] == ["assistant", "tool", "assistant"]
+    assert [m.role for m in turn_of(second, first).response] == ["assistant", "tool", "assistant"]
 
 
 def test_a_handoff_to_an_agent_that_crashes_has_no_answer():
@@ -83,12 +79,12 @@ def test_a_handoff_to_an_agent_that_crashes_has_no_answer():
 
 
 def test_a_client_side_tool_loop_may_reuse_its_call_id():
-    loop = trace(
+    loop = turn_of(
         agent(ASKED, [call()], parent=9),
         agent([result("one")], [call()], number=2, parent=9),
         agent([result("two")], number=3, parent=9),
     )
-    assert [message.role for message in full_turn(loop).response] == ["assistant", "tool"] * 2 + ["assistant"]
+    assert [message.role for message in loop.response] == ["assistant", "tool"] * 2 + ["assistant"]
 
 
 @pytest.mark.parametrize("client_has_content", [True, False])
@@ -111,7 +107,7 @@ def test_a_sub_agent_inside_a_tool_never_speaks_for_its_caller():
 
 def test_a_sub_agent_whose_link_is_lost_adds_nothing_to_the_turn():
     inner = agent([text("user", "inner")], [text("assistant", "inner")], number=3, name="expert", parent=2)
-    turn = full_turn(trace(inner, agent(time=(0, 9))))
+    turn = turn_of(inner, agent(time=(0, 9)))
     assert [message.text for message in turn.messages] == [QUESTION, ANSWER]
 
 
@@ -143,7 +139,5 @@ MANY = 20_000
 )
 def test_huge_traces_are_read_and_repaired(build):
     spans = build()
-    huge = trace(*spans)
-    is_complete(huge)
-    assert len(spans_of(repaired(huge, Rules()))) == len(spans)
-    assert full_turn(huge).answer == ANSWER
+    assert len(spans_of(copy_of(*spans))) == len(spans)
+    assert turn_of(*spans).answer == ANSWER

@@ -3,10 +3,8 @@ import json
 import pytest
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
-from otel_eval_forwarder.traces.context import full_turn
+from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import load
-from otel_eval_forwarder.traces.validation import read
 from otel_eval_forwarder.traces.values import MAX_CONTENT
 from tests.traces.builders import (
     ANSWER,
@@ -26,7 +24,7 @@ from tests.traces.builders import (
     summary,
     text,
     tool,
-    trace,
+    turn_of,
 )
 
 PICTURE = {"type": "uri", "modality": "image", "uri": "https://example.com/parcel.png"}
@@ -138,7 +136,7 @@ def test_junk_is_valid(junk):
 @pytest.mark.parametrize(
     "outputs",
     [
-        *(None, "[]", [text("assistant", " ")], [call()], [call(), result()]),
+        *(None, "[]", [text("assistant", " ")], [call()]),
         [{"role": "assistant", "parts": [{"type": "reasoning", "content": "Hm."}]}],
     ],
 )
@@ -166,7 +164,7 @@ def test_a_picture_or_a_refusal_is_an_answer(part):
 @pytest.mark.parametrize(
     "value",
     [
-        *("plain words", '"a string"', "42", 42, '{"a": 1}', "[1]", '["words"]', "[null]", "[[]]", "[{}]"),
+        *(42, '{"a": 1}', "[1]", "[null]", "[[]]", "[{}]"),
         *("[{'role': 'user'}]", '[{"role": 5, "parts": []}]', '[{"role": "user", "parts": "words"}]'),
         "[" * 100_000 + "]" * 100_000,
     ],
@@ -232,24 +230,28 @@ def test_the_size_limit_counts_characters(character):
     "spans",
     [
         [agent(ASKED, [call(), result("x" * 3_000_000), *ANSWERED])],
-        [agent(), tool(2, response="x" * 3_000_000)],
         [agent(Structured([text("user", '"' * 140_000)]))],
     ],
 )
 def test_what_application_insights_would_cut_is_too_large(spans):
     assert summary(*spans).outcome == "too_large"
+    assert summary(*spans, delivering=True).outcome == "eligible"
+
+
+def test_the_size_of_a_child_span_refuses_nothing():
+    assert summary(agent(), tool(2, response="x" * 3_000_000)).outcome == "eligible"
 
 
 @pytest.mark.parametrize("spans", [[agent(None, None)], []])
 def test_a_trace_past_its_limits_names_them(spans):
-    found = read(load(TRACE_ID, bundle(*spans) + Bundle(overflowed=True).SerializeToString()), Rules())
+    found = read_turns(TRACE_ID, bundle(*spans) + Bundle(overflowed=True).SerializeToString(), Rules())[
+        0
+    ].summary
     assert found.outcome == "too_large"
     assert "EVAL_FORWARDER_MAX_TRACE_SPANS or EVAL_FORWARDER_MAX_TRACE_BYTES" in found.hint
 
 
-@pytest.mark.parametrize(
-    "bad", [call(None), call(""), call(" "), call(7), call(arguments='{"order": '), call(arguments="order 7")]
-)
+@pytest.mark.parametrize("bad", [call(None), call(""), call(" "), call(7), call(arguments='{"order": ')])
 def test_a_malformed_call_spoils_only_its_own_turn(bad):
     malformed = "malformed_tool_call"
     assert summary(agent(ASKED, [bad, result(), *ANSWERED])).outcome == malformed
@@ -285,13 +287,13 @@ def test_content_that_foundry_cannot_see_needs_delivery(inputs, outputs):
 
 
 def test_an_answer_that_repeats_an_earlier_one_is_still_the_answer():
-    turn = full_turn(trace(agent([*ASKED, *ANSWERED, *ASKED], [*ANSWERED, *ANSWERED])))
+    turn = turn_of(agent([*ASKED, *ANSWERED, *ASKED], [*ANSWERED, *ANSWERED]))
     assert [message.text for message in turn.response] == [ANSWER]
 
 
 def test_an_output_that_holds_the_whole_conversation_gives_only_this_turn():
     history = [text("user", "Hi"), call(None), text("assistant", "Hello"), *ASKED]
-    assert [m.text for m in full_turn(trace(agent(history, [*history, *ANSWERED]))).response] == [ANSWER]
+    assert [m.text for m in turn_of(agent(history, [*history, *ANSWERED])).response] == [ANSWER]
 
 
 def test_an_earlier_answer_that_is_echoed_does_not_answer_this_turn():

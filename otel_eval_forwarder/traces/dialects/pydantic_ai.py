@@ -1,6 +1,7 @@
 """Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result in another."""
 
-from otel_eval_forwarder.traces.conversation import Message, request_index
+from otel_eval_forwarder.traces.conversation import Message
+from otel_eval_forwarder.traces.requests import request_index
 from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
 from otel_eval_forwarder.traces.dialects.span import Span
 from otel_eval_forwarder.traces.values import text_of

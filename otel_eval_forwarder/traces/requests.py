@@ -1,0 +1,94 @@
+"""Tells the user's request from what else stands under the role `user`.
+
+Frameworks put retrieved passages, reminders, approvals and a tool's pictures there. A message that merely
+looks like one of these is passed over only if the user has another that is still unanswered.
+"""
+
+import re
+from collections.abc import Sequence
+
+from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Part, Text, calls_in
+
+_HARNESS = r"[\w-]{0,30}?(?:reminder|system[_-]|environment|ide_|additional_data)[\w-]{0,30}"
+_REMINDER = re.compile(rf"<({_HARNESS})(?: [^<>]{{0,200}})?>", re.IGNORECASE)
+_NOTICE = re.compile(r"\[(?:system|automated)\b|system (?:reminder|notice|note|message)\s*:", re.IGNORECASE)
+_SUPPLIED = re.compile(
+    r"\b(?:context|passages?|documents?|docs|sources?|excerpts?|snippets?|chunks?|references?|retrieved"
+    r"|relevant|results?|knowledge|background|memory|memories|reminder|remember|note|observation|system"
+    r"|instructions?|tool (?:output|response)|current (?:date|time))\b",
+    re.IGNORECASE,
+)
+_ASKED = re.compile(r"query|question|task|request|message|prompt|input", re.IGNORECASE)
+_MARKUP = re.compile(r"#+ |<[a-zA-Z]|\[\w|[-=*]{2}")
+_LABEL = re.compile(r"[^\n.?!:]{1,60}:")
+_FIRST_LINE = 200  # Characters.
+
+
+def request_index(messages: Sequence[Message]) -> int:
+    """Where the user's last own message stands, or -1."""
+    doubtful = generated = -1
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role != "user":
+            if doubtful >= 0 and message.is_reply and not calls_in([message]):
+                break
+            continue
+        before = messages[index - 1].role if index else ""
+        if _is_generated(message, before):
+            generated = max(generated, index if message.text else -1)
+        elif not message.text and WITHHELD not in message.parts:  # A picture belongs to the text before it.
+            doubtful = max(doubtful, index)
+        elif (doubtful >= 0 or before in ("user", "tool", "context")) and _looks_supplied(message.text):
+            doubtful = doubtful if doubtful >= 0 and messages[doubtful].text else index
+        else:
+            return index
+    return doubtful if doubtful >= 0 else generated
+
+
+def own_words(request: Message) -> tuple[Message, list[str]]:
+    """The request less the reminders and passages that were put into the same message, and those."""
+    if len(request.parts) == 1 and "</" not in request.text:
+        return request, []
+    parts: list[Part] = []
+    supplied: list[str] = []
+    for part in request.parts:
+        if type(part) is not Text:
+            parts.append(part)
+        elif len(request.parts) > 1 and _looks_supplied(part.content.strip()):
+            supplied.append(part.content)
+        else:
+            rest, reminders = _without_reminders(part.content)
+            parts.append(Text(rest))
+            supplied += reminders
+    own = Message.of(request.role, parts)
+    return (own, supplied) if supplied and own.text else (request, [])
+
+
+def _is_generated(message: Message, before: str) -> bool:
+    """Surely not the user's: a reminder, an approval, or a picture that a tool's result could not hold."""
+    text = message.text
+    if not text and WITHHELD not in message.parts and not message.has_media:
+        return not all(type(part) is Text for part in message.parts)
+    if text.startswith("<"):
+        return not _without_reminders(text)[0].strip()
+    return (before == "tool" and message.has_media) or _NOTICE.match(text) is not None
+
+
+def _without_reminders(text: str) -> tuple[str, list[str]]:
+    kept, reminders, start = [], [], 0
+    while (tag := _REMINDER.search(text, start)) and (end := text.find(f"</{tag[1]}>", tag.end())) >= 0:
+        kept.append(text[start : tag.start()])
+        start = end + len(tag[1]) + len("</>")
+        reminders.append(text[tag.start() : start])
+    return "".join(kept) + text[start:], reminders
+
+
+def _looks_supplied(text: str) -> bool:
+    """Whether it opens as inserted material does: with markup, or with a heading that names such material."""
+    first, _, rest = text[: _FIRST_LINE + 1].partition("\n")
+    if text.endswith(("?", "\uff1f")):
+        return False
+    if _MARKUP.match(first):
+        return not _ASKED.search(first[:30])
+    heading = first if rest else label[0] if (label := _LABEL.match(first)) else ""
+    return "?" not in heading and _SUPPLIED.search(heading) is not None

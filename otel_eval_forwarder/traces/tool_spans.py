@@ -1,0 +1,81 @@
+"""Adds to a turn's messages what only its tool spans show: further calls, results and failures."""
+
+from collections import defaultdict, deque
+
+from msgspec.structs import replace
+
+from otel_eval_forwarder.traces.conversation import Message, Part, ToolCall, ToolResult, Turn, calls_in
+from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.trace import TOOL
+from otel_eval_forwarder.traces.values import as_text
+
+
+def error_of(span: Span) -> str:
+    kind, message = span.error_type(), span.error_message()
+    if message.startswith(kind):
+        return message or "It failed, and recorded no error."
+    return f"{kind}: {message}" if message else kind
+
+
+def with_tool_spans(turn: Turn, work: list[Span]) -> list[Message]:
+    names = set(turn.tools)
+    spans = [span for span in work if span.kind is TOOL and span.tool_name() in names]
+    if not spans:
+        return list(turn.response)
+    ran, unmatched = _matched(calls_in(turn.response), spans)
+    messages = _with_outcomes(turn.response, ran)
+    extra = [message for span in unmatched for message in _alone(span)]
+    end = len(messages) - bool(turn.reply and messages and messages[-1].text == turn.reply.text)
+    return messages[:end] + extra + messages[end:]
+
+
+def _matched(calls: list[ToolCall], spans: list[Span]) -> tuple[list[Span | None], list[Span]]:
+    """Each call's span, by ID, then by arguments, then in order. And the spans that are no call's."""
+    ran: list[Span | None] = [None] * len(calls)
+    left = {span: span.tool_run() for span in spans}
+    for key in (lambda one: one.id, lambda one: as_text(one.arguments), lambda _: ""):
+        waiting: defaultdict[tuple[str, str], deque[Span]] = defaultdict(deque)
+        for span, run in left.items():
+            waiting[span.tool_name(), key(run)].append(span)
+        for place, call in enumerate(calls):
+            if ran[place] is None and (queue := waiting[call.name, key(call)]):
+                ran[place] = span = queue.popleft()
+                del left[span]
+    return ran, list(left)
+
+
+def _with_outcomes(response: tuple[Message, ...], ran: list[Span | None]) -> list[Message]:
+    """Results are marked where their tool failed, and those that the messages lack follow their call."""
+    spans = iter(ran)
+    waiting: defaultdict[str, deque[tuple[int, Span | None]]] = defaultdict(deque)
+    messages = []
+    for place, message in enumerate(response):
+        parts: list[Part] = []
+        for part in message.parts:
+            span = None
+            if isinstance(part, ToolCall):
+                waiting[part.id].append((place, next(spans)))
+            elif isinstance(part, ToolResult) and waiting[part.id]:
+                span = waiting[part.id].popleft()[1]
+            parts.append(_marked(part, span) if span and isinstance(part, ToolResult) else part)
+        messages.append([replace(message, parts=tuple(parts))])
+    for call_id, calls in waiting.items():
+        for place, span in calls:
+            messages[place] += _result(call_id, span) if span else []
+    return [message for some in messages for message in some]
+
+
+def _alone(span: Span) -> list[Message]:
+    run = span.tool_run()
+    recorded = run.arguments is not None or run.result is not None
+    call = ToolCall(run.id or span.id.hex(), span.tool_name(), run.arguments, recorded=recorded)
+    return [Message.of("assistant", [call]), *_result(call.id, span)]
+
+
+def _result(call_id: str, span: Span) -> list[Message]:
+    result = _marked(ToolResult(call_id, span.tool_run().result), span)
+    return [Message.of("tool", [result])] if result.failed or result.response is not None else []
+
+
+def _marked(result: ToolResult, span: Span) -> ToolResult:
+    return replace(result, failed=True, error=error_of(span)) if span.failed else result
