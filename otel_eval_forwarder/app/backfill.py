@@ -165,7 +165,7 @@ def forward(
 ) -> Iterator[Standing]:
     """Runs until each pick is in a run or, with `wait`, has its end. A sidecar may do some of the steps."""
     metrics, rng, stopping = Metrics(), random.Random(), threading.Event()
-    arrivals = Arrivals(settings, ledger, metrics, None, None, clock=time.time, rng=rng, stopping=stopping)
+    arrivals = Arrivals(settings, ledger, metrics, None, None, clock=time.time, rng=rng)
     dispatcher = Dispatcher(
         settings, ledger, metrics, judges, replica=BACKFILL, clock=time.time, rng=rng, stopping=stopping
     )

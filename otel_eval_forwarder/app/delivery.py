@@ -1,75 +1,123 @@
-"""With DELIVER=all, sends every settled trace on to Application Insights, oldest first."""
+"""Wires the queue to its destinations, and picks to the queue. Azure's libraries are loaded only if needed."""
 
-import random
+import logging
 import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from otel_eval_forwarder.app.runtime import Runtime, Step
-from otel_eval_forwarder.appinsights.copies import deliver_traces
-from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.intake.local import Local
+from otel_eval_forwarder.delivery.exporter import Destination, Exporter
+from otel_eval_forwarder.delivery.queue import APPINSIGHTS
+from otel_eval_forwarder.delivery.relay.destination import ToRelay
+from otel_eval_forwarder.delivery.relay.senders import GrpcSender, HttpSender
+from otel_eval_forwarder.delivery.relay.target import target_of
+from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.judging.arrival import Arrivals
-from otel_eval_forwarder.judging.foundry.credential import Credential
-from otel_eval_forwarder.otlp.backoff import Backoff
+from otel_eval_forwarder.judging.pick_delivery import PickDelivery
+from otel_eval_forwarder.otlp.signals import Signal
 
-_BATCH = 128, 2**20  # Traces, and their stored bytes.
-_LONGEST_PAUSE_SECONDS = 60
+if TYPE_CHECKING:
+    from azure.core.credentials import TokenCredential
+
+log = logging.getLogger(__name__)
+
+_SEND_SECONDS = 0.25
+_REPORT_SECONDS = 1
+_EXPIRE_SECONDS = 60
+_DAY_SECONDS = 86_400
 
 
-def arrival_step(runtime: Runtime, credential: Credential) -> Step:
+def arrival_step(runtime: Runtime, credential: "TokenCredential") -> Step:
     settings = runtime.settings
-    deliverer = Deliverer(settings, credential) if settings.deliver != "off" else None
-    logs = Logs(settings, credential) if settings.appinsights_resource_id else None
     arrivals = Arrivals(
         settings,
         runtime.ledger,
         runtime.metrics,
-        deliverer,
-        logs,
+        _pick_delivery(runtime),
+        Logs(settings, credential) if settings.appinsights_resource_id else None,
         clock=runtime.clock,
         rng=runtime.rng,
-        stopping=runtime.stopping,
     )
     return Step("arrive", arrivals.step)
 
 
-def delivery_queue(runtime: Runtime, local: Local) -> "DeliveryQueue":
-    return DeliveryQueue(local, Deliverer(runtime.settings, Credential()), runtime.rng, runtime.stopping)
+class Exporters:
+    """One exporter for each destination that is set."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._picks = runtime, _pick_delivery(runtime)
+        self._exporters: list[Exporter] = []
+        self.steps = [Step("expire", self._expire, _EXPIRE_SECONDS, leader_only=False)]
+        settings = runtime.settings
+        for signal in Signal if settings.relay_endpoint else ():
+            sender = (GrpcSender if settings.relay_protocol == "grpc" else HttpSender)(target_of(settings))
+            self._add("relay", ToRelay(runtime.queue, signal, sender, runtime.metrics))
+        if settings.deliver == "all" or self._picks:
+            self._add("deliver", _to_appinsights(runtime))
+        if self._picks:
+            self.steps.append(Step("receipts", self._picks.report, leader_only=False))
+
+    def drain(self, seconds: float) -> bool:
+        """Send what can be sent in that time, and log what stays on disk. Returns whether nothing does."""
+        deadline, late = time.monotonic() + seconds, threading.Event()
+        _run_until(deadline, [partial(exporter.drain, late) for exporter in self._exporters])
+        late.set()
+        if self._picks:  # Or the fleet would deliver them again.
+            _run_until(max(deadline, time.monotonic() + _REPORT_SECONDS), [self._picks.report])
+        left = +self._runtime.queue.waiting
+        for destination, count in left.items():
+            what = (
+                "trace(s) for Application Insights"
+                if destination == APPINSIGHTS
+                else f"export(s) of {destination} for the relay"
+            )
+            log.warning(
+                "%d %s stay in %s until the next start.", count, what, self._runtime.settings.state_dir
+            )
+        return not left
+
+    def _add(self, name: str, destination: Destination) -> None:
+        runtime = self._runtime
+        exporter = Exporter(runtime.queue, destination, clock=runtime.clock, rng=runtime.rng)
+        self._exporters.append(exporter)
+        self.steps.append(
+            Step(name, partial(exporter.run, runtime.stopping), _SEND_SECONDS, leader_only=False)
+        )
+
+    def _expire(self) -> None:
+        self._runtime.queue.expire(time.time() - self._runtime.settings.retention_days * _DAY_SECONDS)
 
 
-class DeliveryQueue:
-    def __init__(
-        self, local: Local, deliverer: Deliverer, rng: random.Random, stopping: threading.Event
-    ) -> None:
-        self._local, self._deliverer, self._stopping = local, deliverer, stopping
-        self._backoff = Backoff(rng, _LONGEST_PAUSE_SECONDS)
-        self._due_at = local.clock.elapsed()
-        self._turn = threading.Lock()
+def _pick_delivery(runtime: Runtime) -> PickDelivery | None:
+    settings = runtime.settings
+    wanted = settings.deliver != "off" and settings.judge == "traces" and settings.sending
+    return PickDelivery(settings, runtime.ledger, runtime.queue, runtime.clock) if wanted else None
 
-    def step(self) -> None:
-        while not self._stopping.is_set() and self.send_batch():
-            pass
 
-    def send_batch(self) -> bool:
-        """Returns whether to go on."""
-        local = self._local
-        with self._turn:
-            if local.clock.elapsed() < self._due_at:
-                return False
-            with local.changing() as intake:
-                queued = intake.undelivered.oldest(*_BATCH)
-            if not queued:
-                return False
-            batch = [(one.trace_id, one.content) for one in queued]
-            failures = deliver_traces(self._deliverer, local.settings, local.metrics, batch)
-            again = {trace_id: error for trace_id, error in failures.items() if error.retryable}
-            if any(one.trace_id not in again for one in queued):
-                # The service works, so those that failed go to the back, where they hold nothing up.
-                self._backoff.reset()
-                with local.changing() as intake:
-                    intake.undelivered.delete([one.row for one in queued if one.trace_id not in again])
-                    intake.undelivered.postpone([one.row for one in queued if one.trace_id in again])
-            if again:
-                asked = max(error.retry_after or 0 for error in again.values())
-                self._due_at = local.clock.elapsed() + self._backoff.failed(asked)
-            return not again
+def _to_appinsights(runtime: Runtime) -> Destination:
+    from otel_eval_forwarder.appinsights.delivery import Deliverer
+    from otel_eval_forwarder.delivery.to_appinsights import ToAppInsights
+    from otel_eval_forwarder.judging.foundry.credential import Credential
+
+    settings, credential = runtime.settings, Credential()
+    logs = Logs(settings, credential) if settings.appinsights_resource_id else None
+    return ToAppInsights(runtime.queue, Deliverer(settings, credential), logs, settings, runtime.metrics)
+
+
+def _run_until(deadline: float, jobs: Iterable[Callable[[], None]]) -> None:
+    """Each in a daemon thread, so that a call that hangs cannot hold up the stop."""
+
+    def run(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:  # noqa: BLE001 (The stop must go on.)
+            log.error("The queue could not be drained. %s", describe(error))
+
+    threads = [threading.Thread(target=run, args=(job,), daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))

@@ -18,10 +18,14 @@ _REJECTIONS = (206, 400, 413)
 
 
 class DeliveryError(ForwarderError):
-    def __init__(self, message: str, *, retryable: bool, retry_after: float = 0.0) -> None:
+    def __init__(
+        self, message: str, *, retryable: bool, retry_after: float = 0.0, in_doubt: bool = False
+    ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
+        self.in_doubt = in_doubt
+        """Whether the request may have been stored all the same."""
 
 
 def refusal(status: int, message: str, retry_after: float) -> DeliveryError:

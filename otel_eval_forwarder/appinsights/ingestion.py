@@ -7,11 +7,12 @@ retries and keeps the reply, which says what was refused and whether to try agai
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from azure.core.credentials import TokenCredential
-from azure.core.exceptions import AzureError
+from azure.core.exceptions import AzureError, ServiceRequestError
 from azure.core.pipeline import PipelineRequest, PipelineResponse
 from azure.core.pipeline.policies import HTTPPolicy
 from azure.monitor.opentelemetry.exporter import AzureMonitorTraceExporter
@@ -23,7 +24,8 @@ from otel_eval_forwarder.appinsights.tokens import NoTokenError, TokenPolicy
 from otel_eval_forwarder.otlp.backoff import retry_after
 
 _CONNECT_SECONDS = 4
-_READ_SECONDS = 10  # The exporter's own default is five minutes, which would hold up a shutdown.
+_READ_SECONDS = 100  # Patience is cheap, since a request that is given up on may have been stored.
+_SILENT = "Application Insights' ingestion endpoint did not answer."
 
 
 class _ItemError(msgspec.Struct, rename="camel"):
@@ -36,7 +38,7 @@ class _Receipt(msgspec.Struct):
     errors: list[_ItemError] | None = None
 
 
-class _Witness(HTTPPolicy[Any, Any]):
+class _ReplyRecorder(HTTPPolicy[Any, Any]):
     seen: Any = None
     """The last response, or the exception that came in its place."""
 
@@ -56,7 +58,8 @@ class Ingestion:
     def __init__(self, connection: Connection, credential: TokenCredential | None) -> None:
         # It logs each rejected envelope whole, prompts included.
         logging.getLogger("azure.monitor.opentelemetry.exporter").setLevel(logging.CRITICAL + 1)
-        self._witness = _Witness()
+        self._recorder = _ReplyRecorder()
+        self._silent = False
         entra = (
             {"credential": None, "authentication_policy": TokenPolicy(credential, connection.scope)}
             if credential
@@ -67,11 +70,13 @@ class Ingestion:
         try:
             self._exporter = AzureMonitorTraceExporter(
                 connection_string=connection.text,
-                disable_offline_storage=True,  # The outbox retries, and prompts stay in the state directory.
+                disable_offline_storage=True,  # The queue retries, and prompts stay in the state directory.
                 max_envelopes_per_second=0,  # Past its limit it would drop spans and report success.
                 timeout=_CONNECT_SECONDS,
                 read_timeout=_READ_SECONDS,
-                retry_policy=self._witness,
+                retry_policy=self._recorder,
+                # On a kept connection that has died, a request is lost in a way that leaves it in doubt.
+                headers={"Connection": "close"},
                 **entra,
             )
         finally:
@@ -80,23 +85,42 @@ class Ingestion:
 
     def send(self, spans: Sequence[ReadableSpan]) -> dict[int, DeliveryError]:
         """The spans that were not taken, by their place. Raises if the request failed as a whole."""
-        self._witness.seen = None
+        self._check_answers()
+        self._recorder.seen = None
         try:
             self._exporter.export(spans)
         except (AttributeError, TypeError, ValueError):  # It trusts the types of well-known attributes.
-            self._witness.seen = None
-        seen, self._witness.seen = self._witness.seen, None
+            self._recorder.seen = None
+        seen, self._recorder.seen = self._recorder.seen, None
         if seen is None:
             raise DeliveryError("The Azure Monitor exporter cannot encode a span of it.", retryable=False)
         if isinstance(seen, NoTokenError):
             raise DeliveryError(str(seen), retryable=True)
         if isinstance(seen, AzureError):
-            raise DeliveryError("Application Insights' ingestion endpoint did not answer.", retryable=True)
+            self._silent = _was_sent(seen)
+            raise DeliveryError(_SILENT, retryable=True, in_doubt=self._silent)
         return _refused(seen, spans)
+
+    def _check_answers(self) -> None:
+        """After a lost reply, an empty request must get one, so that an outage puts no more in doubt."""
+        if self._silent:
+            with suppress(AzureError, NoTokenError):
+                self._exporter.client.track([])
+            if isinstance(self._recorder.seen, Exception):
+                raise DeliveryError(_SILENT, retryable=True)
+            self._silent = False
 
     def close(self) -> None:
         self._exporter.shutdown()
         self._exporter.client.close()
+
+
+def _was_sent(error: AzureError) -> bool:
+    """False if no connection was made, or if the upload timed out, which urllib3 reports as an abort."""
+    cause: Any = error.inner_exception
+    while isinstance(cause, Exception) and cause.args and isinstance(cause.args[-1], Exception):
+        cause = cause.args[-1]
+    return not isinstance(error, ServiceRequestError) and not isinstance(cause, TimeoutError)
 
 
 def _refused(response: Any, spans: Sequence[ReadableSpan]) -> dict[int, DeliveryError]:

@@ -37,7 +37,7 @@ class QueryError(ForwarderError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class QueryResult:
     rows: list[dict[str, Any]]
     complete: bool
     """False if a limit or a fault left rows out."""
@@ -91,7 +91,7 @@ class Logs:
         )
         return Arrived(frozenset(ids) & {row.get("operation_Id") for row in answer.rows}, answer.complete)
 
-    def query(self, text: str, start: float, end: float) -> Answer:
+    def query(self, text: str, start: float, end: float) -> QueryResult:
         from azure.core.exceptions import AzureError, HttpResponseError
         from azure.monitor.query import LogsQueryResult
 
@@ -115,7 +115,7 @@ class Logs:
             raise QueryError(f"What answered is not Azure Monitor. Check {PREFIX}LOGS_ENDPOINT.") from None
         tables = result.tables if isinstance(result, LogsQueryResult) else result.partial_data
         rows = [dict(zip(table.columns, row, strict=False)) for table in tables[:1] for row in table.rows]
-        return Answer(rows, isinstance(result, LogsQueryResult))
+        return QueryResult(rows, isinstance(result, LogsQueryResult))
 
     def close(self) -> None:
         self._client.close()

@@ -12,7 +12,8 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace import Status as SdkStatus
 
 from otel_eval_forwarder.appinsights.values import DELIVERED, properties
-from otel_eval_forwarder.traces.dialects.conventions import INPUT
+from otel_eval_forwarder.otlp.packing import digest
+from otel_eval_forwarder.traces.dialects.conventions import INPUT, INVOKE_AGENT, OPERATION
 from otel_eval_forwarder.traces.repair import REPAIRED
 
 _KINDS = {
@@ -27,8 +28,8 @@ _ENVELOPE_BYTES = 700  # The fields and tags that the exporter puts around each 
 
 @dataclass(frozen=True)
 class Outgoing:
-    trace_id: bytes
-    span_id: bytes
+    digest: int
+    """Of its trace ID and span ID."""
     is_agent: bool
     size: int
     """About how many bytes it takes in a request."""
@@ -73,7 +74,7 @@ def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
                     instrumentation_scope=scope,
                 )
                 size = span.ByteSize() + _ENVELOPE_BYTES * (1 + len(span.events))
-                yield Outgoing(span.trace_id, span.span_id, is_agent, size, readable)
+                yield Outgoing(digest(span.trace_id + span.span_id), is_agent, size, readable)
 
 
 def _out_of_reach(export: ExportTraceServiceRequest) -> set[bytes]:
@@ -87,9 +88,7 @@ def _out_of_reach(export: ExportTraceServiceRequest) -> set[bytes]:
 
 
 def _is_agent(span: Span) -> bool:
-    return any(
-        a.key == "gen_ai.operation.name" and a.value.string_value == "invoke_agent" for a in span.attributes
-    )
+    return any(a.key == OPERATION and a.value.string_value == INVOKE_AGENT for a in span.attributes)
 
 
 def _has(span: Span, key: str) -> bool:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from zstandard import frame_content_size
-
 from otel_eval_forwarder.delivery import erasing
 from otel_eval_forwarder.delivery.file import QueueFile
 from otel_eval_forwarder.delivery.memory import Receipts, SentSpans
@@ -42,7 +40,7 @@ class Item:
         return len(self.packed) + _ROW_BYTES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     id: int
     packed: bytes
@@ -80,15 +78,19 @@ class Queue:
             self._metrics.relayed.labels(lost, "dropped").inc()
             self._warn_full("relay's", "RELAY")
 
-    def deliver(self, traces: Iterable[tuple[bytes, bytes]], *, bounded: bool = True) -> None:
+    def deliver(
+        self, traces: Iterable[tuple[bytes, bytes]], *, spare: bool = False, bounded: bool = True
+    ) -> None:
         """Takes trace IDs with packed bundles, and drops those that do not fit.
 
-        Putting a span again is harmless, since each is sent once.
+        Putting a span again is harmless, since each is sent once. Spans that are no agent's get only
+        `spare` room: the first half of the queue.
         """
+        limit = self._settings.deliver_queue_bytes / (2 if spare else 1)
         with self._file.transaction(self._count):
             for trace_id, packed in traces:
                 item = Item(packed, trace_id, trace_id)
-                if bounded and self._bytes[APPINSIGHTS] + item.size > self._settings.deliver_queue_bytes:
+                if bounded and self._bytes[APPINSIGHTS] + item.size > limit:
                     self._metrics.deliveries.labels("dropped").inc()
                     self._warn_full("delivery", "DELIVER")
                 else:
@@ -111,13 +113,13 @@ class Queue:
         return {key for key, failure in self.receipts.of(keys).items() if not failure and key not in waiting}
 
     def due(self, destination: str, now: float, most: int, room: int) -> list[Row]:
-        """The next rows, until they unpack to `room` bytes. Those that were postponed come last."""
+        """The next rows, up to `room` packed bytes but at least one. Those that were postponed come last."""
         query = """SELECT id, packed, key, turn_id, in_doubt FROM exports
             WHERE destination = ? AND due_at <= ? ORDER BY due_at, id LIMIT ?"""
         found: list[Row] = []
         with self._file.transaction() as db, closing(db.execute(query, (destination, now, most))) as rows:
             for row in rows:
-                if (room := room - frame_content_size(row[1])) < 0 and found:
+                if (room := room - len(row[1])) < 0 and found:
                     break
                 found.append(Row(*row))
         return found

@@ -1,9 +1,10 @@
 import random
-import threading
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import select
@@ -11,22 +12,20 @@ from sqlalchemy import select
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.judging.arrival import Arrivals
+from otel_eval_forwarder.judging.pick_delivery import PickDelivery
+from otel_eval_forwarder.ledger.arrivals import never_delivered
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import contents, picks
-from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary
-from tests.appinsights.spans import INPUT, Credential, trace, trace_id
+from otel_eval_forwarder.traces.summary import Summary, own_trace_id
+from tests.appinsights.spans import AGENT_SPAN, INPUT, Credential, trace, trace_id
+from tests.delivery.rig import delivering
 
 DELAY = 300
-
-
-class KilledError(BaseException):
-    pass
 
 
 @dataclass
@@ -35,8 +34,10 @@ class Outbox:
     azure: dict
     deliverer: object
     now: float
+    path: Path
+    stack: ExitStack
 
-    def choose(self, *numbers, source="serve", delivered=False, dry_run=False, **how):
+    def choose(self, *numbers, source="serve", delivered=False, dry_run=False, many_turns=False, **how):
         chosen = [
             Pick(
                 Decision(turn_id=trace_id(n), kind="diverse"),
@@ -46,6 +47,8 @@ class Outbox:
                     agent="a",
                     outcome=Outcome.ELIGIBLE,
                     started_at=self.now - 600,
+                    agent_span_id=AGENT_SPAN,
+                    many_turns=many_turns,
                 ),
                 pack(trace(n, **how).SerializeToString()),
                 delivered,
@@ -56,19 +59,32 @@ class Outbox:
             selection = Selection("a", source, Window(0, 1), [], [], chosen)
             return record_selection(db, selection, now=self.now, dry_run=dry_run, replica="r")
 
-    def arrivals(self, *, deliver=True, confirm=False, **more):
-        settings = Settings(deliver="chosen" if deliver else "off", **self.azure, **more)
-        self.metrics, self.stopping = Metrics(), threading.Event()
-        return Arrivals(
+    def arrivals(self, *, deliver="chosen", confirm=False, disk="a", **more):
+        """One replica. Its step is a pass of each of its loops."""
+        settings = Settings(deliver=deliver, state_dir=self.path / disk, **self.azure, **more)
+        rig = self.stack.enter_context(delivering(settings, self.deliverer, clock=self))
+        self.metrics = rig.metrics
+        delivery = PickDelivery(settings, self.ledger, rig.queue, lambda: self.now)
+        arrivals = Arrivals(
             settings,
             self.ledger,
             self.metrics,
-            self.deliverer if deliver else None,
+            None if deliver == "off" else delivery,
             Logs(settings, Credential()) if confirm else None,
             clock=lambda: self.now,
             rng=random.Random(0),
-            stopping=self.stopping,
         )
+
+        def follow():
+            rig.run()
+            delivery.report()
+
+        def step(*selections):
+            arrivals.step(*selections)
+            follow()
+            arrivals.step(*selections)
+
+        return SimpleNamespace(step=step, lead=arrivals.step, follow=follow, queue=rig.queue)
 
     def run(self, arrivals, seconds, every=5):
         for _ in range(seconds // every):
@@ -85,16 +101,16 @@ class Outbox:
 
 @pytest.fixture
 def outbox(azure, deliverer, tmp_path):
-    with closing(Ledger(Settings(state_dir=tmp_path))) as ledger:
-        yield Outbox(ledger, azure, deliverer, time.time())
+    with closing(Ledger(Settings(state_dir=tmp_path))) as ledger, ExitStack() as stack:
+        yield Outbox(ledger, azure, deliverer, time.time(), tmp_path, stack)
 
 
 def copies(insights):
     return Counter(int(row.trace_id, 16) for row in insights.rows() if row.is_agent)
 
 
-def test_a_round_is_delivered_repaired_and_comes_due_together(ledger, azure, deliverer, insights):
-    outbox = Outbox(ledger, azure, deliverer, time.time())
+def test_a_selection_is_delivered_repaired_and_comes_due_together(ledger, outbox, insights):
+    outbox.ledger = ledger
     outbox.choose(*range(1, 61), on_child=True)
     arrivals = outbox.arrivals(confirm=True)
     arrivals.step()
@@ -107,7 +123,7 @@ def test_a_round_is_delivered_repaired_and_comes_due_together(ledger, azure, del
 
 def test_with_delivery_off_a_pick_waits_out_the_delay(outbox, insights):
     outbox.choose(1)
-    outbox.arrivals(deliver=False).step()
+    outbox.arrivals(deliver="off").step()
     assert [(pick.state, pick.due_at) for pick in outbox.picks()] == [("waiting", outbox.now + DELAY)]
     assert not insights.authorizations
 
@@ -152,20 +168,67 @@ def test_bad_traces_do_not_block_the_others(outbox, insights):
     assert outbox.states()[0] == "expired"
 
 
-def test_a_crash_during_delivery_is_taken_up_again_but_not_at_once(outbox, insights, monkeypatch):
-    def killed(_):
-        raise KilledError
-
+@pytest.mark.parametrize(("disk", "at_once"), [("a", {1: 1}), ("another", {})])
+def test_a_queued_pick_is_delivered_after_a_crash_even_if_the_disk_is_gone(outbox, insights, disk, at_once):
     outbox.choose(1)
-    with monkeypatch.context() as patch:
-        patch.setattr(outbox.deliverer, "deliver_each", killed)
-        with pytest.raises(KilledError):
-            outbox.arrivals().step()
-    restarted = outbox.arrivals()
+    outbox.arrivals().lead()
+    restarted = outbox.arrivals(disk=disk)
     restarted.step()
-    assert not copies(insights)  # For all it knows, another replica is sending it.
-    outbox.run(restarted, 30)
+    assert copies(insights) == at_once  # For all that a new disk knows, another replica is sending it.
+    outbox.run(restarted, 65)
     assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1})
+
+
+def test_in_a_fleet_a_pick_is_left_to_the_replica_that_holds_its_trace(outbox, insights):
+    outbox.ledger = SimpleNamespace(read=outbox.ledger.read, write=outbox.ledger.write, shared=True)
+    leader, holder, gone = (outbox.arrivals(deliver="all", disk=name) for name in "abc")
+    for number, replica in ((1, holder), (2, gone)):
+        replica.queue.deliver([(trace_id(number), pack(trace(number).SerializeToString()))])
+    insights.faults.item = lambda row: (503, "busy") if row.trace_id == trace_id(1).hex() else None
+    outbox.choose(1, 2)
+    for _ in range(40):
+        outbox.run(leader, 5)
+        holder.follow()
+    assert (outbox.states(), copies(insights)) == (["chosen", "waiting"], {2: 1})
+    insights.faults.item = lambda row: None
+    for _ in range(15):
+        outbox.run(leader, 5)
+        holder.follow()
+    assert (outbox.states(), copies(insights)) == (["waiting", "waiting"], {1: 1, 2: 1})
+
+
+def test_a_pick_that_a_full_queue_dropped_is_delivered_all_the_same(outbox, insights):
+    arrivals = outbox.arrivals(deliver="all", deliver_queue_bytes=1)
+    arrivals.queue.deliver([(trace_id(n), pack(trace(n).SerializeToString())) for n in (1, 2)])
+    outbox.choose(1)
+    arrivals.step()
+    assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1})
+
+
+def test_a_turn_among_many_is_delivered_and_confirmed_under_its_own_id(outbox, insights):
+    arrivals = outbox.arrivals(deliver="all", confirm=True)
+    arrivals.queue.deliver([(trace_id(1), pack(trace(1).SerializeToString()))])
+    outbox.choose(1, many_turns=True)
+    arrivals.step()
+    own = own_trace_id(trace_id(1), AGENT_SPAN)
+    assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1, int.from_bytes(own): 1})
+    assert own.hex() in insights.queries[-1]
+
+
+def test_without_delivery_a_turn_among_many_buys_no_run(outbox):
+    outbox.choose(1, many_turns=True)
+    outbox.arrivals(deliver="off").step()
+    assert [(pick.state, "DELIVER=chosen" in pick.note) for pick in outbox.picks()] == [("failed", True)]
+
+
+def test_the_ledger_tells_which_traces_were_never_delivered(outbox):
+    outbox.choose(1)
+    outbox.choose(2, many_turns=True)
+    outbox.arrivals().step()
+    outbox.choose(3)
+    ids = [trace_id(n).hex() for n in (1, 2, 3, 4)]
+    with outbox.ledger.read() as db:
+        assert never_delivered(db, [*ids, own_trace_id(trace_id(2), AGENT_SPAN).hex()]) == set(ids[1:])
 
 
 def test_what_is_there_already_or_a_dry_run_is_never_sent(outbox, insights):
@@ -178,19 +241,17 @@ def test_what_is_there_already_or_a_dry_run_is_never_sent(outbox, insights):
     assert not insights.authorizations
 
 
-def test_a_step_keeps_to_its_rounds_and_to_a_stop(outbox):
+def test_a_step_keeps_to_its_selections(outbox):
     mine, _ = outbox.choose(1), outbox.choose(2)
     arrivals = outbox.arrivals()
     arrivals.step([mine])
-    outbox.stopping.set()
-    arrivals.step()
     assert outbox.states() == ["waiting", "chosen"]
 
 
 def test_confirmation_replaces_the_delay_and_names_upstream_sampling(outbox, deliverer):
     outbox.choose(1, 2, 3)
     deliverer.deliver(trace(1))
-    arrivals = outbox.arrivals(deliver=False, confirm=True, confirm_timeout_seconds=100)
+    arrivals = outbox.arrivals(deliver="off", confirm=True, confirm_timeout_seconds=100)
     arrivals.step()
     assert outbox.states() == ["waiting", "chosen", "chosen"]
     assert outbox.picks()[0].due_at == outbox.now
@@ -226,7 +287,7 @@ def test_only_repairs_leaves_scorable_traces_to_the_application(outbox, insights
 def test_a_query_that_fails_never_makes_a_pick_missing(outbox, insights):
     outbox.choose(1)
     insights.faults.queries = [403] * 100
-    arrivals = outbox.arrivals(deliver=False, confirm=True, confirm_timeout_seconds=400)
+    arrivals = outbox.arrivals(deliver="off", confirm=True, confirm_timeout_seconds=400)
     outbox.run(arrivals, 395)
     assert "Log Analytics Reader" in outbox.picks()[0].note
     outbox.run(arrivals, 70)

@@ -22,11 +22,16 @@ TOPICS = "refund invoice password delivery warranty voucher address upgrade rece
 TEXTS = [f"Can you help me with my {topic} today?" for topic in TOPICS.split()]
 
 
+def deliver_all(deliverer, exports):
+    for export in exports:
+        deliverer.deliver(export)
+
+
 @pytest.fixture
 def past(deliverer):
     """Twelve traces of `support`, and one of another agent."""
     others = [trace(99, agent="billing")]
-    assert not deliverer.deliver_each([trace(n, text) for n, text in enumerate(TEXTS, 1)] + others)
+    deliver_all(deliverer, [trace(n, text) for n, text in enumerate(TEXTS, 1)] + others)
 
 
 @pytest.fixture
@@ -79,7 +84,7 @@ def test_content_is_read_wherever_it_lives(insights, past, history, table):
 
 
 def test_a_row_limit_halves_the_query_and_no_trace_is_read_in_part(insights, deliverer, history):
-    deliverer.deliver_each(trace(n, text, age=250 * n) for n, text in enumerate(TEXTS, 1))
+    deliver_all(deliverer, [trace(n, text, age=250 * n) for n, text in enumerate(TEXTS, 1)])
     for _ in range(2):  # Three copies of one trace pass the limit alone.
         deliverer.deliver(trace(1, TEXTS[0]))
     insights.faults.max_rows = 5
@@ -132,7 +137,7 @@ def test_it_shares_the_daily_limit(past, foundry, stored, monkeypatch, backfill)
 
 def test_the_total_covers_every_version_and_content_elsewhere_is_not_eligible(deliverer, foundry, backfill):
     versions = [trace(n, text, extra={"gen_ai.agent.version": str(n % 2)}) for n, text in enumerate(TEXTS, 1)]
-    deliverer.deliver_each([*versions, trace(50, "Something else entirely", on_child=True)])
+    deliver_all(deliverer, [*versions, trace(50, "Something else entirely", on_child=True)])
     chosen, said = backfill("support", "--max-traces", "6", "--dry-run")
     assert sorted(int(one, 16) % 2 for one in chosen) == [0, 0, 0, 1, 1, 1]
     assert "1 content_elsewhere" in said

@@ -1,17 +1,16 @@
 import json
-import logging
 import os
 import socket
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 from azure.core.exceptions import ClientAuthenticationError
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from otel_eval_forwarder.appinsights import delivery, ingestion
-from otel_eval_forwarder.appinsights.delivery import OFF_SWITCHES, Deliverer, DeliveryError
+from otel_eval_forwarder.appinsights import ingestion
+from otel_eval_forwarder.appinsights.delivery import OFF_SWITCHES, Deliverer
+from otel_eval_forwarder.appinsights.failures import DeliveryError
 from otel_eval_forwarder.appinsights.values import SHORTENED, properties
 from otel_eval_forwarder.demo.standin.appinsights import LOST_REPLY
 from otel_eval_forwarder.settings import Settings
@@ -145,18 +144,6 @@ def test_a_server_that_never_answers_times_out(insights, monkeypatch):
         assert "did not answer" in str(failure_of(Deliverer(settings, None), trace(1)))
 
 
-def test_a_rejection_costs_one_trace_and_never_reaches_the_log(insights, deliverer, caplog):
-    caplog.set_level(logging.DEBUG)
-    exports = [trace(n, f"secret {n}") for n in (1, 2, 3)]
-    spans_of(exports[0])[1].events.add(name="shifts the indexes of the items after it")
-    bad = trace_id(2).hex()
-    insights.faults.item = lambda row: (400, "secret") if row.trace_id == bad and row.is_agent else None
-    ((failed, failure),) = deliverer.deliver_each(exports).items()
-    assert (failed, failure.retryable) == (trace_id(2), False)
-    assert len(insights.authorizations) == 1
-    assert "secret" not in caplog.text + str(failure)
-
-
 def test_a_rejected_child_span_does_not_cost_the_trace(insights, deliverer):
     insights.faults.item = lambda row: None if row.is_agent else (400, "no")
     deliverer.deliver(trace(1))
@@ -168,37 +155,6 @@ def test_ingestion_sampling_is_named(insights, deliverer):
     failure = failure_of(deliverer, trace(1))
     assert not failure.retryable
     assert "Data sampling" in str(failure)
-
-
-def test_a_retry_sends_only_the_spans_that_were_not_taken(insights, deliverer):
-    insights.faults.item = lambda row: None if row.is_agent else (503, "busy")
-    assert failure_of(deliverer, trace(1)).retryable
-    insights.faults.item = lambda row: None
-    deliverer.deliver(trace(1))
-    assert Counter(row.span_id for row in insights.rows()) == {AGENT_SPAN.hex(): 1, CHAT_SPAN.hex(): 1}
-
-
-def test_a_request_that_is_too_large_is_halved(insights, deliverer):
-    insights.faults.ingestion = [413, 413]
-    assert not deliverer.deliver_each([trace(n) for n in (1, 2, 3, 4)])
-    assert len(insights.rows()) == 8
-
-
-def test_a_span_that_breaks_the_exporter_costs_only_its_trace(insights, deliverer):
-    odd = trace(2, extra={"http.request.method": "GET", "url.full": 5})
-    spans_of(odd)[0].kind = Span.SPAN_KIND_CLIENT
-    failures = deliverer.deliver_each([trace(1), odd, trace(3)])
-    assert failures.keys() <= {trace_id(2)}
-    assert {trace_id(1).hex(), trace_id(3).hex()} <= {row.trace_id for row in insights.rows() if row.is_agent}
-
-
-def test_a_long_delivery_yields_and_goes_on_where_it_stopped(insights, deliverer, monkeypatch):
-    monkeypatch.setattr(delivery, "_SLICE_SECONDS", -1)
-    monkeypatch.setattr(delivery, "_REQUEST_BYTES", 1)
-    assert failure_of(deliverer, trace(1)).retryable
-    assert [row.is_agent for row in insights.rows()] == [False]
-    deliverer.deliver(trace(1))
-    assert [row.is_agent for row in insights.rows()] == [False, True]
 
 
 def test_entra_authentication(insights, azure):

@@ -1,20 +1,23 @@
 import random
+import shutil
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import trustme
 
-from otel_eval_forwarder.delivery.relay.courier import Courier
-from otel_eval_forwarder.delivery.relay.queue import FILE_NAME, Queue
+from otel_eval_forwarder.delivery.file import FILE_NAME
+from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.delivery.relay.destination import ToRelay
 from otel_eval_forwarder.delivery.relay.senders import GrpcSender, HttpSender
-from otel_eval_forwarder.delivery.relay.service import Relay
 from otel_eval_forwarder.delivery.relay.target import target_of
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.settings import Settings
 from tests.delivery.backends import BACKENDS, GrpcBackend, HttpBackend, eventually, export
+from tests.delivery.rig import exporting
 
 either = pytest.mark.parametrize("kind", BACKENDS)
 
@@ -32,14 +35,22 @@ def counted(metrics, result, signal="traces"):
 
 @contextmanager
 def stepped(backend, path, **more):
-    """A relay without its thread, on a clock that the test moves."""
-    target = target_of(settings_for(backend, path, **more))
-    sender = GrpcSender(target) if backend.protocol == "grpc" else HttpSender(target)
-    with closing(Queue(path, 2**20)) as queue, closing(sender):
-        rig = SimpleNamespace(now=0, queue=queue, metrics=Metrics())
-        rig.step = Courier(queue, sender, rig.metrics, clock=lambda: rig.now, rng=random.Random(0)).step
-        rig.put = lambda name, signal=Signal.TRACES: queue.put(signal, export(signal, name))
+    settings = settings_for(backend, path, **more)
+    sender = (GrpcSender if backend.protocol == "grpc" else HttpSender)(target_of(settings))
+    with (
+        closing(sender),
+        exporting(
+            settings, lambda queue, metrics: [ToRelay(queue, s, sender, metrics) for s in Signal]
+        ) as rig,
+    ):
+        rig.put = lambda name, signal=Signal.TRACES: rig.queue.relay(signal, export(signal, name))
         yield rig
+
+
+def all_sent(rig):
+    rig.clock.now += 10
+    rig.run()
+    return not rig.queue.waiting.total()
 
 
 @pytest.fixture
@@ -60,11 +71,11 @@ def test_all_three_signals_pass_unchanged_with_headers_over_mutual_tls(kind, tmp
     headers = "Authorization=Basic%20dXNlcg==, x-tenant = a b"
     with (
         kind(tls) as backend,
-        Relay(settings_for(backend, tmp_path, relay_headers=headers, **files), Metrics()) as relay,
+        stepped(backend, tmp_path, relay_headers=headers, **files) as rig,
     ):
         for signal, body in sent:
-            relay.put(signal, body)
-        eventually(lambda: len(backend.received) == 3)
+            rig.queue.relay(signal, body)
+        rig.run()
     assert sorted(backend.received) == sorted(sent)
     assert (backend.headers["authorization"], backend.headers["x-tenant"]) == ("Basic dXNlcg==", "a b")
 
@@ -76,28 +87,29 @@ def test_a_back_end_that_is_not_trusted_gets_nothing(kind, tmp_path, tls):
         stepped(backend, tmp_path, relay_cert_file=tls.cert, relay_key_file=tls.key) as rig,
     ):
         rig.put("one")
-        rig.step()
+        rig.run()
     assert (backend.requests, counted(rig.metrics, "retry")) == (0, 1)
 
 
 @either
 def test_every_span_arrives_in_order_across_both_restarts(kind, tmp_path):
-    backend, metrics, names = kind(), Metrics(), [f"span {n}" for n in range(30)]
-    with Relay(settings_for(backend, tmp_path), metrics) as relay:
+    backend, names = kind(), [f"span {n}" for n in range(30)]
+    with stepped(backend, tmp_path) as rig:
         with backend:
             for name in names[:10]:
-                relay.put(Signal.TRACES, export("traces", name))
-            eventually(lambda: counted(metrics, "sent") == 10)
+                rig.put(name)
+            rig.run()
         for name in names[10:20]:
-            relay.put(Signal.TRACES, export("traces", name))
-        eventually(lambda: counted(metrics, "retry"))
-    with Relay(settings_for(backend, tmp_path), metrics := Metrics()) as relay:
-        assert metrics.registry.get_sample_value("eval_forwarder_relay_queue_bytes") > 0
+            rig.put(name)
+        rig.run()
+        assert (counted(rig.metrics, "sent"), counted(rig.metrics, "retry")) == (10, 1)
+    with stepped(backend, tmp_path) as rig:
+        assert rig.metrics.registry.get_sample_value("eval_forwarder_relay_queue_bytes") > 0
         for name in names[20:]:
-            relay.put(Signal.TRACES, export("traces", name))
+            rig.put(name)
         with backend:
-            eventually(lambda: counted(metrics, "sent") == 20)
-        assert metrics.registry.get_sample_value("eval_forwarder_relay_queue_bytes") == 0
+            eventually(lambda: all_sent(rig))
+        assert rig.metrics.registry.get_sample_value("eval_forwarder_relay_queue_bytes") == 0
     assert backend.span_names() == names
 
 
@@ -116,11 +128,11 @@ def test_it_retries_what_otlp_allows_and_no_sooner_than_asked(kind, refusal, ask
     with kind() as backend, stepped(backend, tmp_path) as rig:
         backend.refuse, backend.retry_after = lambda *_: refusal if backend.requests == 1 else None, asked
         rig.put("one")
-        for rig.now in (0, 39):
-            rig.step()
+        for rig.clock.now in (0, 39):
+            rig.run()
         assert (backend.requests, counted(rig.metrics, result)) == (1, 1)
-        rig.now = 40
-        rig.step()
+        rig.clock.now = 40
+        rig.run()
     assert backend.span_names() == (["one"] if result == "retry" else [])
     assert str(refusal) in caplog.text
     assert "secret" not in caplog.text
@@ -131,7 +143,7 @@ def test_a_partial_success_is_counted_and_not_sent_again(kind, tmp_path):
     with kind() as backend, stepped(backend, tmp_path) as rig:
         backend.rejected_items = 1
         rig.put("one")
-        assert [rig.step(), rig.step()] == [True, False]
+        assert all_sent(rig)
     assert counted(rig.metrics, "partial") == 1
 
 
@@ -141,7 +153,7 @@ def test_a_signal_that_is_refused_does_not_hold_up_the_others(tmp_path):
         rig.put("log", Signal.LOGS)
         for name in ("one", "two"):
             rig.put(name)
-            rig.step()
+            rig.run()
     assert (backend.span_names(), rig.queue.waiting[Signal.LOGS]) == (["one", "two"], 1)
 
 
@@ -152,20 +164,20 @@ def test_a_backlog_goes_in_joined_requests_and_one_bad_export_costs_only_itself(
         backend.refuse = lambda _, body: 400 if bad and export("traces", bad) in body else None
         for name in names:
             rig.put(name)
-        while rig.step():
-            pass
+        rig.run()
     assert backend.span_names() == [name for name in names if name != bad]
     assert (backend.requests, counted(rig.metrics, "rejected")) == ((71, 1) if bad else (1, 0))
 
 
 def test_a_full_queue_drops_the_oldest_counts_them_and_bounds_its_file(tmp_path, caplog):
-    backend, metrics, rng = HttpBackend(), Metrics(), random.Random(0)
+    backend, rng = HttpBackend(), random.Random(0)
     names = [f"{n:02} {rng.randbytes(10_000).hex()}" for n in range(60)]
-    with Relay(settings_for(backend, tmp_path, relay_queue_bytes=100_000), metrics) as relay:
+    with stepped(backend, tmp_path, relay_queue_bytes=100_000) as rig:
         for name in [*names, rng.randbytes(200_000).hex()]:
-            relay.put(Signal.TRACES, export("traces", name))
+            rig.put(name)
         with backend:
-            eventually(lambda: counted(metrics, "sent") + counted(metrics, "dropped") == 61)
+            rig.run()
+    assert counted(rig.metrics, "sent") + counted(rig.metrics, "dropped") == 61
     kept = backend.span_names()
     assert 3 < len(kept) <= 10
     assert kept == names[-len(kept) :]
@@ -175,22 +187,29 @@ def test_a_full_queue_drops_the_oldest_counts_them_and_bounds_its_file(tmp_path,
 
 
 def test_a_full_disk_refuses_the_export_and_loses_nothing(tmp_path):
-    with closing(Queue(tmp_path, 2**30)) as queue:
-        queue.put(Signal.TRACES, b"kept")
-        size = queue.size
-        queue._db.execute("PRAGMA max_page_count = 8")
+    with HttpBackend() as backend, stepped(backend, tmp_path) as rig:
+        rig.put("kept")
+        rig.queue._file.db.execute("PRAGMA max_page_count = 8")
         with pytest.raises(StoreUnavailableError, match="full"):
-            queue.put(Signal.TRACES, random.Random(0).randbytes(100_000))
-        assert ([queued.export for queued in queue.oldest(Signal.TRACES, 2**20)], queue.size) == (
-            [b"kept"],
-            size,
-        )
+            rig.put(random.Random(0).randbytes(100_000).hex())
+        assert all_sent(rig)
+    assert backend.span_names() == ["kept"]
+
+
+def test_the_exports_that_the_first_release_queued_are_sent_in_order(tmp_path):
+    shutil.copy(Path(__file__).parent / "released" / FILE_NAME, tmp_path)
+    with HttpBackend() as backend, stepped(backend, tmp_path) as rig:
+        rig.put("three")
+        rig.queue.expire(rig.clock.now - 60)
+        assert all_sent(rig)
+    assert backend.span_names() == ["one", "two", "three"]
+    assert backend.received[3:] == [("logs", export("logs", "log")), ("metrics", export("metrics", "metric"))]
 
 
 def test_a_damaged_queue_is_left_untouched(tmp_path):
     (tmp_path / FILE_NAME).write_bytes(b"not a database" * 100)
     with pytest.raises(ForwarderError, match="damaged"):
-        Relay(settings_for(HttpBackend(), tmp_path), Metrics())
+        Queue(Settings(state_dir=tmp_path), Metrics())
     assert (tmp_path / FILE_NAME).read_bytes() == b"not a database" * 100
 
 
@@ -198,5 +217,5 @@ def test_a_damaged_queue_is_left_untouched(tmp_path):
 def test_a_base_url_may_end_in_a_signals_path(tmp_path, typed, path):
     with HttpBackend() as backend, stepped(backend, tmp_path, relay_endpoint=backend.url + typed) as rig:
         rig.put("one", Signal.METRICS)
-        rig.step()
+        rig.run()
     assert backend.headers[":path"] == f"{path}/v1/metrics"

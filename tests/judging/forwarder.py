@@ -32,7 +32,7 @@ class Forwarder(Replica):
         self.stopping = threading.Event()
         shared = {"clock": lambda: self.time.now, "rng": random.Random(1), "stopping": self.stopping}
         parts = (self.settings, self.ledger, self.metrics)
-        self.arrivals = Arrivals(*parts, None, None, **shared)
+        self.arrivals = Arrivals(*parts, None, None, clock=shared["clock"], rng=shared["rng"])
         self.dispatcher = Dispatcher(*parts, self.judges, replica=self.local.intake.replica, **shared)
 
     def restart(self, **changes):

@@ -4,8 +4,6 @@ The SDK's exporters are not used: they take SDK objects, not bytes, and sleep be
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any, Protocol
 
 import grpc
@@ -15,6 +13,7 @@ from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_eval_forwarder import __version__
+from otel_eval_forwarder.delivery.exporter import Attempt, Result
 from otel_eval_forwarder.delivery.relay.target import Target
 from otel_eval_forwarder.otlp.backoff import retry_after
 from otel_eval_forwarder.otlp.signals import Signal
@@ -24,21 +23,6 @@ _TIMEOUT_SECONDS = 10  # OTLP's default, to which a large export adds a second f
 _REPLY_BYTES = 65_536
 _HTTP_RETRIES = (429, 502, 503, 504)
 _GRPC_RETRIES = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
-
-
-class Result(StrEnum):
-    SENT = "sent"
-    PARTIAL = "partial"
-    RETRY = "retry"
-    REJECTED = "rejected"
-
-
-@dataclass(frozen=True)
-class Attempt:
-    result: Result
-    cause: str = ""
-    """In our words, since the back end's may quote the data."""
-    retry_after: float = 0.0
 
 
 class Sender(Protocol):

@@ -1,0 +1,102 @@
+"""The picks that are on their way to Application Insights: those in `chosen` and `delivered`.
+
+While a pick is here, `changed_at` is when its wait for ingestion began. Each write names the state that
+was read, so a pick that someone else has moved on is left alone.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, select
+
+from otel_eval_forwarder.ledger.picks import move
+from otel_eval_forwarder.ledger.tables import PickState, contents, picks, selections
+from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.traces.summary import own_trace_id
+
+_MOST = 1000  # As many as a run takes.
+_ON_THEIR_WAY = picks.c.state.in_((PickState.CHOSEN, PickState.DELIVERED))
+
+
+@dataclass(frozen=True)
+class Arriving:
+    turn_id: str
+    trace_id: str
+    agent_span_id: str
+    many_turns: bool
+    selection_id: str
+    state: str
+    note: str
+    changed_at: float
+    chosen_at: float
+    started_at: float
+    due_at: float
+    source: str | None
+
+    @property
+    def key(self) -> bytes:
+        """The trace ID under which it is delivered and judged."""
+        trace_id = bytes.fromhex(self.trace_id)
+        return own_trace_id(trace_id, bytes.fromhex(self.agent_span_id)) if self.many_turns else trace_id
+
+
+def undelivered(db: Connection) -> list[Arriving]:
+    return _read(db, picks.c.state == PickState.CHOSEN)
+
+
+def due(db: Connection, now: float, selection_ids: Collection[str] | None) -> list[Arriving]:
+    among = [] if selection_ids is None else [picks.c.selection_id.in_(selection_ids)]
+    return _read(db, _ON_THEIR_WAY, picks.c.due_at <= now, *among, most=_MOST)
+
+
+def never_delivered(db: Connection, trace_ids: Collection[str]) -> set[str]:
+    """Those under which DELIVER=chosen has delivered no pick, as far as retention remembers."""
+    past_delivery = picks.c.state.in_((PickState.DELIVERED, PickState.WAITING)) | (picks.c.attempts > 0)
+    # A turn's own trace ID is stored nowhere for the first turn of many, so all such picks are read.
+    delivered = _read(db, past_delivery, picks.c.many_turns)
+    for some in chunks(list(trace_ids)):
+        delivered += _read(db, past_delivery, picks.c.turn_id.in_(some))
+    return set(trace_ids) - {pick.key.hex() for pick in delivered}
+
+
+def content_of(db: Connection, pick: Arriving) -> bytes | None:
+    return db.scalar(select(contents.c.content).where(contents.c.turn_id == pick.turn_id))
+
+
+def claim(db: Connection, some: Sequence[Arriving], now: float, until: float) -> list[Arriving]:
+    """Those that are still due, and are now no one else's to deliver."""
+    claimed: set[str] = set()
+    for which in _as_read(some):
+        change = picks.update().where(which, picks.c.due_at <= now).values(due_at=until)
+        claimed.update(db.scalars(change.returning(picks.c.turn_id)))
+    return [pick for pick in some if pick.turn_id in claimed]
+
+
+def postpone(db: Connection, some: Sequence[Arriving], until: float, note: str) -> None:
+    for which in _as_read(some):
+        db.execute(picks.update().where(which).values(due_at=until, note=note))
+
+
+def move_on(
+    db: Connection, some: Sequence[Arriving], state: PickState, note: str, now: float, due_at: float
+) -> None:
+    for which in _as_read(some):
+        move(db, which, state, note, now, due_at=due_at)
+
+
+def _read(db: Connection, *which: ColumnElement[bool], most: int | None = None) -> list[Arriving]:
+    own = [picks.c[name] for name in Arriving.__annotations__ if name != "source"]
+    query = (
+        select(*own, selections.c.source)
+        .outerjoin_from(picks, selections, selections.c.id == picks.c.selection_id)
+        .where(*which)
+        .order_by(picks.c.due_at, picks.c.selection_id, picks.c.turn_id)
+        .limit(most)
+    )
+    return [Arriving(*row) for row in db.execute(query)]
+
+
+def _as_read(some: Sequence[Arriving]) -> Iterator[ColumnElement[bool]]:
+    for state in {pick.state for pick in some}:
+        for turn_ids in chunks([pick.turn_id for pick in some if pick.state == state]):
+            yield picks.c.turn_id.in_(turn_ids) & (picks.c.state == state)
