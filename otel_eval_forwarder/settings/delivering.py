@@ -2,11 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    ByteSize,
-    FilePath,
-    SecretStr,
-)
+from pydantic import ByteSize, FilePath, SecretStr
 
 from otel_eval_forwarder.settings.group import Group, setting
 from otel_eval_forwarder.settings.types import AnyCase, AzureUrl
