@@ -55,10 +55,11 @@ def backfill(
     """
     settings, started_at = start(), time.time()
     agent, hours = _scope(settings, agent_id, lookback_hours)
-    from otel_eval_forwarder.app.backfill import left_today, record
     from otel_eval_forwarder.appinsights.queries import Logs
     from otel_eval_forwarder.judging.judges import Judges, check_settings
     from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.selection.backfill import record
+    from otel_eval_forwarder.selection.budget.day import left_today, refuse_if_paused
 
     ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
     judges = Judges(settings, ledger, time.time)
@@ -69,6 +70,7 @@ def backfill(
             judges.authenticate()
         wanted = max_traces or settings.budget_for(agent)
         with ledger.read() as db:
+            refuse_if_paused(db)
             total = min(wanted, left_today(db, settings, time.time()))
         if total < wanted:
             note(f"The daily limit leaves room for {total} of {wanted} traces today.")
@@ -107,8 +109,8 @@ def _scope(settings: Settings, agent_id: str | None, lookback_hours: int | None)
 def _read(
     logs: "Logs", ledger: "Ledger", settings: Settings, agent: str, hours: int, most: int
 ) -> dict[bytes, bytes]:
-    from otel_eval_forwarder.app.backfill import not_taken
     from otel_eval_forwarder.appinsights.history import History
+    from otel_eval_forwarder.ledger.backfills import worth_reading
 
     # The outbox expires a trace in the last hour of a run's lookback. The newest may still be arriving.
     now, hours_back = time.time(), min(hours, settings.max_lookback_hours - 1.25)
@@ -117,7 +119,7 @@ def _read(
         task = bar.add_task("Reading Application Insights", total=None)
         found = history.trace_ids(agent, most + 1)
         with ledger.read() as db:
-            new = not_taken(db, found[:most])
+            new = worth_reading(db, found[:most])
         bar.update(task, total=len(new))
         past = history.read(new, lambda traces: bar.advance(task, traces))
     if not found:
@@ -145,7 +147,7 @@ def _read(
 def _choose(
     ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings, total: int
 ) -> Sequence["SampledWindow"]:
-    from otel_eval_forwarder.app.backfill import choose_among
+    from otel_eval_forwarder.selection.backfill import choose_among
 
     with progress() as bar:
         task = bar.add_task("Sampling", total=len(bundles))
@@ -159,25 +161,28 @@ def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
 
 
 def _forward(ledger: "Ledger", settings: Settings, judges: "Judges", since: float, *, wait: bool) -> None:
-    from otel_eval_forwarder.app.backfill import forward, open_rounds
+    from otel_eval_forwarder.app.backfill import forward
+    from otel_eval_forwarder.ledger.backfills import open_selections
     from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState
 
-    if not (selection_ids := open_rounds(ledger, since)):
+    with ledger.read() as db:
+        selection_ids = open_selections(db, since)
+    if not selection_ids:
         return
     try:
         with progress() as bar:
             task = bar.add_task("Judging", total=None)
-            for standing in forward(ledger, settings, judges, selection_ids, wait=wait):
-                total = standing.states.total()
-                bar.update(task, total=total, completed=total - standing.count(*UNFINISHED))
+            for reached in forward(ledger, settings, judges, selection_ids, wait=wait):
+                total = reached.states.total()
+                bar.update(task, total=total, completed=total - reached.count(*UNFINISHED))
     except KeyboardInterrupt:
         note("Stopped. The picks stay in the outbox, where `serve` or the next `backfill` takes them up.")
         raise
-    for (state, cause), count in standing.notes.most_common():
+    for (state, cause), count in reached.notes.most_common():
         note(f"{count} {state}: {cause}")
-    if running := standing.count(PickState.SUBMITTED):
+    if running := reached.count(PickState.SUBMITTED):
         note(f"{running} trace(s) are being judged. `serve` or the next `backfill` collects their scores.")
-    if scored := standing.count(PickState.SCORED):
+    if scored := reached.count(PickState.SCORED):
         note(f"{scored} of {total} trace(s) were scored. `results` shows the pass rates.")
     if not scored and not running:
         raise ForwarderError("No trace was scored.")

@@ -12,6 +12,7 @@ from otel_eval_forwarder.appinsights.queries import Arrived, Logs, QueryError
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
 from otel_eval_forwarder.ledger import arrivals
 from otel_eval_forwarder.ledger.arrivals import Arriving
+from otel_eval_forwarder.ledger.backfills import BACKFILL
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.tables import PickState
 from otel_eval_forwarder.metrics import Metrics
@@ -20,9 +21,6 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.state import chunks
 
 log = logging.getLogger(__name__)
-
-BACKFILL = "backfill"
-"""The source of a selection whose traces were read from Application Insights."""
 
 _LONGEST_PAUSE = 60
 _OLDEST_SECONDS = 2 * 86_400  # Application Insights gives an older span the time of its arrival.

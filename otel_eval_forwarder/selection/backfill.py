@@ -1,0 +1,112 @@
+"""Chooses among past turns, and records the picks."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from otel_eval_forwarder.ledger.backfills import BACKFILL, windows_with_picks
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.picks import taken
+from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
+from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.sampling.choice import Quota
+from otel_eval_forwarder.selection import offline
+from otel_eval_forwarder.selection.budget.day import left_today
+from otel_eval_forwarder.selection.budget.shares import apportion
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.traces.stored import read_stored
+
+
+def choose_among(
+    ledger: Ledger,
+    bundles: Mapping[bytes, bytes],
+    settings: Settings,
+    total: int,
+    advance: Callable[[int], None],
+) -> list[offline.SampledWindow]:
+    """The agent keys that the traces turn out to have, such as an agent's versions, share the total.
+
+    Where an earlier selection has picked, what is left is no longer a fair sample of the traffic. Those
+    turns get a selection of their own, which has no baseline and counts no traffic.
+    """
+    # Foundry will read these traces as they stand, so they get no repair.
+    settings = settings.model_copy(update={"deliver": "off"})
+    rules = rules_from(settings)
+
+    @cache
+    def picked_from(agent: str) -> list[tuple[int, int]]:
+        with ledger.read() as db:
+            return windows_with_picks(db, agent)
+
+    parts: dict[bool, dict[bytes, bytes]] = {False: {}, True: {}}
+    valid: Counter[tuple[bool, str]] = Counter()
+    for trace_id, packed in bundles.items():
+        summary = read_stored(trace_id, packed, rules)
+        again = any(start <= summary.ended_at < end for start, end in picked_from(summary.agent))
+        parts[again][trace_id] = packed
+        valid[again, summary.agent] += summary.outcome in VALID
+    wanted = {str(key): Quota(0, count) for key, count in valid.items()}
+    shares = apportion(wanted, total, random.Random(settings.seed))
+    sampled: list[offline.SampledWindow] = []
+    for again, some in parts.items():
+        budgets = {key[1]: shares[str(key)].diverse for key in valid if key[0] == again}
+        own = {
+            "budget": 0,
+            "agent_budgets": budgets,
+            "baseline_share": 0 if again else settings.baseline_share,
+        }
+        found = offline.sample(some, settings.model_copy(update=own), advance=advance)
+        sampled.extend(map(_uncounted, found) if again else found)
+    return sampled
+
+
+def _uncounted(selection: offline.SampledWindow) -> offline.SampledWindow:
+    for trace in selection.traces:
+        if trace.decision:
+            trace.decision.stands_for = 0
+    return replace(selection, tallies=[])
+
+
+def record(
+    ledger: Ledger,
+    settings: Settings,
+    sampled: Sequence[offline.SampledWindow],
+    bundles: Mapping[bytes, bytes],
+) -> int:
+    """Returns how many picks entered the outbox. A sidecar may have taken some, or the limit, meanwhile."""
+    recorded = 0
+    with ledger.write() as db:
+        now = time.time()
+        left = left_today(db, settings, now)
+        for selection in sampled:
+            wanted = [
+                Pick(trace.decision, trace.summary, bundles[trace.summary.trace_id])
+                for trace in selection.traces
+                if trace.decision and trace.chosen
+            ]
+            known = taken(db, [pick.summary.trace_id for pick in wanted], dry_run=False)
+            free = [pick for pick in wanted if pick.summary.trace_id not in known]
+            kept = sorted(free, key=lambda pick: pick.decision.kind != Kind.BASELINE)[: left - recorded]
+            if not kept:
+                continue
+            passed_over = [
+                trace.decision for trace in selection.traces if trace.decision and not trace.chosen
+            ]
+            decisions = [pick.decision for pick in kept] + passed_over
+            merged = Selection(
+                selection.agent,
+                BACKFILL,
+                selection.window,
+                selection.tallies,
+                decisions,
+                kept,
+                limited=len(free) - len(kept),
+            )
+            record_selection(db, merged, now=now, dry_run=False, replica=BACKFILL)
+            recorded += len(kept)
+    return recorded
