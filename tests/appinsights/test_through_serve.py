@@ -136,11 +136,11 @@ def test_all_sends_every_trace_once_across_an_outage_and_a_crash(serve, foundry,
     assert list(foundry.billed().values()) == [1] * 4
 
 
-def test_all_holds_a_windows_choice_until_its_traces_are_delivered(serve, foundry, insights):
+def test_all_buys_no_run_before_its_picks_are_delivered_and_delivers_the_other_candidates_too(serve, foundry, insights):
     insights.faults.ingestion = [503] * 1000
     with serve(deliver="all", budget=4, window_seconds=1) as sidecar:
         sidecar.send(traces(range(10)))
-        until(lambda: sidecar.metric("unpublished_shortlists") and insights.authorizations)
+        until(lambda: sidecar.metric("picks", state="chosen") and insights.authorizations)
         assert not foundry.runs
         insights.faults.ingestion.clear()
         until(lambda: sidecar.metric("picks", state="scored") == 4 and len(copies(insights)) == 10)

@@ -35,6 +35,8 @@ class Faults:
     """The status and message with which to refuse one item."""
     hidden: Callable[[Row], bool] = lambda _: False
     """Rows that were taken but cannot be read, as through lag or sampling."""
+    cut_at: int | None = None
+    """The length at which the service cuts values, unasked. One user has reported about 64 KB."""
     entra_only: bool = False
     max_rows: int = 500_000
     """Past it, a query's result is partial."""
@@ -91,7 +93,7 @@ class AppInsightsStandIn:
             return fault or 401, {"itemsReceived": len(envelopes), "itemsAccepted": 0, "errors": []}
         errors = []
         for index, envelope in enumerate(envelopes):
-            row = row_of(envelope, time.time())
+            row = row_of(envelope, time.time(), self.faults.cut_at)
             refusal = (
                 self.faults.item(row) if envelope["iKey"] == _KEY else (400, "Invalid instrumentation key")
             )

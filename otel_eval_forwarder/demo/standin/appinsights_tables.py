@@ -44,8 +44,13 @@ class Row:
     def is_agent(self) -> bool:
         return bool(self.span_id) and self.properties.get("gen_ai.operation.name") == "invoke_agent"
 
+    @property
+    def unprotected(self) -> str:
+        """All the text that any reader of the resource sees."""
+        return " ".join([self.name, *(v for k, v in self.properties.items() if k not in CONTENT_COLUMNS)])
 
-def row_of(envelope: Mapping[str, Any], now: float) -> Row:
+
+def row_of(envelope: Mapping[str, Any], now: float, cut_at: int | None = None) -> Row:
     tags, data = envelope.get("tags", {}), envelope["data"]["baseData"]
     time = datetime.fromisoformat(envelope["time"]).timestamp()
     days, _, clock = data.get("duration", "0.0:0:0").partition(".")
@@ -57,7 +62,7 @@ def row_of(envelope: Mapping[str, Any], now: float) -> Row:
         table=_TABLES.get(envelope["data"]["baseType"], "customMetrics"),
         name=data.get("name") or data.get("message", ""),
         time=time if time > now - _OLDEST_SECONDS else now,
-        properties=data.get("properties", {}),
+        properties={key: value[:cut_at] for key, value in data.get("properties", {}).items()},
         seconds=((int(days) * 24 + hours) * 60 + minutes) * 60 + seconds,
         success=data.get("success", True),
         role=tags.get("ai.cloud.role", ""),
