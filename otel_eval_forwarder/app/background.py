@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 
+from otel_eval_forwarder.app.delivery import Exporters
 from otel_eval_forwarder.app.loops import Loop
 from otel_eval_forwarder.app.results import results_steps
 from otel_eval_forwarder.app.runtime import Runtime, Step
@@ -28,6 +29,7 @@ _STEP_SECONDS = 0.5
 _POLL_SECONDS = 1  # Each replica reads one small table this often.
 _CHORE_SECONDS = 30
 _STUCK_SECONDS = 120
+_DRAIN_SECONDS = 8
 _STOP_SECONDS = 22  # With the ports' grace, this is inside Kubernetes' 30 s.
 
 
@@ -37,7 +39,6 @@ class Background:
         self.stopping = threading.Event()
         self._chooser = Chooser(local, ledger, self.stopping)
         self._retention = IntakeRetention(local)
-        self._deliver_batch: Callable[[], bool] = lambda: False
         self._loops: list[Loop] = []
         self._settling = self._add("settle", self._settle, _SETTLE_SECONDS)
         self._add("choose", self._chooser.step, _STEP_SECONDS)
@@ -49,13 +50,15 @@ class Background:
         runtime = Runtime(
             settings,
             ledger,
+            local.queue,
             local.metrics,
             local.intake.replica,
             local.clock.now,
             random.Random(),
             self.stopping,
         )
-        for step in [*results_steps(runtime), *self._azure_steps(runtime)]:
+        self._exporters = Exporters(runtime)
+        for step in [*self._exporters.steps, *results_steps(runtime), *self._azure_steps(runtime)]:
             self._add(step.name, self._as_forwarder(step.run) if step.leader_only else step.run, step.seconds)
 
     def start(self) -> None:
@@ -70,6 +73,8 @@ class Background:
         if self._ledger.shared:
             threads.append(threading.Thread(target=self._hand_over, daemon=True))
             threads[-1].start()
+        else:
+            self._exporters.drain(_DRAIN_SECONDS)
         for thread in threads:
             thread.join(max(0, latest - time.monotonic()))
         return not any(thread.is_alive() for thread in threads)
@@ -97,12 +102,6 @@ class Background:
 
     def _azure_steps(self, runtime: Runtime) -> Iterator[Step]:
         """Azure's libraries are loaded only if the settings call for them."""
-        if runtime.settings.deliver == "all":
-            from otel_eval_forwarder.app.delivery import delivery_queue
-
-            queue = delivery_queue(runtime, self._local)
-            self._deliver_batch = queue.send_batch
-            yield Step("deliver", queue.step, leader_only=False)
         if runtime.settings.sending:
             from otel_eval_forwarder.app.judging import judging_steps
 
@@ -132,6 +131,6 @@ class Background:
 
     def _hand_over(self) -> None:
         try:
-            self._chooser.hand_over(self._deliver_batch)
+            self._chooser.hand_over(lambda: self._exporters.drain(_DRAIN_SECONDS))
         except Exception as error:  # noqa: BLE001 (the stop must go on)
             log.error("Candidates stay on this replica's disk until its next start. %s", describe(error))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
@@ -14,6 +15,7 @@ from otel_eval_forwarder.settings import Settings
 class Runtime:
     settings: Settings
     ledger: Ledger
+    queue: Queue
     metrics: Metrics
     replica: str
     clock: Callable[[], float]

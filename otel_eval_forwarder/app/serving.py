@@ -15,7 +15,6 @@ from otel_eval_forwarder.admin.app import create_app
 from otel_eval_forwarder.app.background import Background
 from otel_eval_forwarder.appinsights import setup as appinsights
 from otel_eval_forwarder.delivery.relay import target as relay_target
-from otel_eval_forwarder.delivery.relay.service import Relay
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.accepting import accept
 from otel_eval_forwarder.intake.closing import follow_clock, save_learned
@@ -49,13 +48,12 @@ def serve(settings: Settings, clock: Clock) -> None:
         with suppress(StoreUnavailableError):  # The background step tries again, and says why.
             follow_clock(local)
         background = Background(local, ledger)
-        relay = stack.enter_context(Relay(settings, metrics)) if settings.relay_endpoint else None
 
         def store(signal: Signal, export: bytes, rejections: Rejections) -> None:
             # In this order, an export that must be resent is not relayed twice.
             accept(local, signal, export, rejections)
-            if relay:
-                relay.put(signal, export)
+            if settings.relay_endpoint:
+                local.queue.relay(signal, export)
 
         asyncio.run(_listen(local, ledger, background, store))
         ended = background.stop()

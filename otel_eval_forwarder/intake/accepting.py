@@ -1,9 +1,6 @@
 """Stores an export before it is acknowledged, or says that the exporter must retry."""
 
-from collections.abc import Sequence
-
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
-from otel_eval_forwarder.intake.limits import AGENT_MARK
 from otel_eval_forwarder.intake.local import Local
 from otel_eval_forwarder.intake.parcels import Parcel, usual_entries
 from otel_eval_forwarder.intake.storing import open_parcels, to_store
@@ -12,7 +9,6 @@ from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import PREFIX
-from otel_eval_forwarder.traces.outcomes import VALID
 
 _TURN_SECONDS = 3
 _MAX_LAG_SECONDS = 5  # Further behind than this, storing more would only grow the backlog.
@@ -43,7 +39,7 @@ def accept(local: Local, signal: Signal, export: bytes, rejections: Rejections) 
             raise
     if decided:
         if local.settings.deliver == "all":
-            _deliver_late(local, fragments, decided)
+            local.queue.deliver((f.trace_id, pack(f.bundle)) for f in fragments if f.trace_id in decided)
         local.metrics.late_traces.inc(len(decided))
 
 
@@ -82,16 +78,3 @@ def _store(
     local.assembler.add((fragment for fragment, _ in stored), now)
     if usual:
         local.parcels.add(Parcel(row, now, len(packed), trace_ids, usual))
-
-
-def _deliver_late(local: Local, fragments: Sequence[Fragment], decided: dict[bytes, str]) -> None:
-    """A second copy of a valid trace's agent span could be judged twice. All else goes on."""
-    late = [
-        (fragment.trace_id, pack(fragment.bundle))
-        for fragment in fragments
-        if fragment.trace_id in decided
-        and not (decided[fragment.trace_id] in VALID and AGENT_MARK in fragment.bundle)
-    ]
-    with local.changing() as intake:
-        dropped = intake.undelivered.add(late, local.settings.deliver_queue_bytes)
-    local.metrics.deliveries.labels("dropped").inc(len(dropped))

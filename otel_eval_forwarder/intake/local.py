@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.assembly import Assembler
 from otel_eval_forwarder.intake.parcels import Parcels
@@ -31,6 +32,7 @@ class Clock:
 class Local:
     def __init__(self, settings: Settings, metrics: Metrics, clock: Clock) -> None:
         self.settings, self.metrics, self.clock = settings, metrics, clock
+        self.queue = Queue(settings, metrics)
         self.intake = Intake(settings.state_dir)
         self._lock = threading.Lock()
         self.failure: str | None = None
@@ -87,6 +89,7 @@ class Local:
     def close(self) -> None:
         with self._lock:
             self.intake.file.close()
+            self.queue.close()
 
     def _load(self) -> None:
         settings, intake = self.settings, self.intake
@@ -100,7 +103,6 @@ class Local:
             self.last_row = intake.fragments.last_row()
             self.window = intake.round.window()
             intake.candidates.recount()
-            intake.undelivered.recount()
             learned, agents = intake.round.learned(), intake.round.agents()
             self.pools.agents.update(agents)
             for agent in dict.fromkeys([*learned, *agents]):

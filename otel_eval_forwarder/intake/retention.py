@@ -23,6 +23,4 @@ class IntakeRetention:
             intake.round.forget_learned(before, settings.max_agents + 1)
             if local.clock.elapsed() - self._swept_at >= _SWEEP_SECONDS:  # This one reads every decision.
                 intake.decisions.forget_unused_rulings()
-                if settings.deliver != "all":  # Nothing else would empty a queue that is left over.
-                    intake.undelivered.forget_undecided()
                 self._swept_at = local.clock.elapsed()

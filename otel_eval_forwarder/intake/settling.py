@@ -40,7 +40,6 @@ Ready = Callable[[OpenTrace, bytes, bool], bool]
 @dataclass
 class _Counts:
     tallies: dict[str, list[Tally]] = field(default_factory=dict)
-    undeliverable: int = 0
 
 
 def settle_due(local: Local) -> bool:
@@ -110,14 +109,15 @@ def _settle(
     delivering = settings.deliver == "all"
     needed = parts if delivering else parts.keys() & pooled.admitted.keys()
     packed = {trace_id: join(parts[trace_id]) for trace_id in needed}
-    dropped = intake.undelivered.add(packed.items(), settings.deliver_queue_bytes) if delivering else set()
+    if delivering:
+        local.queue.deliver(packed.items())
     packed |= _from_parcels(local, pooled.admitted)
     intake.candidates.delete(pooled.evicted)
     intake.candidates.add(
         (
             agent,
             candidate,
-            Held(t, entries[t].summary.conversation_id, delivering and t not in dropped, packed[t]),
+            Held(t, entries[t].summary.conversation_id, False, packed[t]),
         )
         for t, (agent, candidate) in pooled.admitted.items()
     )
@@ -130,7 +130,7 @@ def _settle(
         local.assembler.close(trace)
     for parcel in parcels:
         discard(local, parcel)
-    return _Counts(tallies, len(dropped))
+    return _Counts(tallies)
 
 
 def _read_ready(
@@ -179,5 +179,3 @@ def _report(local: Local, counts: _Counts) -> None:
     for agent, tallies in counts.tallies.items():
         for one in tallies:
             local.metrics.traces.labels(agent, one.outcome).inc(one.traces)
-    if counts.undeliverable:
-        local.metrics.deliveries.labels("dropped").inc(counts.undeliverable)

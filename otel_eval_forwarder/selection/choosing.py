@@ -48,7 +48,7 @@ class Chooser:
     def step(self) -> bool:
         """Returns whether everything has been published."""
         with self._turn:
-            done = self._publish(await_delivery=self._local.settings.deliver == "all")
+            done = self._publish()
             if self.lease.held:
                 self._merger.step()
         return done
@@ -89,7 +89,7 @@ class Chooser:
         with self._turn:
             return purge(self._local, self._ledger, subject)
 
-    def hand_over(self, deliver: Callable[[], bool]) -> None:
+    def hand_over(self, drain: Callable[[], object]) -> None:
         """A replica's disk may go with it, so it gives the fleet all that can be judged as it stands."""
         local = self._local
         latest = local.clock.elapsed() + _HAND_OVER_SECONDS
@@ -98,20 +98,17 @@ class Chooser:
             if local.clock.elapsed() > latest:
                 break
         end_round_early(local, flushed=False)
-        while local.clock.elapsed() < latest and deliver():
-            pass
+        drain()
         with self._turn:
-            self._publish(await_delivery=False)
+            self._publish()
         self.lease.release()
 
-    def _publish(self, *, await_delivery: bool) -> bool:
+    def _publish(self) -> bool:
         local = self._local
         while True:
             with local.changing() as intake:
                 waiting = intake.candidates.unpublished()
-                if publication := intake.candidates.next_publication(await_delivery=await_delivery):
-                    # If one is picked, the outbox delivers it, and a second copy could be judged twice.
-                    intake.undelivered.delete(intake.candidates.withdraw_undelivered(publication))
+                publication = intake.candidates.next_publication()
             local.metrics.unpublished.set(waiting)
             if not publication:
                 return not waiting
@@ -126,5 +123,6 @@ class Chooser:
                 spans = intake.candidates.spans(publication, after, _SLICE_BYTES)
             if not spans:
                 return
-            yield spans
+            delivered = self._local.queue.delivered([one.trace_id for one in spans])
+            yield [one._replace(delivered=one.trace_id in delivered) for one in spans]
             after = spans[-1].trace_id

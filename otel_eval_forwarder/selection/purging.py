@@ -19,7 +19,6 @@ from otel_eval_forwarder.ledger.tables import (
     scores,
     shortlists,
 )
-from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import agent_names
 from otel_eval_forwarder.state import chunks
@@ -31,7 +30,6 @@ from otel_eval_forwarder.traces.values import text_of
 
 KINDS = ("trace", "conversation", "agent")
 _PURGED_NOTE = "The cause was erased by a purge, since it may have quoted a trace."
-_QUEUE_SLICE = 1024, 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,7 @@ def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
     ):
         pass
     erased |= _purge_candidates(local, subject)
-    after = 0
-    while True:
-        with local.changing() as intake:
-            if not (queued := intake.undelivered.oldest(*_QUEUE_SLICE, after)):
-                break
-            intake.undelivered.delete([q.row for q in queued if covered(q.trace_id, unpack(q.content))])
-        after = queued[-1].row
+    local.queue.erase(covered)
     with local.changing() as intake:
         intake.file.scrub()
     with ledger.write() as db:

@@ -76,19 +76,6 @@ def test_a_judged_trace_is_remembered_for_as_long_as_a_backfill_can_look_back(re
     assert remembered == [True, True, False]
 
 
-def test_a_delivery_queue_that_is_left_over_goes_with_retention(replica):
-    sidecar = replica(deliver="all", budget=0)
-    sidecar.take(traces(range(5)))
-    sidecar.settings = sidecar.settings.model_copy(update={"deliver": "off"})
-    sidecar.restart()
-    retention, sizes = IntakeRetention(sidecar.local), []
-    for _ in range(2):
-        sidecar.wait(20 * DAY)
-        retention.step()
-        sizes.append(sidecar.local.intake.undelivered.size)
-    assert sizes[0] > sizes[1] == 0
-
-
 def test_picks_made_while_the_clock_was_far_ahead_come_due(replica, time):
     sidecar, true_time = replica(foundry_endpoint="http://127.0.0.1:9/api/projects/p"), time.now
     sidecar.take(traces(range(5)))

@@ -13,7 +13,6 @@ from otel_eval_forwarder.intake.store.file import FILE_NAME, VERSION, IntakeFile
 from otel_eval_forwarder.intake.store.fragments import Fragments
 from otel_eval_forwarder.intake.store.parcels import StoredParcels
 from otel_eval_forwarder.intake.store.round import CurrentRound
-from otel_eval_forwarder.intake.store.undelivered import Undelivered
 
 __all__ = ["FILE_NAME", "PUBLISHED", "VERSION", "Held", "Intake"]
 
@@ -28,7 +27,6 @@ class Intake:
         self.decisions = Decisions(file)
         self.round = CurrentRound(file)
         self.candidates = Candidates(file)
-        self.undelivered = Undelivered(file)
         with file.transaction():
             if not file.one("SELECT count(*) FROM replica"):
                 file.run("INSERT INTO replica VALUES (?)", uuid.uuid4().hex)

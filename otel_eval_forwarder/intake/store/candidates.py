@@ -49,7 +49,7 @@ class Candidates:
 
     def add_publication(self, publication: Shortlist) -> None:
         self._file.run(
-            "INSERT INTO publications SELECT ?, coalesce(max(id), 0), ? FROM undelivered",
+            "INSERT INTO publications VALUES (?, 0, ?)",
             publication.id,
             publication.SerializeToString(),
         )
@@ -61,25 +61,10 @@ class Candidates:
     def unpublished(self) -> int:
         return int(self._file.one("SELECT count(*) FROM publications"))
 
-    def next_publication(self, *, await_delivery: bool) -> Shortlist | None:
-        """The oldest. With `await_delivery`, only once the traces that settled before it are delivered."""
-        file = self._file
-        row = file.run("SELECT after_delivery, record FROM publications ORDER BY rowid LIMIT 1").fetchone()
-        if not row:
-            return None
-        if await_delivery and file.one("SELECT EXISTS (SELECT 1 FROM undelivered WHERE id <= ?)", row[0]):
-            return None
-        return Shortlist.FromString(row[1])
-
-    def withdraw_undelivered(self, publication: Shortlist) -> list[int]:
-        """Leave the delivery of its candidates that are still queued to the outbox. Returns their rows in
-        the queue. A span that came late is another row, and says nothing of its trace's delivery."""
-        query = """SELECT u.id, trace_id FROM undelivered u
-                   CROSS JOIN shortlisted USING (trace_id) CROSS JOIN candidates c USING (trace_id)
-                   WHERE publication = ? AND u.content = c.content"""
-        queued = dict(self._file.run(query, publication.id))
-        self._file.among("UPDATE candidates SET delivered = 0 WHERE trace_id IN ({})", list(queued.values()))
-        return list(queued)
+    def next_publication(self) -> Shortlist | None:
+        """The oldest."""
+        row = self._file.run("SELECT record FROM publications ORDER BY rowid LIMIT 1").fetchone()
+        return Shortlist.FromString(row[0]) if row else None
 
     def spans(self, publication: Shortlist, after: bytes, most_bytes: int) -> list[Held]:
         """A slice of its candidates, in the order of their trace IDs."""
