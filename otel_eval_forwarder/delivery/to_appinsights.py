@@ -15,7 +15,7 @@ from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Queue, Row
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.repair import judged_copy
+from otel_eval_forwarder.traces.repair import delivered_copy, judged_copy
 from otel_eval_forwarder.traces.rules import rules_from
 
 _BATCH_TRACES, _BATCH_BYTES = 128, 2**20
@@ -61,7 +61,9 @@ class ToAppInsights:
 
     def _spans(self, row: Row) -> list[Outgoing]:
         bundle = unpack(row.packed)
-        copy = judged_copy(row.turn_id or row.key, bundle, self._rules)
+        if not row.turn_id:
+            return outgoing(delivered_copy(row.key, bundle, self._rules))
+        copy = judged_copy(row.turn_id, bundle, self._rules)
         for group in copy.resource_spans:
             for span in (span for scope in group.scope_spans for span in scope.spans):
                 span.trace_id = row.key  # Its trace may have gained other turns since it was stored.

@@ -1,6 +1,7 @@
 """Stores an export before it is acknowledged, or says that the exporter must retry."""
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
+from otel_eval_forwarder.intake.limits import AGENT_MARK
 from otel_eval_forwarder.intake.local import Local
 from otel_eval_forwarder.intake.parcels import Parcel, usual_entries
 from otel_eval_forwarder.intake.storing import open_parcels, to_store
@@ -39,7 +40,8 @@ def accept(local: Local, signal: Signal, export: bytes, rejections: Rejections) 
             raise
     if decided:
         if local.settings.deliver == "all":
-            local.queue.deliver((f.trace_id, pack(f.bundle)) for f in fragments if f.trace_id in decided)
+            late = [f for f in fragments if f.trace_id in decided and AGENT_MARK not in f.bundle]
+            local.queue.deliver((f.trace_id, pack(f.bundle)) for f in late)
         local.metrics.late_traces.inc(len(decided))
 
 
