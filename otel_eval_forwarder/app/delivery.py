@@ -1,4 +1,4 @@
-"""Wires the queue to its destinations, and picks to the queue. Azure's libraries are loaded only if needed."""
+"""Wires the queue to its destinations, and picks to the queue. Azure's libraries load only if needed."""
 
 import logging
 import threading

@@ -37,10 +37,11 @@ class Deliverer:
         from otel_eval_forwarder.appinsights.ingestion import Ingestion
 
         self._ingestion = Ingestion(connection(settings), credential if settings.deliver_with_entra else None)
+        self._max_content = settings.max_content_characters
 
     def deliver(self, export: ExportTraceServiceRequest) -> None:
         """One trace, in one attempt."""
-        spans = outgoing(export)
+        spans = outgoing(export, self._max_content)
         errors = {digest: error for reply in self.send(spans) for digest, error in reply.items()}
         if failure := failure_of(spans, errors):
             raise failure

@@ -36,12 +36,12 @@ class Outgoing:
     span: ReadableSpan
 
 
-def outgoing(export: ExportTraceServiceRequest) -> list[Outgoing]:
+def outgoing(export: ExportTraceServiceRequest, max_content: int) -> list[Outgoing]:
     """Takes one trace. Agent spans come last, so that it is whole by the time that it can be found."""
-    return sorted(_spans(export), key=lambda item: item.is_agent)
+    return sorted(_spans(export, max_content), key=lambda item: item.is_agent)
 
 
-def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
+def _spans(export: ExportTraceServiceRequest, max_content: int) -> Iterator[Outgoing]:
     moved = _out_of_reach(export)
     for group in export.resource_spans:
         described = properties(group.resource.attributes)
@@ -49,7 +49,7 @@ def _spans(export: ExportTraceServiceRequest) -> Iterator[Outgoing]:
         for scoped in group.scope_spans:
             scope = InstrumentationScope(scoped.scope.name, scoped.scope.version)
             for span in scoped.spans:
-                attributes = properties(span.attributes)
+                attributes = properties(span.attributes, max_content)
                 kind = _KINDS.get(span.kind, SpanKind.INTERNAL)
                 if span.span_id in moved:
                     attributes[_ORIGINAL_KIND], kind = kind.name, SpanKind.INTERNAL

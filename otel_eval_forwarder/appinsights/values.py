@@ -27,23 +27,22 @@ SHORTENED = "eval_forwarder.shortened"
 
 _PROPERTY_LIMIT = 8192
 _STACK_LIMIT = 32_768
-_LIMITS = dict.fromkeys(CONTENT_COLUMNS, MAX_CONTENT) | dict.fromkeys(
-    ("exception.message", "exception.stacktrace"), _STACK_LIMIT
-)
+_STACKS = ("exception.message", "exception.stacktrace")
 _MARK = "…[cut]"
 _SHORTEST_TEXT = 64  # Roles, types and IDs stay whole.
 
 Scalar = str | bool | int | float
 
 
-def properties(attributes: Iterable[KeyValue]) -> dict[str, Scalar]:
+def properties(attributes: Iterable[KeyValue], max_content: int = MAX_CONTENT) -> dict[str, Scalar]:
     values: dict[str, Scalar] = {}
     shortened = []
     for attribute in attributes:
         key, value = attribute.key, plain(ValueView.FromString(attribute.value.SerializeToString()))
         if isinstance(value, list | dict):
             value = _dump(value)
-        if isinstance(value, str) and len(value) > (limit := _LIMITS.get(key, _PROPERTY_LIMIT)):
+        limit = max_content if key in CONTENT_COLUMNS else _STACK_LIMIT if key in _STACKS else _PROPERTY_LIMIT
+        if isinstance(value, str) and len(value) > limit:
             value = _shorten(value, limit)
             shortened.append(key)
         if value is not None:

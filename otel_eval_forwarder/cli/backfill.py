@@ -11,11 +11,13 @@ from otel_eval_forwarder.cli.output import JsonOption, note, progress, start
 from otel_eval_forwarder.cli.sample import print_traces, summary_lines
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.traces.outcomes import Outcome
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.appinsights.queries import Logs
     from otel_eval_forwarder.judging.judges import Judges
     from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.selection.backfill import Turns
     from otel_eval_forwarder.selection.offline import SampledWindow
 
 _DEFAULT_HOURS = 24
@@ -29,7 +31,7 @@ def backfill(
     ] = None,
     max_traces: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=10_000, help="Traces to judge in all. Default: the budget, 25."),
+        typer.Option(metavar="N", min=1, max=10_000, help="Turns to judge in all. Default: the budget, 25."),
     ] = None,
     lookback_hours: Annotated[
         int | None,
@@ -58,7 +60,7 @@ def backfill(
     from otel_eval_forwarder.appinsights.queries import Logs
     from otel_eval_forwarder.judging.judges import Judges, check_settings
     from otel_eval_forwarder.ledger.database import Ledger
-    from otel_eval_forwarder.selection.backfill import record
+    from otel_eval_forwarder.selection.backfill import choose_among, record
     from otel_eval_forwarder.selection.budget.day import left_today, refuse_if_paused
 
     ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
@@ -75,14 +77,15 @@ def backfill(
         if total < wanted:
             note(f"The daily limit leaves room for {total} of {wanted} traces today.")
         bundles = _read(logs, ledger, settings, agent, hours, max_read) if total else {}
-        sampled = _choose(ledger, bundles, settings, total)
+        turns = _turns(ledger, bundles, settings)
+        sampled = choose_among(ledger, turns, settings, total)
         if sampled:
             _print(sampled, as_json=as_json)
         if not sending:
             note("This was a dry run: nothing was sent or stored.")
             return
         chosen = sum(bool(trace.chosen) for selection in sampled for trace in selection.traces)
-        if left_out := chosen - record(ledger, settings, sampled, bundles):
+        if left_out := chosen - record(ledger, settings, sampled, turns):
             note(f"{left_out} pick(s) are left out: a sidecar has just taken them or their room.")
         _forward(ledger, settings, judges, started_at, wait=wait)
     if wanted and not total:
@@ -144,14 +147,19 @@ def _read(
     return past.bundles
 
 
-def _choose(
-    ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings, total: int
-) -> Sequence["SampledWindow"]:
-    from otel_eval_forwarder.selection.backfill import choose_among
+def _turns(ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings) -> "Turns":
+    from otel_eval_forwarder.selection.backfill import new_turns
 
     with progress() as bar:
         task = bar.add_task("Sampling", total=len(bundles))
-        return choose_among(ledger, bundles, settings, total, lambda traces: bar.advance(task, traces))
+        turns = new_turns(ledger, bundles, settings, lambda traces: bar.advance(task, traces))
+    if refused := sum(summary.outcome is Outcome.CONTENT_ELSEWHERE for summary, _ in turns.values()):
+        note(
+            f"A trace run cannot judge {refused} turn(s) as they stand: they share a trace, or their "
+            "messages are not on the agent span. `backfill` delivers no copies, so set "
+            f"{PREFIX}JUDGE=inline or local."
+        )
+    return turns
 
 
 def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:

@@ -62,12 +62,12 @@ class ToAppInsights:
     def _spans(self, row: Row) -> list[Outgoing]:
         bundle = unpack(row.packed)
         if not row.turn_id:
-            return outgoing(delivered_copy(row.key, bundle, self._rules))
+            return outgoing(delivered_copy(row.key, bundle, self._rules), self._rules.max_content)
         copy = judged_copy(row.turn_id, bundle, self._rules)
         for group in copy.resource_spans:
             for span in (span for scope in group.scope_spans for span in scope.spans):
                 span.trace_id = row.key  # Its trace may have gained other turns since it was stored.
-        return outgoing(copy)
+        return outgoing(copy, self._rules.max_content)
 
     def _look_for(self, doubted: _Traces) -> dict[Row, Attempt]:
         """Remember as sent those that did arrive. Returns those about which no answer could be had."""

@@ -12,31 +12,48 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget.day import left_today
 from otel_eval_forwarder.selection.budget.shares import apportion
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.traces.summary import Summary
+
+Turns = dict[bytes, tuple[Summary, bytes]]
+"""By turn ID, each with its packed bundle."""
 
 
-def choose_among(
-    ledger: Ledger,
-    bundles: Mapping[bytes, bytes],
-    settings: Settings,
-    total: int,
-    advance: Callable[[int], None],
-) -> list[offline.SampledWindow]:
+def new_turns(
+    ledger: Ledger, bundles: Mapping[bytes, bytes], settings: Settings, advance: Callable[[int], None]
+) -> Turns:
+    """The traces' turns, less those that were already picked or judged."""
+    rules, turns = rules_from(_as_they_stand(settings)), {}
+    for trace_id, packed in bundles.items():
+        whole = unpack(packed)
+        for turn in read_turns(trace_id, whole, rules):
+            own = turn.bundle()
+            turns[turn.summary.turn_id] = turn.summary, packed if own is whole else pack(own)
+        advance(1)
+    with ledger.read() as db:
+        known = taken(db, list(turns), dry_run=False)
+    return {turn_id: turn for turn_id, turn in turns.items() if turn_id not in known}
+
+
+def _as_they_stand(settings: Settings) -> Settings:
+    """A trace run reads what is already in Application Insights, so nothing is delivered or repaired."""
+    return settings.model_copy(update={"deliver": "off"})
+
+
+def choose_among(ledger: Ledger, turns: Turns, settings: Settings, total: int) -> list[offline.SampledWindow]:
     """The agent keys that the traces turn out to have, such as an agent's versions, share the total.
 
     Where an earlier selection has picked, what is left is no longer a fair sample of the traffic. Those
     turns get a selection of their own, which has no baseline and counts no traffic.
     """
-    # Foundry will read these traces as they stand, so they get no repair.
-    settings = settings.model_copy(update={"deliver": "off"})
-    rules = rules_from(settings)
 
     @cache
     def picked_from(agent: str) -> list[tuple[int, int]]:
@@ -45,10 +62,9 @@ def choose_among(
 
     parts: dict[bool, dict[bytes, bytes]] = {False: {}, True: {}}
     valid: Counter[tuple[bool, str]] = Counter()
-    for trace_id, packed in bundles.items():
-        summary = read_stored(trace_id, packed, rules)
+    for turn_id, (summary, packed) in turns.items():
         again = any(start <= summary.ended_at < end for start, end in picked_from(summary.agent))
-        parts[again][trace_id] = packed
+        parts[again][turn_id] = packed
         valid[again, summary.agent] += summary.outcome in VALID
     wanted = {str(key): Quota(0, count) for key, count in valid.items()}
     shares = apportion(wanted, total, random.Random(settings.seed))
@@ -60,7 +76,7 @@ def choose_among(
             "agent_budgets": budgets,
             "baseline_share": 0 if again else settings.baseline_share,
         }
-        found = offline.sample(some, settings.model_copy(update=own), advance=advance)
+        found = offline.sample(some, _as_they_stand(settings).model_copy(update=own))
         sampled.extend(map(_uncounted, found) if again else found)
     return sampled
 
@@ -76,7 +92,7 @@ def record(
     ledger: Ledger,
     settings: Settings,
     sampled: Sequence[offline.SampledWindow],
-    bundles: Mapping[bytes, bytes],
+    turns: Turns,
 ) -> int:
     """Returns how many picks entered the outbox. A sidecar may have taken some, or the limit, meanwhile."""
     recorded = 0
@@ -85,12 +101,12 @@ def record(
         left = left_today(db, settings, now)
         for selection in sampled:
             wanted = [
-                Pick(trace.decision, trace.summary, bundles[trace.summary.trace_id])
+                Pick(trace.decision, *turns[trace.summary.turn_id])
                 for trace in selection.traces
                 if trace.decision and trace.chosen
             ]
-            known = taken(db, [pick.summary.trace_id for pick in wanted], dry_run=False)
-            free = [pick for pick in wanted if pick.summary.trace_id not in known]
+            known = taken(db, [pick.summary.turn_id for pick in wanted], dry_run=False)
+            free = [pick for pick in wanted if pick.summary.turn_id not in known]
             kept = sorted(free, key=lambda pick: pick.decision.kind != Kind.BASELINE)[: left - recorded]
             if not kept:
                 continue

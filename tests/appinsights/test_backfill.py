@@ -13,10 +13,12 @@ from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import evaluated, selections
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.settings import Settings, load_settings
-from otel_eval_forwarder.traces.context import full_turn
-from otel_eval_forwarder.traces.trace import is_complete, load
+from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.traces.trace import load
 from tests.appinsights.spans import Credential, trace, trace_id
 from tests.support.commands import invoke
+from tests.support.traffic import agent_span, request
 
 TOPICS = "refund invoice password delivery warranty voucher address upgrade receipt battery language printer"
 TEXTS = [f"Can you help me with my {topic} today?" for topic in TOPICS.split()]
@@ -71,9 +73,10 @@ def backfill(capfd):
 
 
 def user_texts(past):
-    traces = [load(key, unpack(packed)) for key, packed in past.bundles.items()]
-    assert all(is_complete(one) and len(one.spans) == 2 for one in traces)
-    return sorted(full_turn(one).user_text for one in traces)
+    assert all(len(load(key, unpack(packed)).spans) == 2 for key, packed in past.bundles.items())
+    summaries = [read_stored(key, packed, Rules()) for key, packed in past.bundles.items()]
+    assert {summary.outcome for summary in summaries} == {"eligible"}
+    return sorted(summary.user_text for summary in summaries)
 
 
 @pytest.mark.parametrize("table", ["AppGenAIContent", "genAIContent", None])
@@ -180,3 +183,20 @@ def test_what_an_earlier_backfill_left_does_not_feed_the_pass_rate(past, foundry
         row = invoke(capfd, "results", "--json").rows[0]
         figures.append((row["valid"], row["n"], row["diverse_n"]))
     assert figures == [(12, 1, 4), (12, 1, 9)]
+
+
+def test_the_turns_of_a_session_are_refused_for_a_trace_run_and_picked_apart_for_another_judge(
+    deliverer, foundry, monkeypatch, capfd
+):
+    turns = [
+        agent_span(1, text=text, span_id=bytes([n] * 8), end=time.time() - 900 + 10 * n)
+        for n, text in enumerate(TEXTS[:3], 1)
+    ]
+    deliverer.deliver(request(turns))
+    refused = invoke(capfd, "backfill", "support", "--json")
+    assert (refused.rows, foundry.runs) == ([], [])
+    assert re.search(r"cannot judge 3 turn.*JUDGE=inline", " ".join(refused.err.split()))
+    monkeypatch.setenv("EVAL_FORWARDER_JUDGE", "inline")
+    assert len(invoke(capfd, "backfill", "support", "--json").rows) == 3
+    assert list(foundry.billed().values()) == [1, 1, 1]
+    assert not invoke(capfd, "backfill", "support", "--json").rows

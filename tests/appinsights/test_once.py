@@ -1,5 +1,6 @@
 """Traces that go through the queue: each span arrives once, whatever fails."""
 
+import json
 import logging
 import random
 import socket
@@ -20,7 +21,7 @@ from otel_eval_forwarder.delivery import memory
 from otel_eval_forwarder.demo.standin.appinsights import LOST_REPLY
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.settings import Settings
-from tests.appinsights.spans import Credential, spans_of, trace, trace_id
+from tests.appinsights.spans import INPUT, Credential, attributes, messages, spans_of, trace, trace_id
 from tests.delivery.rig import delivering
 
 
@@ -33,8 +34,8 @@ def start(azure, deliverer, tmp_path):
     """Starts a replica, always on the same disk."""
     with ExitStack() as stack:
 
-        def replica(*, confirm=False):
-            settings = Settings(state_dir=tmp_path, **azure)
+        def replica(*, confirm=False, **more):
+            settings = Settings(state_dir=tmp_path, **azure, **more)
             return stack.enter_context(
                 delivering(settings, deliverer, Logs(settings, Credential()) if confirm else None)
             )
@@ -150,10 +151,13 @@ def test_a_silent_server_leaves_a_request_in_doubt_only_if_all_of_it_went_out(
             key="exception.stacktrace"
         ).value.string_value = "x" * 32_000
     monkeypatch.setattr(delivery, "_REQUEST_BYTES", 2**30)
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(DeliveryError) as error:
+    with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        connection = insights.connection_string.replace(insights.url, url)
-        Deliverer(Settings(appinsights_connection_string=connection), None).deliver(export)
+        settings = Settings(
+            appinsights_connection_string=insights.connection_string.replace(insights.url, url)
+        )
+        with pytest.raises(DeliveryError) as error:
+            Deliverer(settings, None).deliver(export)
     assert (error.value.retryable, error.value.in_doubt) == (True, in_doubt)
 
 
@@ -188,9 +192,10 @@ def test_a_span_that_breaks_the_exporter_costs_only_its_trace(insights, start):
 
 def test_a_trace_that_fails_every_request_that_it_is_in_holds_up_no_other(insights, start, monkeypatch):
     reply = insights.reply
-    poisoned = lambda path, token, body: (
-        (500, {}) if trace_id(1).hex() in str(body) else reply(path, token, body)
-    )  # noqa: E731
+
+    def poisoned(path, token, body):
+        return (500, {}) if trace_id(1).hex() in str(body) else reply(path, token, body)
+
     monkeypatch.setattr(insights, "reply", poisoned)
     put(rig := start(), *map(trace, range(1, 9)))
     run(rig, 1200)
@@ -211,3 +216,19 @@ def test_a_stop_sends_what_it_can_and_logs_what_stays(insights, azure, start, tm
     assert "200 trace(s) for Application Insights stay" in caplog.text
     assert exporters.drain(60)
     assert spans(insights) == dict.fromkeys(range(1, 201), 2)
+
+
+def test_prompts_are_delivered_only_where_application_insights_protects_them(insights, start):
+    export = trace(1, "a secret", extra={"pydantic_ai.all_messages": messages("user", "a secret")})
+    spans_of(export)[1].events.add(name="gen_ai.user.message", attributes=attributes({"content": "a secret"}))
+    put(rig := start(), export)
+    run(rig)
+    assert ["a secret" in row.properties[INPUT] for row in insights.rows() if row.span_id] == [True, True]
+    assert not any("a secret" in row.unprotected for row in insights.rows())
+
+
+def test_a_lower_limit_keeps_json_whole_where_the_service_cuts_sooner(insights, start):
+    insights.faults.cut_at = 64_000
+    put(rig := start(max_content_characters=60_000), trace(1, "long " * 20_000))
+    run(rig)
+    assert [json.loads(row.properties[INPUT])[-1]["role"] for row in insights.rows()] == ["user", "user"]

@@ -14,8 +14,18 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from otel_eval_forwarder.appinsights.values import DELIVERED
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.traces.summary import own_trace_id
 from tests.support.sidecar import Sidecar, rows, until
-from tests.support.traffic import agent_attributes, child_span, export, sentence, span, trace_id, traces
+from tests.support.traffic import (
+    agent_attributes,
+    agent_span,
+    child_span,
+    export,
+    sentence,
+    span,
+    trace_id,
+    traces,
+)
 from tests.traces.builders import INPUT, OUTPUT, spans_of
 from tests.traces.captures import CAPTURES, VALID
 
@@ -136,7 +146,9 @@ def test_all_sends_every_trace_once_across_an_outage_and_a_crash(serve, foundry,
     assert list(foundry.billed().values()) == [1] * 4
 
 
-def test_all_buys_no_run_before_its_picks_are_delivered_and_delivers_the_other_candidates_too(serve, foundry, insights):
+def test_all_buys_no_run_before_its_picks_are_delivered_and_delivers_the_other_candidates_too(
+    serve, foundry, insights
+):
     insights.faults.ingestion = [503] * 1000
     with serve(deliver="all", budget=4, window_seconds=1) as sidecar:
         sidecar.send(traces(range(10)))
@@ -186,3 +198,28 @@ def test_all_is_not_held_up_by_one_trace_that_keeps_failing(serve, foundry, insi
         sidecar.flush()
         until(lambda: len(foundry.billed()) == 4)
         assert trace_id(0).hex() not in foundry.billed()
+
+
+def test_all_delivers_a_session_once_and_each_chosen_turn_is_judged_under_its_own_id(
+    serve, foundry, insights
+):
+    ids = [bytes([n] * 8) for n in (1, 2, 3)]
+    turns = [
+        export(
+            [
+                agent_span(1, text=sentence(n), span_id=one, end=time.time() - 60 + 10 * n),
+                span(1, span_id=n.to_bytes(8), parent=one),
+            ]
+        )
+        for n, one in enumerate(ids, 1)
+    ]
+    with serve(deliver="all", confirm=True, **CHOOSE_ALL) as sidecar:
+        for number, turn in enumerate(turns, 1):
+            sidecar.send(turn)
+            sidecar.settled(number)
+        sidecar.send(turns[0])
+        assert sidecar.flush()["chosen"] == 3
+        until(lambda: sidecar.metric("picks", state="scored") == 3)
+    own = [own_trace_id(trace_id(1), one).hex() for one in ids]
+    assert Counter(row.trace_id for row in insights.rows()) == {trace_id(1).hex(): 6} | dict.fromkeys(own, 2)
+    assert [judged(foundry, one) for one in own] == [[(sentence(n), "Here is how.")] for n in (1, 2, 3)]
