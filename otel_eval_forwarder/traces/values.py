@@ -1,9 +1,11 @@
 """Attribute values and the JSON inside them."""
 
+import ast
 import json
 import re
 from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -25,6 +27,8 @@ MAX_DEPTH = 200
 _decode = msgspec.json.Decoder().decode
 _NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number that is cut.
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
+_STRUCTURE = re.compile(r"""[\s\[]*+\{\s*+(["']|$)|\s*\[[\s\[]*+(["'\]]|$)""")
+_MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each.
 _PLACEHOLDER = re.compile(
     r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
     r"|__redacted__|(?-i:REDACTED)",
@@ -92,6 +96,36 @@ def parsed(value: Any) -> Any:
     if value.lstrip().startswith(("[", "{")) and (ends_early or _CUT_MARK.search(value[-16:])):
         raise UnreadableError(Outcome.TRUNCATED, len(value))
     raise UnreadableError
+
+
+def decoded(value: Any) -> Any:
+    """What a string holds as JSON or as a Python literal. Ordinary text stays as it is."""
+    if type(value) is not str or not value.lstrip().startswith(("[", "{", '"')):
+        return value
+    try:
+        return parsed(value)
+    except UnreadableError:
+        if not _STRUCTURE.match(value):
+            return value
+        if "'" in value and value.count(",") < _MOST_LITERALS:
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, UnreadableError):
+                return parsed(json.dumps(ast.literal_eval(value.strip())))
+        raise
+
+
+def leniently(value: Any) -> Any:
+    """As `decoded`, but what can't be decoded stays as it is."""
+    try:
+        return shallow(decoded(value))
+    except UnreadableError:
+        return value if isinstance(value, str) else None
+
+
+def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
+    for key in keys:
+        if (value := fields.get(key)) is not None:
+            return value
+    return None
 
 
 def shallow(value: Any) -> Any:

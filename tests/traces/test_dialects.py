@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.conversation import Text, ToolCall, ToolResult
 from tests.traces.builders import (
     ANSWER,
@@ -22,7 +21,7 @@ from tests.traces.builders import (
     summary,
     text,
     tool,
-    trace,
+    turn_of,
 )
 
 NORMAL = [
@@ -136,7 +135,7 @@ PLACES = {
 
 
 def normal_form(*items):
-    return [(message.role, message.parts) for message in full_turn(trace(*items)).messages]
+    return [(message.role, message.parts) for message in turn_of(*items).messages]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +168,7 @@ def test_a_hosted_tool_is_known_by_its_type():
 
 def test_a_structured_result_of_pydantic_ai_is_the_answer():
     attributes = {"pydantic_ai.all_messages": [*ASKED, call("final_result")], "final_result": '{"order": 7}'}
-    assert full_turn(trace(agent(None, None, attributes))).answer == '{"order": 7}'
+    assert turn_of(agent(None, None, attributes)).answer == '{"order": 7}'
 
 
 def test_an_answer_in_json_is_not_taken_for_blocks():
@@ -177,4 +176,4 @@ def test_an_answer_in_json_is_not_taken_for_blocks():
         ("gen_ai.user.message", {"content": QUESTION}),
         ("gen_ai.choice", {"message": '[{"order": 7}]'}),
     ]
-    assert full_turn(trace(agent(None, None, events=events))).answer == '[{"order": 7}]'
+    assert turn_of(agent(None, None, events=events)).answer == '[{"order": 7}]'

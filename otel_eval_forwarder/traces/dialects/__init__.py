@@ -1,81 +1,94 @@
 """Reads one span, whichever library wrote it. Only this package knows the libraries' names for things."""
 
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from functools import lru_cache
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import SpanView
-from otel_eval_forwarder.traces.conversation import WITHHELD, Message
-from otel_eval_forwarder.traces.dialects import conventions, events, google_adk, pydantic_ai, wrapped
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.dialects.conventions import OPERATION
+from otel_eval_forwarder.traces.dialects.crewai import CrewAiSpan
+from otel_eval_forwarder.traces.dialects.google_adk import AdkSpan
+from otel_eval_forwarder.traces.dialects.langfuse import LangfuseSpan
+from otel_eval_forwarder.traces.dialects.langsmith import LangSmithSpan
+from otel_eval_forwarder.traces.dialects.litellm import LiteLlmSpan
+from otel_eval_forwarder.traces.dialects.llama_index import LlamaIndexSpan
+from otel_eval_forwarder.traces.dialects.mastra import MastraSpan
+from otel_eval_forwarder.traces.dialects.mlflow import MlflowSpan
+from otel_eval_forwarder.traces.dialects.older import COMPLETION, PROMPT, OlderSpan
+from otel_eval_forwarder.traces.dialects.openai_agents import OpenAiAgentsSpan
+from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
+from otel_eval_forwarder.traces.dialects.openllmetry import OpenLlmetrySpan
+from otel_eval_forwarder.traces.dialects.pydantic_ai import PydanticAiSpan
+from otel_eval_forwarder.traces.dialects.smolagents import SmolagentsSpan
+from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun, library_of
+from otel_eval_forwarder.traces.dialects.vercel_ai import VercelAiSpan
 
 __all__ = ["Kind", "Span", "ToolRun", "is_content", "may_matter", "read_span"]
 
-DIALECTS = (pydantic_ai.PydanticAiSpan, google_adk.AdkSpan, Span)
-"""Of a span with the marks of several, the first is its dialect."""
+DIALECTS: tuple[type[Span], ...] = (
+    PydanticAiSpan,
+    VercelAiSpan,
+    CrewAiSpan,
+    LlamaIndexSpan,
+    OpenAiAgentsSpan,
+    SmolagentsSpan,
+    OpenInferenceSpan,
+    AdkSpan,
+    OpenLlmetrySpan,
+    LangSmithSpan,
+    LangfuseSpan,
+    MlflowSpan,
+    MastraSpan,
+    LiteLlmSpan,
+    OlderSpan,
+    Span,
+)
+"""A span's dialect is the first that it has a mark of."""
 
-_RANKS = {mark: rank for rank, dialect in enumerate(DIALECTS) for mark in dialect.MARKS}
-_marks_among = frozenset(_RANKS).intersection
+_MARKS = frozenset(mark for dialect in DIALECTS for mark in dialect.MARKS)
+_CONTENT = tuple(start for dialect in DIALECTS for start in dialect.CONTENT)
 
 
-def _pattern(names: Iterable[str]) -> re.Pattern[bytes]:
+def _any_of(names: list[str]) -> re.Pattern[bytes]:
     """Each name is looked for from its first dot, since one literal byte is what `re` scans for fastest."""
     tails = (f"{re.escape(name.partition('.')[2])}(?<={re.escape(name)})" for name in names)
     return re.compile(rf"\.(?:{'|'.join(tails)})".encode())
 
 
-_find_mark = _pattern(["gen_ai.", *(mark for mark in _RANKS if not mark.startswith("gen_ai."))]).search
+_NAMESPACES = ("gen_ai.", "llm.")
+_ANY_MARK = _any_of([*_NAMESPACES, *sorted(mark for mark in _MARKS if not mark.startswith(_NAMESPACES))])
 
 
 def may_matter(raw: bytes) -> bool:
-    """False if these undecoded spans or log records are surely nothing to do with an agent or a model."""
-    return _find_mark(raw) is not None
+    """False if these undecoded spans or log records surely have nothing to do with an agent or a model."""
+    return _ANY_MARK.search(raw) is not None
 
 
 def is_content(name: str) -> bool:
-    """Whether an attribute or an event of this name may hold what a user, a model or a tool said."""
-    return name in (pydantic_ai.MESSAGES, google_adk.REQUEST, google_adk.RESPONSE)
+    """Whether an attribute or event may hold what was said, though it is none of the conventions' own."""
+    return name.startswith(_CONTENT) or name in (
+        PROMPT,
+        COMPLETION,
+        "gen_ai.output",
+        "instructions",
+        "events",
+    )
 
 
 def read_span(item: bytes, group: ResourceGroup, scope: ScopeGroup) -> Span:
     """Raises `DecodeError` if the bytes are no span."""
     view = SpanView.FromString(item)
     attributes = view.attributes
-    if not (marks := _marks_among(attributes)):
+    if not (marks := _MARKS.intersection(attributes)):
         return Span(view.span_id, view.parent_span_id, attributes, view, item, group, scope)
-    dialect = DIALECTS[min(map(_RANKS.__getitem__, marks))]
-    span = dialect(view.span_id, view.parent_span_id, attributes, view, item, group, scope)
+    operation = attributes[OPERATION].text if OPERATION in marks else ""
+    dialect = _dialect(marks, scope.scope)
+    span = dialect(view.span_id, view.parent_span_id, attributes, view, item, group, scope, operation)
     span.kind = span.classify()
     return span
 
 
-Reader = Callable[[Any], list[Message]]
-
-_OTHERS = (wrapped, pydantic_ai, google_adk, events)
-_INPUTS: list[Reader] = [dialect.inputs for dialect in _OTHERS]
-_OUTPUTS: list[Reader] = [dialect.outputs for dialect in _OTHERS]
-
-
-def inputs(span: Any) -> tuple[list[Message], bool]:
-    """What the span was given, and whether that stands in the attribute that Foundry reads."""
-    return _first(span, conventions.inputs(span), _INPUTS)
-
-
-def outputs(span: Any) -> tuple[list[Message], bool]:
-    """What the span produced, and whether that stands in the attribute that Foundry reads."""
-    return _first(span, conventions.outputs(span), _OUTPUTS)
-
-
-def _first(span: Any, standard: list[Message], others: Iterable[Reader]) -> tuple[list[Message], bool]:
-    if standard and (standard[-1].text or not _is_blank(standard)):
-        return standard, True
-    for reader in others:
-        if not _is_blank(messages := reader(span)):
-            return messages, False
-        standard = standard or messages
-    return standard, False
-
-
-def _is_blank(messages: list[Message]) -> bool:
-    return all(part is WITHHELD for message in messages for part in message.parts)
+@lru_cache(maxsize=256)
+def _dialect(marks: frozenset[str], scope: bytes) -> type[Span]:
+    library = library_of(scope)
+    return next(d for d in DIALECTS if not marks.isdisjoint(d.MARKS) and d.SCOPE in ("", library))

@@ -8,14 +8,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
+from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, SpanView, ValueView
 from otel_eval_forwarder.traces.conversation import Message
-from otel_eval_forwarder.traces.dialects.conventions import INPUT, OUTPUT
+from otel_eval_forwarder.traces.dialects.conventions import INPUT
 from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
 from otel_eval_forwarder.traces.values import Attributes, parsed, plain, text_of
 
 _INPUT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 _OUTPUT_ROLES = {"gen_ai.choice": "assistant"}
+NAMES = (*_INPUT_ROLES, *_OUTPUT_ROLES)
 _JSON_BODY = "gen_ai.event.content"  # Where Azure's SDKs put the body of a span event.
 # Strands writes either plain text or Bedrock's blocks, as JSON, into the same attribute.
 _BLOCKS = re.compile(r'\[\{"(text|toolUse|toolResult|reasoningContent|image|document|video|\w+Content)":')
@@ -23,32 +24,25 @@ _BLOCKS = re.compile(r'\[\{"(text|toolUse|toolResult|reasoningContent|image|docu
 _Event = tuple[str, Attributes, ValueView | None]
 
 
-def inputs(span: Any) -> list[Message]:
-    return _read(span, INPUT, "user", _INPUT_ROLES)
-
-
-def outputs(span: Any) -> list[Message]:
-    return _read(span, OUTPUT, "assistant", _OUTPUT_ROLES)
-
-
-def attribute_sets(span: Any) -> Iterator[Attributes]:
-    """The span's own attributes, then those of its events and log records."""
-    yield span.attributes
-    for event in span.view.events:
+def attribute_sets(view: SpanView, logs: list[LogView] | None) -> Iterator[Attributes]:
+    """A span's own attributes, then those of its events and log records."""
+    yield view.attributes
+    for event in view.events[:]:
         yield event.attributes
-    for record in span.logs or ():
+    for record in logs or ():
         yield record.attributes
 
 
-def _read(span: Any, key: str, role: str, roles: dict[str, str]) -> list[Message]:
-    """Events and log records often repeat each other, so only one of the two is read."""
-    events: list[_Event] = [(event.name, event.attributes, None) for event in span.view.events[:]]
-    logs: list[_Event] = [
+def messages_of(view: SpanView, logs: list[LogView] | None, key: str) -> list[Message]:
+    """What belongs in the attribute `key`. Events and log records repeat each other, so only one is read."""
+    role, roles = ("user", _INPUT_ROLES) if key == INPUT else ("assistant", _OUTPUT_ROLES)
+    events: list[_Event] = [(event.name, event.attributes, None) for event in view.events[:]]
+    records: list[_Event] = [
         (record.event_name or text_of(record.attributes, "event.name"), record.attributes, record.body)
-        for record in span.logs or ()
+        for record in logs or ()
     ]
-    for source in (events, logs):
-        messages = [message for _, attributes, _ in source for message in messages_in(attributes, key, role)]
+    for source in filter(None, (events, records)):
+        messages = [m for _, found, _ in source for m in messages_in(plain(found.get(key)), role)[0]]
         messages = messages or [
             message
             for name, attributes, body in source

@@ -1,89 +1,144 @@
-"""Messages as the conventions spell them, and as the model APIs do whose payloads frameworks copy."""
+"""Messages as the conventions spell them, and as model APIs and frameworks do in their payloads."""
 
 from itertools import groupby
 from typing import Any
 
-from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Part, Text, ToolResult
-from otel_eval_forwarder.traces.dialects.parts import part_from, tool_call
-from otel_eval_forwarder.traces.values import (
-    Attributes,
-    UnreadableError,
-    as_text,
-    is_placeholder,
-    parsed,
-    plain,
-    shallow,
-)
+from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Part, Text, ToolCall, ToolResult
+from otel_eval_forwarder.traces.dialects import langchain
+from otel_eval_forwarder.traces.dialects.harness import users_own
+from otel_eval_forwarder.traces.dialects.parts import parts_from, tool_call, tool_result
+from otel_eval_forwarder.traces.values import UnreadableError, as_text, decoded, first_of, is_placeholder
 
 _USUAL_ROLES = frozenset({"system", "user", "assistant", "tool"})
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system", "function": "tool"}
+_ITEM_ENDS = ("_call", "_call_output", "_request", "_response", "reasoning", "_list_tools", "_reference")
+_FINAL_RESULT = "Final result processed."  # With it, Pydantic AI closes the turn before.
 
 
-def messages_in(attributes: Attributes, key: str, role: str) -> list[Message]:
-    """An attribute's array of messages. If all of it is redacted: one withheld message of this role."""
-    if key not in attributes:
-        return []
-    value = attributes[key]
-    content = value.text or plain(value)
-    if isinstance(content, str):
-        if not content or content.isspace():
-            return []
-        if is_placeholder(content):
-            return [Message.of(role, [WITHHELD])]
-        content = parsed(content)
+def messages_in(value: Any, role: str) -> tuple[list[Message], bool]:
+    """The messages in an attribute's value, and whether it is an array of them, as the conventions ask.
+
+    What has no role of its own gets this one.
+    """
+    content = decoded(value)
     if type(content) is not list:
-        return []
+        return _unlisted(decoded(content), role), False
     messages: list[Message] = []
+    is_array = type(value) is not str or not value.startswith("[{'")
     for element in content:
-        messages += messages_from(element if type(element) is dict else parsed(element))
-    return messages
+        fields = element if type(element) is dict else decoded(element)
+        if type(fields) is dict and ("role" in fields or is_message(fields)):
+            messages += messages_from(fields)
+        else:
+            messages += said(role, fields) if type(fields) is str else _listed(fields, role)
+            is_array = False
+    if not messages and not is_array and any(content):
+        raise UnreadableError
+    return messages, is_array
+
+
+def _unlisted(content: Any, role: str) -> list[Message]:
+    match content:
+        case None | "null":
+            return []
+        case str():
+            return said(role, content)
+        case list(elements) | {"messages": list(elements)} | {"choices": list(elements)}:
+            return [message for element in elements for message in _listed(element, role)]
+    return _listed(content, role)
+
+
+def _listed(element: Any, role: str) -> list[Message]:
+    match element:
+        case {"message": dict(fields)}:  # A choice.
+            return messages_from(fields | {"role": fields.get("role") or role} | _reason(element))
+        case {"type": "text"}:
+            return messages_from({"role": role, "parts": [element]})
+    return messages_from(element)
+
+
+def _reason(choice: dict[str, Any]) -> dict[str, Any]:
+    return {"finish_reason": choice["finish_reason"]} if "finish_reason" in choice else {}
+
+
+def said(role: str, text: str) -> list[Message]:
+    if is_placeholder(text):
+        return [Message.of(role, [WITHHELD])]
+    return messages_from({"role": role, "content": text}) if text.strip() else []
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and _with_role(value) is not None
 
 
 def messages_from(fields: Any) -> list[Message]:
     """One recorded message. It becomes several where it mixes tool results with other parts."""
-    if not isinstance(fields, dict):
+    if type(fields) is not dict:
         raise UnreadableError
-    role, content = fields.get("role"), fields.get("parts")
-    if type(role) is not str:
-        return _roleless(fields)
+    if type(fields.get("role")) is not str and (fields := _with_role(fields)) is None:
+        raise UnreadableError
+    role = fields["role"]
     if role not in _USUAL_ROLES:
         role = role.lower().rpartition(".")[2]  # An enum may have been written as `AuthorRole.USER`.
         role = _ROLES.get(role, role)
-    if type(content) is list:
-        parts = [part_from(content[0], role)] if len(content) == 1 else [part_from(p, role) for p in content]
-    elif content is None:
-        parts = _chat_parts(fields, role)
-    else:
-        raise UnreadableError
+    parts = _parts(fields, role)
     reason = as_text(fields["finish_reason"]) if "finish_reason" in fields else ""
     if len(parts) == 1 and type(only := parts[0]) is Text:  # Nearly every message.
-        return [Message(role, (only,), only.content.strip(), reason)]
-    runs = [(is_result, list(run)) for is_result, run in groupby(parts, lambda p: type(p) is ToolResult)]
-    return [
-        Message.of("tool" if is_result else role, run, reason if run is runs[-1][1] else "")
-        for is_result, run in runs
-    ]
+        message = Message(role, (only,), only.content.strip(), reason)
+        return [users_own(message) if role == "user" else message]
+    return _split(role, parts, reason)
 
 
-def _roleless(fields: dict[str, Any]) -> list[Message]:
-    """An item of OpenAI's Responses API, or a LangChain message, whose type gives its role."""
+def _with_role(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """The type gives the role of a LangChain message, and of an item of OpenAI's Responses API."""
+    fields = langchain.message_fields(fields)
+    if type(fields.get("role")) is str:
+        return fields
     kind = as_text(fields.get("type"))
-    if kind in ("function_call", "function_call_output", "reasoning"):
-        return messages_from({"role": "assistant", "parts": [fields]})
-    if kind in _USUAL_ROLES or kind in _ROLES:
-        return messages_from(fields | {"role": kind})
-    raise UnreadableError
+    if kind in _USUAL_ROLES or kind in ("human", "ai"):
+        return fields | {"role": kind}
+    return {"role": "assistant", "parts": [fields]} if kind.endswith(_ITEM_ENDS) else None
 
 
-def _chat_parts(fields: dict[str, Any], role: str) -> list[Part]:
-    """The form of OpenAI's Chat Completions: `content` and `tool_calls`."""
-    content, calls = fields.get("content"), fields.get("tool_calls") or []
-    if not isinstance(calls, list):
+def _parts(fields: dict[str, Any], role: str) -> list[Part]:
+    blocks = fields.get("parts")
+    if blocks is None:
+        content = first_of(fields, "content", "refusal", "blocks")
+        content = content.get("parts", content) if type(content) is dict and role != "tool" else content
+        blocks = content if type(content) is list else [] if content in (None, "") else [content]
+    elif type(blocks) is not list:
         raise UnreadableError
-    if content is None:
-        content = fields.get("refusal")
-    blocks = content if isinstance(content, list) else [] if content is None else [content]
-    parts = [part_from(block, role) for block in blocks if role != "tool" or isinstance(block, dict)]
-    if role == "tool" and not any(type(part) is ToolResult for part in parts):
-        return [ToolResult(as_text(fields.get("tool_call_id") or fields.get("id")), shallow(content))]
-    return parts + [tool_call(call) for call in calls]
+    if role == "tool":
+        return _results(fields, blocks)
+    parts: list[Part] = []
+    for block in blocks:
+        parts += parts_from(block, role)
+    if calls := fields.get("tool_calls"):
+        if type(calls) is not list:
+            raise UnreadableError
+        known = {part.id for part in parts if type(part) is ToolCall and part.id}  # LangChain has both.
+        parts += [call for call in map(tool_call, calls) if call.id not in known]
+    return parts
+
+
+def _results(fields: dict[str, Any], blocks: list[Any]) -> list[Part]:
+    """A tool's message has results among its parts, or is itself one result."""
+    parts = [part for block in blocks if type(block) is dict for part in parts_from(block, "tool")]
+    if any(type(part) is ToolResult for part in parts):
+        return parts
+    if "parts" not in fields:
+        return [tool_result(fields)]
+    texts = [part.content for part in parts if type(part) is Text]
+    return [tool_result(fields | {"content": "\n".join(texts)})] if texts else parts
+
+
+def _split(role: str, parts: list[Part], reason: str) -> list[Message]:
+    """What follows a tool's result in a user's message is the tool's too, as a picture's caption is."""
+    runs = [(is_result, list(run)) for is_result, run in groupby(parts, lambda p: type(p) is ToolResult)]
+    messages = []
+    for is_result, run in runs:
+        message = Message.of("tool" if is_result else role, run, reason if run is runs[-1][1] else "")
+        messages.append(users_own(message) if message.role == "user" else message)
+        if role == "user" and type(last := run[-1]) is ToolResult and last.response != _FINAL_RESULT:
+            role = "tool"
+    return messages

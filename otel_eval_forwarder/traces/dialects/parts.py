@@ -1,35 +1,66 @@
 """The parts of a message: the conventions' own, and the blocks of OpenAI, Anthropic, Gemini and Bedrock."""
 
+import re
 from typing import Any
 
 from otel_eval_forwarder.traces.conversation import WITHHELD, Other, Part, Text, ToolCall, ToolResult
 from otel_eval_forwarder.traces.dialects import openai_reprs
-from otel_eval_forwarder.traces.values import UnreadableError, as_text, is_placeholder, parsed, shallow
+from otel_eval_forwarder.traces.values import (
+    UnreadableError,
+    as_text,
+    decoded,
+    first_of,
+    is_placeholder,
+    leniently,
+    shallow,
+)
 
 _TEXTS = frozenset({"text", "input_text", "output_text", "refusal", "transcription"})
-_CALLS = frozenset({"tool_call", "tool-call", "tool_use", "function_call"})
-_RESULTS = frozenset(
-    {"tool_call_response", "tool_call_output", "tool_result", "tool-result", "function_call_output"}
+_CALLS = frozenset(
+    {"tool_call", "tool-call", "tool_use", "function_call", "custom_tool_call", "mcp_approval_request"}
+    | {"server_tool_call", "server_tool_use", "mcp_tool_use"}
 )
+_RESULT_ENDS = ("tool_call_response", "_call_output", "tool_result", "tool-result")
+_APPROVAL_ENDS = ("approval_response", "approval-response")
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("file", "document", "input_file", "file_data", "fileData"), "file"),
+    **dict.fromkeys(("blob", "inline_data", "inlineData"), "blob"),
+    **dict.fromkeys(("audio", "input_audio"), "audio"),
+    "uri": "uri",
+}
 # Gemini's and Bedrock's blocks have no type, but one field that names their kind.
 _CALL_FIELDS = ("function_call", "functionCall", "toolUse")
 _RESULT_FIELDS = ("function_response", "functionResponse", "toolResult")
 _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
+# The tools through which frameworks have a model give its answer.
+_FINAL_TOOL = re.compile(
+    r"final_answer|final_result\w*|set_model_response|structured_?output|json(_tool_call)?", re.IGNORECASE
+)
+_BLOCK_OPENINGS = ('[{"', "[{'")
+_OPENINGS = (*_BLOCK_OPENINGS, *openai_reprs.OPENINGS)
 
 
-def part_from(block: Any, role: str) -> Part:
-    if not isinstance(block, dict):
+def parts_from(block: Any, role: str) -> list[Part]:
+    """Nearly always one part. A tool that the model's provider runs has its call and result in one block."""
+    if type(block) is not dict:
         return _text(block, role)
     kind = block.get("type")
     if type(kind) is not str:
         return _untyped(block, role)
     if kind in _TEXTS:
-        return _text(block["content"] if "content" in block else _first(block, "text", "refusal"), role)
+        return _text(block["content"] if "content" in block else first_of(block, "text", "refusal"), role)
+    if type(details := block.get(kind)) is dict and kind.startswith("server_tool_call"):
+        block = details | block
+        kind = "approval_response" if as_text(details.get("type")).endswith(_APPROVAL_ENDS) else kind
     if kind in _CALLS:
-        return tool_call(block)
-    if kind in _RESULTS:
-        return _tool_result(block)
-    return Other(shallow(block))
+        return [tool_call(block)]
+    if kind.endswith(_RESULT_ENDS):
+        return [tool_result(block)]
+    if kind.endswith("_call"):
+        return _hosted(block, kind.removesuffix("_call"))
+    kind = "approval" if kind.endswith(_APPROVAL_ENDS) else _MEDIA.get(kind, kind)
+    return [Other(shallow(block) | {"type": kind})]
 
 
 def tool_call(block: Any) -> ToolCall:
@@ -40,55 +71,84 @@ def tool_call(block: Any) -> ToolCall:
         # Azure's SDKs nest the call, and know a hosted tool by its type alone.
         block = block | inner
         name = None if as_text(block.get("type")) in (*_CALLS, "function") else block.get("type")
-    call_id = as_text(_first(block, *_IDS))
-    if isinstance(function := block.get("function"), dict):
+    call_id = as_text(first_of(block, *_IDS))
+    if isinstance(function := first_of(block, "function", "custom"), dict):
         block = function
-    name = _first(block, "name", "toolName") or name
+    name = first_of(block, "name", "toolName", "tool_name") or name
     name = name.strip() if isinstance(name, str) else ""
-    arguments = _first(block, "arguments", "args", "input")
+    arguments = first_of(block, "arguments", "args", "input")
     if isinstance(arguments, str) and (not arguments.strip() or is_placeholder(arguments)):
         arguments = None
     try:
-        return ToolCall(call_id, name, shallow(parsed(arguments)), malformed=not name)
+        arguments = shallow(decoded(arguments))
     except UnreadableError:
         return ToolCall(call_id, name, arguments if isinstance(arguments, str) else None, malformed=True)
+    return ToolCall(call_id, name, arguments, malformed=not name, final=bool(_FINAL_TOOL.fullmatch(name)))
 
 
-def _tool_result(block: Any) -> ToolResult:
+def tool_result(block: Any) -> ToolResult:
     if not isinstance(block, dict):
         raise UnreadableError
-    response = _first(block, "response", "result", "output", "content")
+    response = first_of(block, "response", "result", "output", "content")
+    failed = bool(first_of(block, "is_error", "isError", "tool_call_error")) or block.get("status") == "error"
     match response:
         case [{"text": str(text)} as only] if only.keys() <= {"text", "type"}:
             response = text
-    return ToolResult(as_text(_first(block, *_IDS)), response if type(response) is str else shallow(response))
+        case {"type": "text" | "json" | "content" | "error-text" | "error-json" as kind, "value": value}:
+            response, failed = value, kind.startswith("error")  # Vercel's AI SDK.
+    return ToolResult(as_text(first_of(block, *_IDS)), shallow(response), failed)
 
 
-def _text(content: Any, role: str) -> Part:
+def _hosted(item: dict[str, Any], tool: str) -> list[Part]:
+    """An item of OpenAI's Responses API, such as `web_search_call`."""
+    call_id, error = as_text(first_of(item, *_IDS)), as_text(item.get("error"))
+    arguments = leniently(first_of(item, "arguments", "action", "queries", "code"))
+    parts: list[Part] = [ToolCall(call_id, as_text(item.get("name")) or tool, arguments)]
+    result = shallow(first_of(item, "output", "outputs", "results", "result"))
+    if tool == "image_generation" and result:
+        return [*parts, Other({"type": "blob", "modality": "image", "content": result})]
+    if result is not None or error:
+        parts.append(ToolResult(call_id, result, bool(error), error))
+    return parts
+
+
+def _text(content: Any, role: str) -> list[Part]:
     if content is None:
-        return WITHHELD
+        return [WITHHELD]
     text = content if type(content) is str else as_text(shallow(content))
-    if is_placeholder(text):
-        return WITHHELD
-    if role == "assistant" and text.startswith(openai_reprs.OPENINGS) and (block := openai_reprs.block(text)):
-        return part_from(block, "")
-    return Text(text)
+    if text.startswith(_OPENINGS) and (blocks := _blocks_in(text, role)):
+        return [part for block in blocks for part in parts_from(block, "")]
+    return [WITHHELD if is_placeholder(text) else Text(text)]
 
 
-def _untyped(block: dict[str, Any], role: str) -> Part:
+def _blocks_in(text: str, role: str) -> list[dict[str, Any]]:
+    """Blocks that were turned into a string. Any other JSON is somebody's own text."""
+    if not text.startswith(_BLOCK_OPENINGS):
+        return [block] if role == "assistant" and (block := openai_reprs.block(text)) else []
+    blocks = leniently(text) if role else None
+    return blocks if isinstance(blocks, list) and all(map(_is_block, blocks)) else []
+
+
+def _is_block(block: Any) -> bool:
+    match block:
+        case {"type": str(kind)} if kind in _TEXTS:
+            return isinstance(first_of(block, "text", "content"), str)
+        case {"type": str(kind)}:
+            return kind in _MEDIA or kind in _CALLS or kind in ("thinking", "reasoning", "tool_result")
+    return False
+
+
+def _untyped(block: dict[str, Any], role: str) -> list[Part]:
     block = {key: value for key, value in block.items() if value is not None}
-    if (call := _first(block, *_CALL_FIELDS)) is not None:
-        return tool_call(call)
-    if (result := _first(block, *_RESULT_FIELDS)) is not None:
-        return _tool_result(result)
-    if (text := _first(block, "text", "content")) is not None:
-        thought = block.get("thought")
-        return Other({"type": "reasoning", "content": shallow(text)}) if thought else _text(text, role)
-    return Other(shallow(block) | {"type": next(iter(block), "unknown")})
-
-
-def _first(block: dict[str, Any], *keys: str) -> Any:
-    for key in keys:
-        if (value := block.get(key)) is not None:
-            return value
-    return None
+    if (call := first_of(block, *_CALL_FIELDS)) is not None:
+        return [tool_call(call)]
+    if (result := first_of(block, *_RESULT_FIELDS)) is not None:
+        return [tool_result(result)]
+    if (text := first_of(block, "text", "content")) is not None:
+        return (
+            [Other({"type": "reasoning", "content": shallow(text)})]
+            if block.get("thought")
+            else _text(text, role)
+        )
+    kind = next(iter(block), "unknown")
+    return [Other(shallow(block) | {"type": _MEDIA.get(kind, kind)})]

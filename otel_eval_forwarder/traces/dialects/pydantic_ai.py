@@ -1,33 +1,31 @@
 """Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result in another."""
 
 from otel_eval_forwarder.traces.conversation import Message
-from otel_eval_forwarder.traces.requests import request_index
-from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
+from otel_eval_forwarder.traces.dialects.messages import messages_in, said
 from otel_eval_forwarder.traces.dialects.span import Span
-from otel_eval_forwarder.traces.values import text_of
+from otel_eval_forwarder.traces.requests import request_index
+from otel_eval_forwarder.traces.values import leniently, plain
 
-MESSAGES = "pydantic_ai.all_messages"
-
-
-def inputs(span: Span) -> list[Message]:
-    return messages_in(span.attributes, MESSAGES, "user")
-
-
-def outputs(span: Span) -> list[Message]:
-    if MESSAGES not in span.attributes:
-        return []
-    # A structured result is a tool call among the messages, so only this attribute has it as an answer.
-    if result := text_of(span.attributes, "final_result"):
-        return messages_from({"role": "assistant", "content": result})
-    messages = inputs(span)
-    return messages[request_index(messages) + 1 :]
+_MESSAGES, _RESULT = "pydantic_ai.all_messages", "final_result"
 
 
 class PydanticAiSpan(Span):
-    MARKS = (MESSAGES,)
+    MARKS = (_MESSAGES,)
+    CONTENT = (_MESSAGES, _RESULT, "all_messages_events", "tool_arguments", "tool_response")
 
     def own_inputs(self) -> list[Message]:
-        return inputs(self)
+        return messages_in(plain(self.attributes[_MESSAGES]), "user")[0]
 
     def own_outputs(self) -> list[Message]:
-        return outputs(self)
+        # A structured result is a tool call among the messages, so only this attribute has it as an answer.
+        if (result := self.text(_RESULT)) and not self.paused():
+            return said("assistant", result)
+        messages = self.own_inputs()
+        return messages[request_index(messages) + 1 :]
+
+    def paused(self) -> bool:
+        """The result of a paused run is a list of the calls that wait."""
+        match leniently(self.text(_RESULT)):
+            case {"calls": list(), "approvals": list()}:
+                return True
+        return False

@@ -3,8 +3,9 @@
 A dialect is a subclass that overrides what its library records in another way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import msgspec
@@ -13,23 +14,27 @@ from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, SpanView
-from otel_eval_forwarder.traces import frameworks
 from otel_eval_forwarder.traces.conversation import WITHHELD, Message
-from otel_eval_forwarder.traces.dialects import conventions, events, wrapped
+from otel_eval_forwarder.traces.dialects import conventions, events, langchain
 from otel_eval_forwarder.traces.dialects.conventions import INPUT, INVOKE_AGENT, OPERATION, OUTPUT
 from otel_eval_forwarder.traces.dialects.definitions import definitions_from
 from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
+from otel_eval_forwarder.traces.frameworks import switch_for
 from otel_eval_forwarder.traces.values import (
     Attributes,
-    UnreadableError,
+    decoded,
     is_placeholder,
-    parsed,
+    leniently,
     plain,
     shallow,
     text_of,
 )
 
 _STATUS_ERROR = 2
+_UPLOADED = (
+    "The content was uploaded, and references such as gen_ai.input.messages_ref are not fetched. Record the "
+    "messages on the span too."
+)
 
 
 class Kind(Enum):
@@ -49,7 +54,7 @@ class ToolRun(msgspec.Struct, frozen=True, gc=False):
     result: Any
 
 
-_KINDS = {
+_OPERATIONS = {
     INVOKE_AGENT: Kind.AGENT,
     "invoke_workflow": Kind.WORKFLOW,
     "execute_tool": Kind.TOOL,
@@ -60,6 +65,14 @@ _KINDS = {
 class Span(msgspec.Struct, gc=False, eq=False):
     MARKS: ClassVar[tuple[str, ...]] = (OPERATION,)
     """A span with one of these attributes is of this dialect."""
+    SCOPE: ClassVar[str] = ""
+    """Set by a dialect that refines another, for the spans of this instrumentation scope."""
+    CONTENT: ClassVar[tuple[str, ...]] = (f"{INPUT}.", f"{OUTPUT}.", "gen_ai.tool.args", *events.NAMES)
+    """How the names start of its attributes and events that hold content, the conventions' own six aside."""
+    LIBRARY: ClassVar[str] = ""
+    """Its key in `frameworks.SWITCHES`, if the instrumentation scope can't be relied on."""
+    SESSIONS: ClassVar[tuple[str, ...]] = (conventions.CONVERSATION_ID, "session.id")
+    USERS: ClassVar[tuple[str, ...]] = ("user.id", "enduser.id")
 
     id: bytes
     parent_id: bytes
@@ -69,17 +82,18 @@ class Span(msgspec.Struct, gc=False, eq=False):
     """The span as it was sent."""
     group: ResourceGroup
     scope: ScopeGroup
+    operation: str = ""
     kind: Kind = Kind.OTHER
     logs: list[LogView] | None = None
     """Its log records, in order of time."""
 
     def classify(self) -> Kind:
-        return _KINDS.get(text_of(self.attributes, OPERATION), self.kind)
+        return _OPERATIONS.get(self.operation, self.kind)
 
     @property
     def invokes_agent(self) -> bool:
         """Whether Foundry takes it for an agent's span as it is."""
-        return text_of(self.attributes, OPERATION) == INVOKE_AGENT
+        return self.operation == INVOKE_AGENT
 
     @property
     def has_messages(self) -> bool:
@@ -95,24 +109,18 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return text_of(self.attributes, conventions.AGENT_VERSION).strip()
 
     def session(self) -> str:
-        return self.text(conventions.CONVERSATION_ID, "session.id")
+        return self.text(*self.SESSIONS)
 
     def user(self) -> str:
-        return self.text("user.id", "enduser.id")
+        return self.text(*self.USERS)
 
     def inputs(self) -> tuple[list[Message], bool]:
         """What the span was given, and whether Foundry can read that as it was sent."""
-        if messages := messages_in(self.attributes, INPUT, "user"):
-            if not _is_blank(messages):
-                return messages, self.invokes_agent
-        return wrapped.inputs(self) or self.own_inputs() or events.inputs(self) or messages, False
+        return self._messages(INPUT, "user", self.own_inputs)
 
     def outputs(self) -> tuple[list[Message], bool]:
         """What the span produced, and whether Foundry can read that as it was sent."""
-        if messages := messages_in(self.attributes, OUTPUT, "assistant"):
-            if not _is_blank(messages):
-                return messages, self.invokes_agent
-        return wrapped.outputs(self) or self.own_outputs() or events.outputs(self) or messages, False
+        return self._messages(OUTPUT, "assistant", self.own_outputs)
 
     def own_inputs(self) -> list[Message]:
         return []
@@ -120,75 +128,90 @@ class Span(msgspec.Struct, gc=False, eq=False):
     def own_outputs(self) -> list[Message]:
         return []
 
+    def _messages(self, key: str, role: str, own: Callable[[], list[Message]]) -> tuple[list[Message], bool]:
+        standard: list[Message] = []
+        if key in self.attributes:
+            value = self.attributes[key]
+            standard, is_array = messages_in(value.text or plain(value), role)
+            if standard and (standard[-1].text or not _is_blank(standard)):
+                return standard, is_array and self.operation == INVOKE_AGENT
+        if not _is_blank(found := own()):
+            return found, False
+        logged = events.messages_of(self.view, self.logs, key)
+        return (standard or found or logged) if _is_blank(logged) else logged, False
+
     def may_call_tools(self) -> bool:
         """False spares parsing the outputs. Every spelling of a call has one of these words."""
         text = text_of(self.attributes, OUTPUT)
-        return not text or "tool" in text or "Tool" in text or "function" in text
+        return not text or "tool" in text or "call" in text or "Call" in text
 
     def tool_name(self) -> str:
-        return text_of(self.attributes, "gen_ai.tool.name").strip()
+        """Empty for a span that only looks like a tool's."""
+        return text_of(self.attributes, conventions.TOOL_NAME).strip()
 
     def tool_run(self) -> ToolRun:
-        arguments = self.content(conventions.ARGUMENTS)
-        try:
-            arguments = shallow(parsed(arguments))
-        except UnreadableError:
-            pass
-        return ToolRun(self.text("gen_ai.tool.call.id"), arguments, self.content(conventions.RESULT))
+        result = self.content(conventions.RESULT)
+        if isinstance(result, str) and result.startswith('"'):
+            result = leniently(result)
+        return ToolRun(self.text(conventions.CALL_ID), leniently(self.content(conventions.ARGUMENTS)), result)
 
     @property
     def failed(self) -> bool:
-        return (
-            self.view.status.code == _STATUS_ERROR
-            or "error.type" in self.attributes
-            or text_of(self.attributes, "gen_ai.tool.status") == "error"
-        )
-
-    def error_message(self) -> str:
-        raised = (text_of(event.attributes, "exception.message") for event in self.view.events)
-        return next(filter(None, raised), "")
+        if self.view.status.code == _STATUS_ERROR or "error.type" in self.attributes:
+            return not self.raised(langchain.INTERRUPTS + langchain.JUMPS)
+        return text_of(self.attributes, "gen_ai.tool.status") == "error"
 
     def error_type(self) -> str:
-        raised = (text_of(event.attributes, "exception.type") for event in self.view.events)
-        return self.text("error.type") or next(filter(None, raised), "")
+        return self.text("error.type") or self._exception("exception.type")
+
+    def error_message(self) -> str:
+        return self.text("error.message") or self._exception("exception.message") or self.view.status.message
+
+    def raised(self, openings: tuple[str, ...]) -> bool:
+        return self.error_type().rpartition(".")[2].startswith(openings) or self.error_message().startswith(
+            openings
+        )
+
+    def _exception(self, key: str) -> str:
+        return next(filter(None, (text_of(event.attributes, key) for event in self.view.events[:])), "")
 
     def paused(self) -> bool:
-        """Whether the run stopped to wait for a person or an outside tool."""
-        return False
+        """Whether the run stopped here to wait for a person or an outside tool."""
+        return b"Interrupt" in self.item and self.raised(langchain.INTERRUPTS)
 
     def cut_off(self) -> bool:
         """Whether the model stopped at its limit of output tokens."""
-        reasons = self.text("gen_ai.response.finish_reasons").lower()
-        return "length" in reasons or "max_" in reasons
+        reason = self.finish_reason().lower()
+        return "length" in reason or "max_" in reason
+
+    def finish_reason(self) -> str:
+        return text_of(self.attributes, "gen_ai.response.finish_reasons")
 
     def instructions(self) -> str:
         content = self.content(conventions.INSTRUCTIONS)
-        try:
-            if isinstance(content, str) and content.startswith("[{"):
-                content = parsed(content)
-            return "\n\n".join(m.text for m in messages_from({"role": "system", "content": content}))
-        except UnreadableError:
-            return ""
+        if isinstance(content, str) and content.startswith("[{"):
+            content = leniently(content)
+        return "\n\n".join(m.text for m in messages_from({"role": "system", "content": content}))
 
     def definitions(self) -> list[dict[str, Any]]:
-        """The tools on offer, in the conventions' flat form."""
-        return list(
-            definitions_from(shallow(parsed(self.content(conventions.DEFINITIONS)) or self.own_tools()))
-        )
+        """The tools on offer, in the conventions' flat form. A tool's span may give its own."""
+        declared = decoded(self.content(conventions.DEFINITIONS)) or self.own_tools()
+        return list(definitions_from(shallow(declared)))
 
     def own_tools(self) -> Any:
-        return None
+        description = self.kind is Kind.TOOL and self.text("gen_ai.tool.description")
+        return (
+            {"name": self.tool_name(), "description": description}
+            if description and self.tool_name()
+            else None
+        )
 
     def content_hint(self) -> str:
         """What to do when no message of the user's can be read."""
-        return frameworks.switch_for(self.library())
+        return _UPLOADED if self.content(f"{INPUT}_ref") else switch_for(self.LIBRARY or self.library())
 
     def library(self) -> str:
-        """The name of its instrumentation scope."""
-        try:
-            return InstrumentationScope.FromString(self.scope.scope).name
-        except DecodeError:
-            return ""
+        return library_of(self.scope.scope)
 
     def text(self, *keys: str) -> str:
         """The first of these attributes that isn't empty."""
@@ -199,12 +222,19 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def content(self, key: str) -> Any:
         """An attribute of the span, its events or its log records. None if it is absent or withheld."""
-        value = next((plain(found[key]) for found in self._attribute_sets() if key in found), None)
+        sets = events.attribute_sets(self.view, self.logs)
+        value = next((plain(attributes[key]) for attributes in sets if key in attributes), None)
         return None if isinstance(value, str) and is_placeholder(value) else value
 
-    def _attribute_sets(self) -> Iterator[Attributes]:
-        return events.attribute_sets(self)
+
+@lru_cache(maxsize=64)
+def library_of(scope: bytes) -> str:
+    """The name of an instrumentation scope."""
+    try:
+        return InstrumentationScope.FromString(scope).name
+    except DecodeError:
+        return ""
 
 
 def _is_blank(messages: list[Message]) -> bool:
-    return not messages[-1].text and all(part is WITHHELD for message in messages for part in message.parts)
+    return all(part is WITHHELD for message in messages for part in message.parts)

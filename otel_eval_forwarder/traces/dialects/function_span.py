@@ -1,0 +1,122 @@
+"""What the dialects share that record a span as a function's call: one input and one output."""
+
+import re
+from typing import Any, ClassVar
+
+from otel_eval_forwarder.traces.conversation import Message
+from otel_eval_forwarder.traces.dialects import conventions, langchain
+from otel_eval_forwarder.traces.dialects.parts import tool_result
+from otel_eval_forwarder.traces.dialects.payloads import arguments_in, request_in, response_in
+from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.values import UnreadableError, as_text, decoded, leniently, plain, shallow
+
+_METHOD = re.compile(
+    r"\.(a?run|a?continue_run|run_async\w*|kickoff|a?forward|a?call|__call__|a?query|a?chat)$"
+)
+# What libraries call an agent that was given no name.
+_UNNAMED = re.compile(
+    r"LangGraph|Runnable\w+(<.*>)?|AgentExecutor|Agent|Team|Workflow|(Async)?Pipeline|[cC]rew|(Crew|Flow)_[-\w]{36}"
+    r"|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|AgentWorkflow|ReAct|Predict|ChainOfThought|Step \d+"
+)
+_UNRECOGNISED = (
+    "The span's input is recorded, but no request was recognised in it. Instrument the model's client too, "
+    "or pass the request as an argument named question, query, input or messages."
+)
+
+
+class FunctionSpan(Span):
+    TYPE: ClassVar[str]
+    """The attribute that says what kind of span it is."""
+    KINDS: ClassVar[dict[str, Kind]]
+    """By that attribute's value, in lower case."""
+    GIVEN: ClassVar[str]
+    RETURNED: ClassVar[str]
+
+    def classify(self) -> Kind:
+        kind = self.KINDS.get(self.text(self.TYPE).strip('"').lower()) or super().classify()
+        return Kind.OTHER if kind in (Kind.AGENT, Kind.WORKFLOW) and self.is_step() else kind
+
+    def is_step(self) -> bool:
+        """Whether it is surely part of a larger run, as a graph's node is, whatever its type says."""
+        return False
+
+    def agent_name(self) -> str:
+        name = self.title() if self.kind in (Kind.AGENT, Kind.WORKFLOW) else ""
+        return "" if _UNNAMED.fullmatch(name) else name
+
+    def title(self) -> str:
+        """The name of the agent or the tool."""
+        return super().agent_name() or self.function_name()
+
+    def function_name(self) -> str:
+        return _METHOD.sub("", self.view.name).strip()
+
+    def session(self) -> str:
+        return super().session().strip('"')
+
+    def user(self) -> str:
+        return super().user().strip('"')
+
+    def given(self) -> Any:
+        return self.payload(self.GIVEN)
+
+    def returned(self) -> Any:
+        return self.payload(self.RETURNED)
+
+    def payload(self, key: str) -> Any:
+        value = plain(self.attributes.get(key))
+        try:
+            return shallow(decoded(value))
+        except UnreadableError as error:
+            if error.outcome is Outcome.TRUNCATED and self.kind is not Kind.TOOL:
+                raise
+            return value if isinstance(value, str) else None
+
+    def own_inputs(self) -> list[Message]:
+        return request_in(self.given())
+
+    def own_outputs(self) -> list[Message]:
+        if self.failed:  # Its output, if any, is the error.
+            return []
+        returned = self.returned()
+        if (
+            isinstance(returned, dict)
+            and self.kind is not Kind.MODEL
+            and isinstance(given := self.given(), dict)
+        ):
+            # A graph's state comes back with all that it was given.
+            returned = {key: value for key, value in returned.items() if given.get(key) != value}
+        return response_in(returned)
+
+    def own_tools(self) -> Any:
+        given = self.given() if self.kind is Kind.MODEL else None
+        return given.get("tools") if isinstance(given, dict) else super().own_tools()
+
+    def tool_name(self) -> str:
+        return super().tool_name() or self.function_name()
+
+    def tool_run(self) -> ToolRun:
+        call_id, result = self.text(conventions.CALL_ID), self.returned()
+        if message := langchain.tool_message(result):
+            call_id, result = call_id or as_text(message["tool_call_id"]), tool_result(message).response
+        arguments = leniently(arguments_in(self.given())) if self.is_recorded(self.GIVEN) else None
+        return ToolRun(call_id, arguments, result if self.is_recorded(self.RETURNED) else None)
+
+    def is_recorded(self, key: str) -> bool:
+        return self.content(key) is not None
+
+    @property
+    def failed(self) -> bool:
+        message = langchain.tool_message(self.returned()) if self.kind is Kind.TOOL else None
+        return super().failed or (message is not None and message.get("status") == "error")
+
+    def paused(self) -> bool:
+        return super().paused() or '"__interrupt__"' in self.text(self.RETURNED)
+
+    def content_hint(self) -> str:
+        return (
+            _UNRECOGNISED
+            if self.is_recorded(self.GIVEN) and self.is_recorded(self.RETURNED)
+            else super().content_hint()
+        )

@@ -1,0 +1,44 @@
+"""Langfuse's SDK: its decorator, its wrapper of OpenAI's client and its handler for LangChain."""
+
+from typing import Any, ClassVar
+
+from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
+from otel_eval_forwarder.traces.dialects.span import Kind, Span
+
+_OBSERVATION = "langfuse.observation."
+
+
+class LangfuseSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = _OBSERVATION + "type", _OBSERVATION + "input", _OBSERVATION + "output"
+    KINDS: ClassVar = {"agent": Kind.AGENT, "generation": Kind.MODEL, "tool": Kind.TOOL}
+    KINDS |= dict.fromkeys(("chain", "span"), Kind.WORKFLOW)
+    MARKS = (TYPE,)
+    CONTENT = (GIVEN, RETURNED, "langfuse.trace.input", "langfuse.trace.output")
+    LIBRARY = "langfuse"
+    SESSIONS = (*Span.SESSIONS, "langfuse.session.id", _OBSERVATION + "metadata.thread_id")
+    USERS = (*Span.USERS, "langfuse.user.id")
+
+    def is_step(self) -> bool:
+        return _OBSERVATION + "metadata.langgraph_node" in self.attributes
+
+    def given(self) -> Any:
+        """The handler for LangChain appends each tool's definition to the messages, as if it were one."""
+        given = super().given()
+        if self.kind is not Kind.MODEL or not isinstance(given, list):
+            return given
+        tools = [message["content"] for message in given if _is_definition(message)]
+        return {"messages": [message for message in given if not _is_definition(message)], "tools": tools}
+
+    @property
+    def failed(self) -> bool:
+        return super().failed or self.text(_OBSERVATION + "level") == "ERROR"
+
+    def error_message(self) -> str:
+        return super().error_message() or self.text(_OBSERVATION + "status_message")
+
+
+def _is_definition(message: Any) -> bool:
+    match message:
+        case {"role": "tool", "content": dict()}:
+            return "tool_call_id" not in message
+    return False

@@ -1,0 +1,33 @@
+"""MLflow's own tracing, in which every attribute is JSON."""
+
+from typing import Any, ClassVar
+
+from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
+from otel_eval_forwarder.traces.dialects.span import Kind, Span
+
+
+class MlflowSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "mlflow.spanType", "mlflow.spanInputs", "mlflow.spanOutputs"
+    KINDS: ClassVar = {"agent": Kind.AGENT, "chat_model": Kind.MODEL, "llm": Kind.MODEL, "tool": Kind.TOOL}
+    KINDS |= dict.fromkeys(("chain", "workflow", "unknown"), Kind.WORKFLOW)
+    MARKS = (TYPE,)
+    CONTENT = (
+        GIVEN,
+        RETURNED,
+        "mlflow.chat.messages",
+        "mlflow.chat.tools",
+        "mlflow.chunk.",
+        "invocation_params",
+    )
+    LIBRARY = "mlflow"
+    SESSIONS = (*Span.SESSIONS, "mlflow.trace.session")
+    USERS = (*Span.USERS, "mlflow.trace.user")
+
+    def is_step(self) -> bool:
+        return '"langgraph_node"' in self.text("metadata")
+
+    def returned(self) -> Any:
+        return None if self.text(self.RETURNED) == "null" else super().returned()
+
+    def own_tools(self) -> Any:
+        return self.payload("mlflow.chat.tools") or super().own_tools()

@@ -1,0 +1,90 @@
+"""OpenInference. A model call has its messages in numbered attributes, whichever API it went to."""
+
+from typing import Any, ClassVar
+
+from otel_eval_forwarder.traces.conversation import Message
+from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
+from otel_eval_forwarder.traces.dialects.messages import messages_from
+from otel_eval_forwarder.traces.dialects.numbered import numbered
+from otel_eval_forwarder.traces.dialects.span import Kind
+from otel_eval_forwarder.traces.requests import request_index
+from otel_eval_forwarder.traces.values import leniently
+
+
+class OpenInferenceSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "openinference.span.kind", "input.value", "output.value"
+    KINDS: ClassVar = {"agent": Kind.AGENT, "chain": Kind.WORKFLOW, "llm": Kind.MODEL, "tool": Kind.TOOL}
+    MARKS = (TYPE,)
+    CONTENT = (
+        *(GIVEN, RETURNED, "llm.input_messages", "llm.output_messages", "llm.prompt", "llm.choices"),
+        *("llm.function_call", "llm.invocation_parameters", "llm.tools", "tool.parameters"),
+        *("retrieval.documents", "reranker.", "embedding.embeddings"),
+    )
+    LIBRARY = "openinference"
+
+    def classify(self) -> Kind:
+        # For LangChain, any span with "agent" in its name has the type AGENT.
+        if self.text(self.TYPE) == "AGENT" and "tool.name" in self.attributes:
+            return Kind.TOOL
+        return super().classify()
+
+    def is_step(self) -> bool:
+        return '"langgraph_node"' in self.text("metadata")
+
+    def title(self) -> str:
+        return self.text("agent.name") or super().title()
+
+    def own_inputs(self) -> list[Message]:
+        messages = self.listed("llm.input_messages")
+        return messages if request_index(messages) >= 0 else super().own_inputs() or messages
+
+    def own_outputs(self) -> list[Message]:
+        return self.listed("llm.output_messages") or super().own_outputs()
+
+    def listed(self, name: str) -> list[Message]:
+        """Other spans list only the first of their messages."""
+        entries = _inner(numbered(self.attributes, name), "message") if self.kind is Kind.MODEL else []
+        return [message for fields in entries if "role" in fields for message in messages_from(_chat(fields))]
+
+    def own_tools(self) -> Any:
+        if self.kind is Kind.TOOL:
+            schema = leniently(self.content("tool.parameters"))  # Some put the call's arguments here.
+            is_schema = isinstance(schema, dict) and "properties" in schema
+            described = {
+                "description": self.content("tool.description"),
+                "parameters": schema if is_schema else None,
+            }
+            return (
+                {"name": self.tool_name()} | described
+                if self.tool_name() and any(described.values())
+                else None
+            )
+        tools = _inner(numbered(self.attributes, "llm.tools"), "tool")
+        return [tool.get("json_schema") for tool in tools] or super().own_tools()
+
+    def tool_name(self) -> str:
+        return self.text("tool.name") or super().tool_name()
+
+    def finish_reason(self) -> str:
+        return self.text("llm.finish_reason")
+
+
+def _chat(fields: dict[str, Any]) -> dict[str, Any]:
+    """As Chat Completions would have it. A text may stand in both `content` and `contents`."""
+    blocks = [b for b in _inner(fields.get("contents"), "message_content") if b.get("type") != "tool_use"]
+    if "content" in fields and not any(block.get("type", "text") == "text" for block in blocks):
+        blocks = [*blocks, {"type": "text", "text": fields["content"]}]
+    calls = _inner(fields.get("tool_calls"), "tool_call")
+    if "function_call_name" in fields and not calls:
+        calls = [
+            {"name": fields["function_call_name"], "arguments": fields.get("function_call_arguments_json")}
+        ]
+    role = "tool" if "tool_call_id" in fields else fields["role"]  # Anthropic has results under `user`.
+    return fields | {"role": role, "content": blocks or None, "tool_calls": calls}
+
+
+def _inner(entries: Any, key: str) -> list[dict[str, Any]]:
+    found = (
+        (entry.get(key) for entry in entries if isinstance(entry, dict)) if isinstance(entries, list) else ()
+    )
+    return [fields for fields in found if isinstance(fields, dict)]
