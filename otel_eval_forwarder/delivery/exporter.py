@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from otel_eval_forwarder.delivery.queue import Queue, Row
+from otel_eval_forwarder.delivery.queue import Queue, Queued
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 
@@ -45,7 +45,7 @@ class Destination(Protocol):
     @property
     def longest_pause(self) -> float: ...
 
-    def send_next(self, now: float) -> list[tuple[Row, Attempt]]:
+    def send_next(self, now: float) -> list[tuple[Queued, Attempt]]:
         """Try the queue's next rows, if any are due."""
 
     def count(self, result: Result) -> None: ...

@@ -41,7 +41,7 @@ class Item:
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class Queued:
     id: int
     packed: bytes
     key: bytes
@@ -112,24 +112,24 @@ class Queue:
         waiting = self.queued(keys)
         return {key for key, failure in self.receipts.of(keys).items() if not failure and key not in waiting}
 
-    def due(self, destination: str, now: float, most: int, room: int) -> list[Row]:
+    def due(self, destination: str, now: float, most: int, room: int) -> list[Queued]:
         """The next rows, up to `room` packed bytes but at least one. Those that were postponed come last."""
         query = """SELECT id, packed, key, turn_id, in_doubt FROM exports
             WHERE destination = ? AND due_at <= ? ORDER BY due_at, id LIMIT ?"""
-        found: list[Row] = []
+        found: list[Queued] = []
         with self._file.transaction() as db, closing(db.execute(query, (destination, now, most))) as rows:
             for row in rows:
                 if (room := room - len(row[1])) < 0 and found:
                     break
-                found.append(Row(*row))
+                found.append(Queued(*row))
         return found
 
-    def postpone(self, rows: Iterable[Row], until: float, note: str, *, in_doubt: bool) -> None:
+    def postpone(self, rows: Iterable[Queued], until: float, note: str, *, in_doubt: bool) -> None:
         change = "UPDATE exports SET due_at = ?, note = ?, in_doubt = ? WHERE id = ?"
         with self._file.transaction() as db:
             db.executemany(change, [(until, note, in_doubt, row.id) for row in rows])
 
-    def remove(self, rows: Iterable[Row]) -> None:
+    def remove(self, rows: Iterable[Queued]) -> None:
         with self._file.transaction(self._count):
             for row in rows:
                 self._delete("id = ?", row.id)

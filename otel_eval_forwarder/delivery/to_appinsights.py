@@ -11,7 +11,7 @@ from otel_eval_forwarder.appinsights.failures import DeliveryError
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
 from otel_eval_forwarder.delivery.exporter import Attempt, Result
-from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Queue, Row
+from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Queue, Queued
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.settings import Settings
@@ -21,7 +21,7 @@ from otel_eval_forwarder.traces.rules import rules_from
 _BATCH_TRACES, _BATCH_BYTES = 128, 2**20
 _MARGIN_SECONDS = 3600  # Of a query's time range, for clocks that differ.
 
-_Traces = dict[Row, list[Outgoing]]
+_Traces = dict[Queued, list[Outgoing]]
 
 
 class ToAppInsights:
@@ -36,8 +36,8 @@ class ToAppInsights:
         self._batch = _BATCH_TRACES
         """Halved while whole batches fail, in case one trace is the cause."""
 
-    def send_next(self, now: float) -> list[tuple[Row, Attempt]]:
-        attempts: dict[Row, Attempt] = {}
+    def send_next(self, now: float) -> list[tuple[Queued, Attempt]]:
+        attempts: dict[Queued, Attempt] = {}
         traces: _Traces = {}
         for row in self._queue.due(self.name, now, self._batch, _BATCH_BYTES):
             try:
@@ -59,7 +59,7 @@ class ToAppInsights:
         fate = "will be retried" if attempt.result is Result.RETRY else f"is {attempt.result}"
         return f"Delivery of traces {fate}: {attempt.cause}"
 
-    def _spans(self, row: Row) -> list[Outgoing]:
+    def _spans(self, row: Queued) -> list[Outgoing]:
         bundle = unpack(row.packed)
         if not row.turn_id:
             return outgoing(delivered_copy(row.key, bundle, self._rules), self._rules.max_content)
@@ -69,7 +69,7 @@ class ToAppInsights:
                 span.trace_id = row.key  # Its trace may have gained other turns since it was stored.
         return outgoing(copy, self._rules.max_content)
 
-    def _look_for(self, doubted: _Traces) -> dict[Row, Attempt]:
+    def _look_for(self, doubted: _Traces) -> dict[Queued, Attempt]:
         """Remember as sent those that did arrive. Returns those about which no answer could be had."""
         agents = {row: spans for row, spans in doubted.items() if _has_agent(spans)}
         if not agents or not self._logs:
@@ -86,7 +86,7 @@ class ToAppInsights:
         partial = Attempt(Result.RETRY, "Application Insights gave only part of a query's result.")
         return {} if arrived.complete else {row: partial for row in agents if row not in found}
 
-    def _send(self, traces: _Traces, now: float) -> dict[Row, Attempt]:
+    def _send(self, traces: _Traces, now: float) -> dict[Queued, Attempt]:
         seen = self._queue.sent_spans.among([one.digest for spans in traces.values() for one in spans])
         unsent: dict[int, Outgoing] = {}
         fresh = set()
@@ -112,7 +112,7 @@ class ToAppInsights:
         return {row: _failed(spans, errors) or done[row] for row, spans in traces.items()}
 
     def _record(
-        self, attempts: dict[Row, Attempt], traces: _Traces, unresolved: dict[Row, Attempt], now: float
+        self, attempts: dict[Queued, Attempt], traces: _Traces, unresolved: dict[Queued, Attempt], now: float
     ) -> None:
         final = {row: attempt for row, attempt in attempts.items() if attempt.result.final}
         self._queue.receipts.add(
@@ -122,7 +122,7 @@ class ToAppInsights:
                 if row.turn_id or _has_agent(traces.get(row, []))
             }
         )
-        kept: dict[tuple[str, bool], list[Row]] = {}
+        kept: dict[tuple[str, bool], list[Queued]] = {}
         for row in attempts.keys() - final.keys():
             doubted = row in unresolved or attempts[row].result is Result.UNCONFIRMED
             kept.setdefault((attempts[row].cause, doubted and bool(self._logs)), []).append(row)

@@ -1,7 +1,7 @@
 """Sends one signal's exports to the relay's back end, in order and at least once."""
 
 from otel_eval_forwarder.delivery.exporter import Attempt, Result
-from otel_eval_forwarder.delivery.queue import Queue, Row
+from otel_eval_forwarder.delivery.queue import Queue, Queued
 from otel_eval_forwarder.delivery.relay.senders import Sender
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.packing import unpack
@@ -29,8 +29,8 @@ class ToRelay:
         for loss in ("partial", "rejected", "dropped"):  # An alert on a rate needs the zero before a loss.
             metrics.relayed.labels(signal, loss)
 
-    def send_next(self, now: float) -> list[tuple[Row, Attempt]]:
-        rows: list[Row] = []
+    def send_next(self, now: float) -> list[tuple[Queued, Attempt]]:
+        rows: list[Queued] = []
         body = bytearray()
         most = _JOINED_EXPORTS if self._queue.waiting[self.name] > _BACKLOG else 1
         for row in self._queue.due(self.name, now, most, _JOINED_BYTES):
