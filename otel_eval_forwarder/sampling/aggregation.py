@@ -1,4 +1,4 @@
-"""Sums up each trace's text, context and path in one representation, and learns from it."""
+"""Sums up each turn's text, context and path in one representation, and learns from it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
-from otel_eval_forwarder.sampling.junk import MISSPELT
 from otel_eval_forwarder.sampling.rows import Floats, Rows
 from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
 from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
+from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.traces.summary import Summary
 
@@ -22,19 +22,19 @@ _CONTEXT = 1000
 # These keep a candidate under a kilobyte.
 _MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS = 64, 32, 16
 # Small enough for the processor's cache, and for the result to depend little on the caller's batches.
-_CHUNK_TRACES, _CHUNK_CHARACTERS = 512, 100_000
+_CHUNK_TURNS, _CHUNK_CHARACTERS = 512, 100_000
 # A word teaches spelling between these counts: mash seldom repeats, and a template would drown the rest.
 _TEACHES_FROM, _TEACHES_TO = 3, 50
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Most traces never become candidates, so their records are made on demand."""
+class Aggregated:
+    """Most turns never become candidates, so their records are made on demand."""
 
     summaries: Sequence[Summary]
     fingerprints: list[int]
     promise: list[float]
-    """From 0 to 1: a cheap guess at how much each trace would add to a pool."""
+    """From 0 to 1: a cheap guess at how much each turn would add to a pool."""
     words: list[bytes]
     context: list[bytes]
     wordings: list[int]
@@ -60,14 +60,14 @@ def chunks(summaries: Sequence[Summary]) -> Iterator[slice]:
     start = characters = 0
     for end, summary in enumerate(summaries, 1):
         characters += len(summary.user_text) + len(summary.earlier_text)
-        if end - start == _CHUNK_TRACES or characters >= _CHUNK_CHARACTERS or end == len(summaries):
+        if end - start == _CHUNK_TURNS or characters >= _CHUNK_CHARACTERS or end == len(summaries):
             yield slice(start, end)
             start, characters = end, 0
 
 
-def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Batch:
+def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Aggregated:
     count = len(summaries)
-    vocabulary.traces += count
+    vocabulary.turns += count
     tokens = tokenize([_ends(summary.user_text) for summary in summaries])
     words = Rows.of_sets(tokens.hashes, tokens.owners, count)
     counts = vocabulary.words.add(words.hashes)
@@ -81,12 +81,12 @@ def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Batch:
     same_wording, _, same_path = vocabulary.repeats.add(repeats).reshape(3, count)
     spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
 
-    novelty = words.sum(vocabulary.novelty(words, counts)) * (spelling > MISSPELT)
+    novelty = words.sum(vocabulary.novelty(words, counts)) * (spelling > TUNING.misspelt)
     promise = np.maximum.reduce([novelty, novel_context, vocabulary.rarity(same_path) ** 2])
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(summary, path) for summary, path in zip(summaries, paths, strict=True)]
-    return Batch(
+    return Aggregated(
         summaries, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
     )
 
@@ -131,8 +131,8 @@ def _context(summaries: Sequence[Summary], vocabulary: Vocabulary) -> tuple[list
 
 def _telling(rows: Rows, counts: Floats, vocabulary: Vocabulary, most: int) -> Rows:
     """At most so many of each row's tokens. Rare ones are likelier to stay, and like texts keep like ones."""
-    turn = rows.hashes / 2**32 / (vocabulary.rarity(counts) ** 3 + 1e-9)
-    order = np.argsort(rows.owners + turn / (turn + 1))
+    lots = rows.hashes / 2**32 / (vocabulary.rarity(counts) ** 3 + 1e-9)
+    order = np.argsort(rows.owners + lots / (lots + 1))
     keep = np.empty(len(order), bool)
     keep[order] = np.arange(len(order)) - rows.bounds()[rows.owners] < most
     return rows.where(keep)
@@ -140,7 +140,7 @@ def _telling(rows: Rows, counts: Floats, vocabulary: Vocabulary, most: int) -> R
 
 def _spell(tokens: Tokens, words: Rows, counts: Floats, vocabulary: Vocabulary) -> Floats:
     """Learn from the words that other requests share, then judge the rest. `counts` leaves out copies."""
-    rare = max(_TEACHES_FROM, vocabulary.traces / 1000)
+    rare = max(_TEACHES_FROM, vocabulary.turns / 1000)
     wanted = words.where(counts < max(_TEACHES_TO, rare))
     if not len(wanted.hashes):
         return np.zeros(words.count)

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, PoolSnapshot
-from otel_eval_forwarder.sampling.lottery import NO_LIMIT, lowest, number
+from otel_eval_forwarder.sampling.bottom_k import NO_LIMIT, lowest, number
 from otel_eval_forwarder.sampling.memory import recall, remember
 from otel_eval_forwarder.sampling.ranking import Ranking
 from otel_eval_forwarder.sampling.reasons import Reason
@@ -55,7 +55,7 @@ def choose(
     the quota.
     """
     offered = [candidate for shortlist in shortlists for candidate in shortlist.candidates]
-    # In lottery order the baseline comes first, and ties fall at random.
+    # In the order of the draw the baseline comes first, and ties fall at random.
     everyone = lowest(offered, len(offered), seed)
     candidates = [c for c in everyone if c.turn_id not in exclude]
     excluded = [
@@ -66,7 +66,7 @@ def choose(
 
     vocabulary = Vocabulary([shortlist.learned for shortlist in shortlists])
     remembered = recall(memory)
-    ranking = Ranking(candidates, vocabulary, _witnesses(shortlists, seed), remembered)
+    ranking = Ranking(candidates, vocabulary, _reference(shortlists, seed), remembered)
     picked = {old.pick.fingerprint for old in remembered[:earlier]}
     ranking.rule_out(picked)
     picks: dict[int, Decision] = {}
@@ -97,27 +97,27 @@ def choose(
     return Choice([*picks.values(), *left, *excluded], remember(memory, [candidates[i] for i in picks]))
 
 
-def _witnesses(shortlists: Sequence[PoolSnapshot], seed: int) -> list[Candidate]:
+def _reference(shortlists: Sequence[PoolSnapshot], seed: int) -> list[Candidate]:
     """A uniform sample of the fleet's traffic: it can be no larger than the busiest replica's."""
-    busiest = max((s.learned for s in shortlists), key=lambda one: (one.valid, len(one.witnesses)))
-    return lowest((w for s in shortlists for w in s.learned.witnesses), len(busiest.witnesses), seed)
+    busiest = max((s.learned for s in shortlists), key=lambda one: (one.valid, len(one.reference)))
+    return lowest((w for s in shortlists for w in s.learned.reference), len(busiest.reference), seed)
 
 
 def _decision(ranking: Ranking, index: int, reason: Reason, kind: str = "") -> Decision:
     return Decision(
-        turn_id=ranking.traces[index].turn_id,
+        turn_id=ranking.turns[index].turn_id,
         kind=kind,
         reason=reason,
         distance=ranking.distance(index),
         nearest=ranking.nearest(index),
-        junk=bool(ranking.suspicion.junk[index]),
+        junk=bool(ranking.flags.junk[index]),
     )
 
 
 def _why_left(ranking: Ranking, index: int, duplicate: bool, min_distance: float) -> Reason | None:
     if duplicate:
         return Reason.DUPLICATE
-    if ranking.suspicion.junk[index]:
+    if ranking.flags.junk[index]:
         return Reason.JUNK
     distance = ranking.distance(index)
     return Reason.TOO_NEAR if distance is not None and distance < min_distance else None

@@ -1,4 +1,4 @@
-"""An agent's recent picks, which later rounds keep away from. Old ones fade, so a topic gets judged again."""
+"""An agent's recent picks, which later ones keep away from. Old ones fade, so a topic gets judged again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Memory
 
 # Two days of hourly windows.
-ROUNDS = 48
-# Each costs about a tenth of a millisecond in every round.
+SELECTIONS = 48
+# Each costs about a tenth of a millisecond in every selection.
 PICKS = 500
 
 
@@ -20,8 +20,8 @@ class Remembered:
 
 def recall(record: bytes) -> list[Remembered]:
     remembered: list[Remembered] = []
-    for age, one in enumerate(Memory.FromString(record).rounds):
-        worn = max(age / ROUNDS, len(remembered) / PICKS)
+    for age, one in enumerate(Memory.FromString(record).selections):
+        worn = max(age / SELECTIONS, len(remembered) / PICKS)
         remembered += [Remembered(pick, 1 - worn**2) for pick in one.picks]
     return remembered
 
@@ -30,8 +30,8 @@ def remember(record: bytes, picks: Sequence[Candidate]) -> bytes:
     if not picks:
         return record
     memory, room = Memory(), PICKS
-    for some in [picks, *(one.picks for one in Memory.FromString(record).rounds)][:ROUNDS]:
+    for some in [picks, *(one.picks for one in Memory.FromString(record).selections)][:SELECTIONS]:
         if room > 0:
-            memory.rounds.add(picks=some[:room])
+            memory.selections.add(picks=some[:room])
             room -= len(some)
     return memory.SerializeToString()

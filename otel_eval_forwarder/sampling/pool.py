@@ -1,8 +1,8 @@
-"""One agent's candidates for one round.
+"""One agent's candidates for one window.
 
-A trace is held while it is among the lowest in the lottery, or is a *contender* for the diverse picks.
-No two contenders are exact duplicates. Until there is a pool's worth of them, every distinct trace
-becomes one, so the budget can always be filled. After that a trace must pass the gate, and each time
+A turn is held while it is in the bottom-k sample for the baseline, or is a *contender* for the diverse picks.
+No two contenders are exact duplicates. Until there is a pool's worth of them, every distinct turn
+becomes one, so the budget can always be filled. After that a turn must pass the gate, and each time
 the contenders have doubled, farthest-first decides which stay.
 """
 
@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
-from otel_eval_forwarder.sampling.aggregation import Batch
+from otel_eval_forwarder.sampling.aggregation import Aggregated
+from otel_eval_forwarder.sampling.bottom_k import NO_LIMIT, BottomK, lowest, number
 from otel_eval_forwarder.sampling.choice import Quota
-from otel_eval_forwarder.sampling.lottery import NO_LIMIT, Lottery, lowest, number
 from otel_eval_forwarder.sampling.ranking import Ranking
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
@@ -24,7 +24,7 @@ _MOST_SPARE_ROOM = 2000
 _SHORTLIST_PER_PICK = 2
 # Drawn beyond the baseline's quota, to stand in for those that were judged before or are purged.
 _SPARE_DRAWS = 8
-_WITNESSES = 256
+_REFERENCE = 256
 _WORDS = 65_536
 # Farthest-first takes quadratic time, so a large pool is thinned in parts.
 _PART = 2000
@@ -45,10 +45,10 @@ class Pool:
         self.vocabulary = vocabulary
         self.valid = 0
         self.stored = 0
-        """The bytes of the held traces' spans."""
+        """The bytes of the held turns' spans."""
         self._budget, self._seed = quota.total, seed
-        self._drawn = Lottery(quota.baseline and quota.baseline + _SPARE_DRAWS)
-        self._witnesses = Lottery(_WITNESSES if self._budget else 0)
+        self._drawn = BottomK(quota.baseline and quota.baseline + _SPARE_DRAWS)
+        self._reference = BottomK(_REFERENCE if self._budget else 0)
         self._contenders: dict[int, Candidate] = {}
         self._held: dict[bytes, Candidate] = {}
         self._room = self._budget and min(
@@ -62,19 +62,21 @@ class Pool:
     def nbytes(self) -> int:
         """About how much memory it takes."""
         record = _RECORD_BYTES + self._token_bytes // max(1, len(self._held))
-        return self.vocabulary.nbytes + record * (len(self._held) + len(self._witnesses.members))
+        return self.vocabulary.nbytes + record * (len(self._held) + len(self._reference.members))
 
     def holds(self, fingerprint: int) -> bool:
         return fingerprint in self._contenders
 
-    def offer(self, batch: Batch, sizes: Sequence[int], duplicates: Sequence[bool], changes: Changes) -> None:
+    def offer(
+        self, batch: Aggregated, sizes: Sequence[int], duplicates: Sequence[bool], changes: Changes
+    ) -> None:
         for index, summary in enumerate(batch.summaries):
             self.valid += 1
             drawn = number(summary.turn_id, self._seed)
             contends = self._passes(-1 if duplicates[index] else batch.promise[index] + drawn % 1024 / 2**20)
-            if contends or drawn <= self._witnesses.limit or drawn <= self._drawn.limit:
+            if contends or drawn <= self._reference.limit or drawn <= self._drawn.limit:
                 candidate = batch.candidate(index, sizes[index])
-                self._witnesses.enter(drawn, candidate)
+                self._reference.enter(drawn, candidate)
                 self._enter(candidate, drawn, contends, changes)
                 if len(self._contenders) > 2 * self._room:
                     self._thin(self._room, changes)
@@ -86,10 +88,10 @@ class Pool:
             self._hold(candidate)
             self._drawn.enter(number(candidate.turn_id, self._seed), candidate)
             self._contenders.setdefault(candidate.fingerprint, candidate)
-        for witness in learned.witnesses:
+        for turn in learned.reference:
             # A copy, since a part keeps its whole record alive.
-            copy = Candidate.FromString(witness.SerializeToString())
-            self._witnesses.enter(number(witness.turn_id, self._seed), copy)
+            copy = Candidate.FromString(turn.SerializeToString())
+            self._reference.enter(number(turn.turn_id, self._seed), copy)
         self.valid = max(learned.valid, len(stored))
 
     def squeeze(self, changes: Changes) -> bool:
@@ -98,13 +100,13 @@ class Pool:
             return False
         self._squeezed *= 2
         self.vocabulary.limit(_WORDS // self._squeezed)
-        self._witnesses.resize(self._witnesses.size // 2)
+        self._reference.resize(self._reference.size // 2)
         self._room = min(self._room, max(self._budget, self._room // 2))
         self._thin(2 * self._room if self._squeezed < _TIGHTEST else self._room, changes)
         return True
 
     def shed(self, changes: Changes) -> bool:
-        """Free about a quarter of the stored bytes. The lottery is never touched. False if it can't."""
+        """Free about a quarter of the stored bytes. The draw is never touched. False if it can't."""
         spare = [c for c in self._ranked(len(self._contenders)) if c.turn_id not in self._drawn.members]
         places = {candidate.turn_id: place for place, candidate in enumerate(spare)}
         # The budget's worth goes last. Before that, the large and redundant go first.
@@ -118,26 +120,26 @@ class Pool:
         return able
 
     def learned(self) -> Learned:
-        return self._with_round(self.vocabulary.record())
+        return self._with_reference(self.vocabulary.record())
 
     def shortlist(self, *, short: bool) -> PoolSnapshot:
         candidates = self._held
         if short:
             best = self._ranked(_SHORTLIST_PER_PICK * self._budget)
             candidates = self._drawn.members | {candidate.turn_id: candidate for candidate in best}
-        traces = [*candidates.values(), *self._witnesses.members.values()]
-        learned = self._with_round(self.vocabulary.extract(traces, 1000))
+        turns = [*candidates.values(), *self._reference.members.values()]
+        learned = self._with_reference(self.vocabulary.extract(turns, 1000))
         return PoolSnapshot(
             candidates=candidates.values(), learned=learned, complete_to=max(0, self._drawn.limit)
         )
 
-    def _with_round(self, learned: Learned) -> Learned:
+    def _with_reference(self, learned: Learned) -> Learned:
         learned.valid = self.valid
-        learned.witnesses.extend(self._witnesses.members.values())
+        learned.reference.extend(self._reference.members.values())
         return learned
 
     def _passes(self, promise: float) -> bool:
-        """The bar rises with each trace that passes and sinks with time, so that the nth trace
+        """The bar rises with each turn that passes and sinks with time, so that the nth turn
         has a chance of about room / n: admissions grow with the logarithm of the traffic."""
         if len(self._contenders) < self._room:
             return promise >= 0

@@ -1,7 +1,7 @@
 """Farthest-first: again and again, take the candidate that is farthest from all those taken.
 
-Distance alone ties at 1 for most candidates, and favours the shortest and the oddest. So a candidate's
-score is its distance plus the adjustments below, which are in the same unit.
+Distance alone ties at 1 for most candidates, and favours the oddest. So a candidate's score is its k-NN
+distance plus the bonuses and penalties of `Tuning`.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -9,36 +9,38 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.sampling.allowance import Allowance
-from otel_eval_forwarder.sampling.coverage import Coverage
-from otel_eval_forwarder.sampling.junk import suspect
-from otel_eval_forwarder.sampling.kinship import Kinship
+from otel_eval_forwarder.sampling.junk import flag_junk
+from otel_eval_forwarder.sampling.knn import KnnSimilarity
 from otel_eval_forwarder.sampling.memory import Remembered
 from otel_eval_forwarder.sampling.novelty import Novelty
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.sampling.rows import Floats, Rows
+from otel_eval_forwarder.sampling.rows import STORED_HASH, Flags, Floats, Rows
 from otel_eval_forwarder.sampling.space import Space
 from otel_eval_forwarder.sampling.traits import Traits
+from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
-# For each factor of e in a text's words, up to a sentence's worth: a longer text is far for better reasons.
-_LENGTH, _SENTENCE = 0.08, 14
-# For each factor of e in a request's copies, its kinship with a pick counts for this much more.
-_COPIES = 0.25
-# For having only words that picks already have.
-_COVERED = 0.3
 # A signature's values; fewer among very many candidates, since the work grows with their square.
 _PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
 # Candidates are landmarks as far as this many similarities allow, at four bytes each.
 _LANDMARK_PAIRS = 6_000_000
-# For having only words that no other request has, in this share of the picks: it finds new topics.
-_NOVEL, _NOVEL_SHARE = 3.0, 0.45
-# The share of the picks that a new path may decide.
-_PATH_SHARE = 0.4
-# Strangers and tool errors always stand out. Past these shares of the picks, they are held back by so much.
-_STRANGER_SHARE, _ERROR_SHARE, _WAITING = 0.04, 0.25, 0.8
 # Repeats of earlier picks come after all other requests, and junk after them.
 _REPEAT, _JUNK = 100, 200
+
+
+class _Capped:
+    """A class of candidates that would take all the picks, if it were not held to a share of them."""
+
+    def __init__(self, members: Flags, picks: int, share: float) -> None:
+        self._members = members
+        self._left = max(1, round(picks * share))
+        self.over = np.zeros_like(members)
+        """Nobody at first, and every member once the share is spent."""
+
+    def spend(self, pick: int) -> None:
+        self._left -= int(self._members[pick])
+        if self._left == 0:
+            self.over = self._members
 
 
 class Ranking:
@@ -46,18 +48,17 @@ class Ranking:
         self,
         candidates: Sequence[Candidate],
         vocabulary: Vocabulary,
-        witnesses: Sequence[Candidate] = (),
+        reference: Sequence[Candidate] = (),
         remembered: Sequence[Remembered] = (),
     ) -> None:
         count = len(candidates)
-        self.traces = [*candidates, *witnesses, *(old.pick for old in remembered)]
-        self._candidates, self._witnesses = slice(count), slice(count, count + len(witnesses))
+        self.turns = [*candidates, *reference, *(old.pick for old in remembered)]
+        self._candidates, self._reference = slice(count), slice(count, count + len(reference))
         permutations = _PERMUTATIONS if count <= _MANY_CANDIDATES else _FEW_PERMUTATIONS
-        self._space = Space(self.traces, vocabulary, permutations)
-        # Without witnesses this is a pool being thinned, for which plain similarity is enough.
-        room = max(0, _LANDMARK_PAIRS // len(self.traces) - len(witnesses)) if witnesses else 0
-        self._kinship = Kinship(self._space, self._candidates, np.r_[: min(count, room), self._witnesses])
-        self._coverage = Coverage(self._space.tokens, self._space.weights)
+        self._space = Space(self.turns, vocabulary, permutations)
+        # Without a reference sample this is a pool being thinned, for which plain similarity is enough.
+        room = max(0, _LANDMARK_PAIRS // len(self.turns) - len(reference)) if reference else 0
+        self._knn = KnnSimilarity(self._space, self._candidates, np.r_[: min(count, room), self._reference])
         self._nearness = np.zeros(count, np.float32)
         self._traits = Traits(candidates)
         self._fingerprints = np.array([c.fingerprint for c in candidates], np.uint64)
@@ -66,20 +67,17 @@ class Ranking:
         self._measured = False
 
         words = Rows.unpack([c.words for c in candidates])
-        self.suspicion = suspect(candidates, words, vocabulary)
+        self.flags = flag_junk(candidates, words, vocabulary)
         self._repeats = np.isin(
             self._fingerprints, np.array([o.pick.fingerprint for o in remembered], np.uint64)
         )
         copies = vocabulary.repeats.of(np.array([c.request for c in candidates], np.uint32))
-        self._popularity = 1 + _COPIES * np.log(copies)
-        counts = vocabulary.words.of(words.hashes)
-        length = words.sum(counts < 0.5 * vocabulary.traces) + [len(c.context) / 16 for c in candidates]
-        self._merit = _LENGTH * np.log(length.clip(1, _SENTENCE))
-        self._merit -= _REPEAT * self._repeats + _JUNK * self.suspicion.junk
-        self._novelty = Novelty(candidates, witnesses, vocabulary)
+        self._popularity = 1 + TUNING.copies_weight * np.log(copies)
+        self._merit = -1.0 * (_REPEAT * self._repeats + _JUNK * self.flags.junk)
+        self._novelty = Novelty(candidates, words, vocabulary)
         self._errors = np.array([c.path.tool_error for c in candidates])
-        self._error_rate = sum(w.path.tool_error for w in witnesses) / max(1, len(witnesses))
-        for index, old in enumerate(remembered, self._witnesses.stop):
+        self._error_rate = sum(w.path.tool_error for w in reference) / max(1, len(reference))
+        for index, old in enumerate(remembered, self._reference.stop):
             self._approach(index, old.strength)
 
     def distance(self, index: int) -> float | None:
@@ -87,7 +85,7 @@ class Ranking:
         return float(self._distances(index)) if self._measured else None
 
     def nearest(self, index: int) -> bytes:
-        return self.traces[self._nearest[index]].turn_id if self._nearest[index] >= 0 else b""
+        return self.turns[self._nearest[index]].turn_id if self._nearest[index] >= 0 else b""
 
     def rule_out(self, fingerprints: Collection[int]) -> None:
         self._merit[np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64))] = -np.inf
@@ -95,44 +93,41 @@ class Ranking:
     def take(self, index: int) -> None:
         """Its exact duplicates are out of the running too."""
         self._merit[self._fingerprints == self._fingerprints[index]] = -np.inf
-        self._traits.cover(self.traces[index].path)
+        self._traits.cover(self.turns[index].path)
         self._approach(index, 1)
 
     def farthest(self, count: int, min_distance: float = 0) -> Iterator[tuple[int, Reason]]:
         """Each is taken when the next is asked for, so its distance can be read first."""
-        strangers = Allowance(self.suspicion.stranger, count, _STRANGER_SHARE)
-        errors = Allowance(self._errors, count, max(_ERROR_SHARE, self._error_rate))
-        new_paths = max(1, int(count * _PATH_SHARE))
+        outliers = _Capped(self.flags.outlier, count, TUNING.outlier_share)
+        errors = _Capped(self._errors, count, max(TUNING.error_share, self._error_rate))
+        new_paths = max(1, int(count * TUNING.path_share))
         if min_distance:
-            self._merit[self.suspicion.junk] = -np.inf
+            self._merit[self.flags.junk] = -np.inf
         for place in range(count):
-            waiting = strangers.waiting | errors.waiting
-            score = (
-                self._merit
-                - self._nearness * self._popularity
-                - _COVERED * self._coverage.share[self._candidates]
-                - _WAITING * waiting
-            )
-            if place < count * _NOVEL_SHARE * self._novelty.trust:
-                score += _NOVEL * self._novelty.left * ~waiting
+            over = outliers.over | errors.over
+            score = self._merit - self._nearness * self._popularity - TUNING.over_share_penalty * over
+            if place < count * TUNING.novelty_share:
+                score += TUNING.novelty_bonus * self._novelty.left * ~over
             if min_distance:
                 score[self._distances() < min_distance] = -np.inf
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return
-            best = int((score + self._traits.bonus * ~waiting).argmax()) if new_paths else plain
+            best = (
+                int((score + TUNING.path_bonus * (self._traits.new & ~over)).argmax()) if new_paths else plain
+            )
             new_paths -= best != plain
             yield best, self._reason(best, for_path=best != plain)
             self.take(best)
-            strangers.spend(best)
+            outliers.spend(best)
             errors.spend(best)
 
     def shares(self, picks: Sequence[int]) -> Floats:
-        """For each pick, the share of the witnesses that are nearer to it than to any other."""
-        best = np.zeros(self._witnesses.stop - self._witnesses.start)
+        """For each pick, the share of the reference sample that is nearer to it than to any other."""
+        best = np.zeros(self._reference.stop - self._reference.start)
         owners = np.arange(len(best)) % len(picks)  # Those that are like no pick are dealt out evenly.
         for place, index in enumerate(picks):
-            alike = self._space.similarity(index, self._witnesses)
+            alike = self._space.similarity(index, self._reference)
             owners[alike > best] = place
             best = np.maximum(best, alike)
         return np.bincount(owners, minlength=len(picks)) / max(1, len(best))
@@ -143,7 +138,7 @@ class Ranking:
         return distances
 
     def _reason(self, index: int, *, for_path: bool) -> Reason:
-        if self.suspicion.junk[index]:
+        if self.flags.junk[index]:
             return Reason.JUNK_FILL
         if self._repeats[index]:
             return Reason.REPEAT_FILL
@@ -151,9 +146,8 @@ class Ranking:
 
     def _approach(self, index: int, strength: float) -> None:
         alike = self._space.similarity(index, self._candidates)
-        np.maximum(self._nearness, strength * self._kinship.of(index, alike), out=self._nearness)
-        self._coverage.cover(self._space.tokens_of(index), strength)
-        self._novelty.cover(self._space.tokens_of(index), strength)
+        np.maximum(self._nearness, strength * self._knn.of(index, alike), out=self._nearness)
+        self._novelty.cover(np.frombuffer(self.turns[index].words, STORED_HASH), strength)
         alike *= strength
         self._nearest[alike > self._closeness] = index
         np.maximum(self._closeness, alike, out=self._closeness)

@@ -1,4 +1,4 @@
-"""Why a valid trace was or was not chosen."""
+"""Why a valid turn was or was not chosen."""
 
 from enum import StrEnum
 
@@ -34,14 +34,14 @@ _TEXTS = {
     Reason.NEW_PATH: "No pick so far had its tool path, tool error or length of run.",
     Reason.REPEAT_FILL: "It repeats an earlier window's pick, but budget remained and nothing newer did.",
     Reason.JUNK_FILL: "It looks like junk, but budget remained and nothing else did.",
-    Reason.BUDGET_SPENT: "The budget went to traces that differed more.",
+    Reason.BUDGET_SPENT: "The budget went to turns that differed more.",
     Reason.NO_BUDGET: "Its agent had no budget left in this window.",
     Reason.DAILY_LIMIT: "The daily limit cut this window's picks, and it was not among those that were left.",
     Reason.TOO_NEAR: "It was nearer to a pick than the least distance allows.",
     Reason.JUNK: "It looks like junk, which goes last.",
     Reason.ALREADY_PICKED: "It had already been picked or judged.",
-    Reason.DUPLICATE: "Another trace of this window had the same request and ran the same way.",
-    Reason.REDUNDANT: "The pool was full of traces that added more.",
-    Reason.NOT_SHORTLISTED: "Its replica offered the fleet other traces, which differed more.",
+    Reason.DUPLICATE: "Another turn of this window had the same request and ran the same way.",
+    Reason.REDUNDANT: "The pool was full of turns that added more.",
+    Reason.NOT_SHORTLISTED: "Its replica offered the fleet other turns, which differed more.",
     Reason.PURGED: "Its content was purged before the choice.",
 }

@@ -1,4 +1,4 @@
-"""Every agent's pool for the current round, within one bound on memory and one on disk."""
+"""Every agent's pool for the current window, within one bound on memory and one on disk."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from otel_eval_forwarder.traces.summary import Summary
 
 # The pools' memory. It holds 60 busy agents at full size; past that the largest pools are squeezed.
 MEMORY_BYTES = 40 * 2**20
-# The stored spans of all candidates: 25,000 traces of 20 KiB.
+# The stored spans of all candidates: 25,000 turns of 20 KiB.
 STORED_BYTES = 512 * 2**20
-# The vocabularies of agents with no traces in this round. Those idle for longest are forgotten.
+# The vocabularies of agents with no turns in this window. Those idle for longest are forgotten.
 _IDLE_BYTES = 12 * 2**20
 # A duplicate is recognised until between one and two times this many other requests have come.
 _RECENT = 50_000
@@ -52,7 +52,7 @@ class Sampler:
         self._memory_bytes, self._stored_bytes = memory_bytes, stored_bytes
         self._pools: dict[str, Pool] = {}
         self._idle: dict[str, Vocabulary] = {}
-        # Each pool's salt keeps its fingerprints apart from other agents' and other rounds'.
+        # Each pool's salt keeps its fingerprints apart from other agents' and other windows'.
         self._salts: dict[str, int] = {}
         self._next_salt = count()
         self._recent: set[int] = set()
@@ -90,7 +90,7 @@ class Sampler:
         if not stored:
             self._rest(agent, vocabulary)
             return
-        if not vocabulary.traces:
+        if not vocabulary.turns:
             vocabulary.relearn(stored)
         pool = self._open(agent, vocabulary)
         self._account(pool, -1)
@@ -98,7 +98,7 @@ class Sampler:
         self._account(pool, +1)
 
     def drain(self, agent: str, *, shortlist: bool = False) -> PoolSnapshot:
-        """End the agent's round. A shortlist is for a fleet: only the candidates likeliest to be chosen."""
+        """End the agent's window. A shortlist is for a fleet: only the candidates likeliest to be chosen."""
         pool = self._close(agent)
         if pool is None:
             return PoolSnapshot()

@@ -10,15 +10,13 @@ from otel_eval_forwarder.sampling.counts import Counts
 from otel_eval_forwarder.sampling.rows import STORED_FLOAT, Floats, Hashes, Rows
 from otel_eval_forwarder.sampling.spelling import PAIRS
 from otel_eval_forwarder.sampling.tokens import is_symbol
-
-# What a round's counts are worth in the next: a new template is learned within a few rounds.
-_FADE = 0.7
+from otel_eval_forwarder.sampling.tuning import TUNING
 
 
 class Vocabulary:
     def __init__(self, learned: Sequence[Learned] = ()) -> None:
         """The sum of what one or many replicas learned."""
-        self.traces = sum(one.traces for one in learned)
+        self.turns = sum(one.turns for one in learned)
         self.words = Counts([one.words for one in learned])
         self.repeats = Counts([one.repeats for one in learned])
         tables = np.frombuffer(b"".join(one.letter_pairs for one in learned), STORED_FLOAT)
@@ -29,9 +27,9 @@ class Vocabulary:
         return 8 * (len(self.words) + len(self.repeats)) + 4 * PAIRS
 
     def rarity(self, counts: Floats) -> Floats:
-        """From about 0 for what is in every trace to 1 for what is in a single one."""
-        traces = max(self.traces, float(counts.max(initial=1))) + 1
-        return 1 - np.log(counts) / math.log(traces)
+        """From about 0 for what is in every turn to 1 for what is in a single one."""
+        turns = max(self.turns, float(counts.max(initial=1))) + 1
+        return 1 - np.log(counts) / math.log(turns)
 
     def novelty(self, words: Rows, counts: Floats) -> Floats:
         """Each word's part in its text's novelty, which nears 1 when all its words are hardly ever seen."""
@@ -41,15 +39,15 @@ class Vocabulary:
 
     def relearn(self, candidates: Sequence[Candidate]) -> None:
         """After a crash that left no counts, the candidates at least show the boilerplate."""
-        self.traces += len(candidates)
+        self.turns += len(candidates)
         self.words.add(_words(candidates))
         self.repeats.add(_repeats(candidates))
 
     def fade(self) -> None:
-        self.traces *= _FADE
-        self.words.fade(_FADE)
-        self.repeats.fade(_FADE)
-        self.letter_pairs *= _FADE
+        self.turns *= TUNING.counts_fade
+        self.words.fade(TUNING.counts_fade)
+        self.repeats.fade(TUNING.counts_fade)
+        self.letter_pairs *= TUNING.counts_fade
 
     def limit(self, size: int) -> None:
         self.words.limit(size)
@@ -57,7 +55,7 @@ class Vocabulary:
 
     def record(self) -> Learned:
         return Learned(
-            traces=self.traces,
+            turns=self.turns,
             words=self.words.record(),
             repeats=self.repeats.record(),
             letter_pairs=self.letter_pairs.astype(STORED_FLOAT).tobytes(),
@@ -66,7 +64,7 @@ class Vocabulary:
     def extract(self, candidates: Sequence[Candidate], commonest: int) -> Learned:
         """The counts that bear on these candidates, and the highest, which bear on other replicas'."""
         return Learned(
-            traces=self.traces,
+            turns=self.turns,
             words=self.words.extract(_words(candidates), commonest),
             repeats=self.repeats.extract(_repeats(candidates), commonest),
         )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from otel_eval_forwarder.sampling.choice import Quota, choose
-from tests.sampling.rounds import AGENT, Round, entries, new_sampler, offer
+from tests.sampling.driving import AGENT, Selected, entries, new_sampler, offer
 from tests.sampling.texts import junk, requests
 
 
@@ -48,5 +48,5 @@ def test_a_fleet_draws_what_one_process_would_however_traffic_is_split_and_order
 def test_a_baseline_that_runs_out_of_draws_is_not_topped_up_with_unusual_traces():
     traffic = requests(1000, random.Random(0))
     drawn = set(baseline([entries(traffic)], 100, seed=0))
-    round_ = Round(traffic, 10, share=0.5, exclude=drawn)
-    assert [pick.kind for pick in round_.picks] == ["diverse"] * 10
+    selected = Selected(traffic, 10, share=0.5, exclude=drawn)
+    assert [pick.kind for pick in selected.picks] == ["diverse"] * 10

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otel_eval_forwarder.sampling.choice import Quota, choose
-from tests.sampling.rounds import AGENT, Round, entries, new_sampler, offer
+from tests.sampling.driving import AGENT, Selected, entries, new_sampler, offer
 from tests.sampling.texts import requests
 
 
@@ -71,6 +71,6 @@ def test_ten_times_the_traffic_admits_fewer_than_three_times_the_candidates():
 def test_a_candidate_is_small_and_holds_no_text(field):
     [text] = never_repeating(1, 30_000, random.Random(0))
     tools = tuple(f"tool_{n}" for n in range(200))
-    [shortlist] = Round([{"user_text": "confidential", "tools": tools, field: text}], 1).shortlists
+    [shortlist] = Selected([{"user_text": "confidential", "tools": tools, field: text}], 1).shortlists
     assert shortlist.candidates[0].ByteSize() < 1024
     assert not any(word.encode() in shortlist.SerializeToString() for word in ("confid", "tool_", text[-6:]))

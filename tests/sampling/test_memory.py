@@ -2,16 +2,16 @@ import random
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.choice import Quota, choose
-from otel_eval_forwarder.sampling.memory import PICKS, ROUNDS, recall, remember
+from otel_eval_forwarder.sampling.memory import PICKS, SELECTIONS, recall, remember
 from otel_eval_forwarder.sampling.reasons import Reason
-from tests.sampling.rounds import AGENT, Round, entries, new_sampler, offer
+from tests.sampling.driving import AGENT, Selected, entries, new_sampler, offer
 from tests.sampling.texts import requests, topics_in
 
 BOILER = "my boiler makes a strange knocking sound"
 
 
-def after(rounds, memory):
-    for number in range(rounds):
+def after(selections, memory):
+    for number in range(selections):
         memory = remember(memory, [Candidate(turn_id=bytes([number]))])
     return memory
 
@@ -20,25 +20,26 @@ def test_later_windows_go_to_other_topics():
     rng, memory, remembering, forgetting = random.Random(0), b"", [], []
     for window in range(4):
         traffic = requests(1000, rng)
-        round_ = Round(traffic, 5, memory=memory, first_id=1000 * window)
-        memory = round_.memory
-        remembering += round_.texts
-        forgetting += Round(traffic, 5).texts
+        selected = Selected(traffic, 5, memory=memory, first_id=1000 * window)
+        memory = selected.memory
+        remembering += selected.texts
+        forgetting += Selected(traffic, 5).texts
     assert len(topics_in(remembering)) >= len(topics_in(forgetting)) + 5
 
 
 def test_a_pick_fades_until_it_is_forgotten():
-    memory = Round([BOILER], 1).memory
+    memory = Selected([BOILER], 1).memory
     picks = [
-        Round([BOILER], 1, memory=after(age, memory), first_id=2).picks[0] for age in (0, 24, 47, ROUNDS)
+        Selected([BOILER], 1, memory=after(age, memory), first_id=2).picks[0]
+        for age in (0, 24, 47, SELECTIONS)
     ]
     assert 0 == picks[0].distance < picks[1].distance < picks[2].distance < picks[3].distance == 1
     assert [pick.reason for pick in picks] == [Reason.REPEAT_FILL] * 3 + [Reason.FARTHEST]
 
 
-def test_a_round_without_picks_does_not_age_the_memory():
-    memory = Round([BOILER], 1).memory
-    assert Round([BOILER], 1, memory=memory, first_id=2, min_distance=0.5).memory == memory
+def test_a_selection_without_picks_does_not_age_the_memory():
+    memory = Selected([BOILER], 1).memory
+    assert Selected([BOILER], 1, memory=memory, first_id=2, min_distance=0.5).memory == memory
 
 
 def test_the_memory_keeps_only_the_newest_picks():

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from otel_eval_forwarder.sampling.reasons import Reason
-from tests.sampling.rounds import AGENT, Round, entries, new_sampler
+from tests.sampling.driving import AGENT, Selected, entries, new_sampler
 from tests.sampling.texts import junk, request_about, requests
 
 BOILER, BOILER_AGAIN = "the boiler in the kitchen is cold", "The boiler in the kitchen is cold!"
@@ -13,15 +13,15 @@ PARKING = "where can visitors park"
 
 def test_every_candidate_gets_one_decision_and_picks_come_first():
     rng = random.Random(0)
-    round_ = Round([*requests(100, rng), junk(rng)], 10, share=0.2)
-    [shortlist] = round_.shortlists
-    assert sorted(d.turn_id for d in round_.decisions) == sorted(c.turn_id for c in shortlist.candidates)
-    assert [d.reason for d in round_.decisions[:10]] == [Reason.BASELINE] * 2 + [Reason.FARTHEST] * 8
-    assert {Reason.BUDGET_SPENT, Reason.JUNK} <= {d.reason for d in round_.decisions[10:]}
+    selected = Selected([*requests(100, rng), junk(rng)], 10, share=0.2)
+    [shortlist] = selected.shortlists
+    assert sorted(d.turn_id for d in selected.decisions) == sorted(c.turn_id for c in shortlist.candidates)
+    assert [d.reason for d in selected.decisions[:10]] == [Reason.BASELINE] * 2 + [Reason.FARTHEST] * 8
+    assert {Reason.BUDGET_SPENT, Reason.JUNK} <= {d.reason for d in selected.decisions[10:]}
 
 
 def test_a_decision_names_its_nearest_pick_and_the_distance_to_it():
-    first, second, left = Round([BOILER, BOILER_AGAIN, PARKING], 2).decisions
+    first, second, left = Selected([BOILER, BOILER_AGAIN, PARKING], 2).decisions
     boiler = next(pick for pick in (first, second) if int.from_bytes(pick.turn_id) < 3)
     assert not first.HasField("distance")
     assert (second.distance, second.nearest) == (1, b"")
@@ -29,12 +29,12 @@ def test_a_decision_names_its_nearest_pick_and_the_distance_to_it():
 
 
 def test_the_nearest_pick_may_be_an_earlier_windows():
-    earlier = Round([BOILER], 1)
-    decision = Round([BOILER_AGAIN], 1, memory=earlier.memory, first_id=2).decision_on(BOILER_AGAIN)
+    earlier = Selected([BOILER], 1)
+    decision = Selected([BOILER_AGAIN], 1, memory=earlier.memory, first_id=2).decision_on(BOILER_AGAIN)
     assert decision.nearest == earlier.picks[0].turn_id
 
 
-def test_a_duplicate_has_the_same_text_context_and_path_within_one_agents_round():
+def test_a_duplicate_has_the_same_text_context_and_path_within_one_agents_window():
     same = {"user_text": BOILER}
     offered = entries([same, same, same | {"tool_error": True}, same | {"earlier_text": "hello"}])
     sampler = new_sampler(5)
@@ -45,35 +45,35 @@ def test_a_duplicate_has_the_same_text_context_and_path_within_one_agents_round(
 
 
 def test_a_spare_draw_that_copies_a_pick_is_called_a_duplicate():
-    reasons = [decision.reason for decision in Round([BOILER] * 3, 5, share=0.2).decisions]
+    reasons = [decision.reason for decision in Selected([BOILER] * 3, 5, share=0.2).decisions]
     assert reasons == [Reason.BASELINE, Reason.DUPLICATE, Reason.DUPLICATE]
 
 
 def test_picks_stand_for_the_traffic_that_is_nearest_to_them():
     rng = random.Random(0)
-    round_ = Round([request_about("rent", rng) for _ in range(900)] + [PARKING] * 100, 2)
-    assert sum(pick.stands_for for pick in round_.picks) == pytest.approx(1000)
-    assert 50 < round_.decision_on(PARKING).stands_for < 300
+    selected = Selected([request_about("rent", rng) for _ in range(900)] + [PARKING] * 100, 2)
+    assert sum(pick.stands_for for pick in selected.picks) == pytest.approx(1000)
+    assert 50 < selected.decision_on(PARKING).stands_for < 300
 
 
 def test_a_least_distance_leaves_repeats_and_junk_unpicked():
     traffic = [BOILER, BOILER_AGAIN, PARKING, "4815162342"]
-    assert len(Round(traffic, 10).picks) == 4
-    reasons = [decision.reason for decision in Round(traffic, 10, min_distance=0.3).decisions]
+    assert len(Selected(traffic, 10).picks) == 4
+    reasons = [decision.reason for decision in Selected(traffic, 10, min_distance=0.3).decisions]
     assert sorted(reasons) == [Reason.FARTHEST, Reason.FARTHEST, Reason.JUNK, Reason.TOO_NEAR]
 
 
 @pytest.mark.parametrize("least", [0.2, 0.6, 0.9])
 def test_no_diverse_pick_is_nearer_than_the_least_distance(least):
-    round_ = Round(requests(150, random.Random(0)), 150, share=0.02, min_distance=least)
-    distances = [pick.distance for pick in round_.picks if pick.kind == "diverse"]
+    selected = Selected(requests(150, random.Random(0)), 150, share=0.02, min_distance=least)
+    distances = [pick.distance for pick in selected.picks if pick.kind == "diverse"]
     assert min(distances) >= least
-    assert {d.reason for d in round_.decisions if not d.kind} <= {Reason.TOO_NEAR, Reason.DUPLICATE}
+    assert {d.reason for d in selected.decisions if not d.kind} <= {Reason.TOO_NEAR, Reason.DUPLICATE}
 
 
 def test_a_least_distance_does_not_touch_the_baseline():
-    round_ = Round([BOILER] * 5 + ["12345"] * 5, 10, share=1, min_distance=0.9)
-    assert [pick.reason for pick in round_.picks] == [Reason.BASELINE] * 10
+    selected = Selected([BOILER] * 5 + ["12345"] * 5, 10, share=1, min_distance=0.9)
+    assert [pick.reason for pick in selected.picks] == [Reason.BASELINE] * 10
 
 
 @pytest.mark.parametrize("reason", Reason)

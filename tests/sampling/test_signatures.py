@@ -1,25 +1,18 @@
 import numpy as np
 import pytest
-from datasketch import MinHash
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from otel_eval_forwarder.sampling.rows import Rows
-from otel_eval_forwarder.sampling.signatures import minhash, sign, similarity
+from otel_eval_forwarder.sampling.signatures import sign, similarity
 
 
 def rows_of(sets):
     return Rows.unpack([np.array(list(one), "<u4").tobytes() for one in sets])
 
 
-@settings(max_examples=50)
-@given(
-    st.lists(st.sets(st.integers(0, 2**32 - 1), min_size=1, max_size=40), min_size=1, max_size=6),
-    st.sampled_from([1, 17, 64, 240]),
-)
-def test_a_batch_of_signatures_equals_datasketchs(sets, permutations):
-    theirs = MinHash.bulk(map(list, sets), num_perm=permutations, hashfunc=int)
-    assert minhash(rows_of(sets), permutations).T.tolist() == [one.hashvalues.tolist() for one in theirs]
+@pytest.mark.parametrize("permutations", [1, 255, 256, 1000])
+def test_equal_sets_are_wholly_alike_at_any_number_of_permutations(permutations):
+    signatures = sign(rows_of([range(9), range(9)]), np.ones(18), permutations)
+    assert similarity(signatures, signatures[:, 0]) == pytest.approx([1, 1])
 
 
 @pytest.mark.parametrize(("shared_weight", "expected"), [(1, 1 / 3), (0.25, 1 / 9), (0, 0)])

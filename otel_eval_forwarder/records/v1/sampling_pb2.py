@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-otel_eval_forwarder/records/v1/sampling.proto\x12\x1eotel_eval_forwarder.records.v1\"\xc7\x01\n\tCandidate\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x06\x12\r\n\x05words\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\x0c\x12\x0f\n\x07wording\x18\x05 \x01(\x07\x12\x0f\n\x07request\x18\x06 \x01(\x07\x12\x10\n\x08spelling\x18\x07 \x01(\x02\x12\x32\n\x04path\x18\x08 \x01(\x0b\x32$.otel_eval_forwarder.records.v1.Path\x12\x0c\n\x04size\x18\t \x01(\x03\"?\n\x04Path\x12\r\n\x05tools\x18\x01 \x03(\x07\x12\x12\n\ntool_error\x18\x02 \x01(\x08\x12\x14\n\x0clength_class\x18\x03 \x01(\r\",\n\nHashCounts\x12\x0e\n\x06hashes\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\"\xf4\x01\n\x07Learned\x12\x0e\n\x06traces\x18\x01 \x01(\x01\x12\x39\n\x05words\x18\x02 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12;\n\x07repeats\x18\x03 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12\x14\n\x0cletter_pairs\x18\x04 \x01(\x0c\x12\r\n\x05valid\x18\x05 \x01(\x03\x12<\n\twitnesses\x18\x06 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\xb1\x01\n\x0cPoolSnapshot\x12=\n\ncandidates\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\x12\x38\n\x07learned\x18\x02 \x01(\x0b\x32\'.otel_eval_forwarder.records.v1.Learned\x12\x18\n\x0b\x63omplete_to\x18\x03 \x01(\x06H\x00\x88\x01\x01\x42\x0e\n\x0c_complete_to\"\x89\x01\n\x06Memory\x12<\n\x06rounds\x18\x01 \x03(\x0b\x32,.otel_eval_forwarder.records.v1.Memory.Round\x1a\x41\n\x05Round\x12\x38\n\x05picks\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\x90\x01\n\x08\x44\x65\x63ision\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\x08\x64istance\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07nearest\x18\x05 \x01(\x0c\x12\x0c\n\x04junk\x18\x06 \x01(\x08\x12\x12\n\nstands_for\x18\x07 \x01(\x01\x42\x0b\n\t_distanceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-otel_eval_forwarder/records/v1/sampling.proto\x12\x1eotel_eval_forwarder.records.v1\"\xc7\x01\n\tCandidate\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x06\x12\r\n\x05words\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\x0c\x12\x0f\n\x07wording\x18\x05 \x01(\x07\x12\x0f\n\x07request\x18\x06 \x01(\x07\x12\x10\n\x08spelling\x18\x07 \x01(\x02\x12\x32\n\x04path\x18\x08 \x01(\x0b\x32$.otel_eval_forwarder.records.v1.Path\x12\x0c\n\x04size\x18\t \x01(\x03\"?\n\x04Path\x12\r\n\x05tools\x18\x01 \x03(\x07\x12\x12\n\ntool_error\x18\x02 \x01(\x08\x12\x14\n\x0clength_class\x18\x03 \x01(\r\",\n\nHashCounts\x12\x0e\n\x06hashes\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\"\xf3\x01\n\x07Learned\x12\r\n\x05turns\x18\x01 \x01(\x01\x12\x39\n\x05words\x18\x02 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12;\n\x07repeats\x18\x03 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12\x14\n\x0cletter_pairs\x18\x04 \x01(\x0c\x12\r\n\x05valid\x18\x05 \x01(\x03\x12<\n\treference\x18\x06 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\xb1\x01\n\x0cPoolSnapshot\x12=\n\ncandidates\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\x12\x38\n\x07learned\x18\x02 \x01(\x0b\x32\'.otel_eval_forwarder.records.v1.Learned\x12\x18\n\x0b\x63omplete_to\x18\x03 \x01(\x06H\x00\x88\x01\x01\x42\x0e\n\x0c_complete_to\"\x8d\x01\n\x06Memory\x12@\n\nselections\x18\x01 \x03(\x0b\x32,.otel_eval_forwarder.records.v1.Memory.Picks\x1a\x41\n\x05Picks\x12\x38\n\x05picks\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\x90\x01\n\x08\x44\x65\x63ision\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\x08\x64istance\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07nearest\x18\x05 \x01(\x0c\x12\x0c\n\x04junk\x18\x06 \x01(\x08\x12\x12\n\nstands_for\x18\x07 \x01(\x01\x42\x0b\n\t_distanceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HASHCOUNTS']._serialized_start=348
   _globals['_HASHCOUNTS']._serialized_end=392
   _globals['_LEARNED']._serialized_start=395
-  _globals['_LEARNED']._serialized_end=639
-  _globals['_POOLSNAPSHOT']._serialized_start=642
-  _globals['_POOLSNAPSHOT']._serialized_end=819
-  _globals['_MEMORY']._serialized_start=822
-  _globals['_MEMORY']._serialized_end=959
-  _globals['_MEMORY_ROUND']._serialized_start=894
-  _globals['_MEMORY_ROUND']._serialized_end=959
-  _globals['_DECISION']._serialized_start=962
-  _globals['_DECISION']._serialized_end=1106
+  _globals['_LEARNED']._serialized_end=638
+  _globals['_POOLSNAPSHOT']._serialized_start=641
+  _globals['_POOLSNAPSHOT']._serialized_end=818
+  _globals['_MEMORY']._serialized_start=821
+  _globals['_MEMORY']._serialized_end=962
+  _globals['_MEMORY_PICKS']._serialized_start=897
+  _globals['_MEMORY_PICKS']._serialized_end=962
+  _globals['_DECISION']._serialized_start=965
+  _globals['_DECISION']._serialized_end=1109
 # @@protoc_insertion_point(module_scope)

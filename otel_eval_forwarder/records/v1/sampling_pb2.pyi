@@ -47,20 +47,20 @@ class HashCounts(_message.Message):
     def __init__(self, hashes: _Optional[bytes] = ..., counts: _Optional[bytes] = ...) -> None: ...
 
 class Learned(_message.Message):
-    __slots__ = ("traces", "words", "repeats", "letter_pairs", "valid", "witnesses")
-    TRACES_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("turns", "words", "repeats", "letter_pairs", "valid", "reference")
+    TURNS_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
     LETTER_PAIRS_FIELD_NUMBER: _ClassVar[int]
     VALID_FIELD_NUMBER: _ClassVar[int]
-    WITNESSES_FIELD_NUMBER: _ClassVar[int]
-    traces: float
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    turns: float
     words: HashCounts
     repeats: HashCounts
     letter_pairs: bytes
     valid: int
-    witnesses: _containers.RepeatedCompositeFieldContainer[Candidate]
-    def __init__(self, traces: _Optional[float] = ..., words: _Optional[_Union[HashCounts, _Mapping]] = ..., repeats: _Optional[_Union[HashCounts, _Mapping]] = ..., letter_pairs: _Optional[bytes] = ..., valid: _Optional[int] = ..., witnesses: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+    reference: _containers.RepeatedCompositeFieldContainer[Candidate]
+    def __init__(self, turns: _Optional[float] = ..., words: _Optional[_Union[HashCounts, _Mapping]] = ..., repeats: _Optional[_Union[HashCounts, _Mapping]] = ..., letter_pairs: _Optional[bytes] = ..., valid: _Optional[int] = ..., reference: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
 
 class PoolSnapshot(_message.Message):
     __slots__ = ("candidates", "learned", "complete_to")
@@ -73,15 +73,15 @@ class PoolSnapshot(_message.Message):
     def __init__(self, candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., learned: _Optional[_Union[Learned, _Mapping]] = ..., complete_to: _Optional[int] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("rounds",)
-    class Round(_message.Message):
+    __slots__ = ("selections",)
+    class Picks(_message.Message):
         __slots__ = ("picks",)
         PICKS_FIELD_NUMBER: _ClassVar[int]
         picks: _containers.RepeatedCompositeFieldContainer[Candidate]
         def __init__(self, picks: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
-    ROUNDS_FIELD_NUMBER: _ClassVar[int]
-    rounds: _containers.RepeatedCompositeFieldContainer[Memory.Round]
-    def __init__(self, rounds: _Optional[_Iterable[_Union[Memory.Round, _Mapping]]] = ...) -> None: ...
+    SELECTIONS_FIELD_NUMBER: _ClassVar[int]
+    selections: _containers.RepeatedCompositeFieldContainer[Memory.Picks]
+    def __init__(self, selections: _Optional[_Iterable[_Union[Memory.Picks, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("turn_id", "kind", "reason", "distance", "nearest", "junk", "stands_for")

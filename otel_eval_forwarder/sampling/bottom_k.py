@@ -1,6 +1,6 @@
-"""A uniform sample: the traces whose IDs have the lowest keyed hashes.
+"""A bottom-k sample, which is uniform: the turns whose IDs have the lowest keyed hashes.
 
-Every replica gives a trace the same number, so the lowest of a fleet are among the lowest of each
+Every replica gives a turn the same number, so the lowest of a fleet are among the lowest of each
 replica, however uneven their traffic is.
 """
 
@@ -24,12 +24,12 @@ def lowest(candidates: Iterable[Candidate], count: int, seed: int) -> list[Candi
     return [distinct[t] for t in sorted(distinct, key=lambda t: number(t, seed))[:count]]
 
 
-class Lottery:
+class BottomK:
     def __init__(self, size: int) -> None:
         self.size = size
         self.members: dict[bytes, Candidate] = {}
         self.limit = NO_LIMIT if size else -1
-        """Every trace entered with a number up to this one is a member."""
+        """Every turn entered with a number up to this one is a member."""
         self._highest_first: list[tuple[int, bytes]] = []
 
     def enter(self, drawn: int, candidate: Candidate) -> list[bytes]:

@@ -43,7 +43,7 @@ def offer(sampler, offered, store=None, agent=AGENT, batch=500):
     return store
 
 
-class Round:
+class Selected:
     """One window's traffic and the choice among it. Replicas take its traces in turn."""
 
     def __init__(self, traffic, budget, *, share=0.0, seed=0, replicas=1, memory=b"", first_id=1, **options):

@@ -1,0 +1,56 @@
+"""Every weight and share that decides which turns are picked. Bounds on memory stand with what they bound."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # Similarity.
+    other_path: float = 0.6
+    """How alike the same words are on another path."""
+    telling_weight: float = 2.0
+    """A request that weighs less than this says little, and its context makes up the difference."""
+    context_share: float = 0.25
+    """However much a request says, its context may add this share."""
+
+    # k-NN similarity.
+    neighbours: int = 10
+    neighbours_weight: float = 2.0
+    """A turn's neighbours together count for this many of the turn itself."""
+    chance_similarity: float = 0.06
+    """A neighbour about this alike has half its weight: less is likely to be chance."""
+    copy_similarity: float = 0.4
+    """More alike than this is the same request with another name or date in it, and tells nothing new."""
+
+    # Farthest-first. Bonuses and penalties are distances.
+    copies_weight: float = 0.25
+    """For each factor of e in a request's copies, its nearness to a pick counts for this much more."""
+    novelty_bonus: float = 3.0
+    """For having only words that no other request has, which marks a new topic."""
+    novelty_share: float = 0.45
+    path_bonus: float = 2.5
+    """For a tool, failing tool or length of run that no pick has. It outweighs any difference in words."""
+    path_share: float = 0.4
+    outlier_share: float = 0.04
+    error_share: float = 0.25
+    over_share_penalty: float = 0.8
+    """Outliers and tool errors always stand out, so they are held back once they have had their share."""
+
+    # Junk.
+    misspelt: float = -0.3
+    """Real words' spelling scores about 1, and random letters' about -1."""
+    boilerplate: float = 0.8
+    """A word that this share of the requests has is no evidence for or against junk."""
+    least_evidence: int = 20
+    """Fewer other requests than this can't show what is boilerplate, or what is unheard of."""
+    shared_enough: int = 4
+    """So many shared words are no accident, however long the text."""
+    meant_copies: int = 3
+    """What is sent so many times is meant, however odd it looks."""
+
+    # Forgetting.
+    counts_fade: float = 0.7
+    """What a window's word counts are worth in the next: a new template is learned within a few."""
+
+
+TUNING = Tuning()
