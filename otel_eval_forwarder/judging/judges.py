@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 def check_settings(settings: Settings) -> None:
     """Raises UsageError."""
-    Definitions(settings).check()
+    if settings.judge == "local":
+        from otel_eval_forwarder.judging.local import judge as local
+
+        local.check_settings(settings)
+    else:
+        Definitions(settings).check()
 
 
 class Judges:
@@ -34,13 +39,21 @@ class Judges:
     def named(self, name: str) -> Judge:
         """Makes no request. Raises UsageError if the judge lacks a setting."""
         if name not in self._opened:
-            kind = InlineJudge if name == "inline" else TraceJudge
-            self._opened[name] = kind(self._settings, self._ledger, self.foundry, self._clock)
+            self._opened[name] = self._open(name)
         return self._opened[name]
+
+    def _open(self, name: str) -> Judge:
+        if name == "local":
+            from otel_eval_forwarder.judging.local.judge import LocalJudge
+
+            return LocalJudge(self._settings, self._clock)
+        kind = InlineJudge if name == "inline" else TraceJudge
+        return kind(self._settings, self._ledger, self.foundry, self._clock)
 
     def authenticate(self) -> None:
         """Raises if the judge in use lacks a setting or a token."""
-        self.foundry.authenticate()
+        if self.current.name != "local":
+            self.foundry.authenticate()
 
     @cached_property
     def credential(self) -> "Credential":

@@ -81,7 +81,7 @@ def test_a_bad_file_names_the_line(load, rest, line, words):
         (f"- name: a\n  criterion: {ADVICE}", "line 1: Each rubric is a name"),
         (f"a: {ADVICE}".encode("utf-16"), "Save it as UTF-8"),
         ("a: " + "x" * MAX_FILE_CHARACTERS, "over 100,000 characters"),
-        ("[" * 2000, "nests too deep"),
+        ("- " * 1000, "nests too deep"),
     ],
     ids=["prose", "list", "utf-16", "long", "deep"],
 )

@@ -71,6 +71,10 @@ class ModelStandIn:
         return json.dumps({"reason": reason, "score": score, "result": score, "status": "completed"})
 
     def _handle(self, route: str, query: Json, headers: Any, body: Json) -> Answer:
+        if route == "GET /v1/models":
+            return (
+                self._server.fail(Fault(self.outage)) if self.outage else (200, {"data": [{"id": MODEL}]}, {})
+            )
         if not _ROUTE.fullmatch(route):
             return 404, error_body("No such route."), {}
         request = ChatRequest(route.removeprefix("POST "), query, headers, body)

@@ -1,0 +1,118 @@
+"""What the model is asked about a turn.
+
+Microsoft's evaluators check the turn, decide whether they apply and word the prompt. They are stopped where
+they would send it, for two reasons: their retries and time-outs cannot be set, and they parse the finished
+prompt as markup, so that a user's `system:` line would become a message and `![x](URL)` an image to fetch.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from otel_eval_forwarder.judging.rubrics import Rubric
+from otel_eval_forwarder.traces.rows import Row
+
+LIBRARY = "azure.ai.evaluation"
+
+_PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")
+_RUBRIC_OUTPUT_TOKENS = 800  # As much as Microsoft's shorter evaluators allow.
+# The library wants a connection, which it never gets to use.
+_NO_MODEL = {"type": "openai", "base_url": "unused:", "api_key": "unused", "model": "unused"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: tuple[Mapping[str, str], ...]
+    output_tokens: int
+    """The most that the reply may take."""
+    temperature: float = 0
+
+
+class NotApplicableError(Exception):
+    """The evaluator has nothing to say of this turn."""
+
+
+class UnfitTurnError(Exception):
+    """The evaluator refuses this turn. The message may quote it."""
+
+
+class _PromptReady(Exception):  # noqa: N818 (It carries a result.)
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+
+
+def rubric_prompt(rubric: Rubric, row: Row) -> Prompt:
+    # In JSON, `<\/` reads as `</`, but cannot close the prompt's own tags.
+    values = {
+        name: json.dumps(row[name], ensure_ascii=False).replace("</", "<\\/")
+        for name in ("query", "response")
+    }
+    return Prompt(({"role": "user", "content": _filled(rubric.prompt_text, values)},), _RUBRIC_OUTPUT_TOKENS)
+
+
+def built_in_prompt(name: str, row: Row) -> Prompt:
+    """Raises NotApplicableError or UnfitTurnError."""
+    evaluator, inputs = load_evaluator(name), _inputs(name, row)
+    from azure.ai.evaluation._exceptions import ErrorCategory, EvaluationException
+
+    try:
+        skipped = evaluator(**inputs)
+    except _PromptReady as ready:
+        return ready.prompt
+    except EvaluationException as error:
+        kind = NotApplicableError if error.category is ErrorCategory.NOT_APPLICABLE else UnfitTurnError
+        raise kind(error.message) from None
+    raise NotApplicableError(skipped[f"{name}_reason"].removeprefix("Not applicable: "))
+
+
+def evaluator_class(name: str) -> Any:
+    """The first call takes seconds, since the library imports pandas and NLTK."""
+    module = import_module(f"{LIBRARY}._evaluators._{name}")
+    public = f"{name.title().replace('_', '')}Evaluator"
+    return getattr(module, public, None) or getattr(module, f"_{public}")
+
+
+@cache
+def load_evaluator(name: str) -> Any:
+    """One that raises `_PromptReady` in place of calling a model."""
+    original = evaluator_class(name)
+    flow = original._flow
+    # A property, since groundedness sets a new flow with each call.
+    stopping = property(flow.fget, lambda self, prompty: flow.fset(self, _StoppedFlow(prompty)))
+    evaluator = type(original.__name__, (original,), {"_flow": stopping})(_NO_MODEL)
+    evaluator._flow = evaluator._flow
+    return evaluator
+
+
+@dataclass(frozen=True)
+class _StoppedFlow:
+    prompty: Any
+
+    async def __call__(self, **inputs: Any) -> None:
+        """The template is parsed with placeholders in it, and gets the turn's text only afterwards."""
+        template = self.prompty.render(**{name: f"{{{{{name}}}}}" for name in inputs})
+        messages = tuple(
+            {"role": each["role"], "content": _filled(each["content"], inputs)} for each in template
+        )
+        parameters = self.prompty._model.parameters
+        most = parameters.get("max_tokens") or parameters["max_completion_tokens"]
+        raise _PromptReady(Prompt(messages, most, parameters["temperature"]))
+
+
+def _inputs(name: str, row: Row) -> Row:
+    if name.startswith("tool_") and not row["tool_calls"]:
+        raise NotApplicableError("The turn called no tool.")
+    if name != "fluency":
+        return {field: row[field] for field in ("query", "response", "tool_definitions")}
+    if not row["response_text"]:
+        raise NotApplicableError("The answer has no text.")
+    return {"response": row["response_text"]}
+
+
+def _filled(template: str, values: Mapping[str, Any]) -> str:
+    """In one pass, so that a placeholder in a value stays as it is."""
+    return _PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), template)

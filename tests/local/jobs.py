@@ -1,0 +1,70 @@
+"""Turns for the local judge, and a caller that polls it as the outbox would."""
+
+import json
+import time as real_time
+from dataclasses import dataclass
+
+from otel_eval_forwarder.judging.judge import Case, Job, JudgeError
+from otel_eval_forwarder.judging.watched import MemoryJournal
+from otel_eval_forwarder.otlp.packing import pack
+from tests.support.traffic import agent_span, export, trace_id
+
+DEFINITIONS = [{"type": "function", "name": "lookup", "parameters": {"type": "object"}}]
+
+
+def case(number, **options):
+    turn_id, packed = trace_id(number).hex(), pack(export([agent_span(number, **options)]))
+    return Case(turn_id, turn_id, turn_id, 0, lambda: packed)
+
+
+def tool_case(number, text="Where is my order?", result="It ships today.", answer="Today.", tool="lookup"):
+    steps = [
+        ("assistant", {"type": "tool_call", "id": "c1", "name": tool, "arguments": {"order": 7}}),
+        ("tool", {"type": "tool_call_response", "id": "c1", "response": result}),
+        ("assistant", {"type": "text", "content": answer}),
+    ]
+    attributes = {
+        "gen_ai.output.messages": json.dumps([{"role": role, "parts": [part]} for role, part in steps]),
+        "gen_ai.tool.definitions": json.dumps(DEFINITIONS),
+    }
+    return case(number, text=text, attributes=attributes)
+
+
+def until(condition):
+    while not (result := condition()):
+        real_time.sleep(0.005)
+    return result
+
+
+@dataclass
+class Runner:
+    judge: object
+    ledger: object
+    time: object
+
+    def job(self, cases, agent="support"):
+        return Job("key", agent, self.judge.prepare(agent), cases, self.time.now, MemoryJournal(self.ledger))
+
+    def until_failure(self, job):
+        def failure():
+            try:
+                assert not self.judge.poll(job, job.key).ending
+            except JudgeError as error:
+                return error
+
+        return until(failure)
+
+    def finish(self, job):
+        """Each hold is waited out on the test's clock."""
+
+        def report():
+            try:
+                return (found := self.judge.poll(job, job.key)).ending and found
+            except JudgeError as error:
+                self.time.advance(error.retry_after + 0.001)
+
+        return until(report)
+
+    def scores(self, *cases):
+        judged = self.finish(self.job(cases)).ending.judged
+        return [score for each in cases for score in judged[each.turn_id]]
