@@ -92,6 +92,8 @@ def test_every_capture_with_a_text_and_an_answer_is_ingested_before_its_run(serv
     assert foundry.billed() == {capture.trace_id.hex(): 1 for capture in VALID}
     ingested = Counter(row.trace_id for row in insights.rows() if row.table in ("dependencies", "requests"))
     assert ingested == {capture.trace_id.hex(): capture.expected["span_count"] for capture in VALID}
+    open_to_all = " ".join(row.unprotected for row in insights.rows())
+    assert not [capture for capture in VALID if capture.expected["user_text"] in open_to_all]
     for capture in VALID:  # The stand-in reads the spans at the moment that a run is created.
         assert turn_of(capture) in judged(foundry, capture.trace_id.hex()), capture
 
