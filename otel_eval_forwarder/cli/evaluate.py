@@ -22,8 +22,9 @@ evaluate = typer.Typer(
     no_args_is_help=True,
     help="Create one Foundry run now and print its results.\n\n"
     "It needs FOUNDRY_PROJECT_ENDPOINT, FOUNDRY_MODEL_NAME and an Azure credential, such as `az login`, but "
-    "no sidecar. The run is billed outside the budget and the daily limit, and its scores stay out of "
-    "`results`. With EVAL_FORWARDER_DRY_RUN=true, the requests are only printed.",
+    "no sidecar. The run is billed outside the budget and the daily limit, though it counts in the day's "
+    "figures and `pause` stops it. Its scores stay out of `results`. "
+    "With EVAL_FORWARDER_DRY_RUN=true, the requests are only printed.",
 )
 
 _STDIN = Path("-")
@@ -82,6 +83,9 @@ def traces(
     no_wait: NoWait = False,
     timeout: Timeout = None,
     fail_under: FailUnder = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Create the run even if the traces seem never to have arrived.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Judge traces by their IDs.
@@ -91,7 +95,7 @@ def traces(
     """
     settings = start()
     source = sources.traces(settings, _gather(ids, file, identifiers.TRACES), lookback_hours)
-    carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
+    carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json, force))
 
 
 @evaluate.command()

@@ -34,6 +34,7 @@ class Options:
     timeout: float | None
     fail_under: float | None
     json: bool
+    force: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,19 @@ def carry_out(settings: Settings, source: Source, options: Options) -> None:
         note(f"{PREFIX}DRY_RUN is set, so nothing is sent. These would be the eval and the run:")
         print_json({"type": "dry_run", "eval": definition.body, "run": source.request(name, {})})
         return
+    from otel_eval_forwarder.app.presence import Presence
     from otel_eval_forwarder.judging.foundry.credential import Credential
     from otel_eval_forwarder.judging.foundry.one_off import OneOff
     from otel_eval_forwarder.ledger.database import Ledger
 
-    with closing(connect(settings, Credential())) as foundry, closing(Ledger(settings)) as ledger:
+    credential = Credential()
+    with closing(connect(settings, credential)) as foundry, closing(Ledger(settings)) as ledger:
+        if not options.force:
+            source = Presence(settings, ledger, credential, note).checked(source)
         one_off = OneOff(settings, ledger, foundry, source, note)
         run = one_off.create(name, options.evaluators)
         if options.no_wait:
+            note("Nothing waits for this run, so its tokens stay out of the day's figures.")
             _print_run(run, one_off.eval_id, options)
             return
         note(f"Created run {run.id}. It goes on in Foundry if you stop waiting. {run.report_url}")

@@ -1,12 +1,15 @@
-"""What the ledger remembers of a Foundry project: its evals, and the turns that `evaluate` had judged."""
+"""A Foundry project's evals, and what `evaluate` reads and writes of the turns that it names."""
 
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, and_, func, select
 
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import evals, evaluated
+from otel_eval_forwarder.ledger.tables import PickState, evals, evaluated, picks, selections
+from otel_eval_forwarder.ledger.waiting import PickedTurn, picked_turns
 from otel_eval_forwarder.state import chunks
+
+_REAL = picks.c.state != PickState.DRY_RUN
 
 
 def known(db: Connection, fingerprint: str) -> str | None:
@@ -40,3 +43,22 @@ def mark_evaluated(db: Connection, turn_ids: Iterable[str], now: float) -> list[
 def unmark_evaluated(db: Connection, turn_ids: Sequence[str]) -> None:
     for some in chunks(turn_ids):
         db.execute(evaluated.delete().where(evaluated.c.turn_id.in_(some)))
+
+
+def has_sampled(db: Connection) -> bool:
+    """Whether this is a sidecar's ledger, and not the blank one of a release pipeline."""
+    return db.scalar(select(selections.c.id).limit(1)) is not None
+
+
+def separate_turns(db: Connection, trace_ids: Sequence[str]) -> list[PickedTurn]:
+    """The picks of these traces that a run must name by trace IDs of their own."""
+    groups = (and_(_REAL, picks.c.many_turns, picks.c.trace_id.in_(some)) for some in chunks(trace_ids))
+    return [turn for which in groups for turn in picked_turns(db, which)]
+
+
+def picks_in_conversations(db: Connection, conversation_ids: Sequence[str]) -> int:
+    counts = (
+        db.scalar(select(func.count()).where(_REAL, picks.c.conversation_id.in_(some)))
+        for some in chunks(conversation_ids)
+    )
+    return sum(count or 0 for count in counts)

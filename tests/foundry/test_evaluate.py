@@ -10,9 +10,10 @@ from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.pause import pause
 from otel_eval_forwarder.ledger.spending import Spent, spent_on
-from otel_eval_forwarder.ledger.tables import evaluated
+from otel_eval_forwarder.ledger.tables import evaluated, picks
 from otel_eval_forwarder.settings import load_settings
-from tests.support.traffic import agent_span, request, trace_id
+from otel_eval_forwarder.traces.summary import own_trace_id
+from tests.support.traffic import ROOT, agent_span, request, trace_id, traces
 
 A, B, C, D = IDS = [digit * 32 for digit in "abcd"]
 
@@ -79,6 +80,44 @@ def test_traces_are_judged_and_each_verdict_is_printed(evaluate, foundry, setenv
     assert f"3,000 tokens Report: https://stand-in.invalid/runs/{run.id}" in shown
     assert "1 of 4 were not judged" in ran.err
     assert kept_from_the_sidecar() == {A, B, C}
+
+
+def test_a_trace_that_never_arrived_is_named_before_a_run_is_bought(evaluate, foundry, past):
+    ran = evaluate("traces", A)
+    assert (ran.status, foundry.runs) == (1, [])
+    assert "never delivered" in ran.err
+    ran = evaluate("traces", A, *past)
+    assert (ran.status, set(foundry.billed())) == (0, past)
+    assert f"not find 1 of 4 traces: {A}" in ran.err
+    evaluate("traces", A, "--force")
+    assert foundry.runs[-1].trace_ids == [A]
+
+
+@pytest.fixture
+def delivered_pick(foundry, replica, setenv):
+    """The sidecar has delivered one turn of a many-turn trace, which is one of Conv_1's two."""
+    setenv(deliver="chosen")
+    sidecar = replica(foundry_endpoint=foundry.endpoint, budget=1, merge_grace_seconds=0)
+    sidecar.take(traces(range(2), attributes={"gen_ai.conversation.id": "Conv_1"}, end=sidecar.time.now))
+    sidecar.close_window()
+    with sidecar.ledger.write() as db:
+        db.execute(picks.update().values(state="delivered", many_turns=True))
+    return sidecar.picks[0].trace_id
+
+
+def test_without_a_query_the_ledger_tells_what_was_delivered_and_as_what(evaluate, foundry, delivered_pick):
+    (unchosen,) = {trace_id(number).hex() for number in range(2)} - {delivered_pick}
+    ran = evaluate("traces", unchosen)
+    assert (ran.status, foundry.runs) == (1, [])
+    assert "never delivered" in ran.err
+    assert evaluate("traces", delivered_pick).status == 0
+    assert foundry.runs[0].trace_ids == [own_trace_id(bytes.fromhex(delivered_pick), ROOT).hex()]
+
+
+def test_a_conversation_of_which_only_the_picks_were_delivered_gets_a_warning(evaluate, delivered_pick):
+    ran = evaluate("conversations", "Conv_1")
+    assert ran.status == 0
+    assert "only its picks: 1 turn of these" in ran.err
 
 
 def test_json_has_scores_missing_ids_summaries_and_the_run(evaluate, foundry):
