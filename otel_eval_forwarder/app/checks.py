@@ -7,9 +7,10 @@ from difflib import get_close_matches
 from functools import cached_property
 from time import time
 from typing import Literal
+from urllib.parse import urlsplit
 
 from otel_eval_forwarder import state
-from otel_eval_forwarder.app.end_to_end import prove
+from otel_eval_forwarder.app.end_to_end import prove_directly, prove_trace_run
 from otel_eval_forwarder.appinsights import setup
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.delivery.relay import target
@@ -19,16 +20,20 @@ from otel_eval_forwarder.judging.evaluators import EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.client import Foundry, connect, project_endpoint
 from otel_eval_forwarder.judging.foundry.credential import Credential
 from otel_eval_forwarder.judging.judge import JudgeError
+from otel_eval_forwarder.judging.local.judge import LocalJudge
+from otel_eval_forwarder.judging.local.scoring import can_judge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.results import events
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 Status = Literal["ok", "warning", "skipped", "failed"]
-_Result = tuple[Status, str]
+_Said = tuple[Status, str]
+_Check = tuple[str, Callable[[], _Said], tuple[str, ...]]
+"""A name, a check, and the checks that it needs."""
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     status: Status
     message: str
@@ -39,16 +44,13 @@ class Checks:
     def __init__(self, settings: Settings, tell: Callable[[str], None]) -> None:
         self._settings, self._tell = settings, tell
 
-    def run(self, *, end_to_end: bool) -> Iterator[Finding]:
+    def run(self, *, end_to_end: bool) -> Iterator[CheckResult]:
         """A check is skipped if one that it needs has not passed."""
-        plan: list[tuple[str, Callable[[], _Result], tuple[str, ...]]] = [
+        plan: list[_Check] = [
             ("settings", self._other_settings, ()),
             ("store", self._store, ()),
             ("evaluators", self._evaluators, ()),
-            ("endpoint", self._endpoint, ()),
-            ("credential", self._token, ("endpoint",)),
-            ("project", self._project, ("credential",)),
-            ("judge", self._judge, ("evaluators", "project")),
+            *self._judge_checks(),
             ("delivery", self._delivery, ()),
             ("queries", self._queries, ()),
         ]
@@ -58,13 +60,23 @@ class Checks:
         for name, check, needs in plan:
             unmet = [need for need in needs if need not in passed]
             try:
-                result: _Result = ("skipped", f"It needs `{unmet[0]}` to pass.") if unmet else check()
-                finding = Finding(name, *result)
+                said: _Said = ("skipped", f"It needs `{unmet[0]}` to pass.") if unmet else check()
+                result = CheckResult(name, *said)
             except ForwarderError as error:
-                finding = Finding(name, "failed", str(error), error.exit_status)
-            if finding.status in ("ok", "warning"):
+                result = CheckResult(name, "failed", str(error), error.exit_status)
+            if result.status in ("ok", "warning"):
                 passed.add(name)
-            yield finding
+            yield result
+
+    def _judge_checks(self) -> list[_Check]:
+        if self._settings.judge == "local":
+            return [("endpoint", self._model_url, ()), ("judge", self._model, ("evaluators", "endpoint"))]
+        return [
+            ("endpoint", self._endpoint, ()),
+            ("credential", self._token, ("endpoint",)),
+            ("project", self._project, ("credential",)),
+            ("judge", self._deployment, ("evaluators", "project")),
+        ]
 
     @cached_property
     def _credential(self) -> Credential:
@@ -74,16 +86,16 @@ class Checks:
     def _foundry(self) -> Foundry:
         return connect(self._settings, self._credential)
 
-    def _other_settings(self) -> _Result:
+    def _other_settings(self) -> _Said:
         for check_settings in (setup.check_settings, target.check_settings, events.check_settings):
             check_settings(self._settings)
         if self._settings.dry_run:
             return "warning", f"{PREFIX}DRY_RUN is set, so no run is created."
         if not self._settings.daily_limit:
             return "warning", f"{PREFIX}DAILY_LIMIT is 0, so `serve` sends nothing."
-        return "ok", f"`serve` sends at most {self._settings.daily_limit:,} traces a day."
+        return "ok", f"`serve` sends at most {self._settings.daily_limit:,} turns a day."
 
-    def _store(self) -> _Result:
+    def _store(self) -> _Said:
         state_dir = self._settings.state_dir
         state.private_file(state_dir, "serve.lock")
         for path in sorted(state_dir.glob("*.db")):
@@ -91,11 +103,28 @@ class Checks:
         with closing(Ledger(self._settings)) as ledger, ledger.write():
             return "ok", f"{state_dir}{' and PostgreSQL' if ledger.shared else ''} can be used."
 
-    def _evaluators(self) -> _Result:
+    def _evaluators(self) -> _Said:
         judges.check_settings(self._settings)
-        return "ok", ", ".join(EvaluatorCatalog(self._settings).names())
+        catalog = EvaluatorCatalog(self._settings)
+        names = list(dict.fromkeys([*catalog.names(), *catalog.rubrics]))
+        if self._settings.judge == "local":
+            names = [name for name in names if can_judge(catalog, name)]
+        return "ok", ", ".join(names)
 
-    def _endpoint(self) -> _Result:
+    def _model_url(self) -> _Said:
+        if url := self._settings.judge_url:
+            return "ok", f"The local judge calls {urlsplit(url).hostname}."
+        if self._settings.dry_run:
+            return "skipped", f"A dry run needs no {PREFIX}JUDGE_URL."
+        raise UsageError(
+            f"Set {PREFIX}JUDGE_URL to an OpenAI-compatible base URL, such as http://localhost:11434/v1."
+        )
+
+    def _model(self) -> _Said:
+        with closing(LocalJudge(self._settings, time)) as judge:
+            return "ok", judge.probe()
+
+    def _endpoint(self) -> _Said:
         if not self._settings.foundry_endpoint and self._settings.dry_run:
             return "skipped", "A dry run needs no FOUNDRY_PROJECT_ENDPOINT."
         endpoint = project_endpoint(self._settings)
@@ -103,15 +132,15 @@ class Checks:
             return "warning", "FOUNDRY_PROJECT_ENDPOINT should end in /api/projects/PROJECT."
         return "ok", endpoint
 
-    def _token(self) -> _Result:
+    def _token(self) -> _Said:
         self._foundry.authenticate()
         return "ok", "DefaultAzureCredential gave a token for Foundry."
 
-    def _project(self) -> _Result:
+    def _project(self) -> _Said:
         self._foundry.probe()
         return "ok", "This identity can list the project's evals."
 
-    def _judge(self) -> _Result:
+    def _deployment(self) -> _Said:
         if not (judge := self._settings.foundry_model):
             judges.check_settings(self._settings.model_copy(update={"dry_run": False}))
             return "ok", "These evaluators need no judge."
@@ -127,9 +156,11 @@ class Checks:
             raise UsageError(f"FOUNDRY_MODEL_NAME: the project has no deployment called {judge!r}. {fix}")
         return "ok", f"{judge} is deployed."
 
-    def _delivery(self) -> _Result:
+    def _delivery(self) -> _Said:
         if warnings := setup.setup_warnings(self._settings):
             return "warning", " ".join(warnings)
+        if self._settings.deliver == "off" and self._settings.judge != "traces":
+            return "skipped", f"The {self._settings.judge} judge needs no Application Insights."
         if self._settings.deliver == "off":
             return "skipped", "The application exports to Application Insights itself."
         scope = setup.connection(self._settings).scope
@@ -137,13 +168,15 @@ class Checks:
             self._credential.get_token(scope)
         return "ok", "The connection string is well formed. Only --end-to-end sends anything."
 
-    def _queries(self) -> _Result:
+    def _queries(self) -> _Said:
         if not self._settings.appinsights_resource_id:
             return "skipped", f"{setup.RESOURCE_ID} is not set. Confirming arrival and `backfill` need it."
         with closing(Logs(self._settings, self._credential)) as logs:
             logs.arrived([f"{1:032x}"], time())
         return "ok", "This identity can query Application Insights."
 
-    def _end_to_end(self) -> _Result:
+    def _end_to_end(self) -> _Said:
+        if self._settings.judge != "traces":
+            return "ok", prove_directly(self._settings, self._tell)
         with closing(Ledger(self._settings)) as ledger:
-            return "ok", prove(self._settings, ledger, self._foundry, self._credential, self._tell)
+            return "ok", prove_trace_run(self._settings, ledger, self._foundry, self._credential, self._tell)

@@ -1,12 +1,9 @@
-"""Sends one test trace through delivery and a real run.
-
-Foundry reads Application Insights as the project's own identity, so nothing else shows its roles.
-"""
+"""Has one test turn really judged."""
 
 import json
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -20,8 +17,13 @@ from otel_eval_forwarder.judging.arrival import NEVER_INGESTED
 from otel_eval_forwarder.judging.foundry import sources
 from otel_eval_forwarder.judging.foundry.client import Foundry
 from otel_eval_forwarder.judging.foundry.credential import Credential
-from otel_eval_forwarder.judging.foundry.one_off import OneOff, OneOffResult
+from otel_eval_forwarder.judging.foundry.one_off import OneOff
+from otel_eval_forwarder.judging.judge import Case
+from otel_eval_forwarder.judging.now import judge_now
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.judgements import Judgement
+from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.selection.budget.day import refuse_if_paused
 from otel_eval_forwarder.settings import Settings
 
 AGENT = "otel-eval-forwarder-check"
@@ -29,9 +31,22 @@ _RUN_SECONDS = 900  # One trace takes minutes at most. A run that lacks a role c
 _QUERY_SECONDS = 10
 
 
-def prove(
+def prove_directly(settings: Settings, tell: Callable[[str], None]) -> str:
+    """For a judge that is handed the turn."""
+    trace_id, now = secrets.token_hex(16), time.time()
+    packed = pack(_test_trace(trace_id, now).SerializeToString())
+    tell("Waiting for the test turn's scores.")
+    with judge_now(settings, tell) as judging:
+        judged = judging.judge({AGENT: [Case(trace_id, trace_id, trace_id, now, lambda: packed)]})
+    return _verdict(judged)
+
+
+def prove_trace_run(
     settings: Settings, ledger: Ledger, foundry: Foundry, credential: Credential, tell: Callable[[str], None]
 ) -> str:
+    """Foundry reads Application Insights as the project's own identity, so nothing else shows its roles."""
+    with ledger.read() as db:
+        refuse_if_paused(db)
     trace_id, began = secrets.token_hex(16), time.time()
     with closing(Deliverer(settings, credential)) as deliverer:
         deliverer.deliver(_test_trace(trace_id, began))
@@ -49,7 +64,8 @@ def prove(
     one_off = OneOff(settings, ledger, foundry, source, tell)
     run = one_off.create(AGENT)
     tell(f"Created run {run.id}. Waiting for its scores.")
-    return _verdict(one_off.wait(run, min(_RUN_SECONDS, settings.run_timeout_seconds)))
+    result = one_off.wait(run, min(_RUN_SECONDS, settings.run_timeout_seconds))
+    return _verdict(result.judged, *result.advice, result.run.report_url)
 
 
 def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) -> None:
@@ -60,15 +76,16 @@ def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) 
         time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))
 
 
-def _verdict(outcome: OneOffResult) -> str:
+def _verdict(judged: Mapping[str, Sequence[Judgement]], *remarks: str) -> str:
     """Whether the answer passes does not matter, only that it was judged."""
-    judgements = [judgement for some in outcome.judged.values() for judgement in some]
-    errored = [judgement.evaluator for judgement in judgements if judgement.verdict == "errored"]
-    scored = [judgement.evaluator for judgement in judgements if judgement.verdict in ("pass", "fail")]
-    if scored and not errored:
-        return f"The test trace was scored by {', '.join(scored)}. {outcome.run.report_url}".rstrip()
-    problem = f"{', '.join(errored)} gave no verdict." if errored else "The test trace got no score."
-    raise ForwarderError(" ".join([problem, *outcome.advice, outcome.run.report_url]).rstrip())
+    judgements = [judgement for some in judged.values() for judgement in some]
+    errors = [
+        f"{each.evaluator} gave no verdict: {each.reason}" for each in judgements if each.verdict == "errored"
+    ]
+    scored = [each.evaluator for each in judgements if each.verdict in ("pass", "fail")]
+    if scored and not errors:
+        return " ".join([f"The test turn was scored by {', '.join(scored)}.", *remarks]).rstrip()
+    raise ForwarderError(" ".join([*(errors or ["The test turn got no score."]), *remarks]).rstrip())
 
 
 def _test_trace(trace_id: str, now: float) -> ExportTraceServiceRequest:

@@ -3,6 +3,8 @@ import math
 import pytest
 
 from otel_eval_forwarder.demo.standin.foundry_project import NO_TRACE_DATA
+from otel_eval_forwarder.demo.standin.model import ModelStandIn
+from tests.support.environment import free_port
 
 
 @pytest.fixture
@@ -139,3 +141,31 @@ def test_end_to_end_says_what_it_needs(command, setenv, dry_run, needed):
     ran = command("check", "--end-to-end")
     assert ran.status == 2
     assert needed in ran.err
+
+
+def test_an_inline_run_is_proved_with_no_application_insights(check, foundry, setenv):
+    setenv(judge="inline")
+    status, found = check("--end-to-end")
+    assert (status, foundry.billed().total()) == (0, 1)
+    assert "needs no Application Insights" in found["delivery"]
+    assert "scored by intent_resolution, tool_call_accuracy, violence" in found["end-to-end"]
+    foundry.has_safety = False
+    assert "not supported by the RAI service" in failures(check("--end-to-end")[1])["end-to-end"]
+
+
+def test_the_local_judge_is_checked_with_no_azure_setting(check, setenv):
+    with ModelStandIn() as model:
+        setenv(model.environment())
+        status, found = check()
+        assert (status, model.billed, "project" in found) == (0, [], False)
+        assert found["evaluators"] == "ok: intent_resolution, tool_call_accuracy"
+        status, found = check("--end-to-end")
+    assert (status, len(model.billed)) == (0, 2)
+    assert "scored by intent_resolution, tool_call_accuracy." in found["end-to-end"]
+
+
+def test_a_local_judge_that_is_not_there_fails_its_check(check, setenv):
+    setenv(judge="local", judge_model="small")
+    assert "JUDGE_URL" in failures(check()[1])["endpoint"]
+    setenv(judge_url=f"http://127.0.0.1:{free_port()}/v1")
+    assert list(failures(check()[1])) == ["judge"]
