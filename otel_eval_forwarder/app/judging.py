@@ -1,10 +1,12 @@
 """The background steps that have the picks judged."""
 
 import logging
+import threading
 
 from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.judging.dispatch import Dispatcher
+from otel_eval_forwarder.judging.judge import Judge
 from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger import evals
 from otel_eval_forwarder.ledger.database import Ledger
@@ -31,7 +33,15 @@ def judging_steps(runtime: Runtime) -> list[Step]:
         from otel_eval_forwarder.app.delivery import arrival_step  # It loads Azure Monitor's libraries.
 
         steps.append(arrival_step(runtime, judges.credential))
+    if settings.judge == "local":
+        steps.append(Step("drain", lambda: _drain(judges.current, runtime.stopping), leader_only=False))
     return steps
+
+
+def _drain(judge: Judge, stopping: threading.Event) -> None:
+    """A stop waits for this step, and so for the model calls that are already paid for."""
+    stopping.wait()
+    judge.close()
 
 
 def _authenticate(judges: Judges, ledger: Ledger) -> None:

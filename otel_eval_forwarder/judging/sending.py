@@ -158,7 +158,7 @@ class RunSender:
         due_at = min(now + self._judge.poll_seconds, batch.unclear_until)
         batches.claim(db, batch, [pick.turn_id for pick in picks], due_at)
         window = f"{datetime.fromtimestamp(waiting.window_start(db, group), UTC):%Y-%m-%dT%H:%M:%SZ}"
-        return batch, outbox.job(batch, picks, {"window": window, "kind": group.kind})
+        return batch, outbox.job(batch, picks, {"kind": group.kind, "window": window})
 
     def _submit(self, batch: Batch, job: Job) -> None:
         outbox = self._outbox

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.judgements import Criteria, Usage
@@ -123,7 +123,8 @@ def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
 
 def retry(db: Connection, batch: Batch, retries: int, seconds: float, note: str, now: float) -> None:
     """The picks that are still in the batch were not judged. Each attempt adds `seconds` to their wait."""
-    again = and_(picks_of(batch), picks.c.attempts <= retries)
+    called = exists().where(calls.c.turn_id == picks.c.turn_id)  # By another replica, since the poll.
+    again = and_(picks_of(batch), picks.c.attempts <= retries, ~called)
     move(db, again, PickState.WAITING, note, now, due_at=now + seconds * picks.c.attempts)
 
 

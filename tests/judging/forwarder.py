@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 from collections import Counter
+from time import sleep
 
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.judging.dispatch import Dispatcher
@@ -56,6 +57,8 @@ class Forwarder(Replica):
         if self.settings.judge == "traces":
             self.arrivals.step()
         self.dispatcher.step()
+        while (local := self.judges._opened.get("local")) and local._pool.pending():
+            sleep(0.002)  # Its calls are made on other threads.
 
     def forward_for(self, seconds, every=POLL):
         for _ in range(seconds // every):

@@ -4,6 +4,7 @@ from collections import Counter
 
 from otel_eval_forwarder.demo.standin.foundry_project import TOKENS_PER_JUDGEMENT
 from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.selection.budget.day import today
 from tests.judging.forwarder import POLL
 from tests.support.replica import DAY, HOUR, MIDNIGHT
 
@@ -56,6 +57,23 @@ def test_a_refused_run_is_refunded_and_one_that_may_exist_is_not(sidecar, foundr
     assert sidecar.spent.traces == 0
     sidecar.forward(POLL)
     assert sidecar.spent.traces == 3
+
+
+def test_in_an_outage_only_what_foundry_took_shows_as_sent(sidecar, foundry):
+    def figures():
+        with sidecar.ledger.read() as db:
+            found = today(db, sidecar.settings, sidecar.time.now)
+        return found.sent, found.unconfirmed
+
+    sidecar.choose()
+    sidecar.forward()
+    foundry.outage = 503
+    sidecar.choose(2)
+    sidecar.forward_for(4 * POLL)
+    assert figures() == (3, 2)
+    foundry.outage = None
+    sidecar.forward_for(HOUR, every=HOUR // 4)
+    assert figures() == (5, 0)
 
 
 def test_retries_count_against_the_limit(sidecar, foundry):

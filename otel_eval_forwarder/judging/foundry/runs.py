@@ -58,7 +58,7 @@ class FoundryJudge(ABC):
         return criteria
 
     def submit(self, job: Job) -> Started:
-        name = " ".join([job.agent[:150], *(job.labels.get(key, "") for key in ("kind", "window"))])
+        name = " ".join([job.agent[:150], *job.labels.values()])
         request = self._source(job.cases).request(
             name, {BATCH_KEY: job.key, "agent": job.agent, **job.labels}
         )

@@ -1,0 +1,179 @@
+"""What all three judges promise about results, limits and crashes."""
+
+from collections import Counter
+
+import pytest
+
+from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
+from otel_eval_forwarder.errors import StoreUnavailableError
+from otel_eval_forwarder.ledger import batches, pause, scores, tables
+from otel_eval_forwarder.ledger.tables.judging import calls
+from tests.judging.forwarder import POLL, RECONCILE
+from tests.support.replica import DAY, HOUR
+from tests.support.traffic import sentence, trace_id
+
+JUDGES = ["traces", "inline", "local"]
+NUMBERS = range(20)
+
+
+class Services:
+    """Foundry and a model, both of which every sidecar here could use."""
+
+    def __init__(self, foundry, model):
+        self.foundry, self.model = foundry, model
+
+    def fail(self, number):
+        self.foundry.verdicts[trace_id(number).hex()] = False
+        self.model.passes = lambda prompt: sentence(number) not in prompt
+
+    def outage(self, status):
+        self.foundry.outage = self.model.outage = status
+
+    @property
+    def billed(self):
+        """Each turn, as often as one evaluator was paid to judge it."""
+        prompts = [request.prompt for request in self.model.billed]
+        asked = Counter(trace_id(n).hex() for n in NUMBERS for prompt in prompts if sentence(n) in prompt)
+        return sorted((self.foundry.billed() + asked).elements())
+
+
+@pytest.fixture
+def services(foundry):
+    with ModelStandIn() as model:
+        yield Services(foundry, model)
+
+
+@pytest.fixture(params=JUDGES)
+def sidecar(request, services, start):
+    return start(judge=request.param, judge_url=services.model.url, judge_model=MODEL)
+
+
+def test_each_score_is_stored_with_what_judged_it_and_what_it_used(sidecar, services, tmp_path):
+    (tmp_path / "rubrics.yaml").write_text("polite: The answer is polite.")
+    sidecar.restart(rubrics_file=tmp_path / "rubrics.yaml")
+    sent = sidecar.choose()
+    services.fail(1)
+    sidecar.forward_for(4 * POLL)
+    assert sidecar.verdicts == {
+        (turn_id, evaluator): "fail" if turn_id == trace_id(1).hex() else "pass"
+        for turn_id in sent
+        for evaluator in ("coherence", "polite")
+    }
+    judge = sidecar.settings.judge
+    model = MODEL if judge == "local" else sidecar.settings.foundry_model
+    stamps = {(s.evaluator, s.judge, s.model, bool(s.rubric_version)) for s in sidecar.rows(tables.scores)}
+    assert stamps == {("coherence", judge, model, False), ("polite", judge, model, True)}
+    (run,) = sidecar.rows(tables.batches)
+    assert (run.judge, run.state) == (judge, "scored")
+    assert run.tokens == run.input_tokens + run.output_tokens == sidecar.spent.tokens
+    assert run.input_tokens > run.output_tokens == sidecar.spent.output_tokens > 0
+    assert not sidecar.rows(calls)
+
+
+@pytest.mark.parametrize(
+    "step", [(batches, "claim"), (batches, "adopt"), (batches, "book"), (scores, "store")], ids=lambda s: s[1]
+)
+def test_a_crash_at_any_step_buys_nothing_twice_and_loses_no_score(sidecar, services, step):
+    def crash(*_):
+        raise StoreUnavailableError
+
+    sent = sidecar.choose()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(StoreUnavailableError):  # noqa: PT012
+        patch.setattr(*step, crash)
+        sidecar.forward_for(4 * POLL)
+    sidecar.restart()
+    sidecar.forward_for(5 * POLL)
+    assert (services.billed, sidecar.states, sidecar.spent.traces) == (sent, {"scored": 3}, 3)
+    assert set(sidecar.verdicts.values()) == {"pass"}
+    assert sidecar.spent.tokens == sum(run.tokens for run in sidecar.rows(tables.batches))
+
+
+def test_a_request_whose_reply_is_lost_is_not_repeated(sidecar, services):
+    sent = sidecar.choose()
+    services.foundry.inject("create_run", applied=True)
+    services.model.inject(applied=True)
+    sidecar.forward_for(4 * RECONCILE, every=RECONCILE // 2)
+    assert (services.billed, sidecar.states) == (sent, {"scored": 3})
+
+
+@pytest.mark.parametrize("status", [401, 429])
+def test_an_outage_only_delays_and_what_waits_is_not_counted_as_sent(sidecar, services, status):
+    services.outage(status)
+    sent = sidecar.choose()
+    sidecar.forward_for(3 * POLL)
+    taken = sidecar.spent.traces  # The local judge learns of an outage from its first call.
+    assert taken == (3 if sidecar.settings.judge == "local" else 0)
+    services.outage(None)
+    sidecar.forward_for(HOUR, every=RECONCILE)
+    assert (services.billed, sidecar.states) == (sent, {"scored": 3})
+
+
+def test_the_daily_limit_holds_across_restarts(sidecar, services):
+    sidecar.choose(7)
+    for _ in range(2):
+        sidecar.restart(daily_limit=4)
+        sidecar.forward_for(4 * POLL)
+    assert (len(services.billed), sidecar.states) == (4, {"scored": 4, "waiting": 3})
+    sidecar.forward(DAY)
+    sidecar.forward_for(3 * POLL)
+    assert len(services.billed) == len(set(services.billed)) == 7
+
+
+def test_the_token_limit_stops_new_runs(sidecar, services):
+    sidecar.restart(daily_token_limit=1)
+    for _ in range(2):
+        sidecar.choose(2)
+        sidecar.forward_for(4 * POLL)
+    assert (len(services.billed), sidecar.states) == (2, {"scored": 2, "waiting": 2})
+    assert "DAILY_TOKEN_LIMIT" in sidecar.notes
+
+
+def test_a_pause_stops_spending_until_it_is_lifted(sidecar, services):
+    sent = sidecar.choose()
+    with sidecar.ledger.write() as db:
+        pause.pause(db, "The bill", sidecar.time.now)
+    sidecar.forward_for(3 * POLL)
+    assert (services.billed, sidecar.states) == ([], {"waiting": 3})
+    assert "The bill" in sidecar.notes
+    with sidecar.ledger.write() as db:
+        pause.resume(db, sidecar.time.now, discard=False)
+    sidecar.forward_for(4 * POLL)
+    assert (services.billed, sidecar.states) == (sent, {"scored": 3})
+
+
+def test_an_agent_that_is_denied_at_a_restart_has_nothing_billed(sidecar, services):
+    kept = sidecar.choose(2, agents=("kept",))
+    sidecar.choose(2, agents=("denied",))
+    sidecar.restart(deny_agents="denied")
+    sidecar.forward_for(4 * POLL)
+    assert (services.billed, sidecar.spent.traces) == (kept, 2)
+    assert sidecar.states == {"scored": 2, "expired": 2}
+    assert "DENY_AGENTS" in sidecar.notes
+
+
+def other_than(judge):
+    return JUDGES[JUDGES.index(judge) - 1]
+
+
+def test_an_open_run_is_followed_by_the_judge_that_began_it(sidecar, services):
+    first, before = sidecar.settings.judge, sidecar.choose(2)
+    sidecar.forward()
+    sidecar.restart(judge=other_than(first))
+    after = sidecar.choose(2)
+    sidecar.forward_for(4 * POLL)
+    assert services.billed == sorted(before + after)
+    judged_by = {score.turn_id: score.judge for score in sidecar.rows(tables.scores)}
+    assert judged_by == dict.fromkeys(before, first) | dict.fromkeys(after, other_than(first))
+
+
+def test_a_run_whose_judge_has_lost_its_settings_ends_with_a_note_and_is_not_repeated(sidecar, services):
+    local = sidecar.settings.judge == "local"
+    sidecar.choose()
+    sidecar.forward()
+    billed = services.billed
+    sidecar.restart(
+        **{"judge": "inline", "judge_url": None} if local else {"judge": "local", "foundry_endpoint": None}
+    )
+    sidecar.forward_for(4 * POLL)
+    assert (services.billed, sidecar.states) == (billed, {"failed": 3})
+    assert "can no longer follow it" in sidecar.notes
