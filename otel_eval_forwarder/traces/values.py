@@ -28,7 +28,7 @@ _decode = msgspec.json.Decoder().decode
 _NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number that is cut.
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
 _STRUCTURE = re.compile(r"""[\s\[]*+\{\s*+(["']|$)|\s*\[[\s\[]*+(["'\]]|$)""")
-_MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each.
+MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each.
 _PLACEHOLDER = re.compile(
     r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
     r"|__redacted__|(?-i:REDACTED)",
@@ -107,7 +107,7 @@ def decoded(value: Any) -> Any:
     except UnreadableError:
         if not _STRUCTURE.match(value):
             return value
-        if "'" in value and value.count(",") < _MOST_LITERALS:
+        if "'" in value and value.count(",") < MOST_LITERALS:
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, UnreadableError):
                 return parsed(json.dumps(ast.literal_eval(value.strip())))
         raise

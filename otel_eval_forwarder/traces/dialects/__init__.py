@@ -5,9 +5,11 @@ from functools import lru_cache
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import SpanView
+from otel_eval_forwarder.traces.dialects.agno import AgnoSpan
 from otel_eval_forwarder.traces.dialects.conventions import OPERATION
 from otel_eval_forwarder.traces.dialects.crewai import CrewAiSpan
 from otel_eval_forwarder.traces.dialects.google_adk import AdkSpan
+from otel_eval_forwarder.traces.dialects.haystack import HaystackSpan
 from otel_eval_forwarder.traces.dialects.langfuse import LangfuseSpan
 from otel_eval_forwarder.traces.dialects.langsmith import LangSmithSpan
 from otel_eval_forwarder.traces.dialects.litellm import LiteLlmSpan
@@ -28,7 +30,9 @@ __all__ = ["Kind", "Span", "ToolRun", "is_content", "may_matter", "read_span"]
 DIALECTS: tuple[type[Span], ...] = (
     PydanticAiSpan,
     VercelAiSpan,
+    AgnoSpan,
     CrewAiSpan,
+    HaystackSpan,
     LlamaIndexSpan,
     OpenAiAgentsSpan,
     SmolagentsSpan,

@@ -9,7 +9,15 @@ from otel_eval_forwarder.traces.dialects.parts import tool_result
 from otel_eval_forwarder.traces.dialects.payloads import arguments_in, request_in, response_in
 from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.values import UnreadableError, as_text, decoded, leniently, plain, shallow
+from otel_eval_forwarder.traces.values import (
+    UnreadableError,
+    as_text,
+    decoded,
+    first_of,
+    leniently,
+    plain,
+    shallow,
+)
 
 _METHOD = re.compile(
     r"\.(a?run|a?continue_run|run_async\w*|kickoff|a?forward|a?call|__call__|a?query|a?chat)$"
@@ -32,6 +40,8 @@ class FunctionSpan(Span):
     """By that attribute's value, in lower case."""
     GIVEN: ClassVar[str]
     RETURNED: ClassVar[str]
+    METADATA: ClassVar[str] = ""
+    """The prefix of its attributes of metadata. Without one, they are JSON in the attribute `metadata`."""
 
     def classify(self) -> Kind:
         kind = self.KINDS.get(self.text(self.TYPE).strip('"').lower()) or super().classify()
@@ -39,7 +49,14 @@ class FunctionSpan(Span):
 
     def is_step(self) -> bool:
         """Whether it is surely part of a larger run, as a graph's node is, whatever its type says."""
-        return False
+        return bool(self.metadata("langgraph_node"))
+
+    def metadata(self, *keys: str) -> str:
+        """The first of these in the metadata that the application or LangChain gave the run."""
+        if self.METADATA:
+            return self.text(*(self.METADATA + key for key in keys)).strip('"')
+        fields = leniently(self.text("metadata"))
+        return as_text(first_of(fields, *keys)) if isinstance(fields, dict) else ""
 
     def agent_name(self) -> str:
         name = self.title() if self.kind in (Kind.AGENT, Kind.WORKFLOW) else ""
@@ -53,10 +70,10 @@ class FunctionSpan(Span):
         return _METHOD.sub("", self.view.name).strip()
 
     def session(self) -> str:
-        return super().session().strip('"')
+        return super().session().strip('"') or self.metadata("session_id", "thread_id", "conversation_id")
 
     def user(self) -> str:
-        return super().user().strip('"')
+        return super().user().strip('"') or self.metadata("user_id")
 
     def given(self) -> Any:
         return self.payload(self.GIVEN)

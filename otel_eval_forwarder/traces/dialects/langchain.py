@@ -5,8 +5,8 @@ from typing import Any
 _TYPES = {"HumanMessage": "human", "AIMessage": "ai", "SystemMessage": "system", "ToolMessage": "tool"}
 INTERRUPTS = ("GraphInterrupt", "NodeInterrupt", "(Interrupt(", "[Interrupt(")
 """How the error starts with which a graph stops to wait for a person."""
-JUMPS = ("ParentCommand", "Command(")
-"""How the error starts with which a graph hands over to another."""
+CONTROL_FLOW = (*INTERRUPTS, "ParentCommand", "Command(")
+"""Those, and the errors with which a graph hands over to another. None of them is a failure."""
 
 
 def message_fields(fields: dict[str, Any]) -> dict[str, Any]:

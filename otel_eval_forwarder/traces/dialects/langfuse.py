@@ -15,11 +15,9 @@ class LangfuseSpan(FunctionSpan):
     MARKS = (TYPE,)
     CONTENT = (GIVEN, RETURNED, "langfuse.trace.input", "langfuse.trace.output")
     LIBRARY = "langfuse"
-    SESSIONS = (*Span.SESSIONS, "langfuse.session.id", _OBSERVATION + "metadata.thread_id")
+    METADATA = _OBSERVATION + "metadata."
+    SESSIONS = (*Span.SESSIONS, "langfuse.session.id")
     USERS = (*Span.USERS, "langfuse.user.id")
-
-    def is_step(self) -> bool:
-        return _OBSERVATION + "metadata.langgraph_node" in self.attributes
 
     def given(self) -> Any:
         """The handler for LangChain appends each tool's definition to the messages, as if it were one."""

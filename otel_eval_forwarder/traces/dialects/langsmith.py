@@ -2,11 +2,10 @@
 
 from typing import Any, ClassVar
 
+from otel_eval_forwarder.traces.dialects import langchain
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.traces.dialects.older import COMPLETION, PROMPT
-from otel_eval_forwarder.traces.dialects.span import Kind, Span
-
-_METADATA = "langsmith.metadata."
+from otel_eval_forwarder.traces.dialects.span import Kind
 
 
 class LangSmithSpan(FunctionSpan):
@@ -16,11 +15,18 @@ class LangSmithSpan(FunctionSpan):
     MARKS = (TYPE,)
     CONTENT = ()
     LIBRARY = "langsmith"
-    SESSIONS = (*(_METADATA + key for key in ("session_id", "thread_id", "conversation_id")), *Span.SESSIONS)
-    USERS = (_METADATA + "user_id", *Span.USERS)
+    METADATA = "langsmith.metadata."
 
-    def is_step(self) -> bool:
-        return _METADATA + "langgraph_node" in self.attributes
+    @property
+    def failed(self) -> bool:
+        """The status of a run that raised may still be OK."""
+        raised = bool(self.exception("exception.type")) and not self.raised(langchain.CONTROL_FLOW)
+        return raised or super().failed
+
+    def error_type(self) -> str:
+        """Every error is recorded as an `Exception`, whose message is the repr of the real one."""
+        name = self.error_message().partition("(")[0]
+        return name if name.isidentifier() and name.endswith("Error") else super().error_type()
 
     def is_recorded(self, key: str) -> bool:
         return super().is_recorded(key) and self.text(key) != "{}"

@@ -23,9 +23,6 @@ class MlflowSpan(FunctionSpan):
     SESSIONS = (*Span.SESSIONS, "mlflow.trace.session")
     USERS = (*Span.USERS, "mlflow.trace.user")
 
-    def is_step(self) -> bool:
-        return '"langgraph_node"' in self.text("metadata")
-
     def returned(self) -> Any:
         return None if self.text(self.RETURNED) == "null" else super().returned()
 

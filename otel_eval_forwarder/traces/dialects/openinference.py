@@ -28,9 +28,6 @@ class OpenInferenceSpan(FunctionSpan):
             return Kind.TOOL
         return super().classify()
 
-    def is_step(self) -> bool:
-        return '"langgraph_node"' in self.text("metadata")
-
     def title(self) -> str:
         return self.text("agent.name") or super().title()
 

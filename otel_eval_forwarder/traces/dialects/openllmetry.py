@@ -4,9 +4,8 @@ from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.dialects.conventions import AGENT_NAME
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
-from otel_eval_forwarder.traces.dialects.span import Kind, Span
+from otel_eval_forwarder.traces.dialects.span import Kind
 
-_PROPERTIES = "traceloop.association.properties."
 _CREW_RESULT = "crewai.crew.result"
 
 
@@ -16,11 +15,7 @@ class OpenLlmetrySpan(FunctionSpan):
     MARKS = (TYPE, "gen_ai.workflow.nodes", _CREW_RESULT)
     CONTENT = (GIVEN, RETURNED, "gen_ai.task.input", "gen_ai.task.output", "crewai.", "traceloop.prompt.")
     LIBRARY = "traceloop"
-    SESSIONS = (
-        *Span.SESSIONS,
-        *(_PROPERTIES + key for key in ("session_id", "thread_id", "conversation_id")),
-    )
-    USERS = (*Span.USERS, _PROPERTIES + "user_id")
+    METADATA = "traceloop.association.properties."
 
     def title(self) -> str:
         return self.text("traceloop.entity.name", AGENT_NAME)

@@ -158,21 +158,21 @@ class Span(msgspec.Struct, gc=False, eq=False):
     @property
     def failed(self) -> bool:
         if self.view.status.code == _STATUS_ERROR or "error.type" in self.attributes:
-            return not self.raised(langchain.INTERRUPTS + langchain.JUMPS)
+            return not self.raised(langchain.CONTROL_FLOW)
         return text_of(self.attributes, "gen_ai.tool.status") == "error"
 
     def error_type(self) -> str:
-        return self.text("error.type") or self._exception("exception.type")
+        return self.text("error.type") or self.exception("exception.type")
 
     def error_message(self) -> str:
-        return self.text("error.message") or self._exception("exception.message") or self.view.status.message
+        return self.text("error.message") or self.exception("exception.message") or self.view.status.message
 
     def raised(self, openings: tuple[str, ...]) -> bool:
         return self.error_type().rpartition(".")[2].startswith(openings) or self.error_message().startswith(
             openings
         )
 
-    def _exception(self, key: str) -> str:
+    def exception(self, key: str) -> str:
         return next(filter(None, (text_of(event.attributes, key) for event in self.view.events[:])), "")
 
     def paused(self) -> bool:
