@@ -48,9 +48,13 @@ def sidecar(request, services, start):
     return start(judge=request.param, judge_url=services.model.url, judge_model=MODEL)
 
 
-def test_each_score_is_stored_with_what_judged_it_and_what_it_used(sidecar, services, tmp_path):
+def test_each_score_is_stored_with_what_judged_it_and_what_it_used(
+    sidecar, services, tmp_path, store_settings
+):
     (tmp_path / "rubrics.yaml").write_text("polite: The answer is polite.")
-    sidecar.restart(rubrics_file=tmp_path / "rubrics.yaml")
+    sidecar.restart(
+        **store_settings | {"state_dir": tmp_path / "own"}, rubrics_file=tmp_path / "rubrics.yaml"
+    )
     sent = sidecar.choose()
     services.fail(1)
     sidecar.forward_for(4 * POLL)

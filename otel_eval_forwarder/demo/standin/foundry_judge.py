@@ -10,7 +10,7 @@ from otel_eval_forwarder.judging.evaluators import BUILT_IN, BuiltIn
 LABEL = "Stand-in, not a real judgement:"
 
 
-class Span(Protocol):
+class SpanRow(Protocol):
     """A row of Application Insights."""
 
     @property
@@ -24,10 +24,10 @@ class Span(Protocol):
 
 
 class Telemetry(Protocol):
-    def rows(self) -> Iterable[Span]: ...
+    def rows(self) -> Iterable[SpanRow]: ...
 
 
-def agent_spans(telemetry: Telemetry, start: float, end: float) -> list[Span]:
+def agent_spans(telemetry: Telemetry, start: float, end: float) -> list[SpanRow]:
     """Only `invoke_agent` spans count, and the documented query reads `dependencies` alone."""
     return [
         row
@@ -38,7 +38,7 @@ def agent_spans(telemetry: Telemetry, start: float, end: float) -> list[Span]:
     ]
 
 
-def turn(span: Span) -> Json:
+def turn(span: SpanRow) -> Json:
     """The item that Foundry makes of one agent span."""
     inputs, outputs = _array(span, "gen_ai.input.messages"), _array(span, "gen_ai.output.messages")
     response = [message for message in inputs if message.get("role") in ("assistant", "tool")] + outputs
@@ -152,7 +152,7 @@ def _problem(metric: str, entry: BuiltIn, inputs: Json, item: Mapping[str, Any])
     return ""
 
 
-def _array(span: Span, attribute: str) -> list[Json]:
+def _array(span: SpanRow, attribute: str) -> list[Json]:
     try:
         return _objects(json.loads(span.properties.get(attribute, "[]")))
     except ValueError:

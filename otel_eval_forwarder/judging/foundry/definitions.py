@@ -144,7 +144,7 @@ class Definitions:
         return parameters
 
     def _model(self, name: str, key: str) -> dict[str, Any]:
-        if self._settings.sending and not self.model:
+        if self._settings.foundry_endpoint and not (self._settings.dry_run or self.model):
             raise UsageError(
                 f"The evaluator {name} needs a judge. Set FOUNDRY_MODEL_NAME to the name of a model "
                 "deployment in the project."
