@@ -1,6 +1,6 @@
 """The pass rate of all valid traffic, estimated from the baseline.
 
-Each round is a stratum. Its judged baseline picks share its valid count equally as their weight, and
+Each selection is a stratum. Its judged baseline picks share its valid count equally as their weight, and
 the skipped ones then drop out. The interval is Clopper-Pearson's on Kish's effective sample size.
 
 The sums are taken in the database, so a month of selections never passes through the interpreter that the
@@ -38,11 +38,16 @@ def estimate(passing: float | None, failing: float | None, squares: float | None
     """From the weights of the picks that passed and failed, and the sum of their squares."""
     if passing is None or failing is None or not squares:
         return None
-    from scipy.special import betaincinv  # Tens of megabytes, which a sidecar without scores never needs.
-
     total = passing + failing
     rate, size = passing / total, total**2 / squares
-    passes, fails = size * rate, size * failing / total
-    low = float(betaincinv(passes, fails + 1, _TAIL)) if passes else 0.0
-    high = float(betaincinv(passes + 1, fails, 1 - _TAIL)) if fails else 1.0
-    return Estimate(rate, low, high, size)
+    return Estimate(rate, *limits(rate, size), size)
+
+
+def limits(rate: float, size: float, tail: float = _TAIL) -> tuple[float, float]:
+    """Clopper-Pearson's, with this chance left out on each side."""
+    from scipy.special import betaincinv  # Tens of megabytes, which a sidecar without scores never needs.
+
+    hits, misses = size * rate, size * (1 - rate)
+    low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0
+    high = float(betaincinv(hits + 1, misses, 1 - tail)) if misses else 1.0
+    return low, high

@@ -6,7 +6,7 @@ ABSENT = "–"
 
 
 def percent(share: float | None) -> str:
-    """Never selections a share to all or none when it is not."""
+    """Never rounds a share to all or none when it is not."""
     if share is None:
         return ABSENT
     if share in (0, 1):
@@ -18,6 +18,11 @@ def percent(share: float | None) -> str:
 
 def interval(low: float | None, high: float | None) -> str:
     return ABSENT if low is None or high is None else f"{percent(low)} to {percent(high)}"
+
+
+def points(difference: float) -> str:
+    """Of two shares, in percentage points."""
+    return f"{100 * difference:+z.1f}"
 
 
 def number(value: float | None) -> str:

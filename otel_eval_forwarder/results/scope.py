@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -16,6 +16,8 @@ from otel_eval_forwarder.settings import agent_names
 # Under a binding daily limit most selections have no pick, and their count saves looking for one.
 PICKED = selections.join(picks, (selections.c.chosen > 0) & (picks.c.selection_id == selections.c.id))
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+_MAX_PERIODS = 33  # A month by the day, and still legible on a phone.
+_ROUND_STEPS = (10, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86_400, 7 * 86_400)
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AGE = re.compile(
     r"(\d{1,9}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)(?: ago)?"
@@ -77,18 +79,40 @@ def parse_range(since: str | None, until: str | None, now: float) -> Scope:
 
 
 def narrowed(db: Connection, scope: Scope, names: Sequence[str]) -> Scope:
-    """To the agents so named, if any are. As in the settings, a name alone covers every version."""
+    """To the agents so named, if any are."""
     if not names:
         return scope
-    keys = list(db.scalars(select(selections.c.agent).distinct()))
+    keys = stored_agents(db)
     agents = []
     for name in map(str.strip, names):
-        called = [key for key in keys if name in agent_names(key)]
+        called = keys_called(name, keys)
         if keys and not called:
             nearest = get_close_matches(name, keys, n=1, cutoff=0)[0]
             raise UsageError(f"No window of an agent {name!r} is stored. Did you mean {nearest!r}?")
         agents += called
     return replace(scope, agents=tuple(agents))
+
+
+def stored_agents(db: Connection) -> list[str]:
+    return list(db.scalars(select(selections.c.agent).distinct().order_by(selections.c.agent)))
+
+
+def keys_called(name: str, keys: Iterable[str]) -> list[str]:
+    """As in the settings, a name alone covers every version."""
+    return [key for key in keys if name in (*agent_names(key), split_version(key)[0])]
+
+
+def split_version(key: str) -> tuple[str, str]:
+    """`name [attribute=value]` and `version`, from the key `name:version [attribute=value]`."""
+    _, versioned, name = agent_names(key)
+    return name + key[len(versioned) :], versioned[len(name) + 1 :]
+
+
+def period_length(seconds: int, window_seconds: int) -> int:
+    """For a chart of so many seconds: a window, or a round length if those would be too many."""
+    least = seconds // (_MAX_PERIODS - 2) + 1
+    steps = (window_seconds, *(step for step in _ROUND_STEPS if step > window_seconds))
+    return next((step for step in steps if step >= least), least)
 
 
 def moment(seconds: float) -> datetime:

@@ -49,7 +49,17 @@ finding_turns = Table(
     Column("at", Double, nullable=False),
     Column("failed", Boolean, nullable=False),
     Column("counted", Boolean, nullable=False),  # False for those from before it began.
-    Column("quoted", Boolean, nullable=False),  # Whether the label was made from it.
+    Column("quoted", Integer),  # Its place among the examples that the label was made from.
+)
+
+# When each agent's findings were last made, and from what.
+assessments = Table(
+    "assessments",
+    metadata,
+    Column("agent", Text, primary_key=True),
+    Column("basis", Text, nullable=False),  # Empty if they must be made again.
+    Column("worse_version", Text),  # Its newest, if that is worse than the one before.
+    Column("at", Double, nullable=False),
 )
 
 # Conditions that have been reported, or are yet to be. None holds a user's text.

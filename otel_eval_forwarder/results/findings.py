@@ -1,0 +1,166 @@
+"""The findings that are stored: what is broken, for whom, since when, and whether it still is."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import Connection, Row, Select, select
+
+from otel_eval_forwarder.ledger.tables import contents, scores
+from otel_eval_forwarder.ledger.tables.findings import finding_turns
+from otel_eval_forwarder.ledger.tables.findings import findings as stored
+from otel_eval_forwarder.results.figures import counted, percent
+from otel_eval_forwarder.results.scope import NotFoundError, moment, period_length, split_version
+
+State = Literal["open", "closed", "dismissed"]
+
+ERASED = "(its examples' words are no longer stored)"
+MOST_IDS, MOST_EXAMPLES = 100, 3  # In one row. `export --finding` has them all.
+
+
+class Example(msgspec.Struct, frozen=True):
+    trace_id: str
+    turn_id: str
+    user_text: str
+    reason: str
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    agent: str
+    """Its key without the version."""
+    evaluator: str | None
+    """None for unanswered turns, whose label is their error's type."""
+    label: str
+    state: State
+    failed: int
+    judged: int
+    """The turns of its kind since it began."""
+    others_failure_rate: float | None
+    traffic_share: float
+    hurt_per_day: float
+    """About how many turns it fails in a day."""
+    tools: list[str]
+    version: str
+    """In which it began. Empty if the agent names none."""
+    first_seen: datetime
+    last_seen: datetime
+    closed_at: datetime | None
+    trace_ids: list[str]
+    """Of its failing examples, the latest first."""
+    examples: list[Example]
+    """The most typical."""
+
+    @property
+    def facts(self) -> str:
+        """A sentence with none of the users' words."""
+        if self.evaluator is None:
+            return (
+                f"{counted(self.failed, 'turn')} unanswered, {percent(self.traffic_share)} of recent traffic."
+            )
+        return (
+            f"{self.failed:,} of {self.judged:,} like it failed {self.evaluator}, against "
+            f"{percent(self.others_failure_rate)} of other picks. "
+            f"It is about {percent(self.traffic_share)} of recent traffic."
+        )
+
+
+class Stretch(msgspec.Struct, frozen=True):
+    """The verdicts on a finding's kind of request in one period."""
+
+    start: datetime
+    end: datetime
+    passed: int
+    failed: int
+
+
+class VersionVerdicts(msgspec.Struct, frozen=True):
+    version: str
+    passed: int
+    failed: int
+
+
+def findings(
+    db: Connection, agents: Sequence[str] | None = None, *, every: bool = False, most: int | None = None
+) -> list[Finding]:
+    """The open ones, or with `every` also the others. Those that hurt the most traffic come first.
+
+    `agents` are keys, or names without a version.
+    """
+    query = _ranked()
+    if agents is not None:
+        query = query.where(stored.c.agent.in_({*agents, *(split_version(key)[0] for key in agents)}))
+    if not every:
+        query = query.where(stored.c.closed_at.is_(None), stored.c.dismissed_at.is_(None))
+    return [_finding(db, row) for row in db.execute(query.limit(most)).all()]
+
+
+def finding_by_id(db: Connection, finding_id: str) -> Finding:
+    row = db.execute(select(stored).where(stored.c.id == finding_id.strip().lower())).first()
+    if not row:
+        raise NotFoundError(f"No finding has the ID {finding_id[:40]!r}. `findings --all` lists them.")
+    return _finding(db, row)
+
+
+def course(db: Connection, finding_id: str, window_seconds: int) -> list[Stretch]:
+    """Equal periods from the first verdict on its kind to the last, also from before it began."""
+    query = select(finding_turns.c.at, finding_turns.c.failed).where(finding_turns.c.finding_id == finding_id)
+    rows = db.execute(query.order_by(finding_turns.c.at)).all()
+    if not rows:
+        return []
+    first, last = int(rows[0].at), int(rows[-1].at)
+    step = period_length(last - first, window_seconds)
+    counts = Counter((int(at) // step, failed) for at, failed in rows)
+    return [
+        Stretch(moment(i * step), moment((i + 1) * step), counts[i, False], counts[i, True])
+        for i in range(first // step, last // step + 1)
+    ]
+
+
+def by_version(db: Connection, finding_id: str) -> list[VersionVerdicts]:
+    """The verdicts on its kind of request, oldest version first."""
+    query = select(finding_turns.c.version, finding_turns.c.failed).where(
+        finding_turns.c.finding_id == finding_id
+    )
+    counts = Counter(map(tuple, db.execute(query.order_by(finding_turns.c.at))))
+    versions = dict.fromkeys(version for version, _ in counts)
+    return [VersionVerdicts(version, counts[version, False], counts[version, True]) for version in versions]
+
+
+def _ranked() -> Select[Any]:
+    past = stored.c.closed_at.is_not(None) | stored.c.dismissed_at.is_not(None)
+    return select(stored).order_by(past, stored.c.hurt_per_day.desc(), stored.c.id)
+
+
+def _finding(db: Connection, row: Row[Any]) -> Finding:
+    own = (finding_turns.c.finding_id == row.id, finding_turns.c.counted, finding_turns.c.failed)
+    latest = select(finding_turns.c.trace_id).where(*own).order_by(finding_turns.c.at.desc()).limit(MOST_IDS)
+    typical = (
+        select(finding_turns.c.trace_id, finding_turns.c.turn_id, contents.c.user_text, scores.c.reason)
+        .join_from(finding_turns, contents, contents.c.turn_id == finding_turns.c.turn_id)
+        .join(scores, (scores.c.turn_id == finding_turns.c.turn_id) & (scores.c.evaluator == row.evaluator))
+        .where(*own, finding_turns.c.quoted.is_not(None))
+        .order_by(finding_turns.c.quoted)
+        .limit(MOST_EXAMPLES)
+    )
+    return Finding(
+        id=row.id,
+        agent=row.agent,
+        evaluator=row.evaluator,
+        label=row.label or ERASED,
+        state="dismissed" if row.dismissed_at else "closed" if row.closed_at else "open",
+        failed=row.failed,
+        judged=row.judged,
+        others_failure_rate=row.others_failure_rate,
+        traffic_share=row.traffic_share,
+        hurt_per_day=row.hurt_per_day,
+        tools=row.tools,
+        version=row.version,
+        first_seen=moment(row.first_seen),
+        last_seen=moment(row.last_seen),
+        closed_at=moment(row.closed_at) if row.closed_at else None,
+        trace_ids=list(dict.fromkeys(db.scalars(latest))),
+        examples=[Example(*example) for example in db.execute(typical)],
+    )
