@@ -17,9 +17,10 @@ from otel_eval_forwarder.results import funnel, purchases
 from otel_eval_forwarder.results.explanation import Explanation, explanation
 from otel_eval_forwarder.results.failures import Failure, failures
 from otel_eval_forwarder.results.funnel import Funnel, Refusal, Setback
-from otel_eval_forwarder.results.purchases import AgentSpending, Day, Purchase, Score, WindowSummary
+from otel_eval_forwarder.results.purchases import AgentSpending, Day, Purchase, WindowSummary
 from otel_eval_forwarder.results.rates import Period, Rate, history, rates
 from otel_eval_forwarder.results.scope import NotFoundError, Scope, moment, parse_range
+from otel_eval_forwarder.results.scores import Score, scores_of
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.settings import Settings
@@ -152,7 +153,7 @@ def overview(visit: Visit) -> Overview:
         today=purchases.days(db, visit.now, 1, dry_run=not visit.settings.sending)[0],
         limits=_limits(visit.settings),
         agents=Listing(summaries, listed.page, listed.more),
-        refusals=funnel.refused(db, scope, total, tallies),
+        refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
     )
 
@@ -166,7 +167,7 @@ def agent(visit: Visit) -> AgentView:
         select(selections.c.id).where(selections.c.agent == name).limit(1)
     ):
         raise NotFoundError("No trace of that agent is stored. The overview lists the agents.")
-    failing = failures(db, scope, most=_FAILURES + 1, skip=(query.page - 1) * _FAILURES)
+    failing = failures(db, scope, most=_FAILURES, skip=(query.page - 1) * _FAILURES)
     return AgentView(
         agent=name,
         budget=visit.settings.budget_for(name),
@@ -174,9 +175,9 @@ def agent(visit: Visit) -> AgentView:
         open_window=_open_window(visit, current),
         rates=rates(db, scope, closed),
         history=history(db, name, scope, visit.settings.window_seconds),
-        failing=_first(failing, query.page, _FAILURES),
+        failing=Listing(failing.rows, query.page, more=failing.total > query.page * _FAILURES),
         windows=_windows(visit, scope),
-        refusals=funnel.refused(db, scope, seen, tallies),
+        refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
     )
 
@@ -191,7 +192,7 @@ def window(visit: Visit) -> WindowView:
         _slice([pick for pick in bought if pick.chosen == kind], visit.query.page, _PICKS)
         for kind in (Kind.DIVERSE, Kind.BASELINE)
     )
-    scores = purchases.scores_of(visit.db, [pick.trace_id for pick in (*diverse.rows, *baseline.rows)])
+    scores = scores_of(visit.db, [pick.trace_id for pick in (*diverse.rows, *baseline.rows)])
     return WindowView(window=found[0], diverse=diverse, baseline=baseline, scores=dict(scores))
 
 

@@ -19,6 +19,7 @@ from otel_eval_forwarder.cli import (
     pause,
     purge,
     results,
+    review,
     sample,
     serve,
     spending,
@@ -36,6 +37,7 @@ app.command()(flush.flush)
 app.command()(sample.sample)
 app.command()(results.results)
 app.command()(explain.explain)
+app.command()(review.review)
 app.command()(backfill.backfill)
 app.command()(export.export)
 app.command()(check.check)

@@ -5,18 +5,12 @@ from typing import Any
 
 
 class RowFormat(StrEnum):
+    AGENT = "agent"
     EVALUATION = "evaluation"
     CHAT = "chat"
 
 
-def dataset_row(row_format: RowFormat, trace_id: bytes, packed: bytes) -> dict[str, Any] | None:
-    """None if the trace has no readable turn. A chat row holds only what fine-tuning accepts."""
-    from otel_eval_forwarder.results.transcript import stored_turn
-    from otel_eval_forwarder.traces.rows import chat_row, evaluation_row
+def dataset_row(row_format: RowFormat, turn_id: bytes, packed: bytes) -> dict[str, Any] | None:
+    from otel_eval_forwarder.results import dataset
 
-    turn = stored_turn(trace_id, packed)
-    if turn is None:
-        return None
-    if row_format is RowFormat.CHAT:
-        return chat_row(turn)
-    return {"trace_id": trace_id.hex(), **evaluation_row(turn)}
+    return dataset.dataset_row(row_format, turn_id, packed)

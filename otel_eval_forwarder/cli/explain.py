@@ -11,6 +11,7 @@ from otel_eval_forwarder.results.figures import counted, number, when
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.explanation import Explanation
+    from otel_eval_forwarder.results.scores import Score
 
 
 def explain(
@@ -61,5 +62,15 @@ def _lines(found: "Explanation") -> Iterator[tuple[str, str | None]]:
     yield "Run", found.run_id
     yield "Report", found.report_url
     for score in found.scores:
-        points = "" if score.score is None else f" ({number(score.score)})"
-        yield "Score", f"{score.evaluator}: {score.verdict}{points}. {score.reason}"
+        yield "Score", score_line(score)
+        if score.review:
+            yield "Review note", score.review.note
+            yield "Right answer", score.review.answer
+
+
+def score_line(score: "Score") -> str:
+    points = "" if score.score is None else f" ({number(score.score)})"
+    if not score.review:
+        return f"{score.evaluator}: {score.verdict}{points}. {score.reason}"
+    judged = score.review.judge_verdict
+    return f"{score.evaluator}: {score.verdict} on review. The judge: {judged}{points}. {score.reason}"

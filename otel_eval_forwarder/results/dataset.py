@@ -1,43 +1,42 @@
-"""Chosen traces, as the rows of a data set."""
+"""Chosen turns, as the rows of a data set."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+import msgspec
 from sqlalchemy import ColumnElement, Connection, exists, select
 
-from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import Verdict, contents, picks, scores
-from otel_eval_forwarder.results.purchases import Score, scores_of
+from otel_eval_forwarder.ledger.reviews import verdicts
+from otel_eval_forwarder.ledger.tables import Verdict, batches, contents, picks
+from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.results.scope import PICKED, Scope
+from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluator
 from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.traces.conversation import Message, Text, Turn, calls_in
+from otel_eval_forwarder.traces.rows import Row, agent_row, chat_row, evaluation_row
+from otel_eval_forwarder.traces.stored import read_stored, stored_turn
+from otel_eval_forwarder.traces.summary import Rules
 
-_BATCH = 20  # Traces in memory at once, at up to 16 MiB each.
-
-
-@dataclass(frozen=True)
-class Example:
-    trace_id: str
-    agent: str
-    chosen: str
-    scores: list[Score]
-    content: bytes
+_BATCH = 20  # Turns in memory at once, at up to 16 MiB each.
 
 
 def matching(
-    db: Connection, scope: Scope, *, verdict: str | None, evaluator: str | None, kind: str | None
+    db: Connection,
+    scope: Scope,
+    *,
+    verdict: str | None = None,
+    evaluator: str | None = None,
+    kind: str | None = None,
+    finding: str | None = None,
 ) -> list[str]:
-    """The picks' trace IDs, oldest first. With `evaluator`, the verdict is that one's alone."""
+    """The picks' turn IDs, oldest first. With `evaluator`, the verdict is that one's alone."""
+    own = [verdicts.c.evaluator == stored_evaluator(db, evaluator)] if evaluator else []
 
-    if evaluator:
-        evaluator = _stored_name(db, evaluator)
-
-    def has(*verdicts: Verdict) -> ColumnElement[bool]:
-        own = [scores.c.evaluator == evaluator] if evaluator else []
-        return exists().where(scores.c.turn_id == picks.c.turn_id, scores.c.verdict.in_(verdicts), *own)
+    def has(*any_of: Verdict) -> ColumnElement[bool]:
+        return exists().where(verdicts.c.turn_id == picks.c.turn_id, verdicts.c.verdict.in_(any_of), *own)
 
     failed = has(Verdict.FAIL)
-    # A judge that errored might have failed it, and a trace that passed may be used for training.
+    # A judge that errored might have failed it, and a turn that passed may be used for training.
     passed = has(Verdict.PASS) & ~has(Verdict.FAIL, Verdict.ERRORED)
     query = select(picks.c.turn_id).select_from(PICKED).where(*scope.conditions())
     if verdict:
@@ -46,25 +45,54 @@ def matching(
         query = query.where(has(*Verdict))
     if kind:
         query = query.where(picks.c.kind == kind)
+    if finding:
+        examples = select(finding_turns.c.turn_id).where(finding_turns.c.counted, finding_turns.c.failed)
+        query = query.where(picks.c.turn_id.in_(examples.where(finding_turns.c.finding_id == finding)))
     return list(db.scalars(query.order_by(picks.c.ended_at, picks.c.turn_id)))
 
 
-def _stored_name(db: Connection, evaluator: str) -> str:
-    name = evaluator.strip().removeprefix("builtin.")
-    known = sorted(db.scalars(select(scores.c.evaluator).distinct()))
-    if known and name not in known:
-        raise UsageError(f"No score by {evaluator!r} is stored. There are scores by {', '.join(known)}.")
-    return name
-
-
-def examples(ledger: Ledger, turn_ids: Sequence[str]) -> Iterator[Example]:
+def exported(ledger: Ledger, turn_ids: Sequence[str], row_format: str) -> Iterator[Row]:
     """Those that still have content. No transaction stays open while a slow reader takes the rows."""
-    query = select(picks.c.turn_id, picks.c.agent, picks.c.kind, contents.c.content)
-    query = query.join(contents, contents.c.turn_id == picks.c.turn_id)
+    query = (
+        select(picks.c.turn_id, picks.c.agent, picks.c.kind, contents.c.content, batches.c.judge)
+        .join_from(picks, contents, contents.c.turn_id == picks.c.turn_id)
+        .outerjoin(batches, batches.c.key == picks.c.batch_key)
+    )
     for some in chunks(turn_ids, _BATCH):
         with ledger.read() as db:
-            rows = {row.turn_id: row for row in db.execute(query.where(picks.c.turn_id.in_(some)))}
+            found = {pick.turn_id: pick for pick in db.execute(query.where(picks.c.turn_id.in_(some)))}
             judged = scores_of(db, some)
-        for turn_id in some:
-            if row := rows.get(turn_id):
-                yield Example(turn_id, row.agent, row.kind, judged[turn_id], row.content)
+        for pick in (found[turn_id] for turn_id in some if turn_id in found):
+            scores = judged[pick.turn_id]
+            about = {"agent": pick.agent, "chosen": pick.kind, "judge": pick.judge if scores else None}
+            turn_id, answer = bytes.fromhex(pick.turn_id), _right_answer(scores)
+            if row := dataset_row(row_format, turn_id, pick.content, answer):
+                yield row if row_format == "chat" else row | about | {"scores": scores}
+
+
+def dataset_row(row_format: str, turn_id: bytes, packed: bytes, right_answer: str = "") -> Row | None:
+    """None if no turn can be read. A chat row holds only what fine-tuning accepts."""
+    turn = stored_turn(turn_id, packed)
+    if turn is None or not turn.user_text:
+        return None
+    if row_format == "chat":
+        return chat_row(_answering(turn, right_answer) if right_answer else turn)
+    summary = read_stored(turn_id, packed, Rules())
+    ids = {"trace_id": summary.trace_id.hex(), "span_id": summary.agent_span_id.hex()}
+    row = ids | (agent_row(turn) if row_format == "agent" else evaluation_row(turn))
+    return row | {"ground_truth": right_answer} if right_answer else row
+
+
+def _right_answer(scores: Sequence[Score]) -> str:
+    given = [(s.review.reviewed_at, s.review.answer) for s in scores if s.review and s.review.answer]
+    return max(given)[1] if given else ""
+
+
+def _answering(turn: Turn, answer: str) -> Turn:
+    reply = Message.of("assistant", [Text(answer)])
+    steps = (
+        turn.response[:-1]
+        if turn.response[-1:] == (turn.reply,) and not calls_in(turn.response[-1:])
+        else turn.response
+    )
+    return msgspec.structs.replace(turn, response=(*steps, reply), reply=reply)

@@ -61,7 +61,14 @@ class ScoreEvents:
             return
         with self._ledger.read() as db:
             rows = db.execute(
-                select(scores, picks.c.agent, picks.c.kind, picks.c.agent_span_id, picks.c.conversation_id)
+                select(
+                    scores,
+                    picks.c.trace_id,
+                    picks.c.agent,
+                    picks.c.kind,
+                    picks.c.agent_span_id,
+                    picks.c.conversation_id,
+                )
                 .join(picks, picks.c.turn_id == scores.c.turn_id)
                 .where(~scores.c.announced)
                 .limit(_BATCH)
@@ -142,7 +149,7 @@ def _event(row: Row[Any]) -> LogRecord:
         time_unix_nano=int(row.scored_at * 1e9),
         observed_time_unix_nano=int(row.scored_at * 1e9),
         severity_number=SEVERITY_NUMBER_INFO,
-        trace_id=bytes.fromhex(row.turn_id),
+        trace_id=bytes.fromhex(row.trace_id),
         span_id=bytes.fromhex(row.agent_span_id),
         attributes=_attributes(attributes),
     )

@@ -23,14 +23,14 @@ from otel_eval_forwarder.ledger.tables import (
     selections,
 )
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.results.purchases import Score, scores_of
 from otel_eval_forwarder.results.scope import NotFoundError, moment
+from otel_eval_forwarder.results.scores import Score, scores_of
 from otel_eval_forwarder.results.traffic import REFUSED
-from otel_eval_forwarder.results.transcript import stored_turn
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.conversation import Turn
 from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.stored import stored_turn
 
 _EVALUATED = "evaluated"
 _REASONS = {reason.value: reason.text for reason in Reason} | {

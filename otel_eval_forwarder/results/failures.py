@@ -1,63 +1,118 @@
-"""The picks that a judge failed, with its reasons."""
+"""The picks that failed, with the judge's reasons. A person's verdict stands in for the judge's."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 import msgspec
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, exists, select
 
-from otel_eval_forwarder.ledger.tables import Verdict, batches, contents, picks, scores
-from otel_eval_forwarder.results.rates import JUDGED
-from otel_eval_forwarder.results.scope import Scope, moment
+from otel_eval_forwarder.ledger.reviews import verdicts
+from otel_eval_forwarder.ledger.tables import Verdict, batches, contents, picks
+from otel_eval_forwarder.ledger.tables.findings import finding_turns
+from otel_eval_forwarder.results.scope import PICKED, Scope, moment
+from otel_eval_forwarder.results.scores import Review, scores_of
+from otel_eval_forwarder.traces.stored import stored_turn
 
-_LATEST_FIRST = (picks.c.ended_at.desc(), picks.c.turn_id, scores.c.evaluator)
+_ANSWER_CHARACTERS = 500  # As many as are kept of the request.
+_FAILED = PICKED.join(
+    verdicts, (verdicts.c.turn_id == picks.c.turn_id) & (verdicts.c.verdict == Verdict.FAIL)
+)
+_LATEST_FIRST = (picks.c.ended_at.desc(), picks.c.turn_id, verdicts.c.evaluator)
 
 
 class Failure(msgspec.Struct, frozen=True, kw_only=True):
+    """One evaluator's failing of one turn."""
+
     trace_id: str
+    span_id: str
+    turn_id: str
     agent: str
     evaluator: str
     chosen: str
     ended_at: datetime
     score: float | None
     reason: str
+    review: Review | None
     user_text: str | None
-    """Its start. None once the content is erased."""
+    """Its start, as is the answer's. Both are None once the content is erased."""
+    answer: str | None
     report_url: str | None
 
 
-def failures(db: Connection, scope: Scope, *, most: int, skip: int = 0, each: bool = False) -> list[Failure]:
-    """The latest first: `most` in all, or with `each` for every agent and evaluator."""
-    groups = (picks.c.agent, scores.c.evaluator) if each else None
-    place = func.row_number().over(partition_by=groups, order_by=_LATEST_FIRST).label("place")
-    ranked = (
-        select(scores.c.turn_id, scores.c.evaluator, place)
-        .select_from(JUDGED)
-        .where(scores.c.verdict == Verdict.FAIL, *scope.conditions())
-        .subquery()
-    )
-    same = (scores.c.turn_id == ranked.c.turn_id) & (scores.c.evaluator == ranked.c.evaluator)
-    rows = db.execute(
-        select(
-            scores, picks.c.agent, picks.c.kind, picks.c.ended_at, contents.c.user_text, batches.c.report_url
-        )
-        .join_from(ranked, scores, same)
-        .join(picks, picks.c.turn_id == ranked.c.turn_id)
-        .outerjoin(contents, contents.c.turn_id == ranked.c.turn_id)
+class Failures(msgspec.Struct, frozen=True):
+    total: int
+    """The turns that match, on all pages."""
+    rows: list[Failure]
+    """The latest first, with each turn's together."""
+
+
+def failures(
+    db: Connection,
+    scope: Scope,
+    *,
+    most: int,
+    skip: int = 0,
+    evaluator: str | None = None,
+    search: str = "",
+    finding: str | None = None,
+    single: bool = False,
+) -> Failures:
+    """`most` and `skip` count turns.
+
+    `search` is words that the request, the answer and the reasons must hold between them, in any case.
+    `finding` takes the examples of one finding, and `single` the failures that are in none.
+    """
+    conditions = scope.conditions()
+    in_finding = exists().where(finding_turns.c.turn_id == picks.c.turn_id, finding_turns.c.counted)
+    if evaluator:
+        conditions.append(verdicts.c.evaluator == evaluator)
+    if finding:
+        conditions.append(in_finding.where(finding_turns.c.finding_id == finding, finding_turns.c.failed))
+    if single:
+        conditions.append(~in_finding.where(finding_turns.c.failed))
+    failed = defaultdict(list)
+    query = select(picks.c.turn_id, verdicts.c.evaluator).select_from(_FAILED).where(*conditions)
+    for turn_id, name in db.execute(query.order_by(*_LATEST_FIRST)):
+        failed[turn_id].append(name)
+    words = search.casefold().split()
+    turn_ids = [turn_id for turn_id in failed if not words or _holds(db, turn_id, words)]
+    return Failures(len(turn_ids), [f for t in turn_ids[skip : skip + most] for f in _rows(db, t, failed[t])])
+
+
+def _holds(db: Connection, turn_id: str, words: Sequence[str]) -> bool:
+    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
+    turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
+    texts = [turn.user_text, turn.answer] if turn else []
+    texts += [score.reason for score in scores_of(db, [turn_id])[turn_id] if score.verdict == Verdict.FAIL]
+    text = "\n".join(texts).casefold()
+    return all(word in text for word in words)
+
+
+def _rows(db: Connection, turn_id: str, evaluators: Sequence[str]) -> Iterator[Failure]:
+    row = db.execute(
+        select(picks, contents.c.user_text, contents.c.content, batches.c.report_url)
+        .outerjoin_from(picks, contents, contents.c.turn_id == picks.c.turn_id)
         .outerjoin(batches, batches.c.key == picks.c.batch_key)
-        .where(ranked.c.place > skip, ranked.c.place <= skip + most)
-        .order_by(*_LATEST_FIRST)
-    )
-    return [
-        Failure(
-            trace_id=row.turn_id,
-            agent=row.agent,
-            evaluator=row.evaluator,
-            chosen=row.kind,
-            ended_at=moment(row.ended_at),
-            score=row.score,
-            reason=row.reason,
-            user_text=row.user_text,
-            report_url=row.report_url,
-        )
-        for row in rows
-    ]
+        .where(picks.c.turn_id == turn_id)
+    ).first()
+    if not row:  # In PostgreSQL, retention can take it between two statements.
+        return
+    turn = stored_turn(bytes.fromhex(turn_id), row.content) if row.content else None
+    for score in scores_of(db, [turn_id])[turn_id]:
+        if score.evaluator in evaluators:
+            yield Failure(
+                trace_id=row.trace_id,
+                span_id=row.agent_span_id,
+                turn_id=turn_id,
+                agent=row.agent,
+                evaluator=score.evaluator,
+                chosen=row.kind,
+                ended_at=moment(row.ended_at),
+                score=score.score,
+                reason=score.reason,
+                review=score.review,
+                user_text=row.user_text,
+                answer=turn.answer[:_ANSWER_CHARACTERS] if turn else None,
+                report_url=row.report_url,
+            )

@@ -1,13 +1,22 @@
-"""Whether it is working: how far traces got, and why the others stopped."""
+"""Whether it is working: how far turns got, and why the others stopped."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import msgspec
-from sqlalchemy import Connection, and_, func, or_, select
+from sqlalchemy import Connection, and_, exists, func, or_, select
 
 from otel_eval_forwarder.intake.view import Tally
-from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState, picks, refusals, selections
+from otel_eval_forwarder.ledger.tables import (
+    UNFINISHED,
+    PickState,
+    Verdict,
+    picks,
+    refusals,
+    scores,
+    selections,
+)
+from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic
 from otel_eval_forwarder.traces.outcomes import VALID, Outcome
@@ -17,6 +26,9 @@ _SENT = or_(
     picks.c.state.in_((PickState.SUBMITTED, PickState.SCORED)),
     and_(picks.c.state.in_(_LOST), picks.c.attempts > 0),
 )
+_RETURNED = picks.c.state == PickState.SCORED
+_HAS_VERDICT = exists().where(scores.c.turn_id == picks.c.turn_id, scores.c.verdict != Verdict.ERRORED)
+_MAX_REFUSALS = 50  # A fix is counted for each agent, and there may be thousands.
 _MAX_SETBACKS = 10  # Notes can name a run, so there may be one for each.
 
 
@@ -27,8 +39,12 @@ class Funnel(msgspec.Struct, frozen=True, kw_only=True):
     chosen: int
     submitted: int
     scored: int
+    errored: int
+    """Picks on which every evaluator errored. They are not among the scored."""
     unanswered: int
     unanswered_share: float | None
+    refused: int
+    refused_share: float | None
     limited: int
     """Picks that the daily limit cut."""
     under_way: int
@@ -36,6 +52,9 @@ class Funnel(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Refusal(msgspec.Struct, frozen=True, kw_only=True):
+    """The turns of one agent that need one fix."""
+
+    agent: str
     outcome: str
     traces: int
     example: str
@@ -55,7 +74,8 @@ def progress(db: Connection, scope: Scope) -> defaultdict[str, Counter[str]]:
     """How far each agent's picks have got."""
     counts = {
         "submitted": _SENT,
-        "scored": picks.c.state == PickState.SCORED,
+        "scored": _RETURNED & _HAS_VERDICT,
+        "errored": _RETURNED & ~_HAS_VERDICT,
         "under_way": picks.c.state.in_(UNFINISHED),
         "dry_run": picks.c.state == PickState.DRY_RUN,
     }
@@ -77,36 +97,50 @@ def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
         chosen=seen.chosen,
         submitted=picked["submitted"],
         scored=picked["scored"],
+        errored=picked["errored"],
         unanswered=seen.unanswered,
         unanswered_share=seen.unanswered_share,
+        refused=seen.refused,
+        refused_share=seen.refused_share,
         limited=seen.limited,
         under_way=picked["under_way"],
         dry_run=picked["dry_run"],
     )
 
 
-def refused(db: Connection, scope: Scope, seen: Traffic, current: Iterable[Tally]) -> list[Refusal]:
-    """The commonest first, each with its latest example. `current` are the open round's tallies."""
-    examples = {t.outcome: (t.example, t.hint) for t in sorted(current, key=lambda tally: tally.traces)}
-    latest = (
-        select(refusals.c.example, refusals.c.hint)
+def refused(db: Connection, scope: Scope, current: Iterable[Tally] = ()) -> list[Refusal]:
+    """The commonest first, each with its latest example. `current` are the open window's tallies."""
+    fix = (selections.c.agent, refusals.c.outcome, refusals.c.hint)
+    total = func.sum(refusals.c.traces).over(partition_by=fix).label("total")
+    age = func.row_number().over(partition_by=fix, order_by=selections.c.chosen_at.desc()).label("age")
+    each = (
+        select(*fix, total, refusals.c.example, age)
         .select_from(REFUSED)
-        .order_by(selections.c.window_end.desc())
-        .limit(1)
+        .where(*scope.conditions())
+        .subquery()
     )
-    found = []
-    for outcome, traces in seen.outcomes.most_common():
-        if outcome not in VALID:
-            query = latest.where(refusals.c.outcome == outcome, *scope.conditions())
-            example, hint = examples.get(outcome) or db.execute(query).first() or ("", "")
-            found.append(Refusal(outcome=outcome, traces=traces, example=example, hint=hint))
-    return found
+    rows = [
+        (*row[:3], int(row.total), row.example) for row in db.execute(select(each).where(each.c.age == 1))
+    ]
+    rows += [
+        (t.agent, t.outcome, t.hint, t.traces, t.example)
+        for t in current
+        if t.outcome not in VALID and (scope.agents is None or t.agent in scope.agents)
+    ]
+    counts, examples = Counter[tuple[str, str, str]](), {}
+    for agent, outcome, hint, turns, example in rows:
+        counts[agent, outcome, hint] += turns
+        examples[agent, outcome, hint] = example
+    return [
+        Refusal(agent=agent, outcome=outcome, traces=turns, example=examples[agent, outcome, hint], hint=hint)
+        for (agent, outcome, hint), turns in (+counts).most_common(_MAX_REFUSALS)
+    ]
 
 
 def setbacks(db: Connection, scope: Scope) -> list[Setback]:
     """The commonest first."""
     troubled = or_(picks.c.state.in_(_LOST), and_(picks.c.state.in_(UNFINISHED), picks.c.note != ""))
-    rows = db.execute(
+    lost = db.execute(
         select(picks.c.state, func.count(), func.max(picks.c.turn_id), picks.c.note)
         .select_from(PICKED)
         .where(troubled, *scope.conditions())
@@ -114,4 +148,15 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
         .order_by(func.count().desc(), picks.c.state, picks.c.note)
         .limit(_MAX_SETBACKS)
     )
-    return [Setback(state=state, picks=n, example=example, note=note) for state, n, example, note in rows]
+    found = [Setback(state=state, picks=n, example=example, note=note) for state, n, example, note in lost]
+    errored = db.execute(
+        select(scores.c.evaluator, func.count(), func.max(picks.c.turn_id))
+        .select_from(JUDGED)
+        .where(scores.c.verdict == Verdict.ERRORED, *scope.conditions())
+        .group_by(scores.c.evaluator)
+    )
+    for evaluator, n, example in errored.all():
+        same = (scores.c.turn_id == example, scores.c.evaluator == evaluator)
+        cause = db.scalar(select(scores.c.reason).where(*same)) or "The judge gave no cause."
+        found.append(Setback(state=Verdict.ERRORED, picks=n, example=example, note=f"{evaluator}: {cause}"))
+    return sorted(found, key=lambda setback: -setback.picks)[:_MAX_SETBACKS]

@@ -10,11 +10,12 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from otel_eval_forwarder.intake.view import Tally
 from otel_eval_forwarder.ledger.tables import refusals, selections
 from otel_eval_forwarder.results.scope import Scope
-from otel_eval_forwarder.traces.outcomes import VALID, Outcome
+from otel_eval_forwarder.traces.outcomes import PAUSED, VALID, Outcome
 
 REFUSED = selections.join(refusals, refusals.c.selection_id == selections.c.id)
 # Of these it cannot be told whether an agent answered.
 _NOT_TURNS = (Outcome.NO_AGENT_SPAN, Outcome.FILTERED, Outcome.NO_CONTENT, Outcome.BROKEN_SESSION)
+_NOT_WANTED = (Outcome.NO_AGENT_SPAN, Outcome.FILTERED)
 
 
 class Traffic(msgspec.Struct, frozen=True):
@@ -22,10 +23,15 @@ class Traffic(msgspec.Struct, frozen=True):
     chosen: int = 0
     limited: int = 0
     """Picks that the daily limit cut."""
+    paused: int = 0
+    """The turns with no response that only wait for an approval or an outside tool."""
 
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(
-            self.outcomes + other.outcomes, self.chosen + other.chosen, self.limited + other.limited
+            self.outcomes + other.outcomes,
+            self.chosen + other.chosen,
+            self.limited + other.limited,
+            self.paused + other.paused,
         )
 
     @property
@@ -38,15 +44,28 @@ class Traffic(msgspec.Struct, frozen=True):
 
     @property
     def turns(self) -> int:
-        return self.received - sum(self.outcomes[outcome] for outcome in _NOT_TURNS)
+        return self.received - self.paused - sum(self.outcomes[outcome] for outcome in _NOT_TURNS)
 
     @property
     def unanswered(self) -> int:
-        return self.outcomes[Outcome.NO_RESPONSE]
+        return self.outcomes[Outcome.NO_RESPONSE] - self.paused
 
     @property
     def unanswered_share(self) -> float | None:
         return self.unanswered / self.turns if self.turns else None
+
+    @property
+    def refused(self) -> int:
+        """The turns that no pass rate covers, other than the unanswered and the excluded ones."""
+        return self._wanted - self.valid - self.unanswered
+
+    @property
+    def refused_share(self) -> float | None:
+        return self.refused / self._wanted if self._wanted else None
+
+    @property
+    def _wanted(self) -> int:
+        return self.received - self.paused - sum(self.outcomes[outcome] for outcome in _NOT_WANTED)
 
 
 def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.agent) -> dict[Any, Traffic]:
@@ -58,16 +77,20 @@ def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.
         valid, eligible, chosen, limited = map(int, row)
         outcomes = Counter({Outcome.ELIGIBLE.value: eligible, Outcome.DUPLICATE.value: valid - eligible})
         found[key] = Traffic(outcomes, chosen, limited)
-    refused = select(part, refusals.c.outcome, func.sum(refusals.c.traces)).select_from(REFUSED)
-    for key, outcome, traces in db.execute(refused.where(*scope.conditions()).group_by("part", "outcome")):
-        if key in found:  # In PostgreSQL, a first round can land between the two statements.
-            found[key].outcomes[outcome] = int(traces)
+    paused = func.sum(refusals.c.traces).filter(refusals.c.hint == PAUSED)
+    refused = select(part, refusals.c.outcome, func.sum(refusals.c.traces), paused).select_from(REFUSED)
+    for key, outcome, turns, pauses in db.execute(
+        refused.where(*scope.conditions()).group_by("part", "outcome")
+    ):
+        if key in found:  # In PostgreSQL, a first selection can land between the two statements.
+            found[key] += Traffic(Counter({outcome: int(turns)}), paused=int(pauses or 0))
     return found
 
 
 def open_traffic(tallies: Iterable[Tally]) -> dict[str, Traffic]:
-    """Of the round that is still open, by agent."""
+    """Of the window that is still open, by agent."""
     found: defaultdict[str, Traffic] = defaultdict(Traffic)
     for tally in tallies:
-        found[tally.agent].outcomes[tally.outcome] += tally.traces
+        paused = tally.traces if tally.hint == PAUSED else 0
+        found[tally.agent] += Traffic(Counter({tally.outcome: tally.traces}), paused=paused)
     return dict(found)

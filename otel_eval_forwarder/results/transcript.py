@@ -2,7 +2,6 @@
 
 import msgspec
 
-from otel_eval_forwarder.traces import stored
 from otel_eval_forwarder.traces.conversation import Message, Other, Part, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.traces.values import as_text
 
@@ -16,10 +15,6 @@ class Line(msgspec.Struct, frozen=True):
     role: str
     """A message's role, `tool call`, or `omitted` for a note of what is left out."""
     text: str
-
-
-def stored_turn(trace_id: bytes, packed: bytes) -> Turn | None:
-    return stored.stored_turn(trace_id, packed)
 
 
 def transcript(turn: Turn) -> list[Line]:

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from otel_eval_forwarder.otlp.packing import pack
-from otel_eval_forwarder.results.transcript import Line, stored_turn, transcript
+from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.traces.stored import stored_turn
 from tests.results.history import HOUR, NOON, Chosen, add_round, many, new_id
 
 LAST_WINDOW = {"agent": "shop", "since": "2026-03-01T11:00:00Z", "until": "2026-03-01T12:00:00Z"}
@@ -28,6 +29,7 @@ def test_the_funnel_shows_how_far_traces_got_and_why_the_rest_stopped(ledger, se
     overview, agent = admin.get("/api/overview").json, admin.get("/api/agent", agent="shop").json
     stages = {"received": 165, "valid": 100, "distinct": 50, "chosen": 6, "submitted": 4, "scored": 3}
     others = {"unanswered": 25, "unanswered_share": 0.2, "limited": 4, "under_way": 2, "dry_run": 0}
+    others |= {"errored": 0, "refused": 40, "refused_share": 40 / 165}
     assert agent["funnel"] == overview["agents"]["rows"][0]["funnel"] == stages | others
     assert overview["funnel"]["received"] == 167
     assert [(r["outcome"], r["traces"], r["hint"]) for r in overview["refusals"]] == [

@@ -45,4 +45,4 @@ def test_it_says_what_it_left_out(ledger, command):
         db.execute(contents.delete().where(contents.c.turn_id == chosen[0].trace_id))
     ran = command("export")
     assert [row["trace_id"] for row in ran.rows] == [pick.trace_id for pick in chosen[1:]]
-    assert "Exported 44 traces. Left out 1" in ran.err
+    assert "Exported 44 turns. Left out 1" in ran.err
