@@ -100,7 +100,7 @@ def parsed(value: Any) -> Any:
 
 def decoded(value: Any) -> Any:
     """What a string holds as JSON or as a Python literal. Ordinary text stays as it is."""
-    if type(value) is not str or not value.lstrip().startswith(("[", "{", '"')):
+    if type(value) is not str or value.lstrip()[:1] not in ("[", "{", '"'):
         return value
     try:
         return parsed(value)
@@ -130,6 +130,8 @@ def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
 
 def shallow(value: Any) -> Any:
     """The value itself, unless it nests too deep."""
+    if type(value) is str or value is None:
+        return value
     level = [value]
     for _ in range(MAX_DEPTH):
         level = [

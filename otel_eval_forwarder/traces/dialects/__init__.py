@@ -83,11 +83,12 @@ def read_span(item: bytes, group: ResourceGroup, scope: ScopeGroup) -> Span:
     """Raises `DecodeError` if the bytes are no span."""
     view = SpanView.FromString(item)
     attributes = view.attributes
-    if not (marks := _MARKS.intersection(attributes)):
-        return Span(view.span_id, view.parent_span_id, attributes, view, item, group, scope)
+    names = frozenset(attributes)
+    if not (marks := _MARKS & names):
+        return Span(view.span_id, view.parent_span_id, attributes, names, view, item, group, scope)
     operation = attributes[OPERATION].text if OPERATION in marks else ""
     dialect = _dialect(marks, scope.scope)
-    span = dialect(view.span_id, view.parent_span_id, attributes, view, item, group, scope, operation)
+    span = dialect(view.span_id, view.parent_span_id, attributes, names, view, item, group, scope, operation)
     span.kind = span.classify()
     return span
 

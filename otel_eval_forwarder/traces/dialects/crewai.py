@@ -14,7 +14,7 @@ class CrewAiSpan(OpenInferenceSpan):
 
     def given(self) -> Any:
         """A task's span is given the agent and its tools, and the task itself shows only in its output."""
-        if "task_id" not in self.attributes:
+        if "task_id" not in self.names:
             return super().given()
         task = super().returned()
         return task.get("description") if isinstance(task, dict) else None

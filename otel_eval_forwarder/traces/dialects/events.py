@@ -5,7 +5,6 @@ same attributes as a span.
 """
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, SpanView, ValueView
@@ -24,13 +23,10 @@ _BLOCKS = re.compile(r'\[\{"(text|toolUse|toolResult|reasoningContent|image|docu
 _Event = tuple[str, Attributes, ValueView | None]
 
 
-def attribute_sets(view: SpanView, logs: list[LogView] | None) -> Iterator[Attributes]:
-    """A span's own attributes, then those of its events and log records."""
-    yield view.attributes
-    for event in view.events[:]:
-        yield event.attributes
-    for record in logs or ():
-        yield record.attributes
+def attribute_of(view: SpanView, logs: list[LogView] | None, key: str) -> Any:
+    """From the first of a span's events or log records that has it."""
+    sets = [event.attributes for event in view.events[:]] + [record.attributes for record in logs or ()]
+    return next((plain(attributes[key]) for attributes in sets if key in attributes), None)
 
 
 def messages_of(view: SpanView, logs: list[LogView] | None, key: str) -> list[Message]:

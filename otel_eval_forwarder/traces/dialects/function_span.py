@@ -129,7 +129,7 @@ class FunctionSpan(Span):
         return super().failed or (message is not None and message.get("status") == "error")
 
     def paused(self) -> bool:
-        return super().paused() or '"__interrupt__"' in self.text(self.RETURNED)
+        return self.raised(langchain.INTERRUPTS) or '"__interrupt__"' in self.text(self.RETURNED)
 
     def content_hint(self) -> str:
         return (

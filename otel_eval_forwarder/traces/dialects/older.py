@@ -1,6 +1,6 @@
 """Earlier drafts of the conventions, as Koog, Sentry, any-agent, Semantic Kernel and others write them."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.messages import messages_from, said
@@ -18,11 +18,11 @@ _REQUEST_TYPE = "llm.request.type"
 
 
 class OlderSpan(Span):
-    MARKS = (
+    MARKS: ClassVar[tuple[str, ...]] = (
         *(*_INPUTS, *_OUTPUTS, _CALLS, _ARGUMENTS[0], _REQUEST_TYPE),
         *(f"{name}.0.{field}" for name in (PROMPT, COMPLETION) for field in ("role", "content")),
     )
-    CONTENT = (
+    CONTENT: ClassVar[tuple[str, ...]] = (
         *(*_INPUTS[:2], *_OUTPUTS[:2], f"{PROMPT}.", COMPLETION, _CALLS, _TOOLS, *_ARGUMENTS, _RESULT[0]),
         *("gen_ai.content.", "llm.request.functions"),
     )

@@ -15,7 +15,7 @@ class OpenInferenceSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "openinference.span.kind", "input.value", "output.value"
     KINDS: ClassVar = {"agent": Kind.AGENT, "chain": Kind.WORKFLOW, "llm": Kind.MODEL, "tool": Kind.TOOL}
     MARKS = (TYPE,)
-    CONTENT = (
+    CONTENT: ClassVar[tuple[str, ...]] = (
         *(GIVEN, RETURNED, "llm.input_messages", "llm.output_messages", "llm.prompt", "llm.choices"),
         *("llm.function_call", "llm.invocation_parameters", "llm.tools", "tool.parameters"),
         *("retrieval.documents", "reranker.", "embedding.embeddings"),
@@ -24,7 +24,7 @@ class OpenInferenceSpan(FunctionSpan):
 
     def classify(self) -> Kind:
         # For LangChain, any span with "agent" in its name has the type AGENT.
-        if self.text(self.TYPE) == "AGENT" and "tool.name" in self.attributes:
+        if self.text(self.TYPE) == "AGENT" and "tool.name" in self.names:
             return Kind.TOOL
         return super().classify()
 

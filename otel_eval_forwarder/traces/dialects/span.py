@@ -31,6 +31,7 @@ from otel_eval_forwarder.traces.values import (
 )
 
 _STATUS_ERROR = 2
+_TOOL_STATUS = "gen_ai.tool.status"
 _UPLOADED = (
     "The content was uploaded, and references such as gen_ai.input.messages_ref are not fetched. Record the "
     "messages on the span too."
@@ -77,6 +78,8 @@ class Span(msgspec.Struct, gc=False, eq=False):
     id: bytes
     parent_id: bytes
     attributes: Attributes
+    names: frozenset[str]
+    """Those of its attributes. Asking protobuf for an absent one takes five times as long."""
     view: SpanView
     item: bytes
     """The span as it was sent."""
@@ -97,22 +100,22 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     @property
     def has_messages(self) -> bool:
-        return INPUT in self.attributes or OUTPUT in self.attributes
+        return INPUT in self.names or OUTPUT in self.names
 
     def agent_name(self) -> str:
-        return text_of(self.attributes, conventions.AGENT_NAME).strip()
+        return self.text(conventions.AGENT_NAME)
 
     def agent_id(self) -> str:
-        return text_of(self.attributes, conventions.AGENT_ID).strip()
+        return self.text(conventions.AGENT_ID)
 
     def agent_version(self) -> str:
-        return text_of(self.attributes, conventions.AGENT_VERSION).strip()
+        return self.text(conventions.AGENT_VERSION)
 
     def session(self) -> str:
-        return self.text(*self.SESSIONS)
+        return "" if self.names.isdisjoint(self.SESSIONS) else self.text(*self.SESSIONS)
 
     def user(self) -> str:
-        return self.text(*self.USERS)
+        return "" if self.names.isdisjoint(self.USERS) else self.text(*self.USERS)
 
     def inputs(self) -> tuple[list[Message], bool]:
         """What the span was given, and whether Foundry can read that as it was sent."""
@@ -130,7 +133,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def _messages(self, key: str, role: str, own: Callable[[], list[Message]]) -> tuple[list[Message], bool]:
         standard: list[Message] = []
-        if key in self.attributes:
+        if key in self.names:
             value = self.attributes[key]
             standard, is_array = messages_in(value.text or plain(value), role)
             if standard and (standard[-1].text or not _is_blank(standard)):
@@ -142,12 +145,12 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def may_call_tools(self) -> bool:
         """False spares parsing the outputs. Every spelling of a call has one of these words."""
-        text = text_of(self.attributes, OUTPUT)
-        return not text or "tool" in text or "call" in text or "Call" in text
+        text = self.attributes[OUTPUT].text if OUTPUT in self.names else ""
+        return not text or "tool" in text or "_call" in text or "Call" in text
 
     def tool_name(self) -> str:
         """Empty for a span that only looks like a tool's."""
-        return text_of(self.attributes, conventions.TOOL_NAME).strip()
+        return self.text(conventions.TOOL_NAME)
 
     def tool_run(self) -> ToolRun:
         result = self.content(conventions.RESULT)
@@ -157,9 +160,9 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     @property
     def failed(self) -> bool:
-        if self.view.status.code == _STATUS_ERROR or "error.type" in self.attributes:
+        if self.view.status.code == _STATUS_ERROR or "error.type" in self.names:
             return not self.raised(langchain.CONTROL_FLOW)
-        return text_of(self.attributes, "gen_ai.tool.status") == "error"
+        return _TOOL_STATUS in self.names and self.text(_TOOL_STATUS) == "error"
 
     def error_type(self) -> str:
         return self.text("error.type") or self.exception("exception.type")
@@ -177,7 +180,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def paused(self) -> bool:
         """Whether the run stopped here to wait for a person or an outside tool."""
-        return b"Interrupt" in self.item and self.raised(langchain.INTERRUPTS)
+        return bool(self.view.events or self.view.status.message) and self.raised(langchain.INTERRUPTS)
 
     def cut_off(self) -> bool:
         """Whether the model stopped at its limit of output tokens."""
@@ -185,7 +188,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return "length" in reason or "max_" in reason
 
     def finish_reason(self) -> str:
-        return text_of(self.attributes, "gen_ai.response.finish_reasons")
+        return self.text("gen_ai.response.finish_reasons")
 
     def instructions(self) -> str:
         content = self.content(conventions.INSTRUCTIONS)
@@ -216,14 +219,16 @@ class Span(msgspec.Struct, gc=False, eq=False):
     def text(self, *keys: str) -> str:
         """The first of these attributes that isn't empty."""
         for key in keys:
-            if key in self.attributes and (text := text_of(self.attributes, key).strip()):
+            if key in self.names and (text := text_of(self.attributes, key).strip()):
                 return text
         return ""
 
     def content(self, key: str) -> Any:
         """An attribute of the span, its events or its log records. None if it is absent or withheld."""
-        sets = events.attribute_sets(self.view, self.logs)
-        value = next((plain(attributes[key]) for attributes in sets if key in attributes), None)
+        if key in self.names:
+            value = plain(self.attributes[key])
+        else:
+            value = events.attribute_of(self.view, self.logs, key) if self.logs or self.view.events else None
         return None if isinstance(value, str) and is_placeholder(value) else value
 
 
