@@ -1,17 +1,14 @@
 """What the budget bought: each day's spending, each window's selections, and their picks."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from datetime import date, datetime
 
 import msgspec
 from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
-from otel_eval_forwarder.ledger.tables import batches, contents, picks, scores, selections, spending
+from otel_eval_forwarder.ledger.tables import batches, contents, picks, selections, spending
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
-from otel_eval_forwarder.state import chunks
 
 
 class Day(msgspec.Struct, frozen=True):
@@ -36,13 +33,6 @@ class WindowSummary(msgspec.Struct, frozen=True):
     distinct: int
     chosen: int
     limited: int
-
-
-class Score(msgspec.Struct, frozen=True):
-    evaluator: str
-    verdict: str
-    score: float | None
-    reason: str
 
 
 class Purchase(msgspec.Struct, frozen=True, kw_only=True):
@@ -127,11 +117,3 @@ def purchases(db: Connection, scope: Scope) -> list[Purchase]:
         for decision in [Decision.FromString(row.decision)]
     ]
     return sorted(found, key=lambda pick: (-pick.stands_for, pick.trace_id))
-
-
-def scores_of(db: Connection, trace_ids: Sequence[str]) -> defaultdict[str, list[Score]]:
-    found = defaultdict(list)
-    for some in chunks(trace_ids):
-        for row in db.execute(select(scores).where(scores.c.turn_id.in_(some)).order_by(scores.c.evaluator)):
-            found[row.turn_id].append(Score(row.evaluator, row.verdict, row.score, row.reason))
-    return found
