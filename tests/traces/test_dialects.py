@@ -5,6 +5,7 @@ import json
 import pytest
 
 from otel_eval_forwarder.traces.conversation import Text, ToolCall, ToolResult
+from otel_eval_forwarder.traces.dialects import may_matter
 from tests.traces.builders import (
     ANSWER,
     ANSWERED,
@@ -18,6 +19,7 @@ from tests.traces.builders import (
     chat,
     log,
     result,
+    span,
     summary,
     text,
     tool,
@@ -79,6 +81,60 @@ SPELLINGS = {
         {"type": "ai", "tool_calls": [{"id": "c1", "name": "lookup", "args": ORDER}]},
         {"type": "tool", "tool_call_id": "c1", "content": "shipped"},
         {"type": "ai", "content": ANSWER},
+    ],
+    "langchain, dumped, with its call twice": [
+        {"lc": 1, "id": ["langchain", "HumanMessage"], "kwargs": {"content": QUESTION}},
+        {
+            "type": "AIMessageChunk",
+            "content": [{"type": "tool_use", "id": "c1", "name": "lookup", "input": ORDER}],
+            "tool_calls": [{"id": "c1", "name": "lookup", "args": ORDER}],
+        },
+        {"type": "tool", "data": {"tool_call_id": "c1", "content": "shipped"}},
+        {"type": "ai", "data": {"content": ANSWER}},
+    ],
+    "vercel": [
+        {"role": "user", "content": QUESTION},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool-call", "toolCallId": "c1", "toolName": "lookup", "input": ORDER}],
+        },
+        {
+            "role": "tool",
+            "content": [
+                {"type": "tool-result", "toolCallId": "c1", "output": {"type": "text", "value": "shipped"}}
+            ],
+        },
+        {"role": "assistant", "content": ANSWER},
+    ],
+    "a server's tool": [
+        *ASKED,
+        {
+            "role": "assistant",
+            "parts": [
+                {
+                    "type": "server_tool_call",
+                    "id": "c1",
+                    "name": "lookup",
+                    "server_tool_call": {"arguments": ORDER},
+                },
+                {
+                    "type": "server_tool_call_response",
+                    "id": "c1",
+                    "server_tool_call_response": {"output": "shipped"},
+                },
+            ],
+        },
+        *ANSWERED,
+    ],
+    "responses, with a hosted tool": [
+        *ASKED,
+        {"type": "mcp_call", "id": "c1", "output": "shipped", **FUNCTION},
+        *ANSWERED,
+    ],
+    "blocks in a string": [
+        {"role": "user", "content": json.dumps([{"type": "text", "text": QUESTION}])},
+        *STEPS[:2],
+        {"role": "assistant", "content": repr([{"type": "text", "text": ANSWER}])},
     ],
     "nested call, roles in capitals": [
         text("USER", QUESTION),
@@ -177,3 +233,112 @@ def test_an_answer_in_json_is_not_taken_for_blocks():
         ("gen_ai.choice", {"message": '[{"order": 7}]'}),
     ]
     assert turn_of(agent(None, None, events=events)).answer == '[{"order": 7}]'
+
+
+SAID = [{"role": "user", "content": QUESTION}]
+REPLY = {"role": "assistant", "content": ANSWER}
+ATTRIBUTES = {
+    "plain text": {INPUT: QUESTION, OUTPUT: ANSWER},
+    "lists of texts": {INPUT: [QUESTION], OUTPUT: [ANSWER]},
+    "choices": {INPUT: SAID, OUTPUT: [{"index": 0, "message": REPLY}]},
+    "python literals": {INPUT: repr(SAID), OUTPUT: repr([REPLY])},
+    "numbered": {"gen_ai.prompt.0.content": QUESTION, "gen_ai.completion.0.content": ANSWER},
+    "sentry": {"gen_ai.request.messages": SAID, "gen_ai.response.text": [ANSWER]},
+    "semantic kernel": {"gen_ai.agent.invocation_input": SAID, "gen_ai.agent.invocation_output": [REPLY]},
+    "any-agent": {INPUT: SAID, "gen_ai.output": ANSWER},
+}
+
+
+@pytest.mark.parametrize("form", ATTRIBUTES)
+def test_readable_attributes_are_read_and_need_a_copy(form):
+    found = summary(agent(None, None, ATTRIBUTES[form]), delivering=True)
+    assert (found.outcome, found.user_text, found.answer, found.needs_copy) == (
+        "eligible",
+        QUESTION,
+        ANSWER,
+        True,
+    )
+
+
+def function(given, returned):
+    return span(
+        1,
+        None,
+        {
+            "langfuse.observation.type": "agent",
+            "langfuse.observation.input": given,
+            "langfuse.observation.output": returned,
+        },
+        name="support",
+    )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        QUESTION,
+        {"prompt": "You are polite.", "question": QUESTION},
+        {"args": ["user-17", QUESTION], "kwargs": {}},
+        {"args": ["user-17"], "kwargs": {"user_message": QUESTION}},
+        {"args": ["<shop.Agent object at 0x7f5ff0868bd0>", {"message": QUESTION}], "kwargs": {}},
+        {"args": ["user-17", SAID], "kwargs": {}},
+        {"messages": [["user", QUESTION]]},
+        {"messages": QUESTION},
+        {"input": QUESTION, "chat_history": [{"role": "user", "content": "Hello"}, REPLY]},
+        {
+            "contents": [{"role": "user", "parts": [{"text": QUESTION}]}],
+            "config": {"system_instruction": "Be kind."},
+        },
+        {"data": {"prompt_builder": {"query": QUESTION}}},
+    ],
+)
+def test_the_request_is_found_among_a_functions_arguments(given):
+    assert summary(function(given, ANSWER)).user_text == QUESTION
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        json.dumps(ANSWER),
+        {"question": QUESTION, "text": QUESTION, "answer": ANSWER},
+        {"messages": [*SAID, REPLY]},
+        {"choices": [{"message": REPLY}]},
+        {"candidates": [{"content": {"role": "model", "parts": [{"text": ANSWER}]}}]},
+        {"output": {"message": {"role": "assistant", "content": [{"text": ANSWER}]}}},
+        {"type": "message", "role": "assistant", "content": [{"type": "text", "text": ANSWER}]},
+        {"object": "response", "output": [{"type": "reasoning"}, REPLY]},
+    ],
+)
+def test_the_answer_is_found_in_what_a_function_returns(returned):
+    assert summary(function({"question": QUESTION}, returned)).answer == ANSWER
+
+
+def test_a_hint_does_not_ask_for_content_that_is_there():
+    found = summary(function({"ticket": 7}, {"closed": True}))
+    assert found.outcome == "no_content"
+    assert "is recorded" in found.hint
+
+
+def test_uploaded_content_is_not_blamed_on_a_switch():
+    assert "uploaded" in summary(agent(None, None, {f"{INPUT}_ref": "gs://bucket/1.json"})).hint
+
+
+def test_free_text_is_a_tools_input_but_broken_json_is_not():
+    outcomes = [
+        summary(agent(ASKED, [call(arguments=given), *STEPS[1:]])).outcome
+        for given in ("SELECT 1", '{"order": ')
+    ]
+    assert outcomes == ["eligible", "malformed_tool_call"]
+
+
+@pytest.mark.parametrize(
+    ("response", "asked"), [("shipped", QUESTION), ("Final result processed.", "And the invoice?")]
+)
+def test_a_text_beside_a_result_is_the_tools_unless_that_closed_a_turn(response, asked):
+    mixed = {"role": "user", "parts": result(response)["parts"] + text("user", "And the invoice?")["parts"]}
+    assert summary(agent([*ASKED, call(), mixed])).user_text == asked
+
+
+def test_ordinary_spans_do_not_matter():
+    attributes = {"db.operation.name": "SELECT", "http.route": "/chat", "session.id": "1", "user.id": "ann"}
+    assert not may_matter(span(1, None, attributes).SerializeToString())

@@ -6,7 +6,7 @@ from functools import lru_cache
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import SpanView
 from otel_eval_forwarder.traces.dialects.agno import AgnoSpan
-from otel_eval_forwarder.traces.dialects.conventions import OPERATION
+from otel_eval_forwarder.traces.dialects.conventions import INVOKE_AGENT, OPERATION
 from otel_eval_forwarder.traces.dialects.crewai import CrewAiSpan
 from otel_eval_forwarder.traces.dialects.google_adk import AdkSpan
 from otel_eval_forwarder.traces.dialects.haystack import HaystackSpan
@@ -49,6 +49,7 @@ DIALECTS: tuple[type[Span], ...] = (
 )
 """A span's dialect is the first that it has a mark of."""
 
+_AGENT = Kind.AGENT
 _MARKS = frozenset(mark for dialect in DIALECTS for mark in dialect.MARKS)
 _CONTENT = tuple(start for dialect in DIALECTS for start in dialect.CONTENT)
 
@@ -89,7 +90,7 @@ def read_span(item: bytes, group: ResourceGroup, scope: ScopeGroup) -> Span:
     operation = attributes[OPERATION].text if OPERATION in marks else ""
     dialect = _dialect(marks, scope.scope)
     span = dialect(view.span_id, view.parent_span_id, attributes, names, view, item, group, scope, operation)
-    span.kind = span.classify()
+    span.kind = _AGENT if operation == INVOKE_AGENT else span.classify()
     return span
 
 

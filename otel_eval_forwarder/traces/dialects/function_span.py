@@ -25,7 +25,8 @@ _METHOD = re.compile(
 # What libraries call an agent that was given no name.
 _UNNAMED = re.compile(
     r"LangGraph|Runnable\w+(<.*>)?|AgentExecutor|Agent|Team|Workflow|(Async)?Pipeline|[cC]rew|(Crew|Flow)_[-\w]{36}"
-    r"|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|AgentWorkflow|ReAct|Predict|ChainOfThought|Step \d+"
+    r"|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|AgentWorkflow|ReAct|Predict(\(.*\))?|ChainOfThought"
+    r"|Step \d+"
 )
 _UNRECOGNISED = (
     "The span's input is recorded, but no request was recognised in it. Instrument the model's client too, "
@@ -59,12 +60,13 @@ class FunctionSpan(Span):
         return as_text(first_of(fields, *keys)) if isinstance(fields, dict) else ""
 
     def agent_name(self) -> str:
-        name = self.title() if self.kind in (Kind.AGENT, Kind.WORKFLOW) else ""
+        name = super().agent_name() if self.invokes_agent else ""
+        name = name or (self.title() if self.kind in (Kind.AGENT, Kind.WORKFLOW) else "")
         return "" if _UNNAMED.fullmatch(name) else name
 
     def title(self) -> str:
-        """The name of the agent or the tool."""
-        return super().agent_name() or self.function_name()
+        """What the library calls the agent."""
+        return self.function_name()
 
     def function_name(self) -> str:
         return _METHOD.sub("", self.view.name).strip()

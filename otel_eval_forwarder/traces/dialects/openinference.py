@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.conversation import Message
+from otel_eval_forwarder.traces.dialects.conventions import AGENT_NAME
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.traces.dialects.messages import messages_from
 from otel_eval_forwarder.traces.dialects.numbered import numbered
@@ -29,7 +30,7 @@ class OpenInferenceSpan(FunctionSpan):
         return super().classify()
 
     def title(self) -> str:
-        return self.text("agent.name") or super().title()
+        return self.text("agent.name", AGENT_NAME) or super().title()
 
     def own_inputs(self) -> list[Message]:
         messages = self.listed("llm.input_messages")

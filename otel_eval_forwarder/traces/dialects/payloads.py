@@ -16,7 +16,8 @@ from otel_eval_forwarder.traces.values import first_of
 _REQUESTS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(user_?)?(question|query|input|prompt|message|msg|task|request|utterance)|str_or_query_bundle",
+        r"(user_?)?(question|query|utterance)|user_?(input|prompt|message|msg)|str_or_query_bundle",
+        r"input|message|msg|task|request|prompt",
         r"(?!system)\w+_(question|query|input|message|request)|(user_?|input_?)?(text|content)",
     )
 ]
@@ -42,9 +43,7 @@ def request_in(payload: Any, depth: int = _DEPTH) -> list[Message]:
     earlier = next(filter(None, (_conversation(payload.get(key)) for key in _CONVERSATIONS)), [])
     if earlier and earlier[-1].role != "assistant" and request_index(earlier) >= 0:
         return _system(payload) + earlier
-    values = _named(payload, _REQUESTS) + _unnamed(payload)
-    values += [value for value in payload.values() if isinstance(value, dict)]
-    found = next(filter(None, (request_in(value, depth - 1) for value in _each_once(values))), [])
+    found = next(filter(None, (request_in(value, depth - 1) for value in _candidates(payload))), [])
     return _system(payload) + earlier + found if found != earlier and found else earlier
 
 
@@ -122,15 +121,16 @@ def _named(fields: dict[str, Any], names: list[re.Pattern[str]]) -> list[Any]:
     return [value for name in names for key, value in fields.items() if name.fullmatch(key)]
 
 
-def _unnamed(call: dict[str, Any]) -> list[Any]:
-    """Among a call's positional arguments, the request is the wordiest text: the others are IDs."""
-    values = first_of(call, "args", "messages", "contents")
-    values = values if isinstance(values, list) else [values]
-    texts = sorted(
-        (v for v in values if isinstance(v, str)), key=lambda text: (text.count(" "), not text.isascii())
-    )
-    return texts[-1:] + [value for value in values if isinstance(value, list | dict)]
-
-
-def _each_once(values: list[Any]) -> list[Any]:
+def _candidates(call: dict[str, Any]) -> list[Any]:
+    """Where the request may be, the likeliest first. An unnamed argument of one word is more often an ID."""
+    unnamed = first_of(call, "args", "messages", "contents")
+    unnamed = unnamed if isinstance(unnamed, list) else [unnamed]
+    texts = sorted((value for value in unnamed if isinstance(value, str)), key=len, reverse=True)
+    values = [
+        *_named(call, _REQUESTS),
+        *(text for text in texts if " " in text or not text.isascii()),
+        *(value for value in unnamed if isinstance(value, list | dict)),
+        *(value for value in call.values() if isinstance(value, dict)),
+        *(texts if len(unnamed) == 1 else ()),
+    ]
     return list({id(value): value for value in values}.values())

@@ -56,7 +56,6 @@ class ToolRun(msgspec.Struct, frozen=True, gc=False):
 
 
 _OPERATIONS = {
-    INVOKE_AGENT: Kind.AGENT,
     "invoke_workflow": Kind.WORKFLOW,
     "execute_tool": Kind.TOOL,
     **dict.fromkeys(("chat", "generate_content", "text_completion", "call_llm"), Kind.MODEL),
@@ -91,6 +90,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
     """Its log records, in order of time."""
 
     def classify(self) -> Kind:
+        """Not asked of a span whose operation is invoke_agent, which is an agent's in every dialect."""
         return _OPERATIONS.get(self.operation, self.kind)
 
     @property
