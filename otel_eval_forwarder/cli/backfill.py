@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, progress, start
-from otel_eval_forwarder.cli.sample import print_traces, summary_lines
+from otel_eval_forwarder.cli.sampled import print_turns, summary_lines
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from otel_eval_forwarder.appinsights.queries import Logs
     from otel_eval_forwarder.judging.judges import Judges
     from otel_eval_forwarder.ledger.database import Ledger
-    from otel_eval_forwarder.selection.backfill import Turns
-    from otel_eval_forwarder.selection.offline import SampledWindow
+    from otel_eval_forwarder.selection.offline import SampledWindow, Turns
 
 _DEFAULT_HOURS = 24
 _LONGEST_ID = 1024
@@ -163,7 +162,7 @@ def _turns(ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings)
 
 
 def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
-    print_traces([(one, trace) for one in sampled for trace in one.traces if trace.chosen], as_json=as_json)
+    print_turns(sampled, as_json=as_json)
     for line in summary_lines(sampled):
         note(line)
 

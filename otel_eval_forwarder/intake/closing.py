@@ -58,7 +58,7 @@ def _end_round(local: Local, *, flushed: bool) -> int:
         intake.candidates.add_publication(publication)
         valid += count(publication.tallies, VALID)
     _save_learned(local, local.pools.take_changed() | local.pools.agents)
-    local.pools.agents.clear()
+    local.pools.end_selection()
     local.metrics.trim_agents(local.settings.max_agents + 1)
     return valid
 

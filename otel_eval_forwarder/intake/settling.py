@@ -121,9 +121,9 @@ def _settle(
         )
         for t, (agent, candidate) in pooled.admitted.items()
     )
-    tallies = tally(pooled.ruled)
+    tallies = tally(pooled.dispositions)
     intake.round.add_tallies(tallies)
-    intake.decisions.add(pooled.ruled, local.clock.now())
+    intake.decisions.add(pooled.dispositions, local.clock.now())
     settled = [trace for trace in traces if trace.trace_id in entries]
     intake.fragments.delete([row for trace in settled for row in trace.rows.values()])
     for trace in settled:

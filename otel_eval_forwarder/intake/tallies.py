@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from otel_eval_forwarder.intake.pooling import Ruling
+from otel_eval_forwarder.intake.pooling import Disposition
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 
 
-def tally(ruled: Mapping[Ruling, Sequence[bytes]]) -> dict[str, list[Tally]]:
+def tally(ruled: Mapping[Disposition, Sequence[bytes]]) -> dict[str, list[Tally]]:
     """The tallies of each agent."""
     by_agent: defaultdict[str, list[Tally]] = defaultdict(list)
     for ruling, trace_ids in ruled.items():

@@ -9,7 +9,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
-from otel_eval_forwarder.sampling.rows import Floats, Rows
+from otel_eval_forwarder.sampling.learner import Screen
+from otel_eval_forwarder.sampling.rows import Floats, Rows, pack_hashes
+from otel_eval_forwarder.sampling.signals import signals_of
 from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
 from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
 from otel_eval_forwarder.sampling.tuning import TUNING
@@ -19,8 +21,10 @@ from otel_eval_forwarder.traces.summary import Summary
 # Of a longer text both ends are read: a request comes before or after what was pasted with it.
 _TEXT_END = 4000
 _CONTEXT = 1000
+# An answer that goes wrong mostly shows it in how it opens or closes.
+_ANSWER_END = 300
 # These keep a candidate under a kilobyte.
-_MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS = 64, 32, 16
+_MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS, _MOST_ANSWER = 64, 32, 16, 96
 # Small enough for the processor's cache, and for the result to depend little on the caller's batches.
 _CHUNK_TURNS, _CHUNK_CHARACTERS = 512, 100_000
 # A word teaches spelling between these counts: mash seldom repeats, and a template would drown the rest.
@@ -41,19 +45,43 @@ class Aggregated:
     requests: list[int]
     spelling: Floats
     paths: list[bytes]
+    signals: Floats
 
-    def candidate(self, index: int, size: int) -> Candidate:
-        return Candidate(
-            turn_id=self.summaries[index].turn_id,
-            fingerprint=self.fingerprints[index],
-            words=self.words[index],
-            context=self.context[index],
-            wording=self.wordings[index],
-            request=self.requests[index],
-            spelling=self.spelling[index],
-            path=Path.FromString(self.paths[index]),
-            size=size,
-        )
+    def screened(self, screen: Screen) -> Floats:
+        channels = []
+        if screen.reads_words:
+            tools = {path: pack_hashes(Path.FromString(path).tools) for path in set(self.paths)}
+            called = Rows.unpack([tools[path] for path in self.paths])
+            channels = [_answers(self.summaries), Rows.unpack(self.words), called]
+        return screen.scores(self.fingerprints, self.signals, channels)
+
+    def candidates(self, indices: Sequence[int]) -> Iterator[Candidate]:
+        summaries = [self.summaries[index] for index in indices]
+        answers = _answers(summaries).pack() if indices else []
+        for index, summary, answer in zip(indices, summaries, answers, strict=True):
+            ids = {summary.turn_id.hex(), summary.trace_id.hex(), summary.conversation_id, summary.user_id}
+            yield Candidate(
+                turn_id=summary.turn_id,
+                fingerprint=self.fingerprints[index],
+                words=self.words[index],
+                context=self.context[index],
+                wording=self.wordings[index],
+                request=self.requests[index],
+                spelling=self.spelling[index],
+                path=Path.FromString(self.paths[index]),
+                answer=answer,
+                signals=self.signals[index].tolist(),
+                subjects=sorted(map(subject_hash, ids - {""})),
+            )
+
+
+def describe(summary: Summary) -> Candidate:
+    """The record of a turn that went through no pool."""
+    return next(aggregate([summary], Vocabulary()).candidates([0]))
+
+
+def subject_hash(name: str) -> int:
+    return xxh32_intdigest(name.lower().encode("utf-8", "surrogatepass"))
 
 
 def chunks(summaries: Sequence[Summary]) -> Iterator[slice]:
@@ -68,7 +96,7 @@ def chunks(summaries: Sequence[Summary]) -> Iterator[slice]:
 def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Aggregated:
     count = len(summaries)
     vocabulary.turns += count
-    tokens = tokenize([_ends(summary.user_text) for summary in summaries])
+    tokens = tokenize([_ends(summary.user_text, _TEXT_END) for summary in summaries])
     words = Rows.of_sets(tokens.hashes, tokens.owners, count)
     counts = vocabulary.words.add(words.hashes)
     context, novel_context = _context(summaries, vocabulary)
@@ -86,13 +114,30 @@ def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Aggregate
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(summary, path) for summary, path in zip(summaries, paths, strict=True)]
+    signals = signals_of(summaries)
     return Aggregated(
-        summaries, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
+        summaries,
+        fingerprints,
+        promise.tolist(),
+        packed,
+        context,
+        wordings,
+        requests,
+        spelling,
+        paths,
+        signals,
     )
 
 
-def _ends(text: str) -> str:
-    return text if len(text) <= 2 * _TEXT_END else f"{text[:_TEXT_END]} {text[-_TEXT_END:]}"
+def _ends(text: str, end: int) -> str:
+    return text if len(text) <= 2 * end else f"{text[:end]} {text[-end:]}"
+
+
+def _answers(summaries: Sequence[Summary]) -> Rows:
+    """Of too many tokens the lowest stay, so like answers keep like ones."""
+    tokens = tokenize([_ends(summary.answer, _ANSWER_END) for summary in summaries])
+    rows = Rows.of_sets(tokens.hashes, tokens.owners, len(summaries))
+    return rows.where(np.arange(len(rows.hashes)) - rows.bounds()[rows.owners] < _MOST_ANSWER)
 
 
 def _fingerprint(summary: Summary, path: bytes) -> int:

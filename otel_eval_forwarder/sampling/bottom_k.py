@@ -1,4 +1,4 @@
-"""A bottom-k sample, which is uniform: the turns whose IDs have the lowest keyed hashes.
+"""The turns with the lowest numbers. With keyed hashes of their IDs for numbers, that is a uniform sample.
 
 Every replica gives a turn the same number, so the lowest of a fleet are among the lowest of each
 replica, however uneven their traffic is.
@@ -14,14 +14,19 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 NO_LIMIT = 2**64 - 1
 
 
-def number(turn_id: bytes, seed: int) -> int:
-    # One round of a fast hash leaves a pattern in the numbers of IDs that count up.
+def draw(turn_id: bytes, seed: int) -> int:
+    # One pass of a fast hash leaves a pattern in the numbers of IDs that count up.
     return xxh3_64_intdigest(xxh64_digest(turn_id, seed))
 
 
-def lowest(candidates: Iterable[Candidate], count: int, seed: int) -> list[Candidate]:
-    distinct = {candidate.turn_id: candidate for candidate in candidates}
-    return [distinct[t] for t in sorted(distinct, key=lambda t: number(t, seed))[:count]]
+def number(candidate: Candidate, seed: int) -> int:
+    """A candidate keeps the number that it drew, so a change of seed leaves the sample uniform."""
+    return candidate.drawn or draw(candidate.turn_id, seed)
+
+
+def lowest(candidates: Iterable[Candidate], seed: int) -> list[Candidate]:
+    """Each turn once, the lowest number first."""
+    return sorted({c.turn_id: c for c in candidates}.values(), key=lambda c: number(c, seed))
 
 
 class BottomK:
@@ -48,3 +53,7 @@ class BottomK:
             del self.members[turn_id]
             losers.append(turn_id)
         return losers
+
+    def remove(self, turn_id: bytes) -> None:
+        if self.members.pop(turn_id, None) is not None:
+            self._highest_first = sorted(entry for entry in self._highest_first if entry[1] != turn_id)

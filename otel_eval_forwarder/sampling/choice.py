@@ -1,13 +1,15 @@
 """The choice among the candidates of one or many replicas."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, PoolSnapshot
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, PoolSnapshot, ReferenceSample
 from otel_eval_forwarder.sampling.bottom_k import NO_LIMIT, lowest, number
+from otel_eval_forwarder.sampling.learner import Labelled
 from otel_eval_forwarder.sampling.memory import recall, remember
 from otel_eval_forwarder.sampling.ranking import Ranking
 from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.sampling.suspects import Suspects
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
 
@@ -20,6 +22,10 @@ class Quota:
     def total(self) -> int:
         return self.baseline + self.diverse
 
+    def suspects(self, share: float) -> int:
+        """The most of the diverse picks that may go to suspects."""
+        return min(self.diverse, int(round(self.total * share, 6)))
+
     def within(self, most: int) -> "Quota":
         """Diverse picks are cut first."""
         baseline = min(self.baseline, most)
@@ -31,6 +37,8 @@ class Choice:
     decisions: Sequence[Decision]
     """One for each distinct candidate. The picks come first, in the order in which they were made."""
     memory: bytes
+    picked: Sequence[Candidate]
+    reference: ReferenceSample
 
 
 def split_budget(budget: int, baseline_share: float) -> Quota:
@@ -44,47 +52,62 @@ def choose(
     quota: Quota,
     *,
     seed: int,
+    suspect_share: float = 0.0,
+    labelled: Sequence[Labelled] = (),
     exclude: Container[bytes] = (),
+    requested: Collection[bytes] = (),
     min_distance: float = 0.0,
     earlier: int = 0,
-    limited: bool = False,
+    cut_by: Reason | None = None,
 ) -> Choice:
     """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter.
 
-    `earlier` is how many picks the same window has already had, and `limited` whether the daily limit cut
-    the quota.
+    `labelled` are the agent's judged turns, newest first. `requested` turns are bought already, so only the
+    baseline may draw them. `earlier` is how many picks the same window has had, and `cut_by` is the limit
+    that made the quota smaller than the budget.
     """
-    offered = [candidate for shortlist in shortlists for candidate in shortlist.candidates]
     # In the order of the draw the baseline comes first, and ties fall at random.
-    everyone = lowest(offered, len(offered), seed)
-    candidates = [c for c in everyone if c.turn_id not in exclude]
+    everyone = lowest((candidate for shortlist in shortlists for candidate in shortlist.candidates), seed)
+    allowed = [candidate for candidate in everyone if candidate.turn_id not in exclude]
+    # Past this number, candidates are there for being unusual, and would bias the baseline.
+    complete_to = min((s.complete_to for s in shortlists if s.HasField("complete_to")), default=NO_LIMIT)
+    drawn = [c for c in allowed[: quota.baseline] if number(c, seed) <= complete_to]
+    candidates = drawn + [c for c in allowed[len(drawn) :] if c.turn_id not in requested]
+    running = {candidate.turn_id for candidate in candidates}
     excluded = [
-        Decision(turn_id=c.turn_id, reason=Reason.ALREADY_PICKED) for c in everyone if c.turn_id in exclude
+        Decision(turn_id=c.turn_id, reason=Reason.ALREADY_PICKED)
+        for c in everyone
+        if c.turn_id not in running
     ]
+    reference = _reference(shortlists, seed)
     if not candidates:
-        return Choice(excluded, memory)
+        return Choice(excluded, memory, [], reference)
 
     vocabulary = Vocabulary([shortlist.learned for shortlist in shortlists])
     remembered = recall(memory)
-    ranking = Ranking(candidates, vocabulary, _reference(shortlists, seed), remembered)
+    ranking = Ranking(candidates, vocabulary, reference.turns, remembered)
     picked = {old.pick.fingerprint for old in remembered[:earlier]}
+    picked |= {candidate.fingerprint for candidate in allowed if candidate.turn_id in requested}
     ranking.rule_out(picked)
     picks: dict[int, Decision] = {}
-    # Past this number, candidates are there for being unusual, and would bias the baseline.
-    complete_to = min(s.complete_to if s.HasField("complete_to") else NO_LIMIT for s in shortlists)
-    for index, candidate in enumerate(candidates[: quota.baseline]):
-        if number(candidate.turn_id, seed) <= complete_to:
-            picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
+    for index in range(len(drawn)):
+        picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
+        ranking.take(index)
+    if (most := quota.suspects(suspect_share)) and ranking.fresh.any():
+        suspects = Suspects(candidates, labelled, reference.turns)
+        for index, suspicion in suspects.likeliest(most, ranking.fresh):
+            picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
+            picks[index].suspicion.CopyFrom(suspicion)
             ranking.take(index)
     for index, reason in ranking.farthest(quota.total - len(picks), min_distance):
         picks[index] = _decision(ranking, index, reason, "diverse")
 
     if picks:
-        valid = sum(shortlist.learned.valid for shortlist in shortlists)
         for decision, share in zip(picks.values(), ranking.shares(list(picks)), strict=True):
-            decision.stands_for = 1 + share * max(0, valid - len(picks))
-    picked.update(candidates[index].fingerprint for index in picks)
-    otherwise = Reason.DAILY_LIMIT if limited else Reason.BUDGET_SPENT if picks else Reason.NO_BUDGET
+            decision.stands_for = 1 + share * max(0, reference.valid - len(picks))
+    chosen = [candidates[index] for index in picks]
+    picked.update(candidate.fingerprint for candidate in chosen)
+    otherwise = cut_by or (Reason.BUDGET_SPENT if picks else Reason.NO_BUDGET)
     left = [
         _decision(
             ranking,
@@ -94,13 +117,15 @@ def choose(
         for index, candidate in enumerate(candidates)
         if index not in picks
     ]
-    return Choice([*picks.values(), *left, *excluded], remember(memory, [candidates[i] for i in picks]))
+    return Choice([*picks.values(), *left, *excluded], remember(memory, chosen), chosen, reference)
 
 
-def _reference(shortlists: Sequence[PoolSnapshot], seed: int) -> list[Candidate]:
+def _reference(shortlists: Sequence[PoolSnapshot], seed: int) -> ReferenceSample:
     """A uniform sample of the fleet's traffic: it can be no larger than the busiest replica's."""
-    busiest = max((s.learned for s in shortlists), key=lambda one: (one.valid, len(one.reference)))
-    return lowest((w for s in shortlists for w in s.learned.reference), len(busiest.reference), seed)
+    learned = [shortlist.learned for shortlist in shortlists]
+    _, size = max(((one.valid, len(one.reference)) for one in learned), default=(0, 0))
+    turns = lowest((turn for one in learned for turn in one.reference), seed)[:size]
+    return ReferenceSample(valid=sum(one.valid for one in learned), turns=turns)
 
 
 def _decision(ranking: Ranking, index: int, reason: Reason, kind: str = "") -> Decision:

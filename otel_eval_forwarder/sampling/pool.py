@@ -1,6 +1,8 @@
 """One agent's candidates for one window.
 
-A turn is held while it is in the bottom-k sample for the baseline, or is a *contender* for the diverse picks.
+A turn is held while it is in the bottom-k sample for the baseline, among the likeliest to fail, or a
+*contender* for farthest-first.
+
 No two contenders are exact duplicates. Until there is a pool's worth of them, every distinct turn
 becomes one, so the budget can always be filled. After that a turn must pass the gate, and each time
 the contenders have doubled, farthest-first decides which stay.
@@ -12,8 +14,9 @@ from dataclasses import dataclass, field
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
 from otel_eval_forwarder.sampling.aggregation import Aggregated
-from otel_eval_forwarder.sampling.bottom_k import NO_LIMIT, BottomK, lowest, number
+from otel_eval_forwarder.sampling.bottom_k import BottomK, draw, lowest, number
 from otel_eval_forwarder.sampling.choice import Quota
+from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.sampling.ranking import Ranking
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 
@@ -22,6 +25,8 @@ _ROOM_PER_PICK, _LEAST_ROOM = 5, 150
 # A large budget is already a large pool.
 _MOST_SPARE_ROOM = 2000
 _SHORTLIST_PER_PICK = 2
+# Likely failures kept for each suspect: the choice knows more than the screen, and keeps them apart.
+_SCREENED_PER_SUSPECT = 6
 # Drawn beyond the baseline's quota, to stand in for those that were judged before or are purged.
 _SPARE_DRAWS = 8
 _REFERENCE = 256
@@ -29,7 +34,7 @@ _WORDS = 65_536
 # Farthest-first takes quadratic time, so a large pool is thinned in parts.
 _PART = 2000
 # A candidate's record and its places in the tables, apart from its tokens.
-_RECORD_BYTES = 900
+_RECORD_BYTES = 1000
 # How far a pool can be squeezed: a 32nd still leaves 2,048 words.
 _TIGHTEST = 32
 
@@ -41,7 +46,7 @@ class Changes:
 
 
 class Pool:
-    def __init__(self, quota: Quota, seed: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, quota: Quota, suspects: int, seed: int, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.valid = 0
         self.stored = 0
@@ -49,6 +54,7 @@ class Pool:
         self._budget, self._seed = quota.total, seed
         self._drawn = BottomK(quota.baseline and quota.baseline + _SPARE_DRAWS)
         self._reference = BottomK(_REFERENCE if self._budget else 0)
+        self._screened = BottomK(min(_SCREENED_PER_SUSPECT * suspects, _MOST_SPARE_ROOM))
         self._contenders: dict[int, Candidate] = {}
         self._held: dict[bytes, Candidate] = {}
         self._room = self._budget and min(
@@ -64,35 +70,69 @@ class Pool:
         record = _RECORD_BYTES + self._token_bytes // max(1, len(self._held))
         return self.vocabulary.nbytes + record * (len(self._held) + len(self._reference.members))
 
-    def holds(self, fingerprint: int) -> bool:
-        return fingerprint in self._contenders
+    def holder(self, fingerprint: int) -> bytes | None:
+        """The contender that has it."""
+        return self._contenders[fingerprint].turn_id if fingerprint in self._contenders else None
 
     def offer(
-        self, batch: Aggregated, sizes: Sequence[int], duplicates: Sequence[bool], changes: Changes
+        self,
+        batch: Aggregated,
+        sizes: Sequence[int],
+        duplicates: Sequence[bool],
+        screen: Screen,
+        changes: Changes,
     ) -> None:
+        scores = batch.screened(screen).tolist() if self._screened.size else [0.0] * len(sizes)
+        sampled_to, free = max(self._reference.limit, self._drawn.limit), self._room - len(self._contenders)
+        wanted: dict[int, tuple[int, bool, float]] = {}
         for index, summary in enumerate(batch.summaries):
             self.valid += 1
-            drawn = number(summary.turn_id, self._seed)
-            contends = self._passes(-1 if duplicates[index] else batch.promise[index] + drawn % 1024 / 2**20)
-            if contends or drawn <= self._reference.limit or drawn <= self._drawn.limit:
-                candidate = batch.candidate(index, sizes[index])
-                self._reference.enter(drawn, candidate)
-                self._enter(candidate, drawn, contends, changes)
-                if len(self._contenders) > 2 * self._room:
-                    self._thin(self._room, changes)
+            drawn = draw(summary.turn_id, self._seed)
+            promise, score = (-1, 0) if duplicates[index] else (batch.promise[index], scores[index])
+            contends = promise >= 0 if free > 0 else self._passes(promise + drawn % 1024 / 2**20)
+            free -= contends
+            if contends or drawn <= sampled_to or (score > 0 and _rank(score) <= self._screened.limit):
+                wanted[index] = drawn, contends, score
+        for index, candidate in zip(wanted, batch.candidates(list(wanted)), strict=True):
+            candidate.drawn, contends, candidate.screened = wanted[index]
+            candidate.size = sizes[index]
+            self._reference.enter(candidate.drawn, candidate)
+            self._enter(candidate, contends, changes)
+            if len(self._contenders) > 2 * self._room:
+                self._thin(self._room, changes)
         self.vocabulary.limit(_WORDS // self._squeezed)
 
     def restore(self, candidates: Iterable[Candidate], learned: Learned) -> None:
-        stored = lowest(candidates, NO_LIMIT, self._seed)
+        stored = lowest(candidates, self._seed)
+        # The draw may have been smaller when these were admitted, and the rest are here for being unusual.
+        limits = [candidate.complete_to for candidate in stored if candidate.HasField("complete_to")]
+        if not limits and len(stored) > _SPARE_DRAWS and len(stored) != learned.valid:
+            limits = [number(stored[_SPARE_DRAWS], self._seed)]  # Older records: the least that was drawn.
+        self._drawn.limit = min([self._drawn.limit, *limits])
         for candidate in stored:
             self._hold(candidate)
-            self._drawn.enter(number(candidate.turn_id, self._seed), candidate)
             self._contenders.setdefault(candidate.fingerprint, candidate)
+            self._compete(candidate)
         for turn in learned.reference:
             # A copy, since a part keeps its whole record alive.
             copy = Candidate.FromString(turn.SerializeToString())
-            self._reference.enter(number(turn.turn_id, self._seed), copy)
+            self._reference.enter(number(turn, self._seed), copy)
         self.valid = max(learned.valid, len(stored))
+
+    def withdraw(self, turn_id: bytes) -> None:
+        """As if it had not been offered."""
+        self.valid = max(0, self.valid - 1)
+        for sample in (self._drawn, self._reference, self._screened):
+            sample.remove(turn_id)
+        if turn_id in self._held:
+            if self.holder(fingerprint := self._held[turn_id].fingerprint) == turn_id:
+                del self._contenders[fingerprint]
+            self._release(turn_id, Changes())
+
+    def forget(self, subject: int) -> None:
+        for turn in list(self._reference.members.values()):
+            if subject in turn.subjects:
+                self._reference.remove(turn.turn_id)
 
     def squeeze(self, changes: Changes) -> bool:
         """Take about half the memory from now on, but keep enough for the budget. False if it can't."""
@@ -101,6 +141,7 @@ class Pool:
         self._squeezed *= 2
         self.vocabulary.limit(_WORDS // self._squeezed)
         self._reference.resize(self._reference.size // 2)
+        self._screen_fewer(changes)
         self._room = min(self._room, max(self._budget, self._room // 2))
         self._thin(2 * self._room if self._squeezed < _TIGHTEST else self._room, changes)
         return True
@@ -111,7 +152,8 @@ class Pool:
         places = {candidate.turn_id: place for place, candidate in enumerate(spare)}
         # The budget's worth goes last. Before that, the large and redundant go first.
         spare.sort(key=lambda c: (places[c.turn_id] >= self._budget, c.size * (places[c.turn_id] + 1)))
-        target, able = self.stored * 3 // 4, bool(spare)
+        target, able = self.stored * 3 // 4, bool(spare or self._screened.members)
+        self._screen_fewer(changes)
         while spare and self.stored > target:
             loser = spare.pop()
             del self._contenders[loser.fingerprint]
@@ -126,7 +168,7 @@ class Pool:
         candidates = self._held
         if short:
             best = self._ranked(_SHORTLIST_PER_PICK * self._budget)
-            candidates = self._drawn.members | {candidate.turn_id: candidate for candidate in best}
+            candidates = self._drawn.members | self._screened.members | {c.turn_id: c for c in best}
         turns = [*candidates.values(), *self._reference.members.values()]
         learned = self._with_reference(self.vocabulary.extract(turns, 1000))
         return PoolSnapshot(
@@ -141,8 +183,6 @@ class Pool:
     def _passes(self, promise: float) -> bool:
         """The bar rises with each turn that passes and sinks with time, so that the nth turn
         has a chance of about room / n: admissions grow with the logarithm of the traffic."""
-        if len(self._contenders) < self._room:
-            return promise >= 0
         if not self._room:
             return False
         passes = promise >= self._bar
@@ -150,30 +190,42 @@ class Pool:
         self._bar = max(0, self._bar + step * (passes - self._room / self.valid))
         return passes
 
-    def _enter(self, candidate: Candidate, drawn: int, contends: bool, changes: Changes) -> None:
-        turn_id = candidate.turn_id
-        if turn_id in self._held or not (contends or drawn <= self._drawn.limit):
+    def _enter(self, candidate: Candidate, contends: bool, changes: Changes) -> None:
+        if candidate.turn_id in self._held:
             return
         self._hold(candidate)
-        changes.admitted[turn_id] = candidate
+        changes.admitted[candidate.turn_id] = candidate
         if contends:
-            self._contenders[candidate.fingerprint] = candidate
-        for loser in self._drawn.enter(drawn, candidate):
+            self._contenders.setdefault(candidate.fingerprint, candidate)
+        for loser in {candidate.turn_id, *self._compete(candidate)}:
+            self._release(loser, changes)
+        candidate.complete_to = max(0, self._drawn.limit)
+
+    def _compete(self, candidate: Candidate) -> list[bytes]:
+        """Enter it in the draw and among the likely failures. Returns those that lose a place."""
+        losers = self._drawn.enter(number(candidate, self._seed), candidate)
+        if candidate.screened > 0:
+            losers += self._screened.enter(_rank(candidate.screened), candidate)
+        return losers
+
+    def _screen_fewer(self, changes: Changes) -> None:
+        for loser in self._screened.resize(self._screened.size // 2):
             self._release(loser, changes)
 
     def _hold(self, candidate: Candidate) -> None:
         self._held[candidate.turn_id] = candidate
         self.stored += candidate.size
-        self._token_bytes += len(candidate.words) + len(candidate.context)
+        self._token_bytes += len(candidate.words) + len(candidate.context) + len(candidate.answer)
 
     def _release(self, turn_id: bytes, changes: Changes) -> None:
-        """Evict it, unless it still has its other reason to stay."""
+        """Evict it, unless it has another reason to stay."""
         candidate = self._held[turn_id]
-        if turn_id in self._drawn.members or self._contenders.get(candidate.fingerprint) is candidate:
+        sampled = turn_id in self._drawn.members or turn_id in self._screened.members
+        if sampled or self._contenders.get(candidate.fingerprint) is candidate:
             return
         del self._held[turn_id]
         self.stored -= candidate.size
-        self._token_bytes -= len(candidate.words) + len(candidate.context)
+        self._token_bytes -= len(candidate.words) + len(candidate.context) + len(candidate.answer)
         if changes.admitted.pop(turn_id, None) is None:
             changes.evicted.append(turn_id)
 
@@ -195,3 +247,8 @@ class Pool:
             order = Ranking(some, self.vocabulary).farthest(math.ceil(count / parts) + 1)
             placed += [(place, part, some[index]) for place, (index, _) in enumerate(order)]
         return [candidate for _, _, candidate in sorted(placed)[:count]]
+
+
+def _rank(score: float) -> int:
+    """The higher the score, the lower its number."""
+    return int(2**32 / (1 + score))

@@ -74,6 +74,8 @@ class Ranking:
         copies = vocabulary.repeats.of(np.array([c.request for c in candidates], np.uint32))
         self._popularity = 1 + TUNING.copies_weight * np.log(copies)
         self._merit = -1.0 * (_REPEAT * self._repeats + _JUNK * self.flags.junk)
+        self.fresh = ~(self._repeats | self.flags.junk)
+        """Whether each is still in the running, and neither junk nor a repeat of an earlier pick."""
         self._novelty = Novelty(candidates, words, vocabulary)
         self._errors = np.array([c.path.tool_error for c in candidates])
         self._error_rate = sum(w.path.tool_error for w in reference) / max(1, len(reference))
@@ -88,11 +90,12 @@ class Ranking:
         return self.turns[self._nearest[index]].turn_id if self._nearest[index] >= 0 else b""
 
     def rule_out(self, fingerprints: Collection[int]) -> None:
-        self._merit[np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64))] = -np.inf
+        out = np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64))
+        self._merit[out], self.fresh[out] = -np.inf, False
 
     def take(self, index: int) -> None:
         """Its exact duplicates are out of the running too."""
-        self._merit[self._fingerprints == self._fingerprints[index]] = -np.inf
+        self.rule_out([self.turns[index].fingerprint])
         self._traits.cover(self.turns[index].path)
         self._approach(index, 1)
 
@@ -123,14 +126,12 @@ class Ranking:
             errors.spend(best)
 
     def shares(self, picks: Sequence[int]) -> Floats:
-        """For each pick, the share of the reference sample that is nearer to it than to any other."""
-        best = np.zeros(self._reference.stop - self._reference.start)
-        owners = np.arange(len(best)) % len(picks)  # Those that are like no pick are dealt out evenly.
-        for place, index in enumerate(picks):
-            alike = self._space.similarity(index, self._reference)
-            owners[alike > best] = place
-            best = np.maximum(best, alike)
-        return np.bincount(owners, minlength=len(picks)) / max(1, len(best))
+        """For each pick, the share of the other turns that are like it, and more so than any other."""
+        picked = {self.turns[index].turn_id for index in picks}
+        others = np.array([turn.turn_id not in picked for turn in self.turns[self._reference]], bool)
+        alike = np.array([self._space.similarity(index, self._reference)[others] for index in picks])
+        owners = alike.argmax(axis=0)[alike.max(axis=0) > TUNING.chance_similarity]
+        return np.bincount(owners, minlength=len(picks)) / max(1, int(others.sum()))
 
     def _distances(self, among: int | slice = slice(None)) -> Floats:
         """Rounded here, so that the distance in a decision is the one that it was made by."""

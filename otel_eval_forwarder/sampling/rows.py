@@ -24,6 +24,10 @@ def mix(hashes: Hashes) -> Hashes:
     return (hashes ^ (hashes >> 16)).astype(np.uint32, copy=False)
 
 
+def pack_hashes(hashes: Sequence[int]) -> bytes:
+    return np.array(hashes, STORED_HASH).tobytes()
+
+
 def spread(starts: Indices, lengths: Indices) -> Indices:
     """Every position within the spans."""
     positions: Indices = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())

@@ -1,14 +1,16 @@
 """Every agent's pool for the current window, within one bound on memory and one on disk."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 import msgspec
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
-from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
+from otel_eval_forwarder.sampling.aggregation import aggregate, chunks, subject_hash
 from otel_eval_forwarder.sampling.choice import split_budget
+from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.sampling.pool import Changes, Pool
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.traces.summary import Summary
@@ -21,6 +23,7 @@ STORED_BYTES = 512 * 2**20
 _IDLE_BYTES = 12 * 2**20
 # A duplicate is recognised until between one and two times this many other requests have come.
 _RECENT = 50_000
+_UNTAUGHT = Screen()
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
@@ -31,7 +34,8 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True)
 class Admission:
-    duplicates: frozenset[bytes]
+    duplicates: Mapping[bytes, bytes]
+    """Each with the turn that it repeats."""
     admitted: Sequence[Candidate]
     """To be stored with their spans. A duplicate can be among them, for the baseline."""
     evicted: Sequence[bytes]
@@ -45,35 +49,55 @@ class Sampler:
         budget_for: Callable[[str], int],
         baseline_share: float,
         seed: int,
+        suspect_share: float = 0,
         memory_bytes: int = MEMORY_BYTES,
         stored_bytes: int = STORED_BYTES,
     ) -> None:
         self._budget_for, self._baseline_share, self._seed = budget_for, baseline_share, seed
-        self._memory_bytes, self._stored_bytes = memory_bytes, stored_bytes
+        self._suspect_share, self._memory_bytes = suspect_share, memory_bytes
+        self.stored_bytes = stored_bytes
+        self.models: Mapping[str, Screen] = {}
+        """What verdicts have taught, by agent family."""
         self._pools: dict[str, Pool] = {}
         self._idle: dict[str, Vocabulary] = {}
         # Each pool's salt keeps its fingerprints apart from other agents' and other windows'.
         self._salts: dict[str, int] = {}
         self._next_salt = count()
-        self._recent: set[int] = set()
-        self._older: set[int] = set()
+        self._recent: dict[int, bytes] = {}
+        self._older: dict[int, bytes] = {}
         self._memory = self._stored = 0
 
     def offer(self, agent: str, entries: Sequence[Entry]) -> Admission:
         pool = self._pools.get(agent) or self._open(agent, self._idle.pop(agent, Vocabulary()))
         summaries = [entry.summary for entry in entries]
         changes = Changes()
-        duplicates: list[bytes] = []
+        duplicates: dict[bytes, bytes] = {}
+        screen = self.models.get(split_version(agent)[0], _UNTAUGHT)
         self._account(pool, -1)
         for chunk in chunks(summaries):
             batch = aggregate(summaries[chunk], pool.vocabulary)
-            repeated = self._repeated(batch.fingerprints, pool, self._salts[agent])
-            duplicates += [r.turn_id for r, again in zip(batch.summaries, repeated, strict=True) if again]
-            pool.offer(batch, [entry.size for entry in entries[chunk]], repeated, changes)
+            turn_ids = [summary.turn_id for summary in batch.summaries]
+            duplicates |= self._repeated(turn_ids, batch.fingerprints, pool, self._salts[agent])
+            repeated = [turn_id in duplicates for turn_id in turn_ids]
+            pool.offer(batch, [entry.size for entry in entries[chunk]], repeated, screen, changes)
         self._account(pool, +1)
         self._relieve(lambda: self._memory > self._memory_bytes, lambda p: p.nbytes, Pool.squeeze, changes)
-        self._relieve(lambda: self._stored > self._stored_bytes, lambda p: p.stored, Pool.shed, changes)
-        return Admission(frozenset(duplicates), list(changes.admitted.values()), changes.evicted)
+        self._relieve(lambda: self._stored > self.stored_bytes, lambda p: p.stored, Pool.shed, changes)
+        return Admission(duplicates, list(changes.admitted.values()), changes.evicted)
+
+    def withdraw(self, agent: str, turn_id: bytes) -> None:
+        """Take back a turn that was offered in this window. The caller deletes its candidate."""
+        if pool := self._pools.get(agent):
+            self._account(pool, -1)
+            pool.withdraw(turn_id)
+            self._account(pool, +1)
+
+    def forget(self, subject: str) -> None:
+        """Drop a trace's, conversation's or user's turns from the reference samples."""
+        for pool in self._pools.values():
+            self._account(pool, -1)
+            pool.forget(subject_hash(subject))
+            self._account(pool, +1)
 
     def learned(self, agent: str) -> bytes:
         """What `restore` needs beside the candidates. A stale copy costs only a little quality."""
@@ -108,7 +132,8 @@ class Sampler:
         return offered
 
     def _open(self, agent: str, vocabulary: Vocabulary) -> Pool:
-        pool = Pool(split_budget(self._budget_for(agent), self._baseline_share), self._seed, vocabulary)
+        quota = split_budget(self._budget_for(agent), self._baseline_share)
+        pool = Pool(quota, quota.suspects(self._suspect_share), self._seed, vocabulary)
         self._pools[agent], self._salts[agent] = pool, next(self._next_salt)
         self._account(pool, +1)
         return pool
@@ -130,14 +155,18 @@ class Sampler:
         self._memory += sign * pool.nbytes
         self._stored += sign * pool.stored
 
-    def _repeated(self, fingerprints: Sequence[int], pool: Pool, salt: int) -> list[bool]:
+    def _repeated(
+        self, turn_ids: Sequence[bytes], fingerprints: Sequence[int], pool: Pool, salt: int
+    ) -> dict[bytes, bytes]:
         if len(self._recent) > _RECENT:
-            self._recent, self._older = set(), self._recent
-        repeated = []
-        for fingerprint in fingerprints:
+            self._recent, self._older = {}, self._recent
+        repeated = {}
+        for turn_id, fingerprint in zip(turn_ids, fingerprints, strict=True):
             key = fingerprint ^ salt
-            repeated.append(key in self._recent or key in self._older or pool.holds(fingerprint))
-            self._recent.add(key)
+            first = self._recent.get(key) or self._older.get(key) or pool.holder(fingerprint) or turn_id
+            self._recent[key] = first
+            if first != turn_id:
+                repeated[turn_id] = first
         return repeated
 
     def _relieve(

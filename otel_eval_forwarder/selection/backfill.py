@@ -12,32 +12,21 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import Kind
-from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget.day import left_today
 from otel_eval_forwarder.selection.budget.shares import apportion
+from otel_eval_forwarder.selection.offline import Turns
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.summary import Summary
-
-Turns = dict[bytes, tuple[Summary, bytes]]
-"""By turn ID, each with its packed bundle."""
 
 
 def new_turns(
     ledger: Ledger, bundles: Mapping[bytes, bytes], settings: Settings, advance: Callable[[int], None]
 ) -> Turns:
     """The traces' turns, less those that were already picked or judged."""
-    rules, turns = rules_from(_as_they_stand(settings)), {}
-    for trace_id, packed in bundles.items():
-        whole = unpack(packed)
-        for turn in read_turns(trace_id, whole, rules):
-            own = turn.bundle()
-            turns[turn.summary.turn_id] = turn.summary, packed if own is whole else pack(own)
-        advance(1)
+    turns = offline.read(bundles, rules_from(_as_they_stand(settings)), advance)
     with ledger.read() as db:
         known = taken(db, list(turns), dry_run=False)
     return {turn_id: turn for turn_id, turn in turns.items() if turn_id not in known}
@@ -60,11 +49,11 @@ def choose_among(ledger: Ledger, turns: Turns, settings: Settings, total: int) -
         with ledger.read() as db:
             return windows_with_picks(db, agent)
 
-    parts: dict[bool, dict[bytes, bytes]] = {False: {}, True: {}}
+    parts: dict[bool, Turns] = {False: {}, True: {}}
     valid: Counter[tuple[bool, str]] = Counter()
     for turn_id, (summary, packed) in turns.items():
         again = any(start <= summary.ended_at < end for start, end in picked_from(summary.agent))
-        parts[again][turn_id] = packed
+        parts[again][turn_id] = summary, packed
         valid[again, summary.agent] += summary.outcome in VALID
     wanted = {str(key): Quota(0, count) for key, count in valid.items()}
     shares = apportion(wanted, total, random.Random(settings.seed))
@@ -76,15 +65,15 @@ def choose_among(ledger: Ledger, turns: Turns, settings: Settings, total: int) -
             "agent_budgets": budgets,
             "baseline_share": 0 if again else settings.baseline_share,
         }
-        found = offline.sample(some, _as_they_stand(settings).model_copy(update=own))
-        sampled.extend(map(_uncounted, found) if again else found)
+        for found in offline.Replay(some, settings.model_copy(update=own)).windows():
+            sampled.extend(map(_uncounted, found) if again else found)
     return sampled
 
 
 def _uncounted(selection: offline.SampledWindow) -> offline.SampledWindow:
-    for trace in selection.traces:
-        if trace.decision:
-            trace.decision.stands_for = 0
+    for turn in selection.turns:
+        if turn.decision:
+            turn.decision.stands_for = 0
     return replace(selection, tallies=[])
 
 
@@ -101,18 +90,16 @@ def record(
         left = left_today(db, settings, now)
         for selection in sampled:
             wanted = [
-                Pick(trace.decision, *turns[trace.summary.turn_id])
-                for trace in selection.traces
-                if trace.decision and trace.chosen
+                Pick(turn.decision, *turns[turn.summary.turn_id])
+                for turn in selection.turns
+                if turn.decision and turn.chosen
             ]
             known = taken(db, [pick.summary.turn_id for pick in wanted], dry_run=False)
             free = [pick for pick in wanted if pick.summary.turn_id not in known]
             kept = sorted(free, key=lambda pick: pick.decision.kind != Kind.BASELINE)[: left - recorded]
             if not kept:
                 continue
-            passed_over = [
-                trace.decision for trace in selection.traces if trace.decision and not trace.chosen
-            ]
+            passed_over = [turn.decision for turn in selection.turns if turn.decision and not turn.chosen]
             decisions = [pick.decision for pick in kept] + passed_over
             merged = Selection(
                 selection.agent,

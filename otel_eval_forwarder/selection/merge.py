@@ -11,14 +11,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from otel_eval_forwarder.intake.tallies import combine, count
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import shortlists
 from otel_eval_forwarder.ledger.counts import take_back
-from otel_eval_forwarder.ledger.database import Ledger, insert
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.learning import record_choice
 from otel_eval_forwarder.ledger.picks import picked_as_another, requested, taken
 from otel_eval_forwarder.ledger.selections import (
     SERVE,
@@ -28,11 +29,13 @@ from otel_eval_forwarder.ledger.selections import (
     is_closed,
     record_selection,
 )
-from otel_eval_forwarder.ledger.tables import Kind, memories
+from otel_eval_forwarder.ledger.tables import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
-from otel_eval_forwarder.sampling.choice import Choice, choose
+from otel_eval_forwarder.sampling.choice import Choice
+from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.budget.window import Grant, grants
+from otel_eval_forwarder.selection.learning import experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.outcomes import VALID
@@ -123,11 +126,8 @@ class Merger:
                 return None
             now = self._clock()
             if merged.tallies or merged.decisions:
-                record_selection(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
-            if merged.picks:
-                values = {"updated_at": now, "record": choice.memory}
-                remember = insert(db, memories).values(agent=plan.agent, **values)
-                db.execute(remember.on_conflict_do_update(index_elements=["agent"], set_=values))
+                made = record_selection(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
+                record_choice(db, plan.agent, made, choice, now)
             for one in published:
                 take_back(db, plan.agent, one.window_start, one.corrections)
             shortlists.mark_merged(db, plan.shortlist_ids)
@@ -142,18 +142,18 @@ class Merger:
             bought = requested(db, candidates, dry_run=dry_run)
             excluded = set(candidates) - shortlists.offered(db, plan.shortlist_ids)
             excluded |= taken(db, candidates, dry_run=dry_run) - bought
-            memory = db.scalar(select(memories.c.record).where(memories.c.agent == plan.agent)) or b""
+            past = experience(db, plan.agent)
         invalid: set[bytes] = set()
         while True:
-            choice = choose(
+            choice = select(
+                settings,
                 pools,
-                memory,
+                past,
                 grant.quota,
-                seed=settings.seed,
-                exclude=excluded | invalid | bought,
-                min_distance=settings.min_distance,
+                exclude=excluded | invalid,
+                requested=bought,
                 earlier=grant.earlier,
-                limited=grant.limited > 0,
+                cut_by=Reason.DAILY_LIMIT if grant.limited else None,
             )
             picks = list(self._read(plan, [decision for decision in choice.decisions if decision.kind]))
             with self._ledger.read() as db:
@@ -166,7 +166,7 @@ class Merger:
                 break
         for decision in choice.decisions:
             if decision.turn_id in invalid:
-                decision.reason = "no_longer_valid"
+                decision.reason = Reason.NO_LONGER_VALID
         return choice, picks
 
     def _read(self, plan: _Plan, decisions: Sequence[Decision]) -> Iterator[Pick]:

@@ -12,8 +12,8 @@ from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.lease import LEASE_SECONDS
 from otel_eval_forwarder.results.explanation import explanation
-from otel_eval_forwarder.sampling.choice import choose
 from otel_eval_forwarder.selection import merge
+from otel_eval_forwarder.selection.learning import select as choose
 from otel_eval_forwarder.selection.purging import Subject
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.stored import read_stored
@@ -105,7 +105,7 @@ def test_a_purge_while_the_choice_is_being_made_is_heeded(fleet, monkeypatch):
         second.chooser.purge(Subject("trace", trace_id(0).hex()))
         return choose(*arguments, **keywords)
 
-    monkeypatch.setattr(merge, "choose", slowly)
+    monkeypatch.setattr(merge, "select", slowly)
     close_window(replicas)
     assert summary(first) == [(0, 4, 3)]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from otel_eval_forwarder.intake.pooling import Ruling
+from otel_eval_forwarder.intake.pooling import Disposition
 from otel_eval_forwarder.intake.store.file import IntakeFile
 
 PUBLISHED = "published"  # The reason of a trace whose fate is in the ledger.
@@ -18,7 +18,7 @@ class Decisions:
         """Of those that are already decided."""
         return dict(self._file.among(f"SELECT trace_id, outcome {_BY_TRACE}", trace_ids))
 
-    def add(self, traces: Mapping[Ruling, Sequence[bytes]], now: float) -> None:
+    def add(self, traces: Mapping[Disposition, Sequence[bytes]], now: float) -> None:
         for ruling, trace_ids in traces.items():
             number = self._ruling_id(ruling.agent, ruling.outcome, ruling.reason, ruling.hint)
             insert = f"INSERT INTO decisions SELECT NULL, column1, {number}, {int(now)} FROM (VALUES {{}})"

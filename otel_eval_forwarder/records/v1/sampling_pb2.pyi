@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Candidate(_message.Message):
-    __slots__ = ("turn_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size")
+    __slots__ = ("turn_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size", "answer", "signals", "drawn", "complete_to", "screened", "subjects")
     TURN_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,12 @@ class Candidate(_message.Message):
     SPELLING_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    DRAWN_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_TO_FIELD_NUMBER: _ClassVar[int]
+    SCREENED_FIELD_NUMBER: _ClassVar[int]
+    SUBJECTS_FIELD_NUMBER: _ClassVar[int]
     turn_id: bytes
     fingerprint: int
     words: bytes
@@ -26,7 +32,13 @@ class Candidate(_message.Message):
     spelling: float
     path: Path
     size: int
-    def __init__(self, turn_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ...) -> None: ...
+    answer: bytes
+    signals: _containers.RepeatedScalarFieldContainer[float]
+    drawn: int
+    complete_to: int
+    screened: float
+    subjects: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, turn_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ..., answer: _Optional[bytes] = ..., signals: _Optional[_Iterable[float]] = ..., drawn: _Optional[int] = ..., complete_to: _Optional[int] = ..., screened: _Optional[float] = ..., subjects: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Path(_message.Message):
     __slots__ = ("tools", "tool_error", "length_class")
@@ -72,6 +84,14 @@ class PoolSnapshot(_message.Message):
     complete_to: int
     def __init__(self, candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., learned: _Optional[_Union[Learned, _Mapping]] = ..., complete_to: _Optional[int] = ...) -> None: ...
 
+class ReferenceSample(_message.Message):
+    __slots__ = ("valid", "turns")
+    VALID_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    valid: int
+    turns: _containers.RepeatedCompositeFieldContainer[Candidate]
+    def __init__(self, valid: _Optional[int] = ..., turns: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+
 class Memory(_message.Message):
     __slots__ = ("selections",)
     class Picks(_message.Message):
@@ -84,7 +104,7 @@ class Memory(_message.Message):
     def __init__(self, selections: _Optional[_Iterable[_Union[Memory.Picks, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("turn_id", "kind", "reason", "distance", "nearest", "junk", "stands_for")
+    __slots__ = ("turn_id", "kind", "reason", "distance", "nearest", "junk", "stands_for", "suspicion")
     TURN_ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +112,7 @@ class Decision(_message.Message):
     NEAREST_FIELD_NUMBER: _ClassVar[int]
     JUNK_FIELD_NUMBER: _ClassVar[int]
     STANDS_FOR_FIELD_NUMBER: _ClassVar[int]
+    SUSPICION_FIELD_NUMBER: _ClassVar[int]
     turn_id: bytes
     kind: str
     reason: str
@@ -99,4 +120,15 @@ class Decision(_message.Message):
     nearest: bytes
     junk: bool
     stands_for: float
-    def __init__(self, turn_id: _Optional[bytes] = ..., kind: _Optional[str] = ..., reason: _Optional[str] = ..., distance: _Optional[float] = ..., nearest: _Optional[bytes] = ..., junk: _Optional[bool] = ..., stands_for: _Optional[float] = ...) -> None: ...
+    suspicion: Suspicion
+    def __init__(self, turn_id: _Optional[bytes] = ..., kind: _Optional[str] = ..., reason: _Optional[str] = ..., distance: _Optional[float] = ..., nearest: _Optional[bytes] = ..., junk: _Optional[bool] = ..., stands_for: _Optional[float] = ..., suspicion: _Optional[_Union[Suspicion, _Mapping]] = ...) -> None: ...
+
+class Suspicion(_message.Message):
+    __slots__ = ("score", "causes", "like")
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    CAUSES_FIELD_NUMBER: _ClassVar[int]
+    LIKE_FIELD_NUMBER: _ClassVar[int]
+    score: float
+    causes: _containers.RepeatedScalarFieldContainer[str]
+    like: bytes
+    def __init__(self, score: _Optional[float] = ..., causes: _Optional[_Iterable[str]] = ..., like: _Optional[bytes] = ...) -> None: ...

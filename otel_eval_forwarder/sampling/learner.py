@@ -1,0 +1,140 @@
+"""Learns from an agent's verdicts which of its turns are likely to fail: one ridge regression.
+
+Its features are the words of the answer and of the request, the tools, and some numbers. It is fitted anew
+from the judged turns each time, so nothing else is stored, and an erased turn leaves no trace in it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, pack_hashes
+from otel_eval_forwarder.sampling.signals import SIGNALS, SIZES, WARNINGS, Cause
+from otel_eval_forwarder.sampling.tuning import TUNING
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+MOST_LABELLED = 1000
+"""The newest judged turns of an agent that are learned from. A fit's work grows with their cube."""
+CHANNELS = (Cause.ANSWER_WORDS, Cause.REQUEST_WORDS, Cause.TOOLS)
+# The weightiest words of each channel that a pool's gate is given: 16 KiB.
+_GATE_WORDS = 2048
+_PRIOR = {Cause.ODD_ANSWER: TUNING.odd_answer_prior} | dict.fromkeys(WARNINGS, TUNING.warning_prior)
+
+
+class Labelled(NamedTuple):
+    turn: Candidate
+    failed: float
+    """The share of its evaluators that failed it. One that fails everything then hides no other."""
+
+
+@dataclass(frozen=True)
+class Features:
+    hashes: list[Hashes]
+    """For each channel, the hash of each column of its matrix."""
+    idf: list[Floats]
+    words: "list[csr_array]"
+    """For each channel, a row for each turn."""
+    numbers: dict[Cause, Floats]
+
+
+@dataclass(frozen=True)
+class Fit:
+    mean: float
+    words: list[Floats]
+    """For each channel, the weight of each column."""
+    numbers: dict[Cause, tuple[float, float]]
+    """Each number's weight, and the value at which it adds nothing."""
+
+    def contributions(self, features: Features) -> dict[Cause, Floats]:
+        """What each cause adds to each turn's score, over the mean."""
+        by_words = zip(CHANNELS, features.words, self.words, strict=True)
+        return {cause: matrix @ weights for cause, matrix, weights in by_words} | {
+            cause: weight * (features.numbers[cause] - usual)
+            for cause, (weight, usual) in self.numbers.items()
+        }
+
+
+def features_of(turns: Sequence[Candidate]) -> Features:
+    from scipy.sparse import csr_array  # Only a sidecar with traffic pays for SciPy.
+
+    tools = [pack_hashes(turn.path.tools) for turn in turns]
+    signals = np.array([turn.signals or np.zeros(len(SIGNALS)) for turn in turns], np.float32)
+    features = Features([], [], [], dict(zip(SIGNALS, signals.T, strict=True)))
+    for packed in ([turn.answer for turn in turns], [turn.words for turn in turns], tools):
+        rows = Rows.unpack(packed)
+        hashes, columns, counts = np.unique(rows.hashes, return_inverse=True, return_counts=True)
+        idf = (1 - np.log(counts) / np.log(len(turns) + 1)).astype(np.float32)
+        values = idf[columns] * _scale(rows)[rows.owners]
+        features.hashes.append(hashes)
+        features.idf.append(idf)
+        features.words.append(csr_array((values, columns, rows.bounds()), (len(turns), len(hashes))))
+    return features
+
+
+def fit(features: Features, failed: Floats) -> Fit:
+    """`failed` is for the first turns of the features, newest first. Without any, the fit is the prior."""
+    count, causes = len(failed), list(features.numbers)
+    values = np.array(list(features.numbers.values())).T
+    centres = np.where([cause in WARNINGS for cause in causes], 0, values.mean(axis=0))
+    # A number that hardly varies is not blown up to one that does.
+    spreads = np.where([cause in WARNINGS for cause in causes], 1 / 3, values.std(axis=0) + 0.02)
+    numbers = ((values - centres) / spreads)[:count]
+    prior = np.array([_PRIOR.get(cause, 0.0) for cause in causes])
+    recency = 0.5 ** (np.arange(count) / TUNING.half_life)
+    wanted = failed / (failed.max(initial=0) or 1)
+    mean = float(wanted @ recency / (recency.sum() or 1))
+
+    words = [matrix[:count] for matrix in features.words]
+    gram = TUNING.numbers_weight * numbers @ numbers.T + np.diag(TUNING.ridge / recency) + 1
+    for weight, matrix in zip(TUNING.channel_weights, words, strict=True):
+        gram += weight * (matrix @ matrix.T).toarray()
+    dual = np.linalg.solve(gram, wanted - mean - numbers @ prior)
+    weights = (prior + TUNING.numbers_weight * dual @ numbers) / spreads
+    return Fit(
+        mean + dual.sum(),
+        [weight * (matrix.T @ dual) for weight, matrix in zip(TUNING.channel_weights, words, strict=True)],
+        {cause: (float(w), float(c)) for cause, w, c in zip(causes, weights, centres, strict=True)},
+    )
+
+
+class Screen:
+    """The part of a fit that is cheap enough to try on every turn, so that pools keep likely failures."""
+
+    def __init__(self, labelled: Sequence[Labelled] = ()) -> None:
+        self._judged = np.array([one.turn.fingerprint for one in labelled], np.uint64)
+        self._words: list[tuple[Hashes, Floats]] = []
+        self._weights = np.array([3 * _PRIOR[cause] for cause in WARNINGS] + [0] * len(SIZES))
+        self._centres = np.zeros(len(SIGNALS))
+        if not any(one.failed for one in labelled):
+            return
+        features = features_of([one.turn for one in labelled])
+        fitted = fit(features, np.array([one.failed for one in labelled]))
+        self._weights, self._centres = np.array([fitted.numbers[cause] for cause in SIGNALS]).T
+        for hashes, idf, weights in zip(features.hashes, features.idf, fitted.words, strict=True):
+            kept = np.sort(np.argsort(-abs(idf * weights))[:_GATE_WORDS])
+            self._words.append((hashes[kept], (idf * weights)[kept].astype(np.float32)))
+
+    @property
+    def reads_words(self) -> bool:
+        return bool(self._words)
+
+    def scores(self, fingerprints: Sequence[int], signals: Floats, channels: Sequence[Rows]) -> Floats:
+        """Above 0 for a turn that is likelier than usual to fail, and repeats none that was judged."""
+        scores: Floats = (signals - self._centres) @ self._weights
+        for (hashes, weights), rows in zip(self._words, channels, strict=True):
+            if len(hashes):
+                places = hashes.searchsorted(rows.hashes).clip(max=len(hashes) - 1)
+                scores += rows.sum(weights[places] * (hashes[places] == rows.hashes)) * _scale(rows)
+        scores[np.isin(np.array(fingerprints, np.uint64), self._judged)] = 0
+        return scores
+
+
+def _scale(rows: Rows) -> Floats:
+    """Makes a long text weigh as much as a short one."""
+    scale: Floats = 1 / np.sqrt(np.diff(rows.bounds()).clip(min=1), dtype=np.float32)
+    return scale

@@ -1,0 +1,64 @@
+"""What a turn shows of how it went, apart from its words."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from operator import attrgetter
+
+import numpy as np
+
+from otel_eval_forwarder.sampling.rows import Floats
+from otel_eval_forwarder.traces.summary import Summary
+
+
+class Cause(StrEnum):
+    """Why a turn is suspected."""
+
+    ANSWER_WORDS = "answer_words"
+    REQUEST_WORDS = "request_words"
+    TOOLS = "tools"
+    TOOL_ERROR = "tool_error"
+    LOOPS = "loops"
+    CUT_OFF = "cut_off"
+    REPEATED = "repeated"
+    LATENCY = "latency"
+    STEPS = "steps"
+    REQUEST_LENGTH = "request_length"
+    ANSWER_LENGTH = "answer_length"
+    ODD_ANSWER = "odd_answer"
+    ECHO = "echo"
+
+    @property
+    def text(self) -> str:
+        return _TEXTS[self]
+
+
+_TEXTS = {
+    Cause.ANSWER_WORDS: "its answer is worded like answers that failed",
+    Cause.REQUEST_WORDS: "its request is worded like requests that failed",
+    Cause.TOOLS: "it called tools that failing turns called",
+    Cause.TOOL_ERROR: "a tool failed",
+    Cause.LOOPS: "it repeated a tool call",
+    Cause.CUT_OFF: "its answer was cut off",
+    Cause.REPEATED: "the user had to ask again",
+    Cause.LATENCY: "turns that took about as long have failed",
+    Cause.STEPS: "turns of about as many steps have failed",
+    Cause.REQUEST_LENGTH: "requests of about its length have failed",
+    Cause.ANSWER_LENGTH: "answers of about its length have failed",
+    Cause.ODD_ANSWER: "its answer is unlike the answers to similar requests",
+    Cause.ECHO: "turns whose answers take up as much of the request have failed",
+}
+
+WARNINGS = (Cause.TOOL_ERROR, Cause.LOOPS, Cause.CUT_OFF, Cause.REPEATED)
+"""From 0 to 1, and suspicious before any verdict."""
+SIZES = (Cause.LATENCY, Cause.STEPS, Cause.REQUEST_LENGTH, Cause.ANSWER_LENGTH)
+"""Logarithms. Only verdicts can say whether more or less is worse."""
+SIGNALS = WARNINGS + SIZES
+"""In the order in which a candidate stores them."""
+
+_FIELDS = attrgetter("tool_error", "loops", "cut_off", "repeated", "latency", "steps")
+
+
+def signals_of(summaries: Sequence[Summary]) -> Floats:
+    """A row for each turn."""
+    values = np.array([(*_FIELDS(one), len(one.user_text), len(one.answer)) for one in summaries], np.float32)
+    return np.hstack([values[:, : len(WARNINGS)].clip(max=1), np.log1p(values[:, len(WARNINGS) :])])
