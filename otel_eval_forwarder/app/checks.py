@@ -122,7 +122,8 @@ class Checks:
 
     def _model(self) -> _Said:
         with closing(LocalJudge(self._settings, time)) as judge:
-            return "ok", judge.probe()
+            confirmed, shown = judge.probe()
+        return "ok" if confirmed else "warning", shown
 
     def _endpoint(self) -> _Said:
         if not self._settings.foundry_endpoint and self._settings.dry_run:

@@ -99,5 +99,6 @@ def test_what_could_never_be_sent_is_refused_at_the_start(settings_with, given):
 
 @pytest.mark.parametrize(("name", "words"), [("stand-in-model", "serves stand-in"), ("other", "not other")])
 def test_a_probe_is_free_and_looks_for_the_model(runner, model, name, words):
-    assert words in runner(judge_model=name).judge.probe()
+    confirmed, shown = runner(judge_model=name).judge.probe()
+    assert (confirmed, words in shown) == (name == "stand-in-model", True)
     assert model.requests == []

@@ -51,14 +51,15 @@ class LocalJudge:
         self.poll_seconds = min(1.0, settings.poll_seconds)
         self.capacity = Capacity(_TURNS_A_RUN, open_runs=max(2, settings.judge_concurrency))
 
-    def probe(self) -> str:
-        """What a free request shows of the model. Raises JudgeError."""
+    def probe(self) -> tuple[bool, str]:
+        """Whether a free request confirms the model, and what it shows. Raises JudgeError."""
         model, listed = self._model, self._model.models()
         if not listed:
-            return f"{model.host} answers. Only a call can show whether it serves {model.name}."
+            return False, f"{model.host} answers. Only a call can show whether it serves {model.name}."
         if model.name in listed or f"{model.name}:latest" in listed:
-            return f"{model.host} serves {model.name}."
-        return f"{model.host} answers, but lists only {', '.join(listed[:_LISTED_MODELS])}, not {model.name}."
+            return True, f"{model.host} serves {model.name}."
+        others = ", ".join(listed[:_LISTED_MODELS])
+        return False, f"{model.host} answers, but lists {others}, not {model.name}."
 
     def most_tokens(self, agent: str, case: Case) -> list[Usage]:
         """A bound for each call that the turn needs. No token is shorter than a byte."""

@@ -7,6 +7,7 @@ prompt as markup, so that a user's `system:` line would become a message and `![
 
 import json
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ from otel_eval_forwarder.traces.rows import Row
 LIBRARY = "azure.ai.evaluation"
 
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")
+_LOADING = threading.Lock()  # Two threads that import the library at once can deadlock.
 _RUBRIC_OUTPUT_TOKENS = 800  # As much as Microsoft's shorter evaluators allow.
 # The library wants a connection, which it never gets to use.
 _NO_MODEL = {"type": "openai", "base_url": "unused:", "api_key": "unused", "model": "unused"}
@@ -76,9 +78,14 @@ def evaluator_class(name: str) -> Any:
     return getattr(module, public, None) or getattr(module, f"_{public}")
 
 
-@cache
 def load_evaluator(name: str) -> Any:
     """One that raises `_PromptReady` in place of calling a model."""
+    with _LOADING:
+        return _stopped_evaluator(name)
+
+
+@cache
+def _stopped_evaluator(name: str) -> Any:
     original = evaluator_class(name)
     flow = original._flow
     # A property, since groundedness sets a new flow with each call.
