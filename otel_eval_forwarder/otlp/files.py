@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, UndecodableError, split
-from otel_eval_forwarder.otlp.json_encoding import signal_of, to_protobuf
+from otel_eval_forwarder.otlp.json_encoding import to_protobuf
+from otel_eval_forwarder.otlp import json_encoding
 from otel_eval_forwarder.otlp.signals import Signal
 
 _BINARY_START = b"\n"  # The tag of an export's first field, which is also a line feed.
@@ -67,6 +68,13 @@ def _json(document: bytes, rejections: Rejections) -> list[Fragment]:
     if signal is None or signal is Signal.METRICS:
         return []
     return split(signal, to_protobuf(signal, document, rejections), rejections)
+
+
+def signal_of(document: bytes) -> Signal | None:
+    try:
+        return json_encoding.signal_of(dict(json.loads(document.decode(errors="replace"))))
+    except (ValueError, TypeError, RecursionError):
+        raise UndecodableError("This is not an OTLP JSON export.") from None
 
 
 def _is_export(line: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,12 @@ from otel_eval_forwarder.otlp.bundles import Rejections, UndecodableError
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 
-_ID_FIELDS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
+Fields = Mapping[str, msgspec.Raw]
+"""A JSON object, with its values still undecoded."""
+IdReader = Callable[[str, int], bytes]
+"""Reads an ID that should have so many bytes. Raises ValueError."""
+
+_ID_BYTES = {"traceId": 16, "trace_id": 16, "spanId": 8, "span_id": 8, "parentSpanId": 8, "parent_span_id": 8}
 _METRIC_DATA = ("gauge", "sum", "histogram", "exponentialHistogram")
 _NESTED = ("links", "dataPoints", "exemplars", *_METRIC_DATA)  # Where IDs occur below an item.
 
@@ -27,7 +33,7 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _objects = msgspec.json.Decoder(list[dict[str, msgspec.Raw]] | None)
 _elements = msgspec.json.Decoder(list[msgspec.Raw] | None)
 _NULL = msgspec.Raw(b"null")
-_BAD_JSON = (msgspec.MsgspecError, UnicodeError, RecursionError)
+BAD_JSON = (msgspec.MsgspecError, UnicodeError, RecursionError)
 # An escaped backslash and a surrogate pair are matched only so as to be passed over.
 _HALF_CHARACTER = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 
@@ -38,15 +44,18 @@ class _NotHexError(Exception):
 
 @dataclass(frozen=True)
 class _Layout:
-    resources: tuple[str, str]
-    scopes: tuple[str, str]
-    items: tuple[str, str]
+    resources: tuple[str, ...]
+    scopes: tuple[str, ...]
+    items: tuple[str, ...]
     item_type: type[Message]
 
 
 _LAYOUTS = {
     Signal.TRACES: _Layout(
-        ("resourceSpans", "resource_spans"), ("scopeSpans", "scope_spans"), ("spans", "spans"), Span
+        ("resourceSpans", "resource_spans"),
+        ("scopeSpans", "scope_spans", "instrumentationLibrarySpans"),  # The last is from before OTLP 0.15.
+        ("spans",),
+        Span,
     ),
     Signal.LOGS: _Layout(
         ("resourceLogs", "resource_logs"),
@@ -57,46 +66,56 @@ _LAYOUTS = {
     Signal.METRICS: _Layout(
         ("resourceMetrics", "resource_metrics"),
         ("scopeMetrics", "scope_metrics"),
-        ("metrics", "metrics"),
+        ("metrics",),
         Metric,
     ),
 }
 
 
-def signal_of(document: bytes) -> Signal | None:
-    """Which signal a JSON export holds, if any."""
-    try:
-        fields = _top_level(document)
-    except _BAD_JSON as error:
-        raise _undecodable(error) from None
+def signal_of(export: Fields) -> Signal | None:
+    """Which signal it holds, if any."""
     return next(
-        (s for s, layout in _LAYOUTS.items() if any(name in fields for name in layout.resources)), None
+        (s for s, layout in _LAYOUTS.items() if any(map(export.__contains__, layout.resources))), None
     )
 
 
 def to_protobuf(signal: Signal, document: bytes, rejections: Rejections) -> bytes:
     """The same export in OTLP's binary encoding, less the items that are not valid."""
-    layout, export = _LAYOUTS[signal], Bundle()
     try:
-        for resource in _objects.decode(_get(_top_level(document or b"{}"), layout.resources)) or ():
-            group = export.spans.add(schema_url=_schema_url(resource))
-            group.resource = _encode(resource.get("resource", _NULL), Resource)
+        export = _fields.decode(whole_characters(document or b"{}"))
+    except BAD_JSON as error:
+        raise _undecodable(error) from None
+    return fields_to_protobuf(signal, export, rejections)
+
+
+def fields_to_protobuf(
+    signal: Signal,
+    export: Fields,
+    rejections: Rejections,
+    read_id: IdReader = lambda text, _: bytes.fromhex(text),
+) -> bytes:
+    layout, bundle = _LAYOUTS[signal], Bundle()
+    try:
+        for resource in _objects.decode(_get(export, layout.resources)) or ():
+            group = bundle.spans.add(schema_url=_schema_url(resource))
+            group.resource = _encode(resource.get("resource", _NULL), Resource, read_id)
             for scope in _objects.decode(_get(resource, layout.scopes)) or ():
                 target = group.scopes.add(schema_url=_schema_url(scope))
-                target.scope = _encode(scope.get("scope", _NULL), InstrumentationScope)
+                library = _get(scope, ("scope", "instrumentationLibrary"))
+                target.scope = _encode(library, InstrumentationScope, read_id)
                 for item in _elements.decode(_get(scope, layout.items)) or ():
                     try:
-                        target.items.append(_encode(item, layout.item_type))
+                        target.items.append(_encode(item, layout.item_type, read_id))
                     except UndecodableError as error:
                         rejections.add(str(error))
-    except _BAD_JSON as error:
+    except BAD_JSON as error:
         raise _undecodable(error) from None
-    return export.SerializeToString()
+    return bundle.SerializeToString()
 
 
-def _top_level(document: bytes) -> dict[str, msgspec.Raw]:
+def whole_characters(text: bytes) -> bytes:
     """JavaScript writes half a surrogate pair where a length limit cut an emoji. It would fail the export."""
-    return _fields.decode(_HALF_CHARACTER.sub(lambda found: rb"\ufffd" if found[1] else found[0], document))
+    return _HALF_CHARACTER.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
 
 
 def _undecodable(error: Exception) -> UndecodableError:
@@ -104,39 +123,39 @@ def _undecodable(error: Exception) -> UndecodableError:
     return UndecodableError(f"This is not an OTLP JSON export: {cause}.")
 
 
-def _get(fields: dict[str, msgspec.Raw], names: tuple[str, str]) -> msgspec.Raw:
-    return fields.get(names[0]) or fields.get(names[1], _NULL)
+def _get(fields: Fields, names: tuple[str, ...]) -> msgspec.Raw:
+    return next((fields[name] for name in names if name in fields), _NULL)
 
 
-def _schema_url(fields: dict[str, msgspec.Raw]) -> bytes:
+def _schema_url(fields: Fields) -> bytes:
     url: str | None = msgspec.json.decode(_get(fields, ("schemaUrl", "schema_url")), type=str | None)
     return (url or "").encode()
 
 
-def _encode(raw: msgspec.Raw, kind: type[Message]) -> bytes:
+def _encode(raw: msgspec.Raw, kind: type[Message], read_id: IdReader) -> bytes:
     try:
         value = msgspec.json.decode(raw, type=dict[str, Any] | None) or {}
-        _rewrite_ids(value)
+        _rewrite_ids(value, read_id)
         return json_format.ParseDict(value, kind(), ignore_unknown_fields=True).SerializeToString()
     except _NotHexError as error:
         raise UndecodableError(f"`{error}` is not hex. OTLP's JSON writes IDs in hex, not base64.") from None
-    except (*_BAD_JSON, json_format.Error, TypeError, ValueError, OverflowError):
+    except (*BAD_JSON, json_format.Error, TypeError, ValueError, OverflowError):
         # The library's own message quotes the value, which may be a prompt.
         raise UndecodableError(
             f"A {kind.__name__} has a mistyped field or text that is not Unicode, or nests too deep."
         ) from None
 
 
-def _rewrite_ids(value: Any) -> None:
+def _rewrite_ids(value: Any, read_id: IdReader) -> None:
     if isinstance(value, list):
         for element in value:
-            _rewrite_ids(element)
+            _rewrite_ids(element, read_id)
     elif isinstance(value, dict):
         for name, field in value.items():
             if name in _NESTED:
-                _rewrite_ids(field)
-            elif name in _ID_FIELDS and field:
+                _rewrite_ids(field, read_id)
+            elif name in _ID_BYTES and field:
                 try:
-                    value[name] = b64encode(bytes.fromhex(field)).decode()
+                    value[name] = b64encode(read_id(field, _ID_BYTES[name])).decode()
                 except (TypeError, ValueError):
                     raise _NotHexError(name) from None

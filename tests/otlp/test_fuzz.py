@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.files.insights import InsightsRows
+from otel_eval_forwarder.files.reading import FileReader
 from otel_eval_forwarder.otlp.bundles import MAX_ITEMS, Rejections, TooLargeError, split
-from otel_eval_forwarder.otlp.files import read_exports
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.compression import ENCODINGS, decompress
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.trace import load
-from otel_eval_forwarder.traces.validation import read
 from tests.receiver.clients import otlp_json
 from tests.support.traffic import agent_span, child_span, export, request
 
@@ -34,11 +34,14 @@ VALUES = st.recursive(
 def outcomes(data):
     """None for a refusal."""
     try:
-        fragments = [one for some in read_exports(data, Rejections(), lambda _: None) for one in some]
+        exports = FileReader(InsightsRows()).exports(data)
+        fragments = [fragment for export in exports for fragment in split(*export, Rejections())]
     except ForwarderError:
         return None
     rules = rules_from(Settings())
-    return [read(load(fragment.trace_id, fragment.bundle), rules).outcome for fragment in fragments]
+    return [
+        turn.summary.outcome for each in fragments for turn in read_turns(each.trace_id, each.bundle, rules)
+    ]
 
 
 def damaged(data, rng):
