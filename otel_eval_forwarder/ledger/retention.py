@@ -19,6 +19,7 @@ from otel_eval_forwarder.ledger.tables import (
     shortlists,
 )
 from otel_eval_forwarder.ledger.tables.findings import reviews
+from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 
@@ -50,6 +51,8 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             _selections(db, accounts_before),
             _delete(db, shortlists, shortlists.c.merged & (shortlists.c.published_at < accounts_before)),
             _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
+            _delete(db, examples, examples.c.chosen_at < before),
+            _delete(db, reference_samples, reference_samples.c.chosen_at < before),
             _delete(db, tables.memories, tables.memories.c.updated_at < before),
         ]
         # A replica that was lost halfway through publishing left these.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection, exists, func, select, true
+from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.ledger import tables
@@ -57,11 +57,10 @@ def chosen_in(
     Picks that were made during the window for one of another length count too, so that changing the length
     renews no budget.
     """
-    same = (selections.c.window_start == window.start) & (selections.c.window_end == window.end)
     query = select(selections.c.agent, func.sum(selections.c.chosen)).where(
         selections.c.window_end.between(window.start + 1, window.end + DAY_SECONDS),
         selections.c.window_start < window.end,
-        same | (selections.c.chosen_at >= window.start),
+        _of(window) | (selections.c.chosen_at >= window.start),
         selections.c.source == source,
         true() if agent is None else selections.c.agent == agent,
         true() if dry_run else ~selections.c.dry_run,
@@ -69,11 +68,22 @@ def chosen_in(
     return Counter({name: int(chosen) for name, chosen in db.execute(query.group_by(selections.c.agent))})
 
 
+def valid_in(db: Connection, window: Window) -> Counter[str]:
+    """Each agent's valid turns in the window's selections so far."""
+    query = select(selections.c.agent, func.sum(selections.c.valid)).where(_of(window))
+    return Counter({agent: int(valid) for agent, valid in db.execute(query.group_by(selections.c.agent))})
+
+
+def seen_before(db: Connection, window: Window, agents: Sequence[str]) -> set[str]:
+    query = select(selections.c.agent).where(selections.c.window_start < window.start).distinct()
+    return {
+        agent for some in chunks(agents) for agent in db.scalars(query.where(selections.c.agent.in_(some)))
+    }
+
+
 def is_closed(db: Connection, window: Window, agent: str) -> bool:
-    same = (selections.c.window_start == window.start, selections.c.window_end == window.end)
-    return bool(
-        db.scalar(select(exists().where(selections.c.agent == agent, *same, selections.c.closes_window)))
-    )
+    closed = exists().where(selections.c.agent == agent, _of(window), selections.c.closes_window)
+    return bool(db.scalar(select(closed)))
 
 
 def record_selection(db: Connection, selection: Selection, *, now: float, dry_run: bool, replica: str) -> str:
@@ -124,6 +134,10 @@ def _without_requested(
             .values(selection_id=selection_id, **_decided(decision))
         )
     return [pick for pick in some if pick.summary.turn_id not in bought]
+
+
+def _of(window: Window) -> ColumnElement[bool]:
+    return (selections.c.window_start == window.start) & (selections.c.window_end == window.end)
 
 
 def _decided(decision: Decision) -> dict[str, object]:

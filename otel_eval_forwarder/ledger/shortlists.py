@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, exists, func, select
@@ -26,6 +27,13 @@ class Offer(NamedTuple):
     """The turn's packed bundle."""
     delivered: bool = False
     """Whether Application Insights has taken its trace."""
+
+
+@dataclass
+class Waiting:
+    ids: list[str] = field(default_factory=list)
+    valid: int = 0
+    candidates: int = 0
 
 
 class Unmerged(NamedTuple):
@@ -93,12 +101,16 @@ def defer_latecomers(db: Connection, window: Window, following: Window) -> None:
     db.execute(late.values(window_start=following.start, window_end=following.end, flushed=False))
 
 
-def waiting(db: Connection, window: Window) -> dict[str, dict[str, int]]:
-    """By agent, each unmerged shortlist's ID and its number of candidates."""
-    found: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    query = select(shortlists.c["agent", "id", "candidates"]).where(_UNMERGED, _in(shortlists, window))
-    for agent, shortlist_id, candidates in db.execute(query):
-        found[agent][shortlist_id] = candidates
+def waiting(db: Connection, window: Window) -> dict[str, Waiting]:
+    """The window's unmerged shortlists, by agent."""
+    found: defaultdict[str, Waiting] = defaultdict(Waiting)
+    query = select(shortlists.c["agent", "id", "valid", "candidates"]).where(
+        _UNMERGED, _in(shortlists, window)
+    )
+    for agent, shortlist_id, valid, candidates in db.execute(query):
+        found[agent].ids.append(shortlist_id)
+        found[agent].valid += valid
+        found[agent].candidates += candidates
     return found
 
 

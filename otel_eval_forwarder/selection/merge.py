@@ -34,6 +34,7 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.selection.budget.one_offs import ONE_OFF_HINT
 from otel_eval_forwarder.selection.budget.window import Grant, grants
 from otel_eval_forwarder.selection.learning import experience, select
 from otel_eval_forwarder.settings import Settings
@@ -102,9 +103,10 @@ class Merger:
         with self._ledger.write() as db:
             shortlists.defer_latecomers(db, window, Window.at(window.end + seconds - 1, seconds))
             waiting = shortlists.waiting(db, window)
-            candidates = {agent: sum(sizes.values()) for agent, sizes in waiting.items()}
-            granted = grants(db, self._settings, window, candidates, self._clock())
-        return [_Plan(agent, window, closes, list(waiting[agent]), grant) for agent, grant in granted.items()]
+            granted = grants(db, self._settings, window, waiting, self._clock())
+        if one_offs := sum(grant.one_off for grant in granted.values()):
+            log.warning("%d agent keys got no pick. %s", one_offs, ONE_OFF_HINT)
+        return [_Plan(agent, window, closes, waiting[agent].ids, grant) for agent, grant in granted.items()]
 
     def _merge(self, plan: _Plan) -> Selection | None:
         """None if what it rested on has changed. The window is then still due, and is planned anew."""
@@ -153,7 +155,7 @@ class Merger:
                 exclude=excluded | invalid,
                 requested=bought,
                 earlier=grant.earlier,
-                cut_by=Reason.DAILY_LIMIT if grant.limited else None,
+                cut_by=grant.cut_by,
             )
             picks = list(self._read(plan, [decision for decision in choice.decisions if decision.kind]))
             with self._ledger.read() as db:

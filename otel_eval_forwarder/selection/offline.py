@@ -15,8 +15,8 @@ from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled, Screen
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.sampler import Entry
+from otel_eval_forwarder.selection.budget.one_offs import held_back
 from otel_eval_forwarder.selection.learning import Experience, select
-from otel_eval_forwarder.selection.one_offs import held_back
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.outcomes import VALID

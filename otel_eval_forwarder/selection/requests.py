@@ -8,11 +8,13 @@ from sqlalchemy import Connection
 
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.learning import record_examples
 from otel_eval_forwarder.ledger.picks import REQUESTED, picked_as_another, taken
 from otel_eval_forwarder.ledger.selections import REQUEST, Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.sampling.aggregation import describe
 from otel_eval_forwarder.selection.budget.day import allowed
 from otel_eval_forwarder.selection.budget.window import requests_left
 from otel_eval_forwarder.settings import PREFIX, Settings
@@ -77,6 +79,7 @@ class Requests:
         if granted:
             selection = Selection(agent, REQUEST, window, [], [], [wanted[turn_id] for turn_id in granted])
             record_selection(db, selection, now=now, dry_run=dry_run, replica=self._replica)
+            record_examples(db, agent, [describe(pick.summary) for pick in selection.picks], now)
         return (
             dict.fromkeys(wanted, Answer.ALREADY_PICKED)
             | dict.fromkeys(new, Answer.OVER_BUDGET)

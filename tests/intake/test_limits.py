@@ -91,7 +91,7 @@ def test_agents_and_so_metric_labels(replica):
         assert sidecar.counted["(other)", "eligible"] >= 35
         sidecar.close_window()
         assert len(sidecar.counted) <= 6
-    assert (len(sidecar.selections), len(sidecar.picks)) == (3 * 6, 3 * (5 + 2))
+    assert (len(sidecar.selections), len(sidecar.picks)) == (3 * 6, 3 * (2 + 2))
 
 
 def test_an_agent_past_the_limit_on_agents_keeps_a_budget_of_its_own(replica):

@@ -149,7 +149,3 @@ def _open_cost(db: Connection, settings: Settings, each: float) -> float:
 
 def _cost(settings: Settings, spent: Spent) -> float:
     return settings.cost(spent.tokens, spent.output_tokens) or 0
-
-
-def committed(db: Connection, now: float, *, dry_run: bool) -> int:
-    return spent_on(db, now, dry_run=dry_run).traces + (0 if dry_run else unsent(db))
