@@ -23,11 +23,11 @@ SWITCHES = {
     "langsmith": "LangSmith: don't set LANGSMITH_HIDE_INPUTS=true or LANGSMITH_HIDE_OUTPUTS=true.",
     "litellm": "LiteLLM: don't set turn_off_message_logging=True, and set "
     "USE_OTEL_LITELLM_REQUEST_SPAN=true.",
-    "logfire": "Logfire records messages unless its scrubbing removes them. Let a ScrubbingOptions callback "
-    "keep them.",
+    "logfire": "Logfire: it records messages unless its scrubbing removes them. Let a "
+    "ScrubbingOptions callback keep them.",
     "@mastra": "Mastra: don't set hideInput or hideOutput in tracingOptions.",
-    "mlflow": "MLflow records messages unless a span processor removes them. Turn on autolog for the model's "
-    "client, or call set_inputs and set_outputs on the agent's span.",
+    "mlflow": "MLflow: it records messages unless a span processor removes them. Turn on autolog for the "
+    "model's client, or call set_inputs and set_outputs on the agent's span.",
     "openinference": "OpenInference: don't set OPENINFERENCE_HIDE_INPUTS=true or "
     "OPENINFERENCE_HIDE_OUTPUTS=true, nor their like for messages and text, nor the same in TraceConfig.",
     "openlit": "OpenLIT: don't pass capture_message_content=False to openlit.init.",

@@ -28,7 +28,7 @@ _decode = msgspec.json.Decoder().decode
 _NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number that is cut.
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
 _STRUCTURE = re.compile(r"""[\s\[]*+\{\s*+(["']|$)|\s*\[[\s\[]*+(["'\]]|$)""")
-MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each.
+_MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each.
 _PLACEHOLDER = re.compile(
     r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
     r"|__redacted__|(?-i:REDACTED)",
@@ -107,10 +107,28 @@ def decoded(value: Any) -> Any:
     except UnreadableError:
         if not _STRUCTURE.match(value):
             return value
-        if "'" in value and value.count(",") < MOST_LITERALS:
-            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, UnreadableError):
-                return parsed(json.dumps(ast.literal_eval(value.strip())))
+        if "'" in value and (content := from_repr(value)) is not None:
+            return content
         raise
+
+
+def from_repr(text: str) -> Any:
+    """What a Python repr holds, as JSON would: an object is its named fields. None if it is no such repr."""
+    if text.count(",") < _MOST_LITERALS:
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, UnreadableError):
+            return parsed(json.dumps(_literal(ast.parse(text.strip(), mode="eval").body)))
+    return None
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.List(items):
+            return list(map(_literal, items))
+        case ast.Dict(keys, values):
+            return {key and _literal(key): _literal(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Call(keywords=fields):
+            return {field.arg: _literal(field.value) for field in fields}
+    return ast.literal_eval(node)
 
 
 def leniently(value: Any) -> Any:

@@ -242,6 +242,10 @@ ATTRIBUTES = {
     "lists of texts": {INPUT: [QUESTION], OUTPUT: [ANSWER]},
     "choices": {INPUT: SAID, OUTPUT: [{"index": 0, "message": REPLY}]},
     "python literals": {INPUT: repr(SAID), OUTPUT: repr([REPLY])},
+    "python objects": {
+        INPUT: repr(SAID)[:-1] + ", Message(role='system', content='Be kind.')]",
+        OUTPUT: ANSWER,
+    },
     "numbered": {"gen_ai.prompt.0.content": QUESTION, "gen_ai.completion.0.content": ANSWER},
     "sentry": {"gen_ai.request.messages": SAID, "gen_ai.response.text": [ANSWER]},
     "semantic kernel": {"gen_ai.agent.invocation_input": SAID, "gen_ai.agent.invocation_output": [REPLY]},

@@ -11,39 +11,47 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from otel_eval_forwarder.traces.conversation import calls_in
-from otel_eval_forwarder.traces.dialects import conventions
-from otel_eval_forwarder.traces.frameworks import SWITCHES, content_switch
+from otel_eval_forwarder.traces.dialects import Kind
+from otel_eval_forwarder.traces.frameworks import SWITCHES
 from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.validation import read
+from tests.traces import instrumentations
 from tests.traces.builders import ANSWER, QUESTION, spans_of, summary
 from tests.traces.captures import CAPTURES, FOLDER
+from tests.traces.instrumentations import RECORDINGS
 
 DOCS = Path(__file__).parents[2] / "docs"
 FRAMEWORKS_PAGE = (DOCS / "frameworks.md").read_text(encoding="utf-8")
 
 
-def first_table(page):
-    rows = re.search(r"^\|---.*\n((?:\|.*\n)+)", page, re.MULTILINE)[1].replace("`", "")
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows.splitlines()]
+def tables(page):
+    found = re.findall(r"^\|---.*\n((?:\|.*\n)+)", page.replace("`", ""), re.MULTILINE)
+    return [[[cell.strip() for cell in row.split("|")[1:-1]] for row in rows.splitlines()] for rows in found]
 
 
-ROWS = {row[-1]: row[:-1] for row in first_table(FRAMEWORKS_PAGE)}
+ROWS, OTHER_ROWS = ({row[-1]: row[:-1] for row in table} for table in tables(FRAMEWORKS_PAGE)[:2])
+OTHER_SWITCHES = dict(tables(FRAMEWORKS_PAGE)[2])
 every_row = pytest.mark.parametrize("framework", ROWS)
 
 
+def agent_spans(capture):
+    return [span for span in capture.trace.spans.values() if span.kind is Kind.AGENT]
+
+
 def switch_of(framework):
-    return content_switch(CAPTURES[f"{framework}/plain"].trace.agents[0])
+    spans = agent_spans(CAPTURES[f"{framework}/plain"])
+    return min(spans, key=lambda span: span.view.start).content_hint()
 
 
 def test_the_outcomes_are_the_closed_list():
-    listed = first_table((DOCS / "outcomes.md").read_text(encoding="utf-8"))
+    listed = tables((DOCS / "outcomes.md").read_text(encoding="utf-8"))[0]
     assert listed == [[outcome, outcome.meaning, outcome.hint] for outcome in Outcome]
 
 
 def test_every_captured_framework_and_every_switch_has_a_row():
     assert set(ROWS) == {capture.framework for capture in CAPTURES.values()}
-    assert set(map(switch_of, ROWS)) == set(SWITCHES.values())
+    assert set(OTHER_ROWS) == {recording.framework for recording in RECORDINGS.values()}
+    others = {f"{name}: {text[0].lower()}{text[1:]}" for name, text in OTHER_SWITCHES.items()}
+    assert set(map(switch_of, ROWS)) | others == set(SWITCHES.values())
 
 
 @every_row
@@ -64,15 +72,26 @@ def test_the_rows_of_a_framework_name_every_setting_of_its_hint(framework):
 
 @every_row
 def test_a_row_says_whether_delivery_is_needed(framework):
-    trace = CAPTURES[f"{framework}/tool"].trace
-    calls = [call for span in trace.agents for call in calls_in(conventions.inputs(span))]
-    calls += [call for span in trace.agents for call in calls_in(conventions.outputs(span))]
+    capture = CAPTURES[f"{framework}/tool"]
+    sent = [side for span in agent_spans(capture) for side in (span.inputs(), span.outputs())]
+    calls = [call for messages, in_place in sent if in_place for call in calls_in(messages)]
     needs = {
         "eligible": "no" if calls else "for tool calls",
         "content_elsewhere": "yes",
         "no_content": "no content",
     }
-    assert ROWS[framework][-1] == needs[read(trace, Rules()).outcome]
+    assert ROWS[framework][-1] == needs[capture.read().summary.outcome]
+
+
+@pytest.mark.parametrize("framework", OTHER_ROWS)
+def test_a_row_of_another_instrumentation_says_what_was_recorded(framework):
+    _, library, version, named_after, _ = OTHER_ROWS[framework]
+    recorded = json.loads((instrumentations.FOLDER / framework / "expected.json").read_text(encoding="utf-8"))
+    recording = RECORDINGS[f"{framework}/plain"]
+    assert version in recorded["packages"].values()
+    assert library in OTHER_SWITCHES
+    assert recording.summary.needs_copy
+    assert (named_after == "Model calls only") == (recording.read().summary.outcome == "no_agent_span")
 
 
 def test_the_example_of_an_agent_span_is_eligible(monkeypatch):

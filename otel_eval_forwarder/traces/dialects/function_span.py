@@ -25,7 +25,7 @@ _METHOD = re.compile(
 # What libraries call an agent that was given no name.
 _UNNAMED = re.compile(
     r"LangGraph|Runnable\w+(<.*>)?|AgentExecutor|Agent|Team|Workflow|(Async)?Pipeline|[cC]rew|(Crew|Flow)_[-\w]{36}"
-    r"|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|AgentWorkflow|ReAct|Predict(\(.*\))?|ChainOfThought"
+    r"|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|Agent ?[wW]orkflow|AgentRunner|ReAct|Predict(\(.*\))?|ChainOfThought"
     r"|Step \d+"
 )
 _UNRECOGNISED = (
@@ -134,8 +134,5 @@ class FunctionSpan(Span):
         return self.raised(langchain.INTERRUPTS) or '"__interrupt__"' in self.text(self.RETURNED)
 
     def content_hint(self) -> str:
-        return (
-            _UNRECOGNISED
-            if self.is_recorded(self.GIVEN) and self.is_recorded(self.RETURNED)
-            else super().content_hint()
-        )
+        is_on = self.is_recorded(self.GIVEN) and (self.failed or self.is_recorded(self.RETURNED))
+        return _UNRECOGNISED if is_on else super().content_hint()

@@ -1,13 +1,11 @@
 """Haystack under OpenInference. An agent's model calls have no spans, and its messages are Python reprs."""
 
-import ast
-import json
 import re
 from typing import Any
 
 from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
 from otel_eval_forwarder.traces.dialects.span import Kind
-from otel_eval_forwarder.traces.values import MOST_LITERALS, parsed
+from otel_eval_forwarder.traces.values import from_repr
 
 _MESSAGE = re.compile(r"ChatMessage\(_role=<ChatRole\.(\w+): '\w+'>, _content=(\[.*\]), _name=", re.DOTALL)
 
@@ -37,21 +35,10 @@ def _decoded(value: Any) -> Any:
         return {key: _decoded(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [_decoded(inner) for inner in value]
-    if not isinstance(value, str) or value.count(",") > MOST_LITERALS or not (found := _MESSAGE.match(value)):
-        return value
-    try:
-        contents = _fields(ast.parse(found[2], mode="eval").body)
-        return parsed(json.dumps({"role": found[1], "parts": list(map(_block, contents))}))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return value
-
-
-def _fields(node: ast.expr) -> Any:
-    if isinstance(node, ast.List):
-        return list(map(_fields, node.elts))
-    if isinstance(node, ast.Call):
-        return {keyword.arg: _fields(keyword.value) for keyword in node.keywords}
-    return ast.literal_eval(node)
+    found = _MESSAGE.match(value) if isinstance(value, str) else None
+    if found and isinstance(contents := from_repr(found[2]), list):
+        return {"role": found[1], "parts": list(map(_block, contents))}
+    return value
 
 
 def _block(content: Any) -> Any:

@@ -26,3 +26,8 @@ def tool_message(output: Any) -> dict[str, Any] | None:
             output = last
     fields = message_fields(output) if isinstance(output, dict) else {}
     return fields if "tool_call_id" in fields and "content" in fields else None
+
+
+def is_command(given: dict[str, Any]) -> bool:
+    """Whether a graph was given a person's decision after a pause, and so no new request."""
+    return "goto" in given and given.get("resume") is not None

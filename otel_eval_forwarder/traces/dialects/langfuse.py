@@ -21,11 +21,18 @@ class LangfuseSpan(FunctionSpan):
 
     def given(self) -> Any:
         """The handler for LangChain appends each tool's definition to the messages, as if it were one."""
-        given = super().given()
+        given = self._of_trace("input") if (given := super().given()) is None else given
         if self.kind is not Kind.MODEL or not isinstance(given, list):
             return given
         tools = [message["content"] for message in given if _is_definition(message)]
         return {"messages": [message for message in given if not _is_definition(message)], "tools": tools}
+
+    def returned(self) -> Any:
+        return self._of_trace("output") if (returned := super().returned()) is None else returned
+
+    def _of_trace(self, side: str) -> Any:
+        """An application may set its input and output on the trace, and none on the span."""
+        return self.payload(f"langfuse.trace.{side}") if self.kind in (Kind.AGENT, Kind.WORKFLOW) else None
 
     @property
     def failed(self) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from otel_eval_forwarder.traces.conversation import WITHHELD, Message
 from otel_eval_forwarder.traces.dialects import langchain
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.traces.dialects.older import COMPLETION, PROMPT
@@ -30,6 +31,10 @@ class LangSmithSpan(FunctionSpan):
 
     def is_recorded(self, key: str) -> bool:
         return super().is_recorded(key) and self.text(key) != "{}"
+
+    def own_outputs(self) -> list[Message]:
+        is_hidden = self.kind is Kind.MODEL and self.text(self.RETURNED) == "{}" and not self.failed
+        return [Message.of("assistant", [WITHHELD])] if is_hidden else super().own_outputs()
 
     def returned(self) -> Any:
         returned = super().returned()

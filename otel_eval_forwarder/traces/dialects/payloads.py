@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from otel_eval_forwarder.traces.conversation import Message, last_reply
+from otel_eval_forwarder.traces.dialects import langchain
 from otel_eval_forwarder.traces.dialects.messages import is_message, messages_from, said
 from otel_eval_forwarder.traces.requests import request_index
 from otel_eval_forwarder.traces.values import first_of
@@ -38,7 +39,7 @@ def request_in(payload: Any, depth: int = _DEPTH) -> list[Message]:
         return _text("user", payload)
     if messages := _conversation(payload):
         return messages
-    if not isinstance(payload, dict) or not depth:
+    if not isinstance(payload, dict) or not depth or langchain.is_command(payload):
         return []
     earlier = next(filter(None, (_conversation(payload.get(key)) for key in _CONVERSATIONS)), [])
     if earlier and earlier[-1].role != "assistant" and request_index(earlier) >= 0:
