@@ -1,6 +1,7 @@
 """How a run ended: on an answer, on a tool that stands for one, in a pause or in a crash."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import msgspec
 
@@ -75,13 +76,25 @@ def _end_on_tool(response: Response, agent: Span, work: list[Span], call: ToolCa
         return
     response.on_tool = True
     result = response.messages[-1].parts[-1]
-    if response.messages[-1].role != "tool" and not (step and step.kind is TOOL):
+    if _has_waiting_call(response.messages, work):
         response.paused = True
     elif not (type(result) is ToolResult and result.failed) and not _was_asked_again(step, work):
         given = _last_result(response.messages)
         said = _saying(as_text(given)) or words or _saying(_payload(call))
         # Either may be a mere acknowledgement of the other.
         response.reply = max(filter(None, (said, words)), key=lambda reply: len(reply.text), default=None)
+
+
+def _has_waiting_call(messages: list[Message], work: list[Span]) -> bool:
+    """Whether one of the last calls has no result, and no tool's span."""
+    results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
+    asking = takewhile(
+        lambda message: message.role != "tool", reversed(messages[: len(messages) - len(results)])
+    )
+    answered = sum(type(part) is ToolResult for message in results for part in message.parts)
+    asked_at = max((span.view.start for span in work if span.kind is MODEL), default=0)
+    ran = sum(span.kind is TOOL and span.view.start >= asked_at for span in work)
+    return len(calls_in(asking)) > max(answered, ran)
 
 
 def _was_asked_again(step: Span | None, work: list[Span]) -> bool:

@@ -6,7 +6,7 @@ definition without parameters, and on an assistant's part that is neither a text
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from msgspec.structs import replace
 
@@ -31,8 +31,9 @@ def judgeable(turn: Turn) -> Turn:
     steps = recorded(turn.response)
     messages = tied([*turn.history, turn.request, *steps])
     history, response = _strict(messages[: len(turn.history)]), _strict(messages[len(turn.history) + 1 :])
-    (reply,) = _strict([turn.reply] if turn.reply else []) or [None]
-    if reply and not any(message.text == reply.text for message in response if message.role == "assistant"):
+    said = [Text(in_words(p)) for p in turn.reply.parts if _is_shown(p)] if turn.reply else []
+    reply = Message.of("assistant", said) if said else None
+    if reply and not (response and response[-1].text == reply.text and not calls_in(response[-1:])):
         response.append(reply)
     return replace(
         turn,
@@ -90,7 +91,7 @@ def in_words(part: Text | Other) -> str:
     return f"[An attachment ({kind:.40}), not shown here]"
 
 
-def _is_shown(part: Part) -> bool:
+def _is_shown(part: Part) -> TypeGuard[Text | Other]:
     return bool(part.content.strip()) if isinstance(part, Text) else _is_media(part)
 
 

@@ -11,7 +11,6 @@ from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Part, Tex
 
 _HARNESS = r"[\w-]{0,30}?(?:reminder|system[_-]|environment|ide_|additional_data)[\w-]{0,30}"
 _REMINDER = re.compile(rf"<({_HARNESS})(?: [^<>]{{0,200}})?>", re.IGNORECASE)
-_NOTICE = re.compile(r"\[(?:system|automated)\b|system (?:reminder|notice|note|message)\s*:", re.IGNORECASE)
 _SUPPLIED = re.compile(
     r"\b(?:context|passages?|documents?|docs|sources?|excerpts?|snippets?|chunks?|references?|retrieved"
     r"|relevant|results?|knowledge|background|memory|memories|reminder|remember|note|observation|system"
@@ -71,7 +70,7 @@ def _is_generated(message: Message, before: str) -> bool:
         return not all(type(part) is Text for part in message.parts)
     if text.startswith("<"):
         return not _without_reminders(text)[0].strip()
-    return (before == "tool" and message.has_media) or _NOTICE.match(text) is not None
+    return before == "tool" and message.has_media
 
 
 def _without_reminders(text: str) -> tuple[str, list[str]]:

@@ -1,13 +1,20 @@
 """Adds to a turn's messages what only its tool spans show: further calls, results and failures."""
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from otel_eval_forwarder.traces.conversation import Message, Part, ToolCall, ToolResult, Turn, calls_in
-from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.dialects import Span, ToolRun
 from otel_eval_forwarder.traces.trace import TOOL
 from otel_eval_forwarder.traces.values import as_text
+
+_MATCHING: tuple[Callable[[ToolCall | ToolRun], str], ...] = (
+    lambda one: one.id,
+    lambda one: as_text(one.arguments),
+    lambda _: "any",
+)
 
 
 def error_of(span: Span) -> str:
@@ -18,8 +25,7 @@ def error_of(span: Span) -> str:
 
 
 def with_tool_spans(turn: Turn, work: list[Span]) -> list[Message]:
-    names = set(turn.tools)
-    spans = [span for span in work if span.kind is TOOL and span.tool_name() in names]
+    spans = [span for span in work if span.kind is TOOL and span.tool_name()]
     if not spans:
         return list(turn.response)
     ran, unmatched = _matched(calls_in(turn.response), spans)
@@ -33,12 +39,12 @@ def _matched(calls: list[ToolCall], spans: list[Span]) -> tuple[list[Span | None
     """Each call's span, by ID, then by arguments, then in order. And the spans that are no call's."""
     ran: list[Span | None] = [None] * len(calls)
     left = {span: span.tool_run() for span in spans}
-    for key in (lambda one: one.id, lambda one: as_text(one.arguments), lambda _: ""):
+    for key in _MATCHING:
         waiting: defaultdict[tuple[str, str], deque[Span]] = defaultdict(deque)
         for span, run in left.items():
             waiting[span.tool_name(), key(run)].append(span)
         for place, call in enumerate(calls):
-            if ran[place] is None and (queue := waiting[call.name, key(call)]):
+            if ran[place] is None and key(call) and (queue := waiting[call.name, key(call)]):
                 ran[place] = span = queue.popleft()
                 del left[span]
     return ran, list(left)
@@ -52,12 +58,15 @@ def _with_outcomes(response: tuple[Message, ...], ran: list[Span | None]) -> lis
     for place, message in enumerate(response):
         parts: list[Part] = []
         for part in message.parts:
-            span = None
+            parts.append(part)
             if isinstance(part, ToolCall):
                 waiting[part.id].append((place, next(spans)))
-            elif isinstance(part, ToolResult) and waiting[part.id]:
-                span = waiting[part.id].popleft()[1]
-            parts.append(_marked(part, span) if span and isinstance(part, ToolResult) else part)
+            elif (
+                isinstance(part, ToolResult) and waiting[part.id] and (span := waiting[part.id].popleft()[1])
+            ):
+                # Without IDs, only their spans tell the results of parallel calls apart.
+                own = None if part.id else span.tool_run().result
+                parts[-1] = _marked(part if own is None else replace(part, response=own), span)
         messages.append([replace(message, parts=tuple(parts))])
     for call_id, calls in waiting.items():
         for place, span in calls:

@@ -103,13 +103,15 @@ def _response(
             told = [message for message in told if message.role in ("assistant", "tool")]
             if earlier and calls_in(told):  # After a handoff, the inputs tell the whole turn again.
                 told = unseen(told, earlier)
-            steps.resume(told)
         outputs, reply, in_place = _outputs(agent, work, run.wrappers if agent is agents[-1] else ())
         if len(outputs) > 1:
             outputs = without_echoes(outputs, history if agent is agents[0] else ())
             reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
         declared = reply is not None and reply is outputs[-1]
-        if work and (reply is None or not calls_in(told + outputs)):
+        if work and (not declared or not calls_in(told + outputs)):
+            if not declared and not speakers(work):  # Its tools' spans answer its own calls.
+                told = joined(told, outputs)
+            steps.resume(told)
             gathered = steps.gather(work, reply)
             told = joined(told, gathered)
             if reply is None and not agent.failed:

@@ -148,6 +148,13 @@ def spans_of(export):
     return [s for group in export.resource_spans for scope in group.scope_spans for s in scope.spans]
 
 
+def judged_span(export):
+    """The one span that Foundry reads."""
+    operation = KeyValue(key="gen_ai.operation.name", value=any_value("invoke_agent"))
+    (found,) = [s for s in spans_of(export) if operation in s.attributes]
+    return found
+
+
 def attributes_of(export, wanted_id):
     (found,) = [s for s in spans_of(export) if s.span_id == wanted_id]
     assert len({a.key for a in found.attributes}) == len(found.attributes)

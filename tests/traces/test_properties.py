@@ -32,6 +32,7 @@ from tests.traces.builders import (
     call,
     chat,
     copy_of,
+    judged_span,
     result,
     span,
     spans_of,
@@ -90,16 +91,10 @@ def survives(data):
         assert bool(found.hint) == (found.outcome != "eligible")
         if turn := reopen(found.turn_id, stored, model_calls=True).turn():
             msgspec.json.encode([evaluation_row(turn), chat_row(turn), agent_row(turn)])
-        spans = spans_of(judged_copy(found.turn_id, stored, RULES))
+        export = judged_copy(found.turn_id, stored, RULES)
         is_whole = all(map(decodes, one.trace.spans.values()))
         if found.outcome in ("eligible", "content_elsewhere") and is_whole:
-            (agent_span,) = [
-                s
-                for s in spans
-                if "invoke_agent"
-                in [a.value.string_value for a in s.attributes if a.key == "gen_ai.operation.name"][-1:]
-            ]
-            alone = summary(agent_span)
+            alone = summary(judged_span(export))
             assert (alone.outcome, alone.user_text) == ("eligible", found.user_text)
 
 

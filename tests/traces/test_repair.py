@@ -4,8 +4,8 @@ import pytest
 
 from otel_eval_forwarder.traces.repair import ORIGINAL_ID, REPAIRED
 from otel_eval_forwarder.traces.shortening import CUT_MARK
-from otel_eval_forwarder.traces.writing import LEFT_OUT
 from otel_eval_forwarder.traces.values import MAX_CONTENT
+from otel_eval_forwarder.traces.writing import LEFT_OUT
 from tests.traces.builders import (
     ANSWER,
     ANSWERED,

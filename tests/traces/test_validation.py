@@ -46,6 +46,18 @@ def test_a_trace_without_an_agent_span_goes_by_its_service():
         ("support", {"gen_ai.agent.id": "support:8161c2ee-b734-4646-8713-cc8e36f9e555"}, "support"),
         (" ", {"gen_ai.agent.id": "weather-v1"}, "weather-v1"),
         (None, {}, "shop"),
+        (None, {"gen_ai.agent.id": "8161c2ee-b734-4646-8713-cc8e36f9e555"}, "shop"),
+        ("8161C2EEB73446468713CC8E36F9E555", {}, "shop"),
+        ("support-8161c2ee-b734-4646-8713-cc8e36f9e555", {"gen_ai.agent.version": "2"}, "support:2"),
+        ("support_8161c2ee", {}, "support"),
+        ("support (1790000000123)", {}, "support"),
+        ("support 2026-12-01T10:00:00Z", {}, "support"),
+        ("support/01JF8Z3K5QW7XN2M9RT4VB6YCD", {}, "support"),
+        ("V1StGXR8Z5jdHi6BmyT3x", {}, "shop"),
+        *(
+            (name, {}, name)
+            for name in ("gpt4o-2", "support-20261201", "Tier2SupportAgentV3", "defaced-faceade")
+        ),
         ("a\0b\n\x1b[2J", {}, "a\ufffdb\ufffd\ufffd[2J"),
     ],
 )
