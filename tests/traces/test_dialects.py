@@ -317,6 +317,10 @@ def test_the_answer_is_found_in_what_a_function_returns(returned):
     assert summary(function({"question": QUESTION}, returned)).answer == ANSWER
 
 
+def test_a_function_that_returns_nothing_is_answered_by_its_model_call():
+    assert summary(function(QUESTION, "null"), chat(2, ASKED, ANSWERED)).answer == ANSWER
+
+
 def test_a_hint_does_not_ask_for_content_that_is_there():
     found = summary(function({"ticket": 7}, {"closed": True}))
     assert found.outcome == "no_content"

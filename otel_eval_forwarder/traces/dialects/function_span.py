@@ -24,9 +24,9 @@ _METHOD = re.compile(
 )
 # What libraries call an agent that was given no name.
 _UNNAMED = re.compile(
-    r"LangGraph|Runnable\w+(<.*>)?|AgentExecutor|Agent|Team|Workflow|(Async)?Pipeline|[cC]rew|(Crew|Flow)_[-\w]{36}"
-    r"|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|Agent ?[wW]orkflow|AgentRunner|ReAct|Predict(\(.*\))?|ChainOfThought"
-    r"|Step \d+"
+    r"LangGraph|Runnable\w+(<.*>)?|Agent(Executor|Runner| ?[wW]orkflow)?|Team|Workflow|(Async)?Pipeline"
+    r"|[cC]rew|(Crew|Flow)_[-\w]{36}|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|Step \d+"
+    r"|ReAct|Predict(\(.*\))?|ChainOfThought|invocation( \[.*\])?"
 )
 _UNRECOGNISED = (
     "The span's input is recorded, but no request was recognised in it. Instrument the model's client too, "
@@ -86,7 +86,7 @@ class FunctionSpan(Span):
     def payload(self, key: str) -> Any:
         value = plain(self.attributes.get(key))
         try:
-            return shallow(decoded(value))
+            return None if value == "null" else shallow(decoded(value))
         except UnreadableError as error:
             if error.outcome is Outcome.TRUNCATED and self.kind is not Kind.TOOL:
                 raise

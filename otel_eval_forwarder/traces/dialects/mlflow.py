@@ -23,8 +23,5 @@ class MlflowSpan(FunctionSpan):
     SESSIONS = (*Span.SESSIONS, "mlflow.trace.session")
     USERS = (*Span.USERS, "mlflow.trace.user")
 
-    def returned(self) -> Any:
-        return None if self.text(self.RETURNED) == "null" else super().returned()
-
     def own_tools(self) -> Any:
         return self.payload("mlflow.chat.tools") or super().own_tools()
