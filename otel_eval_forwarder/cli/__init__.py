@@ -11,10 +11,12 @@ from otel_eval_forwarder import __version__
 from otel_eval_forwarder.cli import (
     backfill,
     check,
+    compare,
     demo,
     evaluate,
     explain,
     export,
+    findings,
     flush,
     pause,
     purge,
@@ -36,6 +38,8 @@ app.command()(serve.serve)
 app.command()(flush.flush)
 app.command()(sample.sample)
 app.command()(results.results)
+app.command()(findings.findings)
+app.command()(compare.compare)
 app.command()(explain.explain)
 app.command()(review.review)
 app.command()(backfill.backfill)

@@ -15,9 +15,10 @@ from sqlalchemy import Connection
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.results.figures import counted, percent, points
 from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_version, findings
-from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed, split_version
+from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed
 from otel_eval_forwarder.results.sequential import Observed, difference, size_to_decide
 from otel_eval_forwarder.results.versions import Version, figures, versions_in_order
+from otel_eval_forwarder.sampling.families import split_version
 
 RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.03, 0.005, 0.015
 MARGIN = 0.05  # A drop in a pass rate that must be ruled out before a version is called no worse.

@@ -12,7 +12,8 @@ from otel_eval_forwarder.ledger.tables import contents, scores
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
 from otel_eval_forwarder.results.figures import counted, percent
-from otel_eval_forwarder.results.scope import NotFoundError, moment, period_length, split_version
+from otel_eval_forwarder.results.scope import NotFoundError, moment, period_length
+from otel_eval_forwarder.sampling.families import split_version
 
 State = Literal["open", "closed", "dismissed"]
 

@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.ledger.tables import picks, selections
+from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.settings import agent_names
 
 # Under a binding daily limit most selections have no pick, and their count saves looking for one.
@@ -100,12 +101,6 @@ def stored_agents(db: Connection) -> list[str]:
 def keys_called(name: str, keys: Iterable[str]) -> list[str]:
     """As in the settings, a name alone covers every version."""
     return [key for key in keys if name in (*agent_names(key), split_version(key)[0])]
-
-
-def split_version(key: str) -> tuple[str, str]:
-    """`name [attribute=value]` and `version`, from the key `name:version [attribute=value]`."""
-    _, versioned, name = agent_names(key)
-    return name + key[len(versioned) :], versioned[len(name) + 1 :]
 
 
 def period_length(seconds: int, window_seconds: int) -> int:

@@ -1,0 +1,86 @@
+"""`compare`: whether an agent's new version is worse."""
+
+import time
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_table, start
+from otel_eval_forwarder.cli.selection import SinceOption, UntilOption
+from otel_eval_forwarder.results.figures import percent, points
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.results.comparison import Comparison
+
+_WORSE, _UNDECIDED = 3, 4
+
+
+def compare(
+    agent: Annotated[str, typer.Argument(help="The agent's name, or NAME:VERSION to name the new version.")],
+    new: Annotated[str | None, typer.Option(metavar="VERSION", help="Instead of the newest.")] = None,
+    old: Annotated[str | None, typer.Option(metavar="VERSION", help="Instead of the one before it.")] = None,
+    margin: Annotated[
+        float,
+        typer.Option(
+            metavar="POINTS", min=0.1, max=100, help="The drop in a pass rate that `no worse` rules out."
+        ),
+    ] = 5,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 4 while it is too early to tell.")
+    ] = False,
+    json: JsonOption = False,
+) -> None:
+    """Say whether an agent's newest version is worse than the one before.
+
+    Exits with 3 if it is, so that a canary can roll back. It may be asked after every window: equal versions
+    are ever called different at most 5% of the time.
+    """
+    settings = start()
+    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.results import comparison
+    from otel_eval_forwarder.results.assessment import assess
+    from otel_eval_forwarder.results.scope import narrowed, parse_range
+
+    scope = parse_range(since, until, time.time())
+    with closing(Ledger(settings)) as ledger:
+        with ledger.read() as db:
+            keys = narrowed(db, scope, [agent]).agents
+        assess(ledger, time.time(), keys)
+        with ledger.read() as db:
+            found = comparison.compare(db, agent, scope, old=old, new=new, margin=margin / 100)
+    if json:
+        print_json(found)
+    else:
+        print_comparison(found)
+    if found.conclusion == "worse":
+        raise typer.Exit(_WORSE)
+    if found.conclusion == "undecided" and strict:
+        raise typer.Exit(_UNDECIDED)
+
+
+def print_comparison(found: "Comparison") -> None:
+    typer.secho(plain(found.sentence), bold=True)
+    old, new = (plain(version, 20) or "unnamed" for version in (found.old_version, found.new_version))
+    if changes := [*found.pass_rates, *filter(None, [found.unanswered])]:
+        typer.echo()
+        print_table(
+            ("", "Old", "New", "Points", "Interval"),
+            (
+                (
+                    change.evaluator or "(unanswered)",
+                    f"{percent(change.old)} of {change.old_n:,}",
+                    f"{percent(change.new)} of {change.new_n:,}",
+                    points(change.difference),
+                    f"{points(change.low)} to {points(change.high)}",
+                )
+                for change in changes
+            ),
+        )
+    for version, some in ((new, found.only_new), (old, found.only_old)):
+        if some:
+            typer.secho(f"\nFindings seen only in version {version}", bold=True)
+        for finding in some:
+            typer.echo("  " + plain(f"{finding.id}  {finding.label}: {finding.facts}"))

@@ -1,0 +1,107 @@
+"""`findings`: the kinds of request that fail."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, start
+from otel_eval_forwarder.cli.results import print_failures, print_field
+from otel_eval_forwarder.cli.selection import AgentOption
+from otel_eval_forwarder.results.figures import when
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.results.findings import Finding
+    from otel_eval_forwarder.results.grouping.inputs import Judged, TrafficSample
+    from otel_eval_forwarder.traces.summary import Summary
+
+_NONE = "No kind of request fails clearly more often than the others."
+
+
+def findings(
+    agent: AgentOption = None,
+    every: Annotated[bool, typer.Option("--all", help="Also those that are closed or dismissed.")] = False,
+    singles: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=0, max=10_000, help="List the latest N failures that are in no finding."
+        ),
+    ] = 5,
+    dismiss: Annotated[
+        str | None, typer.Option(metavar="ID", help="Stop listing this finding and alerting on it.")
+    ] = None,
+    restore: Annotated[str | None, typer.Option(metavar="ID", help="Take a dismissal back.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Show the kinds of request that fail, and the errors that leave turns unanswered.
+
+    Those that hurt the most traffic come first. A finding keeps its ID, and closes when its kind passes
+    again. Works while `serve` runs.
+    """
+    settings = start()
+    from otel_eval_forwarder.ledger import findings as stored
+    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.results.assessment import assess
+    from otel_eval_forwarder.results.failures import failures
+    from otel_eval_forwarder.results.findings import finding_by_id
+    from otel_eval_forwarder.results.findings import findings as listed
+    from otel_eval_forwarder.results.scope import EVERYTHING, narrowed, stored_agents
+
+    with closing(Ledger(settings)) as ledger:
+        if changes := [
+            (given, at) for given, at in ((dismiss, time.time()), (restore, None)) if given is not None
+        ]:
+            with ledger.write() as db:
+                for given, at in changes:
+                    stored.dismiss(db, finding_by_id(db, given).id, at)
+                print_findings([finding_by_id(db, given) for given, _ in changes], json=json)
+            return
+        with ledger.read() as db:
+            scope, empty = narrowed(db, EVERYTHING, agent or ()), not stored_agents(db)
+        assess(ledger, time.time(), scope.agents)
+        with ledger.read() as db:
+            found = listed(db, scope.agents, every=every)
+            single = failures(db, scope, most=0 if json else singles, single=True)
+    print_findings(found, json=json)
+    if not found:
+        note("No window has closed yet. `results` says why." if empty else _NONE)
+    print_failures("Single failures, in no finding", single)
+
+
+def print_replayed(
+    picks: Sequence[tuple["Judged", "Summary"]],
+    traffic: Sequence["TrafficSample"],
+    unanswered: Sequence["Summary"],
+    *,
+    json: bool,
+) -> None:
+    from otel_eval_forwarder.results.replay import replayed_findings
+
+    found = replayed_findings(picks, traffic, unanswered)
+    print_findings(found, json=json)
+    if not found:
+        note(_NONE)
+
+
+def print_findings(found: Sequence["Finding"], *, json: bool = False) -> None:
+    for place, finding in enumerate(found):
+        if json:
+            print_json(finding)
+            continue
+        state = "" if finding.state == "open" else f" ({finding.state})"
+        title = plain(f"{finding.agent}: {finding.label}{state}")
+        typer.secho(f"\n{title}" if place else title, bold=True)
+        typer.echo(f"  {plain(finding.facts)}")
+        version = f" in version {finding.version}" if finding.version else ""
+        print_field("ID", finding.id)
+        print_field(
+            "Seen", f"first {when(finding.first_seen)} UTC{version}, last {when(finding.last_seen)} UTC"
+        )
+        print_field("Tools", ", ".join(finding.tools))
+        for example in finding.examples:
+            print_field("Example", f"{example.trace_id} {example.user_text}", 160)
+            print_field("Reason", example.reason, 240)
+        if not finding.examples:
+            print_field("Example", " ".join(finding.trace_ids[:2]))

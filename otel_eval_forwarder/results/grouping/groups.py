@@ -1,0 +1,195 @@
+"""The kinds of request that fail clearly more often than an agent's others, and whether they still do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
+from otel_eval_forwarder.results.grouping.inputs import Judged, Known, TrafficSample
+from otel_eval_forwarder.results.grouping.search import Verdicts, new_groups
+from otel_eval_forwarder.results.grouping.similarity import Profile, distinctive, similarities
+from otel_eval_forwarder.sampling.rows import Flags, Floats, Indices
+
+MOST_JUDGED, MOST_TRAFFIC = 1000, 2048  # The newest. They bound the work for one agent.
+_HALFWAY = 0.5  # A turn is of a kind if it is more like the kind's failures than like any turn.
+_SWITCH = np.log(1000)  # The evidence that opens or closes a group. Four passes close one that always failed.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    id: str | None
+    """That of the known group which it continues."""
+    evaluator: str
+    is_open: bool
+    turns: Sequence[Judged]
+    """The judged turns of its kind since it began, oldest first."""
+    spared: Sequence[Judged]
+    """Those from before it began, and those of versions that pass it."""
+    typical: Sequence[Judged]
+    """Its failures, the most typical first."""
+    request_words: Sequence[int]
+    """The hashes of the words that set its failures apart, the most distinctive first."""
+    answer_words: Sequence[int]
+    others_failure_rate: float
+    traffic_share: float
+    hurt_per_day: float
+
+
+def find_groups(
+    judged: Sequence[Judged], traffic: Sequence[TrafficSample], known: Sequence[Known] = ()
+) -> list[Group]:
+    """For one agent, over its versions. A known group that the verdicts no longer support is left out."""
+    judged = sorted(judged, key=lambda turn: (turn.at, turn.turn_id))[-MOST_JUDGED:]
+    evaluators = sorted({name for turn in judged for name, failed in turn.failed.items() if failed})
+    if not evaluators:
+        return []
+    agent = _Agent(judged, newest(traffic))
+    return [group for name in evaluators for group in agent.groups(name, known)]
+
+
+def newest(traffic: Sequence[TrafficSample]) -> list[TrafficSample]:
+    kept, turns = [], 0
+    for sample in sorted(traffic, key=lambda sample: -sample.end):
+        if sample.turns and turns < MOST_TRAFFIC:
+            kept.append(sample)
+            turns += len(sample.turns)
+    return kept
+
+
+class _Agent:
+    def __init__(self, judged: Sequence[Judged], traffic: Sequence[TrafficSample]) -> None:
+        self._judged = judged
+        self._versions = np.unique([turn.version for turn in judged], return_inverse=True)[1]
+        self._all = [
+            *(turn.candidate for turn in judged),
+            *(turn for sample in traffic for turn in sample.turns),
+        ]
+        self._similar = similarities(self._all, len(judged))
+        sizes = [len(sample.turns) for sample in traffic]
+        self._weights = np.repeat([sample.valid / len(sample.turns) for sample in traffic], sizes)
+        self._ends = np.repeat([sample.end for sample in traffic], sizes)
+        seconds = max(s.end for s in traffic) - min(s.start for s in traffic) if traffic else 0
+        self._turns_per_day = self._weights.sum() * DAY_SECONDS / max(1, seconds)
+
+    def groups(self, evaluator: str, known: Sequence[Known]) -> list[Group]:
+        verdicts = Verdicts(
+            np.array([evaluator in turn.failed for turn in self._judged]),
+            np.array([turn.failed.get(evaluator, False) for turn in self._judged]),
+            np.array([turn.suspected for turn in self._judged]),
+        )
+        free, found = verdicts.judged.copy(), []
+
+        def describe(known_id: str | None, examples: Indices) -> None:
+            if free[examples].sum() < max(2, len(examples) / 2):  # Mostly part of a group already found.
+                return
+            examples = examples[free[examples]]
+            profile = self._similar.turns.profile(examples)
+            boundary = _boundary(
+                profile.judged[free], verdicts.failed[free], examples[0] <= np.flatnonzero(free)
+            )
+            members = free & (profile.judged >= boundary)
+            if group := self._group(known_id, evaluator, verdicts, members, profile, boundary):
+                found.append(group)
+                free[members] = False
+
+        for one in known:
+            if one.evaluator == evaluator:
+                describe(
+                    one.id, np.flatnonzero(verdicts.failed & [t.turn_id in one.failing for t in self._judged])
+                )
+        for examples in new_groups(self._similar.turns, verdicts, free):
+            describe(None, np.sort(examples))
+        return found
+
+    def _group(
+        self,
+        known_id: str | None,
+        evaluator: str,
+        verdicts: Verdicts,
+        members: Flags,
+        profile: Profile,
+        boundary: float,
+    ) -> Group | None:
+        failed = verdicts.failed
+        usual = float(verdicts.rates(~members & ~verdicts.suspected)[0])
+        exposed = np.flatnonzero(members & self._exposed(members, failed))
+        start, is_open = _episode(failed[exposed], usual)
+        if start is None:
+            return None
+        turns = exposed[start:]
+        failures = turns[failed[turns]]
+        spared = members | (verdicts.judged & self._same_requests_answered_otherwise(failures, members))
+        spared[turns] = False
+        share = self._share(profile.traffic >= boundary, self._judged[failures[0]].at)
+        failing = [self._judged[place].candidate for place in failures]
+        others = verdicts.judged & ~members
+        return Group(
+            id=known_id,
+            evaluator=evaluator,
+            is_open=is_open,
+            turns=self._turns(turns),
+            spared=self._turns(np.flatnonzero(spared)),
+            typical=self._turns(failures[np.argsort(-profile.judged[failures], kind="stable")]),
+            request_words=distinctive([turn.words for turn in failing], [turn.words for turn in self._all]),
+            answer_words=distinctive([turn.answer for turn in failing], [turn.answer for turn in self._all]),
+            others_failure_rate=float(failed[others].sum() / max(1, others.sum())),
+            traffic_share=share,
+            hurt_per_day=float(share * self._turns_per_day * len(failures) / len(turns)),
+        )
+
+    def _exposed(self, members: Flags, failed: Flags) -> Flags:
+        """All turns but those of versions that pass this kind while one that fails it still runs."""
+        size = self._versions.max() + 1
+        fails, seen = (
+            np.bincount(self._versions[some], minlength=size) for some in (members & failed, members)
+        )
+        failing = ((fails > 0) & (fails * seen.sum() >= seen * fails.sum() / 2))[self._versions]
+        exposed: Flags = failing | (np.arange(len(failing)) > np.flatnonzero(failing).max(initial=-1))
+        return exposed
+
+    def _same_requests_answered_otherwise(self, failures: Indices, members: Flags) -> Flags:
+        """The turns of other versions that ask the same, where those versions never answer this way."""
+        other = ~np.isin(self._versions, self._versions[members])
+        if not other.any() or len(failures) < 2:
+            return np.zeros_like(members)
+        return other & (self._similar.requests.profile(failures).judged >= _HALFWAY)
+
+    def _share(self, alike: Flags, since: float) -> float:
+        """Of the traffic since it began, as its answers may have been other ones before."""
+        recent = self._ends >= min(since, self._ends.max(initial=0))
+        # Its failures show that it is there, even if the sample has none.
+        seen = max(self._weights[recent & alike].sum(), self._weights[recent].min(initial=np.inf) / 2)
+        return float(seen / self._weights[recent].sum()) if recent.any() else 0.0
+
+    def _turns(self, places: Indices) -> list[Judged]:
+        return [self._judged[place] for place in places]
+
+
+def _boundary(likeness: Floats, failed: Flags, since: Flags) -> float:
+    """Halfway, or nearer where a neighbouring kind passes."""
+    near = since & (likeness >= _HALFWAY)
+    order = np.argsort(-likeness[near])
+    steps, outcomes = likeness[near][order], failed[near][order]
+    if not outcomes.any():
+        return _HALFWAY
+    last = int(np.cumsum(np.where(outcomes, 1, -outcomes.mean() / 2)).argmax())
+    return float(steps[last] + steps[last + 1]) / 2 if last + 1 < len(steps) else _HALFWAY
+
+
+def _episode(failed: Flags, usual: float) -> tuple[int | None, bool]:
+    """Where the latest stretch of failing began, and whether it goes on. Two CUSUM tests take turns."""
+    failures = np.flatnonzero(failed)
+    if not len(failures):
+        return None, False
+    rate = max((len(failures) + 1) / (failures[-1] - failures[0] + 3), (1 + usual) / 2)
+    steps = np.where(failed, np.log(rate / usual), np.log((1 - rate) / (1 - usual)))
+    began, is_open, total, since = None, False, 0.0, 0
+    for place, step in enumerate(steps):
+        total += -step if is_open else step
+        if total <= 0:
+            total, since = 0.0, place + 1
+        elif total >= _SWITCH:
+            began = began if is_open else since
+            is_open, total, since = not is_open, 0.0, place + 1
+    return began, is_open

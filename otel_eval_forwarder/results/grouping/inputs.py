@@ -1,0 +1,77 @@
+"""What findings are made from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.traces.conversation import Turn
+from otel_eval_forwarder.traces.summary import Summary
+
+Conversation = Turn | Summary
+"""Either has a pick's request, answer and tools."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judged:
+    turn_id: str
+    trace_id: str
+    agent: str
+    service_version: str
+    at: float
+    candidate: Candidate
+    suspected: bool
+    """Whether it was picked because it was likely to fail."""
+    failed: Mapping[str, bool]
+    """By evaluator, of those that passed or failed it."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def version(self) -> str:
+        return split_version(self.agent)[1] or self.service_version
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrafficSample:
+    """A uniform draw from the `valid` turns that an agent had between two times."""
+
+    agent: str
+    start: float
+    end: float
+    valid: int
+    turns: Sequence[Candidate]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unanswered:
+    """Turns that ended with one type of error, or with none."""
+
+    agent: str
+    error: str
+    at: float
+    turns: int
+    example: str
+    """A trace ID."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """Of one agent, over its versions."""
+
+    agent: str
+    judged: Sequence[Judged]
+    traffic: Sequence[TrafficSample]
+    unanswered: Sequence[Unanswered]
+    turns: int
+    """All the turns of the time that `unanswered` covers, which lasted `seconds`."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Known:
+    """A group that was found before."""
+
+    id: str
+    evaluator: str
+    failing: frozenset[str]
+    """Turn IDs."""

@@ -1,0 +1,64 @@
+"""Names a group in its users' own distinctive words."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from otel_eval_forwarder.results.grouping.groups import Group
+from otel_eval_forwarder.results.grouping.inputs import Conversation
+from otel_eval_forwarder.sampling.tokens import words_by_hash
+
+_PHRASES = 3
+_CHARACTERS = 80
+
+
+def label(group: Group, typical: Sequence[Conversation]) -> str:
+    """Where the requests have nothing in common, the answers do."""
+    if phrases := _phrases(group.request_words, [turn.user_text for turn in typical]):
+        return _cut(phrases)
+    if phrases := _phrases(group.answer_words, [turn.answer for turn in typical]):
+        return _cut(f"answers with: {phrases}")
+    return _cut(f"like: {' '.join(typical[0].user_text.split())}") if typical else ""
+
+
+def common_tools(typical: Sequence[Conversation]) -> list[str]:
+    counts = Counter(name for turn in typical for name in set(turn.tools))
+    return sorted(name for name, count in counts.items() if count >= 0.75 * len(typical))
+
+
+def _phrases(ranked: Sequence[int], texts: Sequence[str]) -> str:
+    """Each word, the most distinctive first, with the distinctive ones that usually stand beside it."""
+    runs = [_runs(ranked, text) for text in texts]
+    phrases: list[str] = []
+    covered: set[int] = set()
+    for word in ranked:
+        around = Counter(run for some in runs for run in some if word in run[1])
+        if around and word not in covered:
+            phrase, words = max(around, key=lambda run: around[run] * len(run[1]) if around[run] > 1 else 0)
+            if not covered & words:
+                phrases.append(phrase)
+                covered |= words
+    return ", ".join(phrases[:_PHRASES])
+
+
+def _runs(ranked: Sequence[int], text: str) -> list[tuple[str, frozenset[int]]]:
+    """The stretches of a text that hold only these words, which overlap in scripts without spaces."""
+    folded = " ".join(unicodedata.normalize("NFKC", text[:4000]).casefold().split())
+    words, places = words_by_hash(folded), []
+    for word in (word for word in ranked if word in words):
+        pattern = re.escape(words[word])
+        if match := re.search(rf"\b{pattern}\b", folded) or re.search(pattern, folded):
+            places.append((*match.span(), word))
+    runs: list[tuple[int, int, frozenset[int]]] = []
+    for start, end, word in sorted(places):
+        if runs and not folded[runs[-1][1] : start].strip():
+            first, last, held = runs.pop()
+            runs.append((first, max(last, end), held | {word}))
+        else:
+            runs.append((start, end, frozenset([word])))
+    return [(folded[start:end], held) for start, end, held in runs]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
