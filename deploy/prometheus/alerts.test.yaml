@@ -94,12 +94,58 @@ tests:
       - {series: 'eval_forwarder_pass_rate_high{job="f",agent="bot:2 [env=a:b]",evaluator="e"}', values: _x150 0.7+0x162}
       - {series: 'eval_forwarder_pass_rate_samples{job="f",agent="bot:2 [env=a:c]",evaluator="e"}', values: _x150 60+0x162}
       - {series: 'eval_forwarder_pass_rate_high{job="f",agent="bot:2 [env=a:c]",evaluator="e"}', values: _x150 0.7+0x162}
+      - {series: 'eval_forwarder_pass_rate_samples{job="f",agent="app [service.version=1] [env=a]",evaluator="e"}', values: 120+0x150}
+      - {series: 'eval_forwarder_pass_rate_low{job="f",agent="app [service.version=1] [env=a]",evaluator="e"}', values: 0.83+0x150}
+      - {series: 'eval_forwarder_pass_rate_samples{job="f",agent="app [service.version=2] [env=a]",evaluator="e"}', values: _x150 60+0x162}
+      - {series: 'eval_forwarder_pass_rate_high{job="f",agent="app [service.version=2] [env=a]",evaluator="e"}', values: _x150 0.7+0x162}
     promql_expr_test:
       - expr: *firing
         eval_time: 26h
         exp_samples:
           - {labels: '{alertname="EvalForwarderPassRateFalling",agent="worse"}', value: 1}
           - {labels: '{alertname="EvalForwarderPassRateFalling",agent="bot:2 [env=a:b]"}', value: 1}
+          - {labels: '{alertname="EvalForwarderPassRateFalling",agent="app [service.version=2] [env=a]"}', value: 1}
+
+  - name: What is broken fires once for the fleet
+    interval: 5m
+    input_series:
+      - {series: 'eval_forwarder_open_findings{job="f",instance="1",agent="a"}', values: 2+0x12}
+      - {series: 'eval_forwarder_open_findings{job="f",instance="2",agent="a"}', values: 2+0x12}
+      - {series: 'eval_forwarder_open_findings{job="f",instance="1",agent="sound"}', values: 0+0x12}
+      - {series: 'eval_forwarder_version_worse{job="f",agent="a"}', values: 1+0x12}
+      - {series: 'eval_forwarder_version_worse{job="f",agent="sound"}', values: 0+0x12}
+      - {series: 'eval_forwarder_safety_failures{job="f",agent="a",evaluator="violence"}', values: 1+0x12}
+      - {series: 'eval_forwarder_spending_stopped{job="f",cause="pause"}', values: 1+0x12}
+      - {series: 'eval_forwarder_spending_stopped{job="f",cause="cost_limit"}', values: 0+0x12}
+      - {series: 'eval_forwarder_alerts_waiting{job="f"}', values: 1+0x12}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="EvalForwarderOpenFinding",agent="a"}', value: 1}
+          - {labels: '{alertname="EvalForwarderVersionWorse",agent="a"}', value: 1}
+          - {labels: '{alertname="EvalForwarderSafetyFailure",agent="a"}', value: 1}
+          - {labels: '{alertname="EvalForwarderSpendingStopped"}', value: 1}
+          - {labels: '{alertname="EvalForwarderWebhookFailing"}', value: 1}
+
+  - name: A jump in unanswered or refused turns fires, and a steady share does not
+    interval: 5m
+    input_series:
+      - {series: 'eval_forwarder_traces_total{job="f",agent="steady",outcome="no_response"}', values: 0+5x60}
+      - {series: 'eval_forwarder_unanswered_share{job="f",agent="steady"}', values: 0.2+0x60}
+      - {series: 'eval_forwarder_traces_total{job="f",agent="a",outcome="eligible"}', values: 0+50x60}
+      - {series: 'eval_forwarder_traces_total{job="f",agent="a",outcome="no_response"}', values: 0+0x48 5+5x11}
+      - {series: 'eval_forwarder_unanswered_share{job="f",agent="a"}', values: 0.01+0x48 0.04+0x11}
+      - {series: 'eval_forwarder_traces_total{job="f",agent="steady",outcome="eligible"}', values: 0+20x60}
+      - {series: 'eval_forwarder_traces_total{job="f",agent="new",outcome="eligible"}', values: _x48 5+5x11}
+      - {series: 'eval_forwarder_traces_total{job="f",agent="new",outcome="truncated"}', values: _x48 5+5x11}
+      - {series: 'eval_forwarder_refused_share{job="f",agent="new"}', values: _x48 0.5+0x11}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 290m
+        exp_samples:
+          - {labels: '{alertname="EvalForwarderUnansweredJump",agent="a"}', value: 1}
+          - {labels: '{alertname="EvalForwarderRefusedJump",agent="new"}', value: 1}
 
   - name: Only a target that was a forwarder is reported as down
     interval: 5m

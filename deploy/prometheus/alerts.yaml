@@ -11,12 +11,16 @@ groups:
             or increase(eval_forwarder_traces_total[1h])
           )
 
-      # An agent's key without its version, so that a new release is compared with the one before.
+      # An agent's key without its version, so that a new release is compared with the one before. The
+      # version follows the name, or is a key attribute whose name ends in `version`.
       - record: job_agent_evaluator:eval_forwarder_pass_rate_samples:enough
         expr: |
           label_replace(
-            max by (job, agent, evaluator) (eval_forwarder_pass_rate_samples) >= 50,
-            "unversioned", "$1$2", "agent", `([^\[]*?)(?::[^:\[]*?)?( \[.*)?`
+            label_replace(
+              max by (job, agent, evaluator) (eval_forwarder_pass_rate_samples) >= 50,
+              "unversioned", "$1$2", "agent", `([^\[]*?)(?::[^:\[]*?)?( \[.*)?`
+            ),
+            "unversioned", "$1$2", "unversioned", `(.*) \[[^=\]]*version=[^\]]*\](.*)`
           )
 
       - alert: EvalForwarderNothingEligible
@@ -105,6 +109,75 @@ groups:
             {{ $labels.agent }} passes {{ $labels.evaluator }} less often than a day ago, at most
             {{ $value | humanizePercentage }} of the time.
           description: The agent's page on the admin port lists the failures, with the judge's reasons.
+
+      - alert: EvalForwarderOpenFinding
+        expr: max by (job, agent) (eval_forwarder_open_findings) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.agent }} has kinds of request that fail: {{ $value }}."
+          description: Run `otel-eval-forwarder findings`. It ends when they pass again or are dismissed.
+
+      - alert: EvalForwarderVersionWorse
+        expr: max by (job, agent) (eval_forwarder_version_worse) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The newest version of {{ $labels.agent }} is worse than the one before.
+          description: "`otel-eval-forwarder compare` says how."
+
+      - alert: EvalForwarderSafetyFailure
+        expr: max by (job, agent, evaluator) (eval_forwarder_safety_failures) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.agent }} failed {{ $labels.evaluator }} in the last 24 hours."
+          description: The agent's page on the admin port lists the failures. A review can overturn one.
+
+      # The day's share has risen by half within three hours. A new agent or version is held to 5%.
+      - alert: EvalForwarderUnansweredJump
+        expr: |
+          sum by (job, agent) (job_agent_outcome:eval_forwarder_traces:increase1h{outcome="no_response"}) >= 10
+          and on (job, agent)
+          max by (job, agent) (eval_forwarder_unanswered_share)
+          > 0.005 + 1.5 * (
+            max by (job, agent) (eval_forwarder_unanswered_share offset 3h)
+            or 0.03 * sgn(max by (job, agent) (eval_forwarder_unanswered_share))
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: More turns of {{ $labels.agent }} get no answer.
+          description: "`otel-eval-forwarder findings` groups them by their error."
+
+      - alert: EvalForwarderRefusedJump
+        expr: |
+          sum by (job, agent) (
+            job_agent_outcome:eval_forwarder_traces:increase1h{outcome!~"eligible|duplicate|no_response|no_agent_span|filtered"}
+          ) >= 10
+          and on (job, agent)
+          max by (job, agent) (eval_forwarder_refused_share)
+          > 0.005 + 1.5 * (
+            max by (job, agent) (eval_forwarder_refused_share offset 3h)
+            or 0.03 * sgn(max by (job, agent) (eval_forwarder_refused_share))
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: More turns of {{ $labels.agent }} are refused, and no pass rate covers them.
+          description: The agent's page on the admin port gives each refusal's cause and its fix.
+
+      # The limit on turns has its own alert above.
+      - alert: EvalForwarderSpendingStopped
+        expr: max by (job, cause) (eval_forwarder_spending_stopped{cause!="daily_limit"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Nothing is being judged, because of the {{ $labels.cause }}.
+          description: "`otel-eval-forwarder spending` shows what is spent and what waits."
+
+      - alert: EvalForwarderWebhookFailing
+        expr: max by (job) (eval_forwarder_alerts_waiting) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Alerts are not reaching the webhook.
+          description: The log has its answer. Check EVAL_FORWARDER_WEBHOOK_URL.
 
       - alert: EvalForwarderDown
         expr: up == 0 and on (job, instance) last_over_time(eval_forwarder_open_traces[1d])

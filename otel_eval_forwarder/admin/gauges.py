@@ -1,7 +1,8 @@
 """The gauges that are read from the ledger, in Prometheus's text format."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -12,13 +13,18 @@ from sqlalchemy import Connection, func, select
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
+from otel_eval_forwarder.ledger.alerts import waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.spending import spent_on
 from otel_eval_forwarder.ledger.tables import UNSENT, Kind, PickState, picks
+from otel_eval_forwarder.ledger.tables.findings import assessments, findings
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
+from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.rates import rates
+from otel_eval_forwarder.results.reviews import agreement
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.traffic import traffic
+from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.selection.budget.day import Stop, today
 from otel_eval_forwarder.settings import Settings
 
 _PATIENCE_SECONDS = 2  # Well within Prometheus's default time-out of 10 s.
@@ -62,10 +68,16 @@ def _outbox(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]
     # Adding 0 keeps the database on the index of states. By age, it would pass every finished pick first.
     oldest = db.scalar(select(func.min(picks.c.chosen_at + 0)).where(picks.c.state.in_(UNSENT)))
     yield "outbox_oldest_seconds", (), 0 if oldest is None else max(0, now - oldest)
-    spent = spent_on(db, now)
+    yield "alerts_waiting", (), waiting_alerts(db)
+    day = today(db, settings, now)
     yield "daily_limit_traces", (), settings.daily_limit
-    yield "daily_spent_traces", (), spent.traces
-    yield "daily_spent_tokens", (), spent.tokens
+    yield "daily_spent_traces", (), day.sent + day.manual
+    yield "daily_left_traces", (), day.left
+    yield "daily_spent_tokens", (), day.tokens
+    yield "daily_cost", (), day.cost
+    yield "daily_cost_limit", (), settings.daily_cost_limit
+    for cause in Stop:
+        yield "spending_stopped", (cause,), day.stopped_by is cause
 
 
 def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]:
@@ -74,8 +86,17 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
     # The limit on agents holds for one window, and a day has many.
     busiest = sorted(seen, key=lambda agent: (-seen[agent].received, agent))[: settings.max_agents]
     for agent in busiest:
+        yield "agent_info", (agent, *split_version(agent)), 1
         yield "unanswered_share", (agent,), seen[agent].unanswered_share
+        yield "refused_share", (agent,), seen[agent].refused_share
+    yield from _findings(db, busiest)
+    for agent, evaluator, turns in db.execute(safety_failures(scope)):
+        yield "safety_failures", (agent, evaluator), turns if agent in busiest else None
+    for agreed in agreement(db):
+        yield "judge_agreement", (agreed.evaluator,), agreed.share
     for rate in rates(db, scope, {agent: seen[agent] for agent in busiest}):
+        if not rate.current:
+            continue
         labels = (rate.agent, rate.evaluator)
         yield "pass_rate", labels, rate.pass_rate
         yield "pass_rate_low", labels, rate.low
@@ -85,6 +106,25 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
         yield "diverse_pass_rate", labels, rate.diverse_pass_rate
         yield "mean_score", (*labels, Kind.BASELINE), rate.mean_score
         yield "mean_score", (*labels, Kind.DIVERSE), rate.diverse_mean_score
+
+
+def _findings(db: Connection, keys: Sequence[str]) -> Iterator[_Sample]:
+    """By the key without its version. The shares of several evaluators overlap, so the largest stands."""
+    is_open = (
+        findings.c.closed_at.is_(None),
+        findings.c.dismissed_at.is_(None),
+        findings.c.evaluator.is_not(None),
+    )
+    query = select(findings.c.agent, func.count(), func.sum(findings.c.traffic_share)).where(*is_open)
+    counts, shares = Counter[str](), defaultdict[str, float](float)
+    for agent, count, share in db.execute(query.group_by(findings.c.agent, findings.c.evaluator)):
+        counts[agent] += count
+        shares[agent] = max(shares[agent], min(1, share))
+    worse = set(db.scalars(select(assessments.c.agent).where(assessments.c.worse_version.is_not(None))))
+    for agent in sorted({split_version(key)[0] for key in keys}):
+        yield "open_findings", (agent,), counts[agent]
+        yield "finding_traffic_share", (agent,), shares[agent]
+        yield "version_worse", (agent,), agent in worse
 
 
 @dataclass(frozen=True)

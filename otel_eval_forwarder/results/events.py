@@ -8,10 +8,7 @@ tell an outage from a rejection.
 import logging
 import random
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Sequence
-from http.client import HTTPException
 from typing import Any
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
@@ -23,9 +20,10 @@ from otel_eval_forwarder import __version__
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.tables import Verdict, picks, scores
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.backoff import Backoff, retry_after
+from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.otlp.destination import base_url, headers
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.results.posting import post
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 
 log = logging.getLogger(__name__)
@@ -33,7 +31,6 @@ log = logging.getLogger(__name__)
 EVENT_NAME = "gen_ai.evaluation.result"
 _SERVICE = "otel-eval-forwarder"
 _BATCH = 200  # With reasons of a few kilobytes, a request stays under the usual 1 MiB limit.
-_TIMEOUT_SECONDS = 10  # OTLP's default.
 _MAX_PAUSE_SECONDS = 300
 # The back end will never take these events. Any other refusal can be mended, so they wait.
 _REJECTIONS = (400, 413)
@@ -82,35 +79,18 @@ class ScoreEvents:
 
     def _send(self, body: bytes) -> bool:
         """Whether the back end has given its last word on these events."""
-        request = urllib.request.Request(self._url, body, self._headers)
-        try:
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS):
-                return True
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code in _REJECTIONS:
-                self._report(f"rejected some scores with status {error.code}. They are not sent again")
-                return True
-            self._wait(f"answered {error.code}", retry_after(error.headers.get("Retry-After")))
-        except (OSError, HTTPException):
-            self._wait("cannot be reached", 0)
-        return False
-
-    def _wait(self, problem: str, asked: float) -> None:
-        self._failed_at = self._clock()
-        self._pause = self._backoff.failed(asked)
-        self._report(f"{problem}. Scores are kept, and sent again in {self._pause:.0f} s")
+        reply = post(self._url, body, self._headers)
+        if reply.status in _REJECTIONS:
+            self._report(f"rejected some scores with status {reply.status}. They are not sent again")
+        elif not reply.taken:
+            self._failed_at, self._pause = self._clock(), self._backoff.failed(reply.retry_after)
+            self._report(f"{reply.problem}. Scores are kept, and sent again in {self._pause:.0f} s")
+            return False
+        return True
 
     def _report(self, problem: str) -> None:
         self._metrics.errors.labels("score_events").inc()
         log.warning("%sRESULTS_ENDPOINT %s.", PREFIX, problem)
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would drop the body, and show the headers to another host."""
-
-    def redirect_request(self, *_: Any) -> None:
-        return None
 
 
 def _logs_url(endpoint: str) -> str:

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, exists, select
+from sqlalchemy import Connection, Select, exists, func, select
 
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.tables import Verdict, batches, contents, picks
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
@@ -78,6 +80,17 @@ def failures(
     words = search.casefold().split()
     turn_ids = [turn_id for turn_id in failed if not words or _holds(db, turn_id, words)]
     return Failures(len(turn_ids), [f for t in turn_ids[skip : skip + most] for f in _rows(db, t, failed[t])])
+
+
+def safety_failures(scope: Scope) -> Select[Any]:
+    """Counts by agent and evaluator."""
+    names = [name for name, evaluator in BUILT_IN.items() if not evaluator.needs_model]
+    return (
+        select(picks.c.agent, verdicts.c.evaluator, func.count())
+        .select_from(_FAILED)
+        .where(verdicts.c.evaluator.in_(names), *scope.conditions())
+        .group_by(picks.c.agent, verdicts.c.evaluator)
+    )
 
 
 def _holds(db: Connection, turn_id: str, words: Sequence[str]) -> bool:

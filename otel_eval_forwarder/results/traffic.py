@@ -57,14 +57,15 @@ class Traffic(msgspec.Struct, frozen=True):
     @property
     def refused(self) -> int:
         """The turns that no pass rate covers, other than the unanswered and the excluded ones."""
-        return self._wanted - self.valid - self.unanswered
+        return self.wanted - self.valid - self.unanswered
 
     @property
     def refused_share(self) -> float | None:
-        return self.refused / self._wanted if self._wanted else None
+        return self.refused / self.wanted if self.wanted else None
 
     @property
-    def _wanted(self) -> int:
+    def wanted(self) -> int:
+        """The turns that would be judged if nothing were wrong with them."""
         return self.received - self.paused - sum(self.outcomes[outcome] for outcome in _NOT_WANTED)
 
 

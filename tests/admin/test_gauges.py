@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from otel_eval_forwarder.admin import gauges
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
+from otel_eval_forwarder.results.reviews import review
 from otel_eval_forwarder.settings import Settings
 from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many
@@ -36,13 +37,17 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
     ]
     add_round(ledger, chosen, agent=agent, valid=90, refused={"no_response": 10})
     add_round(ledger, many(4, "fail"), agent=agent, start=NOON - 30 * HOUR)
-    admin = serve(daily_limit=77)
+    unsafe = Chosen({"violence": "fail"})
+    add_round(ledger, [unsafe], agent="bank:2", start=NOON - 20 * HOUR, refused={"truncated": 25})
+    with ledger.write() as db:
+        review(db, unsafe.trace_id, "fail", now=NOW)
+    admin = serve(daily_limit=77, input_token_price=2, output_token_price=8, daily_cost_limit=5)
     found = scrape(admin)
     assert {key[0] for key in found} >= {gauge.name for gauge in LEDGER_GAUGES}
     rate = (agent, "coherence")
     expected = {
         ("ledger_up",): 1,
-        ("picks", "scored"): 9,
+        ("picks", "scored"): 10,
         ("picks", "waiting"): 1,
         ("picks", "failed"): 0,
         ("outbox_oldest_seconds",): NOW - NOON,
@@ -55,6 +60,13 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
         ("diverse_pass_rate", *rate): 0,
         ("mean_score", *rate, "baseline"): 4.25,
         ("unanswered_share", agent): 0.1,
+        ("refused_share", "bank:2"): 0.2,
+        ("safety_failures", "bank:2", "violence"): 1,
+        ("judge_agreement", "violence"): 1,
+        ("agent_info", "bank:2", "bank", "2"): 1,
+        ("open_findings", "bank"): 0,
+        ("daily_cost",): 0.01,
+        ("spending_stopped", "pause"): 0,
     }
     assert {key: found[key] for key in expected} == expected
     assert found["pass_rate_low", *rate] < 0.75 < found["pass_rate_high", *rate]
