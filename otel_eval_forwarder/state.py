@@ -92,6 +92,7 @@ def check_integrity(path: Path) -> None:
 
 def make_durable(db: sqlite3.Connection) -> None:
     """Commits reach the disk, readers never block the writer, and deleted content is overwritten."""
+    db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # For `release_space`. It holds in a new file at once.
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = FULL")
     db.execute("PRAGMA secure_delete = ON")
@@ -115,7 +116,7 @@ def open_sqlite(path: Path, migrations: Sequence[Migration]) -> sqlite3.Connecti
                 kill_point(f"migrating {path.name}")
         if db.execute("PRAGMA auto_vacuum").fetchone() != (_INCREMENTAL,):
             with suppress(sqlite3.OperationalError):  # It needs room for a copy. The next start tries again.
-                db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+                db.execute("VACUUM")
     except sqlite3.Error as error:
         raise failure(path, error) from None
     return db

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -16,11 +17,12 @@ from otel_eval_forwarder.admin.gauges import Gauges
 from otel_eval_forwarder.admin.pages import Pages, status_of
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
 
-_MAX_BODY_BYTES = 64 * 2**10  # The only body is a purge's kind and value.
+_MAX_BODY_BYTES = 64 * 2**10  # Bodies hold only IDs and names.
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
@@ -32,10 +34,16 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
+T = TypeVar("T")
+
 
 class _Purge(msgspec.Struct, frozen=True):
     kind: str
     value: str
+
+
+class _Judge(msgspec.Struct, frozen=True):
+    trace_id: str
 
 
 class _Operations:
@@ -43,7 +51,7 @@ class _Operations:
 
     def __init__(self, metrics: Metrics, gauges: Gauges, control: Control, pages: Worker) -> None:
         self._metrics, self._gauges, self._control, self._pages = metrics, gauges, control, pages
-        self._acting = asyncio.Lock()  # One thread at most is lent to flushes and purges.
+        self._acting = asyncio.Lock()  # One thread at most is lent to flushes, requests and purges.
 
     async def health(self, _: web.Request) -> web.Response:
         if self._control.alive():
@@ -63,11 +71,12 @@ class _Operations:
         return await self._act(self._control.flush)
 
     async def purge(self, request: web.Request) -> web.Response:
-        try:
-            asked = msgspec.json.decode(await request.read(), type=_Purge)
-        except (ValueError, RecursionError):
-            raise UsageError('The body must be JSON with the strings "kind" and "value".') from None
+        asked = await _body(request, _Purge, 'the strings "kind" and "value"')
         return await self._act(partial(self._control.purge, asked.kind, asked.value))
+
+    async def judge(self, request: web.Request) -> web.Response:
+        asked = await _body(request, _Judge, 'the string "trace_id"')
+        return await self._act(partial(self._control.judge, identifiers.trace_id(asked.trace_id)))
 
     async def _act(self, action: Callable[[], Mapping[str, object]]) -> web.Response:
         async with self._acting:
@@ -76,6 +85,13 @@ class _Operations:
             finally:
                 self._pages.forget()
         return web.Response(body=msgspec.json.encode(dict(done)), content_type="application/json")
+
+
+async def _body(request: web.Request, shape: type[T], fields: str) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=shape)
+    except (ValueError, RecursionError):
+        raise UsageError(f"The body must be JSON with {fields}.") from None
 
 
 def create_app(
@@ -114,6 +130,7 @@ def create_app(
             web.get("/readyz", operations.readiness),
             web.get("/metrics", operations.scrape),
             web.post("/flush", operations.flush),
+            web.post("/judge", operations.judge),
             web.post("/purge", operations.purge),
             *Pages(settings, ledger, pages, clock).routes(),
         ]

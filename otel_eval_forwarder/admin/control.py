@@ -14,5 +14,8 @@ class Control(Protocol):
     def flush(self) -> Mapping[str, object]:
         """Choose now. May block."""
 
+    def judge(self, trace_id: str) -> Mapping[str, object]:
+        """Pick a trace's turns now. It takes 32 hex digits. May block."""
+
     def purge(self, kind: str, value: str) -> Mapping[str, object]:
         """Erase the stored content of a trace, a conversation or an agent. May block."""

@@ -1,10 +1,9 @@
 """Wires up the work behind the ports, and answers the admin port's questions about it."""
 
 import logging
-import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 from otel_eval_forwarder.app.delivery import Exporters
@@ -12,20 +11,15 @@ from otel_eval_forwarder.app.loops import Loop
 from otel_eval_forwarder.app.results import results_steps
 from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.errors import describe
-from otel_eval_forwarder.intake.accepting import overload
-from otel_eval_forwarder.intake.closing import follow_clock, save_learned
-from otel_eval_forwarder.intake.local import Local
-from otel_eval_forwarder.intake.retention import IntakeRetention
-from otel_eval_forwarder.intake.settling import settle_due
-from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger.retention import prune
 from otel_eval_forwarder.selection.choosing import Chooser
+from otel_eval_forwarder.selection.learning import Trainer
 from otel_eval_forwarder.selection.purging import Subject
 
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 0.25
-_STEP_SECONDS = 0.5
 _POLL_SECONDS = 1  # Each replica reads one small table this often.
 _CHORE_SECONDS = 30
 _STUCK_SECONDS = 120
@@ -34,32 +28,13 @@ _STOP_SECONDS = 22  # With the ports' grace, this is inside Kubernetes' 30 s.
 
 
 class Background:
-    def __init__(self, local: Local, ledger: Ledger) -> None:
-        self._local, self._ledger = local, ledger
-        self.stopping = threading.Event()
-        self._chooser = Chooser(local, ledger, self.stopping)
-        self._retention = IntakeRetention(local)
-        self._loops: list[Loop] = []
-        self._settling = self._add("settle", self._settle, _SETTLE_SECONDS)
-        self._add("choose", self._chooser.step, _STEP_SECONDS)
-        self._add("tidy", self._tidy, _CHORE_SECONDS)
-        self._add("prune", self._as_forwarder(self._prune), 2 * _CHORE_SECONDS)
-        settings = local.settings
-        if ledger.shared:
-            self._add("lease", self._chooser.poll, _POLL_SECONDS)
-        runtime = Runtime(
-            settings,
-            ledger,
-            local.queue,
-            local.metrics,
-            local.intake.replica,
-            local.clock.now,
-            random.Random(),
-            self.stopping,
-        )
+    def __init__(self, runtime: Runtime, intake: Intake, chooser: Chooser) -> None:
+        self._runtime, self._intake, self._chooser = runtime, intake, chooser
+        self.stopping = runtime.stopping
         self._exporters = Exporters(runtime)
-        for step in [*self._exporters.steps, *results_steps(runtime), *self._azure_steps(runtime)]:
-            self._add(step.name, self._as_forwarder(step.run) if step.leader_only else step.run, step.seconds)
+        self._loops = [Loop(step, runtime, lambda: chooser.lease.held) for step in self._steps()]
+        self._settling = self._loops[0]
+        self._handed_over = False
 
     def start(self) -> None:
         for loop in self._loops:
@@ -69,15 +44,19 @@ class Background:
         """Returns whether every step ended in time."""
         self.stopping.set()
         latest = time.monotonic() + _STOP_SECONDS
-        threads = [loop.thread for loop in self._loops if loop.thread.is_alive()]
-        if self._ledger.shared:
-            threads.append(threading.Thread(target=self._hand_over, daemon=True))
-            threads[-1].start()
-        else:
-            self._exporters.drain(_DRAIN_SECONDS)
+        threads = [threading.Thread(target=self._hand_over, daemon=True)]
+        threads[0].start()
+        threads += [loop.thread for loop in self._loops if loop.thread.is_alive()]
         for thread in threads:
             thread.join(max(0, latest - time.monotonic()))
+        if left := self._intake.left_on_disk():
+            log.warning("Left in %s for the next start: %s.", self._runtime.settings.state_dir, left)
         return not any(thread.is_alive() for thread in threads)
+
+    @property
+    def kept_from_fleet(self) -> bool:
+        """After a stop: whether this replica's disk holds what the others needed."""
+        return self._runtime.ledger.shared and not self._handed_over
 
     def alive(self) -> bool:
         running = all(loop.thread.is_alive() for loop in self._loops)
@@ -88,49 +67,50 @@ class Background:
     def unready_reason(self) -> str | None:
         if self.stopping.is_set():
             return "The sidecar is stopping."
-        return self._local.failure or self._settling.failure or overload(self._local)
+        return self._intake.unready_reason() or self._settling.failure
 
     def flush(self) -> Mapping[str, object]:
         return asdict(self._chooser.flush())
 
+    def judge(self, trace_id: str) -> Mapping[str, object]:
+        replies = self._chooser.judge(bytes.fromhex(trace_id))
+        return {"turns": replies, "dry_run": not self._runtime.settings.sending}
+
     def purge(self, kind: str, value: str) -> Mapping[str, object]:
         return {"erased": self._chooser.purge(Subject(kind, value))}
 
-    def _add(self, name: str, step: Callable[[], object], seconds: float) -> Loop:
-        self._loops.append(Loop(name, step, seconds, self._local.metrics, self.stopping))
-        return self._loops[-1]
-
-    def _azure_steps(self, runtime: Runtime) -> Iterator[Step]:
-        """Azure's libraries are loaded only if the settings call for them."""
-        if runtime.settings.sending:
+    def _steps(self) -> Iterator[Step]:
+        runtime, chooser = self._runtime, self._chooser
+        trainer = Trainer(runtime.settings, runtime.ledger)
+        yield Step("settle", self._settle, _SETTLE_SECONDS, leader_only=False)
+        yield Step("publish", chooser.publish, leader_only=False)
+        yield Step("choose", chooser.merge)
+        yield Step(
+            "learn", lambda: self._intake.use_models(trainer.models()), _POLL_SECONDS, leader_only=False
+        )
+        yield Step("tidy", self._intake.tidy, _CHORE_SECONDS, leader_only=False)
+        yield Step("prune", self._prune, 2 * _CHORE_SECONDS)
+        if runtime.ledger.shared:
+            yield Step("lease", chooser.poll, _POLL_SECONDS, leader_only=False)
+        yield from self._exporters.steps
+        yield from results_steps(runtime)
+        if runtime.settings.sending:  # A judge's libraries are loaded only if the settings call for them.
             from otel_eval_forwarder.app.judging import judging_steps
 
             yield from judging_steps(runtime)
 
-    def _as_forwarder(self, step: Callable[[], object]) -> Callable[[], object]:
-        return lambda: self._chooser.lease.held and step()
-
     def _settle(self) -> None:
-        local = self._local
-        local.probe_disk()
-        while True:
-            follow_clock(local)
-            more = settle_due(local)
+        while self._intake.settle() and not self.stopping.is_set():
             self._settling.stepped_at = time.monotonic()
-            if not more or self.stopping.is_set():
-                return
-
-    def _tidy(self) -> None:
-        save_learned(self._local)
-        self._retention.step()
 
     def _prune(self) -> None:
-        local = self._local
-        while prune(self._ledger, local.settings, local.clock.now()) and not self.stopping.wait(0.1):
+        runtime = self._runtime
+        while prune(runtime.ledger, runtime.settings, runtime.clock()) and not self.stopping.wait(0.1):
             pass
 
     def _hand_over(self) -> None:
         try:
-            self._chooser.hand_over(lambda: self._exporters.drain(_DRAIN_SECONDS))
+            self._intake.save_learned()
+            self._handed_over = self._chooser.hand_over(lambda: self._exporters.drain(_DRAIN_SECONDS))
         except Exception as error:  # noqa: BLE001 (the stop must go on)
             log.error("Candidates stay on this replica's disk until its next start. %s", describe(error))

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.errors import describe
-from otel_eval_forwarder.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -15,26 +15,21 @@ _REMINDER_SECONDS = 300
 
 
 class Loop:
-    def __init__(
-        self,
-        name: str,
-        step: Callable[[], object],
-        seconds: float,
-        metrics: Metrics,
-        stopping: threading.Event,
-    ) -> None:
-        self._name, self._step, self._seconds = name, step, seconds
-        self._errors, self._stopping = metrics.errors.labels(name), stopping
+    def __init__(self, step: Step, runtime: Runtime, is_leader: Callable[[], bool]) -> None:
+        self._name, self._step, self._seconds = step.name, step.run, step.seconds
+        self._is_due = is_leader if step.leader_only else lambda: True
+        self._errors, self._stopping = runtime.metrics.errors.labels(step.name), runtime.stopping
         self._logged_at = 0.0
         self.failure: str | None = None
         self.stepped_at = time.monotonic()
         # A daemon, so that a call that hangs cannot hold up a stop. All it has begun is stored.
-        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.thread = threading.Thread(target=self._run, name=step.name, daemon=True)
 
     def _run(self) -> None:
         pause = self._seconds
         while not self._stopping.is_set():
-            if self._attempt():
+            # A step that is not run has not been seen to work.
+            if not self._is_due() or self._attempt():
                 pause = self._seconds
             else:
                 pause = max(self._seconds, min(2 * pause, _MAX_PAUSE_SECONDS))

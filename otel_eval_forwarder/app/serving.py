@@ -5,21 +5,23 @@ import gc
 import logging
 import math
 import os
+import random
 import signal
-from contextlib import AsyncExitStack, ExitStack, closing, suppress
+import threading
+from contextlib import AsyncExitStack, ExitStack, closing
 
 from aiohttp import web
 
 from otel_eval_forwarder import state
 from otel_eval_forwarder.admin.app import create_app
 from otel_eval_forwarder.app.background import Background
+from otel_eval_forwarder.app.runtime import Runtime
 from otel_eval_forwarder.appinsights import setup as appinsights
+from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.delivery.relay import target as relay_target
 from otel_eval_forwarder.errors import StoreUnavailableError
-from otel_eval_forwarder.intake.accepting import accept
-from otel_eval_forwarder.intake.closing import follow_clock, save_learned
-from otel_eval_forwarder.intake.local import Clock, Local
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
+from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
@@ -30,6 +32,7 @@ from otel_eval_forwarder.receiver.over_grpc import serve_grpc
 from otel_eval_forwarder.receiver.over_http import serve_http
 from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, listen
 from otel_eval_forwarder.results import events
+from otel_eval_forwarder.selection.choosing import Chooser
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import is_loopback
 
@@ -39,33 +42,39 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings, clock: Clock) -> None:
     for part in (judges, appinsights, relay_target, events):
         part.check_settings(settings)
-    metrics = Metrics()
+    metrics, stopping = Metrics(), threading.Event()
     with ExitStack() as stack:
         stack.enter_context(state.exclusive(settings.state_dir))
-        ledger = stack.enter_context(closing(Ledger(settings)))
+        ledger = stack.enter_context(closing(Ledger(settings, holds_state=True)))
         _prepare(ledger)
-        local = stack.enter_context(closing(Local(settings, metrics, clock)))
-        with suppress(StoreUnavailableError):  # The background step tries again, and says why.
-            follow_clock(local)
-        background = Background(local, ledger)
+        queue = stack.enter_context(closing(Queue(settings, metrics)))
+        intake = stack.enter_context(closing(Intake(settings, metrics, clock, queue)))
+        runtime = Runtime(
+            settings, ledger, queue, metrics, intake.replica, clock.now, random.Random(), stopping
+        )
+        background = Background(
+            runtime, intake, Chooser(settings, intake, queue, ledger, metrics, clock, stopping)
+        )
 
         def store(signal: Signal, export: bytes, rejections: Rejections) -> None:
             # In this order, an export that must be resent is not relayed twice.
-            accept(local, signal, export, rejections)
+            intake.accept(signal, export, rejections)
             if settings.relay_endpoint:
-                local.queue.relay(signal, export)
+                queue.relay(signal, export)
 
-        asyncio.run(_listen(local, ledger, background, store))
+        asyncio.run(_listen(runtime, background, store))
         ended = background.stop()
-        with suppress(StoreUnavailableError):
-            save_learned(local)
-        log.info("Stopped.")
+        if background.kept_from_fleet:
+            log.error("Stopped without handing everything over. Start it again on the same disk.")
+        else:
+            log.info("Stopped.")
         if not ended:  # A call hangs. What it began is stored, and is taken up at the next start.
-            os._exit(0)
+            os._exit(background.kept_from_fleet)
+    if background.kept_from_fleet:
+        raise SystemExit(1)
 
 
 def _prepare(ledger: Ledger) -> None:
-    ledger.check_integrity()
     try:
         ledger.prepare()
     except StoreUnavailableError as error:
@@ -74,22 +83,27 @@ def _prepare(ledger: Ledger) -> None:
         log.warning("%s Traces are received meanwhile.", error)
 
 
-async def _listen(local: Local, ledger: Ledger, background: Background, sink: Sink) -> None:
-    settings, stop = local.settings, asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def _listen(runtime: Runtime, background: Background, sink: Sink) -> None:
+    settings, stop = runtime.settings, asyncio.Event()
+
+    def begin_stop(number: signal.Signals) -> None:
+        log.info("Stopping, on %s.", number.name)
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number is not signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under `nohup`.
+            asyncio.get_running_loop().add_signal_handler(number, begin_stop, number)
     async with AsyncExitStack() as stack:
-        exports = stack.enter_context(closing(Exports(settings, local.metrics, sink)))
+        exports = stack.enter_context(closing(Exports(settings, runtime.metrics, sink)))
         await stack.enter_async_context(serve_http(settings, exports))
         await stack.enter_async_context(serve_grpc(settings, exports))
-        app = create_app(settings, ledger, local.metrics, background, clock=local.clock.now)
+        app = create_app(settings, runtime.ledger, runtime.metrics, background, clock=runtime.clock)
         admin = web.AppRunner(app, access_log=None, shutdown_timeout=GRACE_SECONDS / 2)
         await stack.enter_async_context(listen(admin, settings.admin_address, "ADMIN_ADDRESS"))
         gc.freeze()  # What start-up made lasts, so the collector need never look at it again.
         background.start()
         _announce(settings)
         await stop.wait()
-        log.info("Stopping.")
         background.stopping.set()
 
 
@@ -115,10 +129,12 @@ def _spending(settings: Settings) -> str:
     budget = max([settings.budget, *settings.agent_budgets.values()])
     each = min(settings.daily_limit, budget * math.ceil(DAY_SECONDS / settings.window_seconds))
     limits = (
-        f"at most {settings.daily_limit} traces a day (UTC) in all, and {each} for one agent: "
+        f"at most {settings.daily_limit} turns a day (UTC) in all, and {each} for one agent: "
         f"up to {budget} in each window of {settings.window_seconds} s."
     )
+    is_local = settings.judge == "local"
     if settings.sending:
-        return f"Foundry will judge {limits}"
-    cause = f"{PREFIX}DRY_RUN is set" if settings.dry_run else "FOUNDRY_PROJECT_ENDPOINT is not set"
+        return f"{'The local judge' if is_local else 'Foundry'} will judge {limits}"
+    endpoint = f"{PREFIX}JUDGE_URL" if is_local else "FOUNDRY_PROJECT_ENDPOINT"
+    cause = f"{PREFIX}DRY_RUN is set" if settings.dry_run else f"{endpoint} is not set"
     return f"Dry run, since {cause}: no run is created and nothing is judged. It records {limits}"

@@ -18,6 +18,7 @@ from otel_eval_forwarder.cli import (
     export,
     findings,
     flush,
+    judge,
     pause,
     purge,
     results,
@@ -36,6 +37,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(flush.flush)
+app.command()(judge.judge)
 app.command()(sample.sample)
 app.command()(results.results)
 app.command()(findings.findings)

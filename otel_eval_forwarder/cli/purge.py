@@ -46,7 +46,9 @@ def purge(
 def _erase(settings: Settings, kind: str, value: str) -> int:
     from otel_eval_forwarder import state
     from otel_eval_forwarder.admin.client import post
-    from otel_eval_forwarder.intake.local import Clock, Local
+    from otel_eval_forwarder.delivery.queue import Queue
+    from otel_eval_forwarder.intake.intake import Intake
+    from otel_eval_forwarder.intake.windows import Clock
     from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.metrics import Metrics
     from otel_eval_forwarder.selection import purging
@@ -54,9 +56,10 @@ def _erase(settings: Settings, kind: str, value: str) -> int:
     try:
         with (
             state.exclusive(settings.state_dir),
-            closing(Ledger(settings)) as ledger,
-            closing(Local(settings, Metrics(), Clock())) as local,
+            closing(Ledger(settings, holds_state=True)) as ledger,
+            closing(Queue(settings, metrics := Metrics())) as queue,
+            closing(Intake(settings, metrics, Clock(), queue)) as intake,
         ):
-            return purging.purge(local, ledger, purging.Subject(kind, value))
+            return purging.purge(intake, ledger, purging.Subject(kind, value))
     except state.StateInUseError:
         return int(post(settings, "/purge", {"kind": kind, "value": value})["erased"])

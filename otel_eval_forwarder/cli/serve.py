@@ -19,6 +19,6 @@ def serve() -> None:
     """
     settings = start()
     from otel_eval_forwarder.app import serving
-    from otel_eval_forwarder.intake.local import Clock
+    from otel_eval_forwarder.intake.windows import Clock
 
     serving.serve(settings, Clock())

@@ -1,5 +1,6 @@
-"""Holds each trace to its limits in spans and bytes."""
+"""Holds each trace to its limits in spans and bytes, and keeps of a larger one what a judge needs most."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 
@@ -10,55 +11,78 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.traces.dialects import Kind, read_span
 
-AGENT_MARK = b"invoke_agent"
-
-# Of a trace past its limits, only enough is kept to say whose it was.
+# Past its limits, a trace has this much more room for agent spans, and as many bytes again.
 _SPARE_ITEMS = 64
 _AGENT_SPANS = 8
 _ATTRIBUTES = 128
 _ATTRIBUTE_BYTES = 512
+_MEDIA_CHARACTERS = 65_536
+_MEDIA = re.compile(rf"(?<![\w+/\\])[A-Za-z0-9+/]{{{_MEDIA_CHARACTERS},}}={{0,2}}")  # Base64.
 
 
 def within_limits(
     fragment: Fragment, items: int, size: int, settings: Settings, rejections: Rejections
 ) -> Fragment | None:
     """What to keep of a fragment, for a trace that already has this many items and bytes."""
-    too_many = items + fragment.items > settings.max_trace_spans
-    if not too_many and size + len(fragment.bundle) <= settings.max_trace_bytes:
+    too_many, room = items + fragment.items > settings.max_trace_spans, settings.max_trace_bytes - size
+    if not too_many and len(fragment.bundle) <= room:
         return fragment
+    bundle = _without_media(fragment.bundle)
+    if not too_many and bundle.ByteSize() <= room:
+        return Fragment(fragment.trace_id, bundle.SerializeToString(), fragment.items)
     name, limit = ("SPANS", settings.max_trace_spans) if too_many else ("BYTES", settings.max_trace_bytes)
     rejections.add(f"A trace is past {PREFIX}MAX_TRACE_{name} ({limit:d}).", fragment.items)
-    if items >= settings.max_trace_spans + _SPARE_ITEMS or size >= 2 * settings.max_trace_bytes:
+    room += settings.max_trace_bytes
+    if items >= settings.max_trace_spans + _SPARE_ITEMS or room <= 0:
         return None
-    return _outline(fragment)
+    outline = _agent_spans(bundle, room)
+    return Fragment(fragment.trace_id, outline.SerializeToString(), len(outline.spans))
 
 
-def _outline(fragment: Fragment) -> Fragment:
-    """The last agent spans, which are the outermost, without their content."""
+def _without_media(content: bytes) -> Bundle:
+    bundle = Bundle.FromString(content)
+    for scope in (scope for group in bundle.spans for scope in group.scopes):
+        for place, item in enumerate(scope.items):
+            if len(item) > _MEDIA_CHARACTERS:
+                span = Span.FromString(item)
+                for value in (one.value for one in span.attributes if one.value.HasField("string_value")):
+                    value.string_value = _MEDIA.sub("", value.string_value)
+                scope.items[place] = span.SerializeToString()
+    return bundle
+
+
+def _agent_spans(bundle: Bundle, room: int) -> Bundle:
+    """The last ones, which are the outermost. One that does not fit loses its content."""
     found = (
-        (group, item)
-        for group in reversed(Bundle.FromString(fragment.bundle).spans)
+        (group, scope, item)
+        for group in reversed(bundle.spans)
         for scope in reversed(group.scopes)
         for item in reversed(scope.items)
-        if AGENT_MARK in item
+        if read_span(item, group, scope).kind in (Kind.AGENT, Kind.WORKFLOW)
     )
     outline = Bundle(overflowed=True)
-    for group, item in islice(found, _AGENT_SPANS):
-        span = Span.FromString(item)
-        bare = Span(
-            trace_id=span.trace_id,
-            span_id=span.span_id,
-            parent_span_id=span.parent_span_id[:8],
-            flags=span.flags,
-            name=span.name[:_ATTRIBUTE_BYTES],
-            start_time_unix_nano=span.start_time_unix_nano,
-            end_time_unix_nano=span.end_time_unix_nano,
-            attributes=_short(span.attributes),
-        )
+    for group, scope, item in islice(found, _AGENT_SPANS):
         resource = Resource(attributes=_short(Resource.FromString(group.resource).attributes))
-        outline.spans.add(resource=resource.SerializeToString()).scopes.add(items=[bare.SerializeToString()])
-    return Fragment(fragment.trace_id, outline.SerializeToString(), max(1, len(outline.spans)))
+        room -= len(item) + len(scope.scope)
+        kept = {"scope": scope.scope, "items": [item]} if room > 0 else {"items": [_bare(item)]}
+        outline.spans.add(resource=resource.SerializeToString()).scopes.add(**kept)
+    return outline
+
+
+def _bare(item: bytes) -> bytes:
+    span = Span.FromString(item)
+    return Span(
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+        parent_span_id=span.parent_span_id[:8],
+        flags=span.flags,
+        name=span.name[:_ATTRIBUTE_BYTES],
+        start_time_unix_nano=span.start_time_unix_nano,
+        end_time_unix_nano=span.end_time_unix_nano,
+        attributes=_short(span.attributes),
+    ).SerializeToString()
 
 
 def _short(attributes: Iterable[KeyValue]) -> list[KeyValue]:

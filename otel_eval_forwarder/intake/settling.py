@@ -1,181 +1,194 @@
-"""Decides the open traces whose time has come: reads them, counts them and offers them to the pools."""
+"""Reads an open trace, and works out what that changes about its turns. It does no I/O.
+
+A finished turn settles for good, and its spans go. At the timeout the others settle too, but their spans
+stay: if more arrives they are read again, and a new reading replaces the old one.
+"""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Sequence
+from enum import IntEnum
+
+import msgspec
+from xxhash import xxh3_64_intdigest
 
 from otel_eval_forwarder.errors import describe
-from otel_eval_forwarder.intake.assembly import OpenTrace
-from otel_eval_forwarder.intake.limits import AGENT_MARK
-from otel_eval_forwarder.intake.local import Local
-from otel_eval_forwarder.intake.parcels import Parcel
-from otel_eval_forwarder.intake.store import Held
-from otel_eval_forwarder.intake.storing import discard, open_parcels, take_out
-from otel_eval_forwarder.intake.tallies import tally
-from otel_eval_forwarder.otlp.packing import join, pack, unpack
-from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
-from otel_eval_forwarder.sampling.sampler import Entry
+from otel_eval_forwarder.intake.decisions import History, SettledTurn
+from otel_eval_forwarder.intake.open_traces import keys_of, without
+from otel_eval_forwarder.intake.schedule import OpenTrace
+from otel_eval_forwarder.otlp.bundles import batches_in, encode, keys_in
 from otel_eval_forwarder.traces.agents import UNKNOWN
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.traces.dialects import may_matter
+from otel_eval_forwarder.traces.outcomes import VALID, Outcome
+from otel_eval_forwarder.traces.reader import TraceTurn, read_turns, remainder
 from otel_eval_forwarder.traces.summary import Rules, Summary
-from otel_eval_forwarder.traces.trace import is_complete, load
-from otel_eval_forwarder.traces.usual import read_usual
-from otel_eval_forwarder.traces.validation import read
 
 log = logging.getLogger(__name__)
 
 _FAULT = "The sidecar failed to read it. Please report the line that it logged."
 
-# One transaction's worth. Exports wait meanwhile, for about a tenth of a second.
-_BATCH_TRACES, _BATCH_BYTES = 1024, 8 * 2**20
-_BATCH_PARCELLED, _BATCH_PARCELS = 4096, 8
 
-Ready = Callable[[OpenTrace, bytes, bool], bool]
-"""Given a trace, its bundle and whether it is whole, says whether it settles now."""
+class Urgency(IntEnum):
+    """How much of a trace settles now. Each includes those before it."""
+
+    FINISHED_TURNS = 1
+    ALL_TURNS = 2
+    TIMED_OUT = 3
+    """A trace without a turn is counted too."""
+    FOR_GOOD = 4
+    """No span stays."""
 
 
-@dataclass
-class _Counts:
-    tallies: dict[str, list[Tally]] = field(default_factory=dict)
+class TurnRead(msgspec.Struct, gc=False):
+    summary: Summary
+    bundle: bytes
+    line: SettledTurn
+    replaces: Sequence[SettledTurn] = ()
+    """The earlier decisions that it corrects."""
 
 
-def settle_due(local: Local) -> bool:
-    """One batch of the traces that have been quiet for long enough. Returns whether more were due."""
-    with local.changing():
-        assembler, now = local.assembler, local.clock.elapsed()
-        parcels = local.parcels.due(now, _BATCH_PARCELLED)
-        open_parcels(local, [parcel for parcel in parcels if not parcel.entries])
-        due = assembler.take_due(now, _BATCH_TRACES, _BATCH_BYTES)
-        counts = _settle(
-            local,
-            [trace for trace in due if trace.may_have_agent or assembler.timed_out(trace, now)],
-            lambda trace, _, whole: whole or assembler.timed_out(trace, now),
-            [parcel for parcel in parcels if parcel.entries],
+class Look(msgspec.Struct, gc=False):
+    """What one look at a trace found."""
+
+    new: list[TurnRead]
+    rest: bytes
+    """The bundle of the spans that stay."""
+    confirmed: Sequence[TurnRead] = ()
+    """Turns that read as they did before."""
+    late: Sequence[bytes] = ()
+    """The bundles of late parts of turns that had settled for good."""
+
+
+def look(
+    trace: OpenTrace, bundle: bytes, history: History | None, rules: Rules, urgency: Urgency, *, crowded: bool
+) -> Look:
+    """In a crowded trace, only the last turn may go on waiting."""
+    try:
+        return _look(trace, bundle, history, rules, urgency, crowded)
+    except Exception as error:  # noqa: BLE001 (or this trace would hold up its batch for ever)
+        trace_id = trace.trace_id
+        log.error("Trace %s could not be read. %s", trace_id.hex(), describe(error))
+        summary = Summary(
+            turn_id=trace_id, trace_id=trace_id, agent=UNKNOWN, outcome=Outcome.BROKEN_SESSION, hint=_FAULT
         )
-        for trace in due:
-            if trace.trace_id in assembler.traces:
-                assembler.keep_waiting(trace, now)
-        more = assembler.has_due(now) or bool(local.parcels.due(now, 1))
-    _report(local, counts)
-    return more
+        line = SettledTurn(trace_id, trace_id, b"", b"", trace.keys, b"", 0)
+        return Look([], b"", late=[bundle]) if history else Look([TurnRead(summary, bundle, line)], b"")
 
 
-def settle_early(local: Local, wanted: Callable[[OpenTrace], bool], ready: Ready) -> Iterator[None]:
-    """Settle traces before their time. Yields after each batch, so that the caller can give up."""
-    asked_at = local.clock.elapsed()
-    while True:
-        with local.changing():
-            some = [one for one in islice(local.parcels, _BATCH_PARCELS) if one.arrived_at <= asked_at]
-            open_parcels(local, some)
-        if not some:
-            break
-        yield
-    with local.held():
-        queue = [trace.trace_id for trace in reversed(local.assembler.traces.values()) if wanted(trace)]
-    while queue:
-        with local.changing():
-            batch: list[OpenTrace] = []
-            size = 0
-            while queue and len(batch) < _BATCH_TRACES and size < _BATCH_BYTES:
-                if (trace := local.assembler.traces.get(queue.pop())) and wanted(trace):
-                    batch.append(trace)
-                    size += trace.size
-            counts = _settle(local, batch, ready)
-        _report(local, counts)
-        yield
+def as_one_of_many(trace_id: bytes, bundle: bytes, rules: Rules) -> TraceTurn:
+    """The stored first turn of a trace, now that it has turned out to hold others."""
+    return read_turns(trace_id, bundle, rules, first=b"?")[0]
 
 
-def is_whole(_: OpenTrace, __: bytes, whole: bool) -> bool:
-    return whole
-
-
-def has_agent_span(_: OpenTrace, bundle: bytes, __: bool) -> bool:
-    return AGENT_MARK in bundle
-
-
-def _settle(
-    local: Local, traces: Sequence[OpenTrace], ready: Ready, parcels: Sequence[Parcel] = ()
-) -> _Counts:
-    intake, settings = local.intake, local.settings
-    entries, parts = _read_ready(local, traces, ready)
-    for parcel in parcels:
-        entries |= parcel.entries or {}
-    if not entries:
-        return _Counts()
-    pooled = local.pools.take(entries.values())
-    delivering = settings.deliver == "all"
-    needed = parts if delivering else parts.keys() & pooled.admitted.keys()
-    packed = {trace_id: join(parts[trace_id]) for trace_id in needed}
-    if delivering:
-        local.queue.deliver(packed.items())
-    packed |= _from_parcels(local, pooled.admitted)
-    intake.candidates.delete(pooled.evicted)
-    intake.candidates.add(
-        (
-            agent,
-            candidate,
-            Held(t, entries[t].summary.conversation_id, False, packed[t]),
-        )
-        for t, (agent, candidate) in pooled.admitted.items()
+def _look(
+    trace: OpenTrace, bundle: bytes, history: History | None, rules: Rules, urgency: Urgency, crowded: bool
+) -> Look:
+    turns = (
+        _read_on(trace.trace_id, bundle, history, rules)
+        if history
+        else read_turns(trace.trace_id, bundle, rules)
     )
-    tallies = tally(pooled.dispositions)
-    intake.round.add_tallies(tallies)
-    intake.decisions.add(pooled.dispositions, local.clock.now())
-    settled = [trace for trace in traces if trace.trace_id in entries]
-    intake.fragments.delete([row for trace in settled for row in trace.rows.values()])
-    for trace in settled:
-        local.assembler.close(trace)
-    for parcel in parcels:
-        discard(local, parcel)
-    return _Counts(tallies)
+    if not turns[0].summary.agent_span_id:
+        return _look_turnless(trace, bundle, turns[0], history, urgency)
+    final = len(turns)
+    if urgency < (Urgency.ALL_TURNS if trace.overflowed else Urgency.FOR_GOOD):
+        while final and not turns[final - 1].finished and not (crowded and final < len(turns)):
+            final -= 1
+    due = turns if urgency >= Urgency.ALL_TURNS else turns[:final]
+    reads = [_read(turn, final=place < final) for place, turn in enumerate(due)]
+    rest = b"" if urgency is Urgency.FOR_GOOD else remainder(bundle, turns[:final])
+    if rest and final == len(turns):
+        rest = _next_turn_s_start(trace.trace_id, rest, reads)
+    found = _compare(reads, history, rest) if history else Look(reads, rest)
+    if final and (settled := [read for read in (*found.new, *found.confirmed) if not read.line.reading]):
+        staying = set(keys_in(keys_of(rest))) if rest else None
+        dropped = b"".join(k for k in keys_in(trace.keys) if k not in staying) if staying else trace.keys
+        settled[-1].line.dropped = dropped
+    return found
 
 
-def _read_ready(
-    local: Local, traces: Sequence[OpenTrace], ready: Ready
-) -> tuple[dict[bytes, Entry], dict[bytes, list[bytes]]]:
-    """Those that are ready, and their packed fragments. Only one is unpacked at a time."""
-    contents = local.intake.fragments.contents([row for trace in traces for row in trace.rows.values()])
-    rules, entries, packed = rules_from(local.settings), {}, {}
-    for trace in traces:
-        trace_id, parts = trace.trace_id, [contents[row] for row in trace.rows.values()]
-        bundle = b"".join(map(unpack, parts))
-        try:
-            summary = _read_if_ready(trace, bundle, rules, ready)
-        except Exception as error:  # noqa: BLE001 (or this trace would hold up its batch for ever)
-            log.error("Trace %s could not be read. %s", trace_id.hex(), describe(error))
-            summary = Summary(
-                turn_id=trace_id,
-                trace_id=trace_id,
-                agent=UNKNOWN,
-                outcome=Outcome.BROKEN_SESSION,
-                hint=_FAULT,
-            )
-        if summary:
-            entries[trace_id], packed[trace_id] = Entry(summary, trace.packed_size), parts
-    return entries, packed
+def _read_on(trace_id: bytes, bundle: bytes, history: History, rules: Rules) -> list[TraceTurn]:
+    turns = read_turns(trace_id, bundle, rules, history.first, history.gone)
+    parent_id = history.turns[0].parent_id
+    for turn in turns if parent_id else ():
+        if turn.summary.turn_id != trace_id and parent_id in turn.span_ids:  # It takes the first's place.
+            return read_turns(trace_id, bundle, rules, turn.summary.agent_span_id, history.gone)
+    return turns
 
 
-def _read_if_ready(trace: OpenTrace, bundle: bytes, rules: Rules, ready: Ready) -> Summary | None:
-    if summary := read_usual(trace.trace_id, bundle, rules):
-        return summary if ready(trace, bundle, True) else None
-    loaded = load(trace.trace_id, bundle)
-    return read(loaded, rules) if ready(trace, bundle, is_complete(loaded)) else None
+def _look_turnless(
+    trace: OpenTrace, bundle: bytes, only: TraceTurn, history: History | None, urgency: Urgency
+) -> Look:
+    """Even with its root here, an agent's span may yet come, as from a job that the request began."""
+    rest = b"" if only.finished or urgency is Urgency.FOR_GOOD else bundle
+    if history:
+        return Look([], rest, late=() if rest else [bundle])
+    if urgency < Urgency.TIMED_OUT:
+        return Look([], bundle)
+    read = _read(only, final=True)
+    read.line.dropped = b"" if rest else trace.keys
+    return Look([read], rest)
 
 
-def _from_parcels(local: Local, candidates: Mapping[bytes, object]) -> dict[bytes, bytes]:
-    """The packed bundles of those that are in parcels."""
-    wanted: defaultdict[Parcel, set[bytes]] = defaultdict(set)
-    for trace_id in candidates.keys() & local.parcels.holding.keys():
-        wanted[local.parcels.holding[trace_id]].add(trace_id)
-    return {
-        f.trace_id: pack(f.bundle) for parcel, ids in wanted.items() for f in take_out(local, parcel, ids)
-    }
+def _read(turn: TraceTurn, *, final: bool) -> TurnRead:
+    s, span_ids = turn.summary, b"".join(turn.span_ids)
+    line = SettledTurn(s.turn_id, s.trace_id, s.agent_span_id, span_ids, b"", turn.missing_parent, 0)
+    line.reading = 0 if final else _digest(s)
+    return TurnRead(s, turn.bundle(), line)
 
 
-def _report(local: Local, counts: _Counts) -> None:
-    for agent, tallies in counts.tallies.items():
-        for one in tallies:
-            local.metrics.traces.labels(agent, one.outcome).inc(one.traces)
+def _digest(s: Summary) -> int:
+    """Never 0, and it fits SQLite's signed integers."""
+    return (
+        xxh3_64_intdigest(repr((s.agent, s.outcome, s.hint, s.agent_span_id, s.ended_at)).encode()) >> 1 | 1
+    )
+
+
+def _next_turn_s_start(trace_id: bytes, rest: bytes, reads: Sequence[TurnRead]) -> bytes:
+    """What is worth keeping once every turn has settled. Their ancestors, alone, might pass for a turn."""
+    taken = {key for read in reads for key in keys_in(keys_of(read.bundle))}
+    batches = without(batches_in(rest), {trace_id: taken})
+    return encode(batches) if any(may_matter(item) for batch in batches for item in batch.items) else b""
+
+
+def _compare(reads: Sequence[TurnRead], history: History, rest: bytes) -> Look:
+    new, confirmed, late = [], [], []
+    earlier = _Earlier(history)
+    for read in reads:
+        read.replaces = replaced = earlier.take_replaced_by(read)
+        if (
+            len(replaced) == 1
+            and replaced[0].turn_id == read.line.turn_id
+            and replaced[0].reading == _digest(read.summary)
+        ):
+            confirmed.append(read)
+        elif earlier.is_late(read):
+            late.append(read.bundle)
+        else:
+            new.append(read)
+    return Look(new, rest, confirmed, late)
+
+
+class _Earlier:
+    """A trace's earlier decisions, by the spans that tie a new reading to them."""
+
+    def __init__(self, history: History) -> None:
+        self._first = history.turns[0]
+        self._by_id = {turn.turn_id: turn for turn in history.turns}
+        self._settled_spans = {k for t in history.turns if not t.reading for k in keys_in(t.span_ids)}
+        self._by_span: dict[bytes | None, list[bytes]] = {}
+        for turn in history.turns:
+            for span_id in (turn.agent_span_id, turn.parent_id):
+                self._by_span.setdefault(span_id, []).append(turn.turn_id)
+
+    def take_replaced_by(self, read: TurnRead) -> list[SettledTurn]:
+        """Those of the same turn, and of turns that it has turned out to contain."""
+        inside = (t for span_id in keys_in(read.line.span_ids) for t in self._by_span.get(span_id, ()))
+        return [self._by_id.pop(t) for t in (read.line.turn_id, *inside) if t in self._by_id]
+
+    def is_late(self, read: TurnRead) -> bool:
+        if read.replaces:  # A wrapper without content must not cost a valid turn its place.
+            stands = any(not t.reading and t.disposition.outcome in VALID for t in read.replaces)
+            return stands and read.summary.outcome not in VALID
+        if self._first.agent_span_id is None and read.summary.started_at <= self._first.at:
+            return True  # Format 1 kept no span IDs, so only its time tells that it is no new turn.
+        return read.line.parent_id in self._settled_spans

@@ -1,15 +1,39 @@
 """Reads this replica's intake from outside, while `serve` may be writing it."""
 
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from otel_eval_forwarder import state
-from otel_eval_forwarder.intake.store import FILE_NAME, VERSION
+from otel_eval_forwarder.intake.file import FILE_NAME, FORMAT
 
-CANDIDATE = "candidate"  # The reason of a trace that waits in a pool.
+CANDIDATE = "candidate"  # The reason of a turn that waits in a pool.
+PUBLISHED = "published"  # The reason of a turn whose fate is in the ledger.
+
+# For a file that no newer sidecar has opened yet.
+_FORMAT_1_AS_2 = """
+CREATE TEMP VIEW dispositions AS SELECT * FROM rulings;
+CREATE TEMP VIEW decisions AS SELECT id, trace_id AS turn_id, ruling AS disposition, at,
+    NULL AS later_turn_of, NULL AS agent_span_id, NULL AS original FROM main.decisions;
+CREATE TEMP VIEW tallies AS SELECT *, traces AS turns, 1 AS sign FROM main.tallies;
+CREATE TEMP VIEW candidates AS SELECT *, trace_id AS turn_id FROM main.candidates;
+CREATE TEMP VIEW shortlisted AS SELECT trace_id AS turn_id, publication AS shortlist FROM main.shortlisted;
+CREATE TEMP TABLE held (turn_id, content);
+CREATE TEMP TABLE plain_traces (id, disposition, at, trace_ids)
+"""
+_TURNS = f"""
+    SELECT p.agent, outcome, CASE WHEN c.id NOT NULL AND shortlist IS NULL THEN '{CANDIDATE}' ELSE reason END,
+        hint, d.at, coalesce(c.content, held.content), turn_id, coalesce(later_turn_of, turn_id),
+        coalesce(agent_span_id, x''), original
+    FROM decisions d JOIN dispositions p ON disposition = p.id LEFT JOIN candidates c USING (turn_id)
+    LEFT JOIN shortlisted USING (turn_id) LEFT JOIN held USING (turn_id)
+    WHERE turn_id = :id OR later_turn_of = :id ORDER BY later_turn_of NOT NULL, d.id"""
+_PLAIN = """
+    SELECT agent, outcome, reason, hint, at, NULL, :id, :id, x'', NULL
+    FROM plain_traces t JOIN dispositions p ON disposition = p.id
+    WHERE instr(trace_ids, :id) % 16 = 1 ORDER BY t.id DESC LIMIT 1"""
 
 
 @dataclass(frozen=True)
@@ -17,6 +41,7 @@ class Tally:
     agent: str
     outcome: str
     traces: int
+    """Negative where it takes back what the ledger has counted."""
     example: str
     """A trace ID, in hex."""
     hint: str
@@ -27,36 +52,45 @@ class LocalDecision:
     agent: str
     outcome: str
     reason: str
-    """A sampling reason, `CANDIDATE`, `intake.PUBLISHED`, or empty for a refusal."""
+    """A sampling reason, `CANDIDATE`, `PUBLISHED`, or empty for a refusal."""
     hint: str
     decided_at: float
     content: bytes | None
+    turn_id: bytes
+    trace_id: bytes
+    span_id: bytes
+    original: bytes | None
+    """The ID of the turn that a duplicate repeats."""
 
 
 def open_tallies(state_dir: Path) -> list[Tally]:
-    """The counts of the current round, which the ledger does not have yet."""
-    query = "SELECT agent, outcome, traces, lower(hex(example)), hint FROM tallies"
-    return [Tally(*row) for row in _query(state_dir, query)]
+    """The counts that the ledger does not have yet."""
+    query = """SELECT agent, outcome, sum(sign * turns), lower(hex(max(example))), hint FROM tallies
+               GROUP BY agent, outcome, hint HAVING sum(sign * turns)"""
+    with _reading(state_dir) as db:
+        return [Tally(*row) for row in db.execute(query)] if db else []
 
 
-def find_decision(state_dir: Path, trace_id: bytes) -> LocalDecision | None:
-    query = """
-        SELECT r.agent, outcome, CASE WHEN c.id IS NOT NULL AND publication IS NULL THEN ? ELSE reason END,
-               hint, at, content
-        FROM decisions JOIN rulings r ON ruling = r.id
-        LEFT JOIN candidates c USING (trace_id) LEFT JOIN shortlisted USING (trace_id)
-        WHERE trace_id = ?"""
-    return next((LocalDecision(*row) for row in _query(state_dir, query, CANDIDATE, trace_id)), None)
+def find_decisions(state_dir: Path, turn_or_trace_id: bytes) -> list[LocalDecision]:
+    """Earliest first."""
+    named = {"id": turn_or_trace_id}
+    with _reading(state_dir) as db:
+        rows = (db.execute(_TURNS, named).fetchall() or db.execute(_PLAIN, named).fetchall()) if db else []
+    return [LocalDecision(*row) for row in rows]
 
 
-def _query(state_dir: Path, query: str, *parameters: object) -> list[Any]:
+@contextmanager
+def _reading(state_dir: Path) -> Iterator[sqlite3.Connection | None]:
     path = state_dir / FILE_NAME
     if not path.exists():
-        return []
+        yield None
+        return
     try:
         with closing(state.read_only(path)) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
-            state.check_version(path, version, VERSION)
-            return db.execute(query, parameters).fetchall() if version else []
+            state.check_version(path, version, FORMAT)
+            if version == 1:
+                db.executescript(_FORMAT_1_AS_2)
+            yield db if version else None
     except sqlite3.Error as error:
         raise state.failure(path, error) from None

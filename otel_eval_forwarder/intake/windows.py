@@ -1,8 +1,19 @@
 """Windows, aligned to multiples of their length in Unix time."""
 
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Clock:
+    now: Callable[[], float] = time.time
+    """Unix time, for windows. It may step."""
+    elapsed: Callable[[], float] = time.monotonic
+    """For how long a trace has been quiet."""
 
 
 class Window(NamedTuple):
@@ -10,6 +21,6 @@ class Window(NamedTuple):
     end: int
 
     @classmethod
-    def at(cls, time: float, seconds: int) -> "Window":
-        start = int(time // seconds) * seconds
+    def at(cls, moment: float, seconds: int) -> "Window":
+        start = int(moment // seconds) * seconds
         return cls(start, start + seconds)

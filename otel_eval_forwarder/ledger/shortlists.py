@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, exists, func, select
 
@@ -60,16 +60,8 @@ def offer(ledger: Ledger, shortlist_id: str, some: Sequence[Offer], now: float) 
             db.execute(new.on_conflict_do_nothing(), rows)
 
 
-def publish(ledger: Ledger, shortlist: Shortlist, *rest: Any) -> None:
+def publish(ledger: Ledger, shortlist: Shortlist, now: float) -> None:
     """Publishing the same one again, as after a crash, changes nothing."""
-    *slices, now = rest
-    for some in slices[0] if slices else ():
-        offer(
-            ledger,
-            shortlist.id,
-            [Offer(h.trace_id, h.conversation_id, "", h.content, h.delivered) for h in some],
-            now,
-        )
     with ledger.write() as db:
         row = insert(db, shortlists).values(
             id=shortlist.id,

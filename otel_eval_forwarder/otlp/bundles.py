@@ -1,32 +1,32 @@
-"""Splits an export into one bundle for each trace. A bad span never costs its neighbours."""
+"""Takes exports apart, and puts bundles together. A bad span never costs its neighbours."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from operator import not_
 
 import msgspec
+from google.protobuf.internal.containers import RepeatedScalarFieldContainer
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from xxhash import xxh3_64_digest
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup, SpanIds
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, SpanIds
 
 MAX_ITEMS = 500_000  # The Collector's batches hold 8,192, and an SDK's 512.
+KEY_BYTES = 8
 _SMALL_EXPORT = 8 * 2**20  # One that may be parsed whole, which takes several times its size.
 _MAX_REPEATED_BYTES = 128 * 2**20  # Each trace gets its own copy of the resource and the scope.
 _REUSED_BYTES = 2**20  # Reusing a message is quick, but it never frees what it once held.
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _UNDECODABLE = "is not valid protobuf, has text that is not UTF-8, or nests over 100 messages deep"
-
-_Scope = tuple[ResourceGroup, ScopeGroup]
-_Items = Iterator[tuple[bytes, bytes]]
-"""Trace IDs with their items."""
 
 
 class UndecodableError(ForwarderError):
@@ -61,115 +61,190 @@ class Rejections:
         self.cause = self.cause or cause
 
 
-def split(signal: Signal, export: bytes, rejections: Rejections) -> list[Fragment]:
-    """Of logs, only gen_ai records that belong to a trace are kept. Of metrics, nothing."""
+class Origin(msgspec.Struct, frozen=True, gc=False):
+    """The resource and scope that items were sent under."""
+
+    is_log: bool
+    resource: bytes
+    resource_schema: bytes
+    scope: bytes
+    scope_schema: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.resource) + len(self.resource_schema) + len(self.scope) + len(self.scope_schema)
+
+
+class SpanBatch(msgspec.Struct, frozen=True, gc=False):
+    """The spans or log records of one origin, undecoded, in columns of equal length."""
+
+    origin: Origin
+    trace_ids: list[bytes]
+    keys: list[bytes]
+    """What tells a resent item from a new one: a span's ID, or a log record's digest."""
+    items: list[bytes]
+
+    def where(self, flags: Iterable[object]) -> "SpanBatch":
+        kept = list(flags)
+        return SpanBatch(
+            self.origin, *(list(compress(c, kept)) for c in (self.trace_ids, self.keys, self.items))
+        )
+
+
+def _is_gen_ai(record: bytes) -> bool:
+    return b"gen_ai." in record
+
+
+def decode(
+    signal: Signal, export: bytes, rejections: Rejections, keeps_log: Callable[[bytes], bool] = _is_gen_ai
+) -> list[SpanBatch]:
+    """The valid items. Of logs, only some records that belong to a trace are kept. Of metrics, nothing."""
     try:
-        scopes = _scopes(export)
+        scopes = _scopes(Bundle.FromString(export).spans, is_log=signal is Signal.LOGS)
     except DecodeError:
         raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
     if signal is Signal.METRICS:
         return []
-    if sum(max(1, len(scope.items)) for _, scope in scopes) > MAX_ITEMS:
+    if sum(max(1, len(items)) for _, items in scopes) > MAX_ITEMS:
         raise TooLargeError(f"An export may hold {MAX_ITEMS:,} spans or log records.")
-    trace_of, field = (_span_trace, "spans") if signal is Signal.TRACES else (_log_trace, "logs")
-    return _bundle(field, ((scope, _good_items(*scope, trace_of, rejections)) for scope in scopes))
+    if signal is Signal.LOGS:
+        batches = [
+            _one_by_one(origin, list(filter(keeps_log, items)), rejections) for origin, items in scopes
+        ]
+    else:
+        sound = _parses_whole(export) and _at_once(export, scopes)
+        batches = sound or [_one_by_one(*scope, rejections) for scope in scopes]
+    if sum(batch.origin.size * len(set(batch.trace_ids)) for batch in batches) > _MAX_REPEATED_BYTES:
+        raise TooLargeError("This export's resource is too large to store with each trace.")
+    return [batch for batch in batches if batch.items]
 
 
-def sound_spans(export: bytes) -> tuple[list[bytes], list[int]] | None:
-    """Each span's trace ID, and its size with its resource and scope.
-
-    None unless the export is small and `split` would refuse nothing of it. Checking all spans at once is
-    several times quicker than checking each.
-    """
-    if len(export) > _SMALL_EXPORT:
-        return None
-    try:
-        ExportTraceServiceRequest.FromString(export)
-        scopes, columns = _scopes(export), SpanIds.FromString(export).group.scope.spans
-    except DecodeError:
-        return None
-    trace_ids, span_ids = columns.trace_ids[:], columns.span_ids[:]
-    sizes: list[int] = []
-    for group, scope in scopes:
-        sizes += map(_overhead(group, scope).__add__, map(len, scope.items[:]))
-    sound = (
-        len(trace_ids) == len(span_ids) == len(sizes)
-        and len(scopes) + len(sizes) <= MAX_ITEMS
-        and (set(map(len, trace_ids)), set(map(len, span_ids))) == ({16}, {8})
-        and _NO_TRACE not in trace_ids
-        and _NO_SPAN not in span_ids
-        and sum(_overhead(*scope) * len(scope[1].items) for scope in scopes) <= _MAX_REPEATED_BYTES
-    )
-    return (trace_ids, sizes) if sound else None
+def split(signal: Signal, export: bytes, rejections: Rejections) -> list[Fragment]:
+    return fragments(decode(signal, export, rejections))
 
 
-def extract(export: bytes, wanted: Collection[bytes]) -> list[Fragment]:
-    """What `split` would give for these traces. The export must be one of `sound_spans`."""
-    if not wanted:
-        return []
-    trace_ids = SpanIds.FromString(export).group.scope.spans.trace_ids[:]
-    found, start = [], 0
-    for group, scope in _scopes(export):
-        items = scope.items
-        owners = trace_ids[start : (start := start + len(items))]
-        places = compress(range(len(owners)), map(wanted.__contains__, owners))
-        found.append(((group, scope), iter([(owners[place], items[place]) for place in places])))
-    return _bundle("spans", iter(found))
+def batches_in(bundle: bytes) -> list[SpanBatch]:
+    """Of a bundle whose items have passed `decode`."""
+    groups = Bundle.FromString(bundle)
+    spans, logs = _scopes(groups.spans, is_log=False), _scopes(groups.logs, is_log=True)
+    sound = _at_once(bundle, spans) or []
+    return sound + [_one_by_one(*scope, Rejections()) for scope in (logs if sound else spans + logs)]
 
 
-def _scopes(export: bytes) -> list[_Scope]:
-    return [(group, scope) for group in Bundle.FromString(export).spans for scope in group.scopes]
+def partition(
+    batches: Iterable[SpanBatch], trace_ids: Container[bytes]
+) -> tuple[list[SpanBatch], list[SpanBatch]]:
+    """What belongs to these traces, and the rest."""
+    theirs, others = [], []
+    for batch in batches:
+        flags = list(map(trace_ids.__contains__, batch.trace_ids))
+        if any(flags):
+            theirs.append(batch.where(flags))
+        if not all(flags):
+            others.append(batch.where(map(not_, flags)))
+    return theirs, others
 
 
-def _overhead(group: ResourceGroup, scope: ScopeGroup) -> int:
-    return len(group.resource) + len(group.schema_url) + len(scope.scope) + len(scope.schema_url)
+def encode(batches: Iterable[SpanBatch]) -> bytes:
+    """All of them as one bundle."""
+    bundle = Bundle()
+    for batch in batches:
+        _add_scope(bundle, batch.origin).extend(batch.items)
+    return bundle.SerializeToString()
 
 
-def _bundle(field: str, scopes: Iterator[tuple[_Scope, _Items]]) -> list[Fragment]:
+def fragments(batches: Iterable[SpanBatch]) -> list[Fragment]:
+    """One bundle for each trace."""
+    by_origin: defaultdict[Origin, defaultdict[bytes, list[bytes]]] = defaultdict(lambda: defaultdict(list))
+    for batch in batches:
+        by_trace = by_origin[batch.origin]
+        for trace_id, item in zip(batch.trace_ids, batch.items, strict=True):
+            by_trace[trace_id].append(item)
     parts: defaultdict[bytes, list[bytes]] = defaultdict(list)
     counts: defaultdict[bytes, int] = defaultdict(int)
-    bytes_left = _MAX_REPEATED_BYTES
-    for (group, scope), owned in scopes:
-        by_trace: defaultdict[bytes, list[bytes]] = defaultdict(list)
-        for trace_id, item in owned:
-            by_trace[trace_id].append(item)
-        if not by_trace:
-            continue
-        if (bytes_left := bytes_left - _overhead(group, scope) * len(by_trace)) < 0:
-            raise TooLargeError("This export's resource is too large to store with each trace.")
+    for origin, by_trace in by_origin.items():
         used = _REUSED_BYTES
-        for trace_id in list(by_trace):
+        for trace_id, items in by_trace.items():
             if used >= _REUSED_BYTES:
                 bundle, used = Bundle(), 0
-                target = getattr(bundle, field).add(resource=group.resource, schema_url=group.schema_url)
-                slots = target.scopes.add(scope=scope.scope, schema_url=scope.schema_url).items
-            slots[:] = items = by_trace.pop(trace_id)
+                slots = _add_scope(bundle, origin)
+            slots[:] = items
             parts[trace_id].append(part := bundle.SerializeToString())
             counts[trace_id] += len(items)
             used += len(part)
     return [Fragment(trace_id, b"".join(parts.pop(trace_id)), count) for trace_id, count in counts.items()]
 
 
-def _good_items(
-    group: ResourceGroup, scope: ScopeGroup, trace_of: Callable[[bytes], bytes], rejections: Rejections
-) -> _Items:
+def keys_in(joined: bytes) -> Iterator[bytes]:
+    return (joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES))
+
+
+def _add_scope(bundle: Bundle, origin: Origin) -> "RepeatedScalarFieldContainer[bytes]":
+    groups = bundle.logs if origin.is_log else bundle.spans
+    group = groups.add(resource=origin.resource, schema_url=origin.resource_schema)
+    return group.scopes.add(scope=origin.scope, schema_url=origin.scope_schema).items
+
+
+def _scopes(groups: Sequence[ResourceGroup], *, is_log: bool) -> list[tuple[Origin, list[bytes]]]:
+    # Slices, because iterating over a repeated field is several times slower.
+    return [
+        (Origin(is_log, resource, group.schema_url, scope.scope, scope.schema_url), scope.items[:])
+        for group in groups[:]
+        for resource in [group.resource]
+        for scope in group.scopes[:]
+    ]
+
+
+def _parses_whole(export: bytes) -> bool:
     try:
-        Resource.FromString(group.resource)
-        InstrumentationScope.FromString(scope.scope)
+        return len(export) <= _SMALL_EXPORT and ExportTraceServiceRequest.FromString(export) is not None
     except DecodeError:
-        rejections.add(f"A resource or scope {_UNDECODABLE}.", len(scope.items))
-        return
-    for item in scope.items:
+        return False
+
+
+def _at_once(export: bytes, scopes: list[tuple[Origin, list[bytes]]]) -> list[SpanBatch] | None:
+    """Reads all IDs in one call to protobuf's C code. None if a span lacks a valid one."""
+    columns = SpanIds.FromString(export).group.scope.spans
+    trace_ids, span_ids = columns.trace_ids[:], columns.span_ids[:]
+    sound = (
+        len(trace_ids) == len(span_ids) == sum(len(items) for _, items in scopes)
+        and (set(map(len, trace_ids)), set(map(len, span_ids))) == ({16}, {8})
+        and _NO_TRACE not in trace_ids
+        and _NO_SPAN not in span_ids
+    )
+    if not sound:
+        return None
+    batches, end = [], 0
+    for origin, items in scopes:
+        start, end = end, end + len(items)
+        batches.append(SpanBatch(origin, trace_ids[start:end], span_ids[start:end], items))
+    return batches
+
+
+def _one_by_one(origin: Origin, items: list[bytes], rejections: Rejections) -> SpanBatch:
+    batch = SpanBatch(origin, [], [], [])
+    try:
+        Resource.FromString(origin.resource)
+        InstrumentationScope.FromString(origin.scope)
+    except DecodeError:
+        rejections.add(f"A resource or scope {_UNDECODABLE}.", len(items))
+        return batch
+    for item in items:
         try:
-            if trace_id := trace_of(item):
-                yield trace_id, item
+            trace_id, key = _log_ids(item) if origin.is_log else _span_ids(item)
         except DecodeError:
             rejections.add(f"A span or log record {_UNDECODABLE}.")
         except _BadItemError as error:
             rejections.add(str(error))
+        else:
+            if trace_id:
+                batch.trace_ids.append(trace_id)
+                batch.keys.append(key)
+                batch.items.append(item)
+    return batch
 
 
-def _span_trace(item: bytes) -> bytes:
+def _span_ids(item: bytes) -> tuple[bytes, bytes]:
     span = Span.FromString(item)
     trace_id, span_id = span.trace_id, span.span_id
     if len(trace_id) != 16 or trace_id == _NO_TRACE:
@@ -177,11 +252,9 @@ def _span_trace(item: bytes) -> bytes:
         raise _BadItemError(f"A trace ID must be 16 bytes and not all zero.{hint}")
     if len(span_id) != 8 or span_id == _NO_SPAN:
         raise _BadItemError("A span ID must be 8 bytes and not all zero.")
-    return trace_id
+    return trace_id, span_id
 
 
-def _log_trace(item: bytes) -> bytes:
-    if b"gen_ai." not in item:
-        return b""
+def _log_ids(item: bytes) -> tuple[bytes, bytes]:
     trace_id = LogRecord.FromString(item).trace_id
-    return trace_id if len(trace_id) == 16 and trace_id != _NO_TRACE else b""
+    return trace_id if len(trace_id) == 16 and trace_id != _NO_TRACE else b"", xxh3_64_digest(item)

@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, select
 
-from otel_eval_forwarder.intake.store import PUBLISHED
-from otel_eval_forwarder.intake.view import CANDIDATE, LocalDecision, find_decision
+from otel_eval_forwarder.intake.view import CANDIDATE, PUBLISHED, LocalDecision, find_decisions
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger.tables import (
     batches,
@@ -83,7 +82,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
 def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explanation, Turn | None]:
     """With the trace's conversation, where that is still stored."""
     trace_id = identifiers.trace_id(pasted)
-    local = find_decision(settings.state_dir, bytes.fromhex(trace_id))
+    local = next(iter(find_decisions(settings.state_dir, bytes.fromhex(trace_id))), None)
     known = (_from_intake(local) if local else {}) | (_as_pick(db, trace_id) or _as_candidate(db, trace_id))
     known = known or _as_evaluated(db, trace_id) or _as_example(db, trace_id)
     if not known:

@@ -1,33 +1,36 @@
-"""Takes ended selections to the ledger, and merges them there if it is this replica's turn."""
+"""Takes this replica's shortlists and requests to the ledger, and merges there if it holds the lease."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import func, select
 
-from otel_eval_forwarder.intake.closing import end_round_early, follow_clock
-from otel_eval_forwarder.intake.local import Local
-from otel_eval_forwarder.intake.settling import has_agent_span, is_whole, settle_early
-from otel_eval_forwarder.intake.store import Held
+from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.intake.settling import Urgency
+from otel_eval_forwarder.intake.windows import Clock
+from otel_eval_forwarder.kill_points import kill_point
+from otel_eval_forwarder.ledger import shortlists
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.lease import Lease
-from otel_eval_forwarder.ledger.shortlists import publish
 from otel_eval_forwarder.ledger.tables import selections
-from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.selection.asking import Reply, RequestForwarder
 from otel_eval_forwarder.selection.merge import Merger
 from otel_eval_forwarder.selection.purging import Subject, purge
+from otel_eval_forwarder.settings import Settings
 
-_FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle, or to be delivered.
-_HAND_OVER_SECONDS = 8  # For settling and delivering at a stop, which leaves time to publish.
+_FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle.
+_LAST_SETTLING_SECONDS = 6  # At a stop, which leaves time to deliver and to publish.
 _TICK_SECONDS = 0.1
-_SLICE_BYTES = 4 * 2**20  # Of spans in memory at once. A pool may hold hundreds of MiB.
+_SLICE_BYTES = 2 * 2**20  # Of spans in both files at once. A pool may hold hundreds of MiB.
 
 
 @dataclass(frozen=True)
 class Flushed:
     valid: int
-    """This replica's valid traces since the last choice."""
+    """This replica's valid turns since the last choice."""
     chosen: int | None
     """None if the choice is still to come."""
     limited: int
@@ -36,93 +39,106 @@ class Flushed:
 
 
 class Chooser:
-    def __init__(self, local: Local, ledger: Ledger, stopping: threading.Event) -> None:
-        self._local, self._ledger, self._stopping = local, ledger, stopping
-        replica, clock = local.intake.replica, local.clock.now
-        self.lease = Lease(ledger, replica, clock)
+    def __init__(
+        self,
+        settings: Settings,
+        intake: Intake,
+        queue: Queue,
+        ledger: Ledger,
+        metrics: Metrics,
+        clock: Clock,
+        stopping: threading.Event,
+    ) -> None:
+        self._settings, self._intake, self._queue, self._ledger = settings, intake, queue, ledger
+        self._clock, self._stopping = clock, stopping
+        self.lease = Lease(ledger, intake.replica, clock.now)
         self._merger = Merger(
-            local.settings, ledger, local.metrics, replica=replica, clock=clock, stopping=stopping
+            settings, ledger, metrics, replica=intake.replica, clock=clock.now, stopping=stopping
         )
-        self._turn = threading.Lock()
+        self._requests = RequestForwarder(settings, intake, ledger, metrics, clock.now)
+        # Keeps a purge apart from content that is on its way from the intake to the ledger, or to a pick.
+        self._lock = threading.Lock()
 
-    def step(self) -> bool:
-        """Returns whether everything has been published."""
-        with self._turn:
-            done = self._publish()
-            if self.lease.held:
-                self._merger.step()
-        return done
+    def publish(self) -> None:
+        with self._lock:
+            self._requests.forward()
+            while shortlist := self._intake.oldest_shortlist():
+                while some := self._intake.candidates_of(shortlist, _SLICE_BYTES):
+                    turn_ids = [one.turn_id for one in some]
+                    delivered = self._queue.delivered(turn_ids)
+                    offers = [shortlists.Offer(*one, one.turn_id in delivered) for one in some]
+                    shortlists.offer(self._ledger, shortlist.id, offers, self._clock.now())
+                    kill_point("offered, not yet deleted")
+                    self._intake.drop_candidates(turn_ids)
+                shortlists.publish(self._ledger, shortlist, self._clock.now())
+                kill_point("published, not yet deleted")
+                self._intake.drop_shortlist(shortlist)
+
+    def merge(self) -> None:
+        with self._lock:
+            self._merger.step()
+
+    def step(self) -> None:
+        self.publish()
+        if self.lease.held:
+            self.merge()
 
     def poll(self) -> None:
         if self.lease.poll():
-            end_round_early(self._local, flushed=True)
+            self._intake.close_window(flushed=True)
 
     def flush(self) -> Flushed:
-        local, clock = self._local, self._local.clock
+        intake, clock = self._intake, self._clock
         asked_at, began = clock.elapsed(), clock.now()
         # What was sent just before the flush gets its usual time to arrive whole, here and in the fleet.
-        while clock.elapsed() - asked_at < min(local.settings.settle_seconds, _FLUSH_WAIT_SECONDS):
-            if not (local.open_traces or self._ledger.shared) or self._stopping.wait(_TICK_SECONDS):
+        while clock.elapsed() - asked_at < min(self._settings.settle_seconds, _FLUSH_WAIT_SECONDS):
+            if not (intake.open_traces or self._ledger.shared) or self._stopping.wait(_TICK_SECONDS):
                 break
-        follow_clock(local)
-        for _ in settle_early(local, lambda t: t.may_have_agent and t.last_seen <= asked_at, is_whole):
-            if self._stopping.is_set():
-                break
+        _run(intake.settle_early(Urgency.FINISHED_TURNS, quiet_since=asked_at), until=self._stopping.is_set)
         self.lease.ask_for_flush()
-        valid = end_round_early(local, flushed=True)
-        latest = clock.elapsed() + _FLUSH_WAIT_SECONDS
-        while not (done := self.step()) and clock.elapsed() < latest:
-            if self._stopping.wait(_TICK_SECONDS):
-                break
+        valid = intake.close_window(flushed=True)
+        self.step()
         sums = (func.coalesce(func.sum(column), 0) for column in (selections.c.chosen, selections.c.limited))
         with self._ledger.read() as db:
             chosen, limited = db.execute(select(*sums).where(selections.c.chosen_at >= began)).one()
         return Flushed(
             valid=valid,
-            chosen=chosen if done and not self._ledger.shared else None,
+            chosen=None if self._ledger.shared else chosen,
             limited=limited,
-            open_traces=local.open_traces,
-            dry_run=not local.settings.sending,
+            open_traces=intake.open_traces,
+            dry_run=not self._settings.sending,
         )
 
+    def judge(self, turn_or_trace_id: bytes) -> list[Reply]:
+        with self._lock:
+            return self._requests.ask(turn_or_trace_id)
+
     def purge(self, subject: Subject) -> int:
-        with self._turn:
-            return purge(self._local, self._ledger, subject)
+        with self._lock:
+            return purge(self._intake, self._ledger, subject)
 
-    def hand_over(self, drain: Callable[[], object]) -> None:
-        """A replica's disk may go with it, so it gives the fleet all that can be judged as it stands."""
-        local = self._local
-        latest = local.clock.elapsed() + _HAND_OVER_SECONDS
-        follow_clock(local)
-        for _ in settle_early(local, lambda trace: trace.may_have_agent, has_agent_span):
-            if local.clock.elapsed() > latest:
-                break
-        end_round_early(local, flushed=False)
-        drain()
-        with self._turn:
-            self._publish()
-        self.lease.release()
+    def hand_over(self, drain: Callable[[], bool]) -> bool:
+        """At a stop, since the disk may go with the process. Returns whether all was done in time.
 
-    def _publish(self) -> bool:
-        local = self._local
-        while True:
-            with local.changing() as intake:
-                waiting = intake.candidates.unpublished()
-                publication = intake.candidates.next_publication()
-            local.metrics.unpublished.set(waiting)
-            if not publication:
-                return not waiting
-            publish(self._ledger, publication, self._slices(publication), local.clock.now())
-            with local.changing() as intake:
-                intake.candidates.delete_publication(publication)
+        A replica gives the fleet every turn as it stands. A lone sidecar has nobody to give them to.
+        """
+        intake, in_fleet = self._intake, self._ledger.shared
+        latest, in_time = self._clock.elapsed() + _LAST_SETTLING_SECONDS, True
+        if in_fleet or self._settings.deliver == "all":
+            for work in (
+                intake.settle_early(Urgency.ALL_TURNS if in_fleet else Urgency.FINISHED_TURNS),
+                intake.let_go(),
+            ):
+                in_time &= _run(work, until=lambda: self._clock.elapsed() > latest)
+        if in_fleet:
+            intake.close_window(flushed=False)
+        drained = drain()
+        if in_fleet:
+            self.publish()
+            self.lease.release()
+        return in_time and drained
 
-    def _slices(self, publication: Shortlist) -> Iterator[list[Held]]:
-        after = b""
-        while True:
-            with self._local.changing() as intake:
-                spans = intake.candidates.spans(publication, after, _SLICE_BYTES)
-            if not spans:
-                return
-            delivered = self._local.queue.delivered([one.trace_id for one in spans])
-            yield [one._replace(delivered=one.trace_id in delivered) for one in spans]
-            after = spans[-1].trace_id
+
+def _run(batches: Iterable[None], until: Callable[[], bool]) -> bool:
+    """Returns whether it got to the end."""
+    return not any(until() for _ in batches)

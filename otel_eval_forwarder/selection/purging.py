@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.intake.closing import follow_clock
-from otel_eval_forwarder.intake.local import Local
-from otel_eval_forwarder.intake.settling import settle_early
+from otel_eval_forwarder.intake.candidates import Owner
+from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.tables import (
     PickState,
@@ -19,14 +18,8 @@ from otel_eval_forwarder.ledger.tables import (
     scores,
     shortlists,
 )
-from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import agent_names
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.agents import label
-from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.trace import CONVERSATION_ID, load
-from otel_eval_forwarder.traces.validation import read
-from otel_eval_forwarder.traces.values import text_of
 
 KINDS = ("trace", "conversation", "agent")
 _PURGED_NOTE = "The cause was erased by a purge, since it may have quoted a trace."
@@ -49,47 +42,18 @@ class Subject:
         )
 
 
-def purge(local: Local, ledger: Ledger, subject: Subject) -> int:
+def purge(intake: Intake, ledger: Ledger, subject: Subject) -> int:
     """Returns how many traces had content. Nothing may be published meanwhile."""
-    rules, erased = rules_from(local.settings), set[str]()
 
-    def covered(trace_id: bytes, bundle: bytes) -> bool:
-        summary = read(trace := load(trace_id, bundle), rules)
-        # The agent span may be still to come, while its children name the conversation.
-        named = {label(text_of(span.attributes, CONVERSATION_ID)) for span in trace.spans.values()}
-        if found := any(subject.covers(trace_id.hex(), summary.agent, one) for one in named | {""}):
-            erased.add(summary.turn_id.hex())
-        return found
+    def covers(owner: Owner) -> bool:
+        ids = {owner.trace_id.hex(), owner.turn_id.hex()}
+        return any(subject.covers(one, owner.agent, owner.conversation_id) for one in ids)
 
-    # An open trace is decided first, so that it is counted, and spans that come late are not stored.
-    follow_clock(local)
-    only = subject.value.lower() if subject.kind == "trace" else None
-    for _ in settle_early(
-        local, lambda t: only in (None, t.trace_id.hex()), lambda t, bundle, _: covered(t.trace_id, bundle)
-    ):
-        pass
-    erased |= _purge_candidates(local, subject)
-    local.queue.erase(covered)
-    with local.changing() as intake:
-        intake.file.scrub()
+    erased = {one.hex() for one in intake.erase(covers, lambda agent: subject.covers("", agent, ""))}
     with ledger.write() as db:
         erased |= _purge_ledger(db, subject)
     ledger.scrub()
     return len(erased)
-
-
-def _purge_candidates(local: Local, subject: Subject) -> set[str]:
-    with local.changing() as intake:
-        found = {t: agent for t, agent, c in intake.candidates.owners() if subject.covers(t.hex(), agent, c)}
-        intake.candidates.delete(list(found))
-        intake.decisions.set_reason(list(found), Reason.PURGED)
-        whole = {
-            agent for agent in {*intake.round.learned(), *found.values()} if subject.covers("", agent, "")
-        }
-        intake.round.delete_learned(list(whole))
-        for agent in whole.union(found.values()):
-            local.restore_pool(agent, b"" if agent in whole else local.pools.sampler.learned(agent))
-    return {trace_id.hex() for trace_id in found}
 
 
 def _purge_ledger(db: Connection, subject: Subject) -> set[str]:

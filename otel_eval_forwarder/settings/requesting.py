@@ -1,5 +1,7 @@
 """The settings for turns that must be judged."""
 
+from pydantic import ByteSize
+
 from otel_eval_forwarder.settings.group import Group, setting
 from otel_eval_forwarder.settings.types import Pairs
 
@@ -12,3 +14,6 @@ class Requesting(Group):
     )
     request_budget: int = setting(25, "Requested turns to judge for each agent and window.", ge=0, le=10_000)
     hold_seconds: float = setting(0, "How long an unchosen turn can still be requested.", ge=0)
+    max_hold_bytes: ByteSize = setting(
+        "256MiB", "Stored spans of those turns. Past it, the oldest go early.", gt=0
+    )

@@ -1,7 +1,7 @@
 """An agent's key, and the settings that exclude a turn."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import AGENT, WORKFLOW, resource_of, service_of
 from otel_eval_forwarder.traces.turns import Run
-from otel_eval_forwarder.traces.values import text_of
+from otel_eval_forwarder.traces.values import Attributes, text_of
 
 UNKNOWN = "(unknown)"
 # A key is a metric label, part of an index and a value in a run's metadata, which allows 512 characters.
@@ -113,7 +113,10 @@ def has_attribute(spans: Iterable[Span], patterns: Iterable[tuple[str, str]]) ->
     """Whether one of these `NAME=PATTERN` pairs matches on one of the spans or their resources."""
     spans = list(spans)
     resources = {id(span.group): span for span in spans}.values()
-    sets = [*(span.attributes for span in spans), *map(resource_of, resources)]
+    return any_matches([*(span.attributes for span in spans), *map(resource_of, resources)], patterns)
+
+
+def any_matches(sets: Sequence[Attributes], patterns: Iterable[tuple[str, str]]) -> bool:
     return any(
         key in attributes and _matches(text_of(attributes, key), pattern)
         for key, pattern in patterns

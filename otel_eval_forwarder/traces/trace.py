@@ -183,11 +183,3 @@ def _join_logs(groups: Bundle, spans: dict[bytes, Span]) -> dict[bytes, list[Log
             span.logs = span.logs or []
             span.logs.append(view)
     return records
-
-
-# Goes once intake calls `reader.read_turns`.
-CONVERSATION_ID = "gen_ai.conversation.id"
-
-
-def is_complete(trace: Trace) -> bool:
-    return bool(trace.agents) and is_entry(trace.top(trace.agents[0]))

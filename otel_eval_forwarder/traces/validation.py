@@ -155,10 +155,3 @@ def _has_cut_definitions(agent: Span) -> bool:
     except UnreadableError as error:
         return error.outcome is Outcome.TRUNCATED
     return False
-
-
-def read(trace: Trace, rules: Rules):  # type: ignore[no-untyped-def]
-    """Goes once intake calls `reader.read_turns`."""
-    from otel_eval_forwarder.traces.reader import read_turns
-
-    return read_turns(trace.id, trace.sent, rules)[0].summary

@@ -5,7 +5,10 @@ import pytest
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.otlp.bundles import Rejections, split
 from otel_eval_forwarder.otlp.signals import Signal
+from tests.support.replica import NEVER_CALLED
 from tests.support.traffic import agent_span, child_span, export, traces
+
+AS_SENT = {"foundry_endpoint": NEVER_CALLED}  # The sidecar writes no copy, so it cannot shorten one.
 
 
 def children(count, start=2):
@@ -14,7 +17,7 @@ def children(count, start=2):
 
 @pytest.mark.parametrize(("extra", "outcome"), [(0, "eligible"), (1, "too_large")])
 def test_spans_in_a_trace(replica, extra, outcome):
-    sidecar = replica(max_trace_spans=50)
+    sidecar = replica(**AS_SENT, max_trace_spans=50)
     sidecar.send(export(children(49 + extra)))
     assert sidecar.send(traces([0])).count == extra
     sidecar.wait(300)
@@ -24,17 +27,19 @@ def test_spans_in_a_trace(replica, extra, outcome):
 @pytest.mark.parametrize(("extra", "outcome"), [(0, "eligible"), (1, "too_large")])
 def test_bytes_in_a_trace(replica, extra, outcome):
     whole = export([*children(5), agent_span(0)])
-    sidecar = replica(max_trace_bytes=len(split(Signal.TRACES, whole, Rejections())[0].bundle) - extra)
+    sidecar = replica(
+        **AS_SENT, max_trace_bytes=len(split(Signal.TRACES, whole, Rejections())[0].bundle) - extra
+    )
     assert ("MAX_TRACE_BYTES" in sidecar.send(whole).cause) == bool(extra)
     sidecar.wait(300)
     assert sidecar.counted == {("support", outcome): 1}
 
 
 def test_a_trace_of_50_000_spans_is_bounded_and_the_small_ones_are_still_sampled(replica):
-    sidecar, sizes = replica(), []
+    sidecar, sizes = replica(**AS_SENT), []
     for part in range(10):
         sidecar.send(export([*children(5_000, 2 + 5_000 * part), agent_span(part + 1, "small")]))
-        sizes.append(sidecar.local.size)
+        sizes.append(sidecar.intake.size)
     assert sizes[-1] < 1.1 * sizes[1]
     sidecar.send(traces([0], "huge"))
     sidecar.wait(300)
@@ -43,12 +48,12 @@ def test_a_trace_of_50_000_spans_is_bounded_and_the_small_ones_are_still_sampled
     assert len(sidecar.picks) == 10
 
 
-@pytest.mark.parametrize(("where", "outcome"), [("tool.call.result", "too_large"), ("other", "eligible")])
-def test_megabytes_of_tool_output_are_accepted(replica, where, outcome):
+@pytest.mark.parametrize("where", ["tool.call.result", "other"])
+def test_megabytes_of_tool_output_are_accepted(replica, where):
     sidecar = replica()
     assert not sidecar.send(traces([1], attributes={f"gen_ai.{where}": "x" * 5_000_000})).count
     sidecar.wait(10)
-    assert sidecar.counted == {("support", outcome): 1}
+    assert sidecar.counted == {("support", "eligible"): 1}
 
 
 def test_open_traces(replica):

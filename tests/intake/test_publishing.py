@@ -13,7 +13,7 @@ def test_a_pool_of_large_traces_is_never_in_memory_as_a_whole(replica, time):
         large.attributes.add(key="upload").value.bytes_value = random.Random(number).randbytes(each)
         sidecar.send(export([large]))
     sidecar.wait(10)
-    assert sidecar.local.size > 80 * each
+    assert sidecar.intake.size > 80 * each
     tracemalloc.start()
     try:
         sidecar.close_window()

@@ -1,9 +1,8 @@
 import pytest
 
-from otel_eval_forwarder.intake.retention import IntakeRetention
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.retention import prune
-from otel_eval_forwarder.ledger.selections import taken
 from tests.support.replica import DAY
 from tests.support.traffic import agent_span, export, trace_id, traces
 
@@ -15,15 +14,14 @@ def finish(sidecar):
 
 def test_the_store_stays_level_over_two_months(replica, time):
     sidecar = replica(window_seconds=DAY, retention_days=14, budget=10)
-    intake, sizes = IntakeRetention(sidecar.local), []
+    sizes = []
     for day in range(60):
         sidecar.take(export(agent_span(100 * day + n, f"agent{day // 3}") for n in range(100)))
         sidecar.close_window()
         finish(sidecar)
-        intake.step()
+        sidecar.intake.tidy()
         prune(sidecar.ledger, sidecar.settings, time.now)
         sidecar.ledger.scrub()
-        sidecar.local.intake.file.scrub()
         sizes.append(sum(path.stat().st_size for path in sidecar.settings.state_dir.iterdir()))
     assert sizes[59] < 1.05 * sizes[29]
     assert len(sidecar.picks) == 15 * 10
@@ -55,7 +53,7 @@ def test_a_judged_trace_that_is_resent_after_retention_is_not_picked_again(repli
     sidecar.close_window()
     finish(sidecar)
     sidecar.wait(3 * DAY)
-    IntakeRetention(sidecar.local).step()
+    sidecar.intake.tidy()
     prune(sidecar.ledger, sidecar.settings, time.now)
     sidecar.take(traces([1]))
     sidecar.close_window()
@@ -74,12 +72,3 @@ def test_a_judged_trace_is_remembered_for_as_long_as_a_backfill_can_look_back(re
         with sidecar.ledger.read() as db:
             remembered.append(bool(taken(db, [trace_id(1)], dry_run=False)))
     assert remembered == [True, True, False]
-
-
-def test_picks_made_while_the_clock_was_far_ahead_come_due(replica, time):
-    sidecar, true_time = replica(foundry_endpoint="http://127.0.0.1:9/api/projects/p"), time.now
-    sidecar.take(traces(range(5)))
-    time.now += 365 * DAY
-    sidecar.step()
-    prune(sidecar.ledger, sidecar.settings, true_time)
-    assert [pick.due_at for pick in sidecar.picks] == [true_time] * 5

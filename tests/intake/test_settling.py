@@ -5,6 +5,7 @@ import pytest
 from otel_eval_forwarder.intake import settling
 from otel_eval_forwarder.ledger.tables import contents
 from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.trace import load
 from tests.support.traffic import ROOT, agent_span, child_span, export, messages, span, trace_id, traces
 
@@ -119,7 +120,6 @@ def test_how_spans_are_batched_changes_no_pick(replica, tmp_path):
     for sidecar, parts in ((apart, (children, agents)), (late, (agents, children))):
         for part in parts:
             sidecar.send(part)
-    assert [bool(one.local.parcels.holding) for one in three] == [True, False, False]
     whole.time.advance(10)
     for one in three:
         one.settle()
@@ -132,12 +132,12 @@ def test_how_spans_are_batched_changes_no_pick(replica, tmp_path):
 
 
 def test_a_fault_in_reading_one_trace_costs_no_other(replica, monkeypatch, caplog):
-    def faulty(trace, bundle):
+    def faulty(trace, *rest):
         if trace == trace_id(0):
             raise KeyError("a prompt")
-        return load(trace, bundle)
+        return read_turns(trace, *rest)
 
-    monkeypatch.setattr(settling, "load", faulty)
+    monkeypatch.setattr(settling, "read_turns", faulty)
     sidecar = replica()
     sidecar.take(traces([0, 1], answer=""))
     assert sidecar.counted == {("(unknown)", "broken_session"): 1, ("support", "no_response"): 1}

@@ -34,7 +34,7 @@ class Forwarder(Replica):
         shared = {"clock": lambda: self.time.now, "rng": random.Random(1), "stopping": self.stopping}
         parts = (self.settings, self.ledger, self.metrics)
         self.arrivals = Arrivals(*parts, None, None, clock=shared["clock"], rng=shared["rng"])
-        self.dispatcher = Dispatcher(*parts, self.judges, replica=self.local.intake.replica, **shared)
+        self.dispatcher = Dispatcher(*parts, self.judges, replica=self.intake.replica, **shared)
 
     def restart(self, **changes):
         self._given |= changes

@@ -18,13 +18,14 @@ from tests.support.traffic import agent_span, child_span, export
 
 BUDGET, BATCH = 5, 20
 DYING = [sys.executable, str(Path(__file__).with_name("dying.py"))]
-PLACES = {
-    "stored, not acknowledged": ("app.serving", "accept"),
-    "settling": ("intake.store.decisions:Decisions", "add"),
-    "closing a window": ("intake.store.candidates:Candidates", "add_publication"),
-    "published, not yet deleted": ("selection.choosing", "publish"),
-    "choosing": ("selection.merge", "record_selection"),
-}
+PLACES = [
+    "stored, not acknowledged",
+    "settling",
+    "closing a window",
+    "offered, not yet deleted",
+    "published, not yet deleted",
+    "choosing",
+]
 MOMENTS = [*PLACES, "run created, not recorded", "at random"]
 
 
@@ -53,7 +54,7 @@ def exporter(sidecar, transport, agent, first, done):
 
 def crash(sidecar, foundry, moment, rng):
     if moment in PLACES:
-        sidecar.command = [*DYING, *PLACES[moment], str(rng.randint(1, 3))]
+        sidecar.command = [*DYING, moment, str(rng.randint(1, 3))]
     elif moment != "at random":
         foundry.on_run_created = lambda _: sidecar.process.kill()
     sidecar.launch()

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import select
 
-from otel_eval_forwarder.intake.accepting import accept
-from otel_eval_forwarder.intake.closing import follow_clock
-from otel_eval_forwarder.intake.local import Clock, Local
-from otel_eval_forwarder.intake.settling import settle_due
+from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
@@ -43,16 +42,20 @@ class Replica:
         return self
 
     def __exit__(self, *_):
-        self.local.close()
+        self.intake.close()
+        self.queue.close()
         self.ledger.close()
 
     def _open(self):
         self.ledger = Ledger(self.settings, holds_state=True)
-        self.local = Local(
-            self.settings, self.metrics, Clock(lambda: self.time.now, lambda: self.time.elapsed)
+        self.queue, clock = (
+            Queue(self.settings, self.metrics),
+            Clock(lambda: self.time.now, lambda: self.time.elapsed),
         )
-        self.chooser = Chooser(self.local, self.ledger, threading.Event())
-        follow_clock(self.local)
+        self.intake = Intake(self.settings, self.metrics, clock, self.queue)
+        parts = self.settings, self.intake, self.queue, self.ledger, self.metrics
+        self.chooser = Chooser(*parts, clock, threading.Event())
+        self.intake.settle()
 
     def restart(self):
         """As after a crash: nothing is saved first."""
@@ -61,12 +64,11 @@ class Replica:
 
     def send(self, export, signal=Signal.TRACES):
         rejections = Rejections()
-        accept(self.local, signal, export, rejections)
+        self.intake.accept(signal, export, rejections)
         return rejections
 
     def settle(self):
-        follow_clock(self.local)
-        while settle_due(self.local):
+        while self.intake.settle():
             pass
 
     def step(self):
@@ -88,9 +90,16 @@ class Replica:
 
     @property
     def counted(self):
-        """By agent and outcome, over all restarts."""
-        (family,) = self.metrics.traces.collect()
+        """By agent and outcome, over all restarts, less what was taken back."""
+        return self._by_outcome(self.metrics.traces) - self._by_outcome(self.metrics.corrected_traces)
+
+    def _by_outcome(self, counter):
+        (family,) = counter.collect()
         return Counter({(s.labels["agent"], s.labels["outcome"]): s.value for s in family.samples})
+
+    def gauge(self, name):
+        samples = (sample for family in self.metrics.registry.collect() for sample in family.samples)
+        return sum(sample.value for sample in samples if sample.name == f"eval_forwarder_{name}")
 
     def rows(self, table):
         with self.ledger.read() as db:

@@ -57,6 +57,13 @@ def child_span(number, index=2, **options):
     return span(number, span_id=index.to_bytes(8), parent=ROOT, **options)
 
 
+def web_span(number, path="/cart", **options):
+    made = span(number, f"GET {path}", **options)
+    del made.attributes[:]
+    made.attributes.add(key="url.path").value.string_value = path
+    return made
+
+
 def request(spans):
     export = ExportTraceServiceRequest()
     resource = export.resource_spans.add()

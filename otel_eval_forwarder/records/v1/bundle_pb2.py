@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+otel_eval_forwarder/records/v1/bundle.proto\x12\x1eotel_eval_forwarder.records.v1\"\x97\x01\n\x06\x42undle\x12<\n\x05spans\x18\x01 \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12;\n\x04logs\x18\x0e \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12\x12\n\noverflowed\x18\x0f \x01(\x08\"q\n\rResourceGroup\x12\x10\n\x08resource\x18\x01 \x01(\x0c\x12:\n\x06scopes\x18\x02 \x03(\x0b\x32*.otel_eval_forwarder.records.v1.ScopeGroup\x12\x12\n\nschema_url\x18\x03 \x01(\x0c\">\n\nScopeGroup\x12\r\n\x05scope\x18\x01 \x01(\x0c\x12\r\n\x05items\x18\x02 \x03(\x0c\x12\x12\n\nschema_url\x18\x03 \x01(\x0c\"\x87\x02\n\x07SpanIds\x12<\n\x05group\x18\x01 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Group\x1a\x45\n\x05Group\x12<\n\x05scope\x18\x02 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Scope\x1aG\n\x05Scope\x12>\n\x05spans\x18\x02 \x01(\x0b\x32/.otel_eval_forwarder.records.v1.SpanIds.Columns\x1a.\n\x07\x43olumns\x12\x11\n\ttrace_ids\x18\x01 \x03(\x0c\x12\x10\n\x08span_ids\x18\x02 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+otel_eval_forwarder/records/v1/bundle.proto\x12\x1eotel_eval_forwarder.records.v1\"\x9d\x01\n\x06\x42undle\x12<\n\x05spans\x18\x01 \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12;\n\x04logs\x18\x0e \x03(\x0b\x32-.otel_eval_forwarder.records.v1.ResourceGroup\x12\x12\n\noverflowed\x18\x0f \x01(\x08J\x04\x08\r\x10\x0e\"q\n\rResourceGroup\x12\x10\n\x08resource\x18\x01 \x01(\x0c\x12:\n\x06scopes\x18\x02 \x03(\x0b\x32*.otel_eval_forwarder.records.v1.ScopeGroup\x12\x12\n\nschema_url\x18\x03 \x01(\x0c\">\n\nScopeGroup\x12\r\n\x05scope\x18\x01 \x01(\x0c\x12\r\n\x05items\x18\x02 \x03(\x0c\x12\x12\n\nschema_url\x18\x03 \x01(\x0c\"\x87\x02\n\x07SpanIds\x12<\n\x05group\x18\x01 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Group\x1a\x45\n\x05Group\x12<\n\x05scope\x18\x02 \x01(\x0b\x32-.otel_eval_forwarder.records.v1.SpanIds.Scope\x1aG\n\x05Scope\x12>\n\x05spans\x18\x02 \x01(\x0b\x32/.otel_eval_forwarder.records.v1.SpanIds.Columns\x1a.\n\x07\x43olumns\x12\x11\n\ttrace_ids\x18\x01 \x03(\x0c\x12\x10\n\x08span_ids\x18\x02 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,17 +32,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'otel_eval_forwarder.records
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_BUNDLE']._serialized_start=80
-  _globals['_BUNDLE']._serialized_end=231
-  _globals['_RESOURCEGROUP']._serialized_start=233
-  _globals['_RESOURCEGROUP']._serialized_end=346
-  _globals['_SCOPEGROUP']._serialized_start=348
-  _globals['_SCOPEGROUP']._serialized_end=410
-  _globals['_SPANIDS']._serialized_start=413
-  _globals['_SPANIDS']._serialized_end=676
-  _globals['_SPANIDS_GROUP']._serialized_start=486
-  _globals['_SPANIDS_GROUP']._serialized_end=555
-  _globals['_SPANIDS_SCOPE']._serialized_start=557
-  _globals['_SPANIDS_SCOPE']._serialized_end=628
-  _globals['_SPANIDS_COLUMNS']._serialized_start=630
-  _globals['_SPANIDS_COLUMNS']._serialized_end=676
+  _globals['_BUNDLE']._serialized_end=237
+  _globals['_RESOURCEGROUP']._serialized_start=239
+  _globals['_RESOURCEGROUP']._serialized_end=352
+  _globals['_SCOPEGROUP']._serialized_start=354
+  _globals['_SCOPEGROUP']._serialized_end=416
+  _globals['_SPANIDS']._serialized_start=419
+  _globals['_SPANIDS']._serialized_end=682
+  _globals['_SPANIDS_GROUP']._serialized_start=492
+  _globals['_SPANIDS_GROUP']._serialized_end=561
+  _globals['_SPANIDS_SCOPE']._serialized_start=563
+  _globals['_SPANIDS_SCOPE']._serialized_end=634
+  _globals['_SPANIDS_COLUMNS']._serialized_start=636
+  _globals['_SPANIDS_COLUMNS']._serialized_end=682
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,261 @@
+"""A trace's way through the intake. `Intake` calls all this under its lock, inside a transaction."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
+
+from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.intake.candidates import Owner
+from otel_eval_forwarder.intake.decider import Decider
+from otel_eval_forwarder.intake.decisions import History, SettledTurn
+from otel_eval_forwarder.intake.file import IntakeFile
+from otel_eval_forwarder.intake.open_traces import OpenTraces, without
+from otel_eval_forwarder.intake.plain import PlainTraces
+from otel_eval_forwarder.intake.requests import HeldTurns, PendingRequests, RequestedTurn, TurnRequest
+from otel_eval_forwarder.intake.schedule import OpenTrace
+from otel_eval_forwarder.intake.settling import Look, Urgency, as_one_of_many, look
+from otel_eval_forwarder.intake.windows import Clock
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.bundles import Rejections, SpanBatch, fragments, partition
+from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.traces.agents import UNKNOWN
+from otel_eval_forwarder.traces.dialects import may_matter
+from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.traces.reader import read_turns
+from otel_eval_forwarder.traces.rules import rules_from
+
+# One transaction's worth. Exports wait meanwhile, for about a fifth of a second.
+_BATCH_TRACES, _BATCH_BYTES = 2048, 8 * 2**20
+_PLAIN_ROWS, _REQUESTED_TRACES = 64, 64
+
+
+class Arrival(NamedTuple):
+    """An export, sorted."""
+
+    trace_ids: set[bytes]
+    """The traces that may be an agent's."""
+    has_new_traces: bool
+    theirs: list[SpanBatch]
+    plain: list[SpanBatch]
+    histories: dict[bytes, History]
+
+
+def marked_traces(batches: Iterable[SpanBatch], known: Container[bytes]) -> set[bytes]:
+    """The traces that are known, or have an item that may be an agent's, a model's or a tool's."""
+    marked: set[bytes] = set()
+    for batch in batches:
+        for trace_id, item in zip(batch.trace_ids, batch.items, strict=True):
+            if trace_id not in marked and (trace_id in known or may_matter(item)):
+                marked.add(trace_id)
+    return marked
+
+
+class Pipeline:
+    def __init__(
+        self, file: IntakeFile, settings: Settings, metrics: Metrics, clock: Clock, queue: Queue
+    ) -> None:
+        self._file, self._settings, self._metrics, self._clock, self._queue = (
+            file,
+            settings,
+            metrics,
+            clock,
+            queue,
+        )
+        self._rules = rules_from(settings)
+        self.open = OpenTraces(file, settings, clock.elapsed())
+        self.plain = PlainTraces(file, settings)
+        self.decider = Decider(file, settings)
+        self.requests, self.held = PendingRequests(file, settings), HeldTurns(file, settings)
+
+    def sort(self, batches: Sequence[SpanBatch], marked: set[bytes]) -> Arrival:
+        """Changes nothing."""
+        is_open = self.open.among(set[bytes]().union(*(batch.trace_ids for batch in batches)))
+        trace_ids, new = marked | is_open, marked - is_open
+        theirs, others = partition(batches, trace_ids)
+        waiting = self.open.waiting
+        with self._file.transaction():
+            histories = self.decider.decisions.histories(
+                t for t in trace_ids if t not in waiting or waiting[t].has_history
+            )
+            theirs = self.plain.spans_of(new) + theirs
+        plain = [batch for batch in others if not batch.origin.is_log]
+        return Arrival(trace_ids, bool(new - histories.keys()), theirs, plain, histories)
+
+    def add(self, arrival: Arrival, rejections: Rejections) -> None:
+        theirs, histories = arrival.theirs, arrival.histories
+        if histories:
+            _, theirs = partition(
+                theirs, {trace_id for trace_id, history in histories.items() if history.purged}
+            )
+            theirs = without(theirs, {trace_id: history.gone for trace_id, history in histories.items()})
+        self.open.add(theirs, rejections, self._clock.elapsed())
+        for trace_id in histories:
+            if trace := self.open.waiting.get(trace_id):
+                trace.has_history = True
+            else:
+                self._metrics.late_traces.inc()
+        if arrival.plain:
+            self.plain.add(arrival.plain, self._clock.now())
+            if self._settings.deliver == "all":
+                self.deliver(((part.trace_id, part.bundle) for part in fragments(arrival.plain)), spare=True)
+            self.count_plain()
+
+    def follow_clock(self) -> None:
+        if window := self.decider.counts.next_window(self._clock.now()):
+            self.close_window(flushed=False)
+            self.decider.counts.open(window)
+
+    def close_window(self, *, flushed: bool) -> int:
+        self.decider.counts.report(self._metrics)
+        self._metrics.trim_agents(self._settings.max_agents + 1)
+        return self.decider.close(self._clock.now(), flushed=flushed)
+
+    def settle_due(self) -> bool:
+        """Returns whether more is due."""
+        self.follow_clock()
+        elapsed, schedule = self._clock.elapsed(), self.open.schedule
+        self._settle(schedule.take_due(elapsed, _BATCH_TRACES, _BATCH_BYTES), Urgency.FINISHED_TURNS)
+        now, room = self._clock.now(), self._file.room()
+        self.decider.decisions.make_final(self.open.expire(now, room))
+        self.held.expire(now, room)
+        return self.count_plain() or schedule.lag(elapsed) >= 0
+
+    def settle_some(self, trace_ids: list[bytes], urgency: Urgency) -> None:
+        """One batch, from the end of the list, which it is taken off."""
+        self.follow_clock()
+        batch, size = list[OpenTrace](), 0
+        while trace_ids and len(batch) < _BATCH_TRACES and size < _BATCH_BYTES:
+            if trace := self.open.waiting.get(trace_ids.pop()):
+                batch.append(trace)
+                size += trace.size
+        self._settle(batch, urgency)
+
+    def count_plain(self, *, everything: bool = False) -> bool:
+        """Count the plain traces whose time has come. Returns whether more are due."""
+        now, room, plain, rows = self._clock.now(), self._file.room(), self.plain, 0
+        while plain and (everything or plain.is_due(now, room)):
+            if (rows := rows + 1) > _PLAIN_ROWS and not everything:
+                return True
+            self.follow_clock()
+            batches, trace_ids = plain.take_oldest()
+            trace_ids -= self.open.among(trace_ids) | self.decider.decisions.among(trace_ids)
+            for group in plain.group(batches, trace_ids):
+                example = read_turns(group.trace_ids[0], group.example, self._rules)[0].summary
+                disposition = self.decider.count_alike(example, len(group.trace_ids))
+                plain.record(self.decider.decisions.number(disposition, ""), group.trace_ids, now)
+        return False
+
+    def deliver(self, parts: Iterable[tuple[bytes, bytes]], *, spare: bool = False) -> None:
+        """Takes trace IDs with bundles. Repeating it is harmless: the queue sends each span once."""
+        self._queue.deliver([(trace_id, pack(bundle)) for trace_id, bundle in parts], spare=spare)
+
+    def request(self, requests: Sequence[TurnRequest]) -> None:
+        """A candidate is held from now on, since its pool may drop it before the ledger has the request."""
+        if not requests:
+            return
+        now = self._clock.now()
+        self._count_unmet("dropped", self.requests.add(requests, now))
+        for history in self.decider.decisions.histories({one.trace_id for one in requests}).values():
+            self.held.add(self.decider.candidates.among([turn.turn_id for turn in history.turns]), now)
+
+    def requested(self) -> dict[TurnRequest, list[RequestedTurn]]:
+        found: dict[TurnRequest, list[RequestedTurn]] = {}
+        for trace_id in list(self.requests.changed):
+            history = self.decider.decisions.histories([trace_id]).get(trace_id)
+            meant = (
+                dict(self.requests.meant(history, is_waiting=trace_id in self.open.waiting))
+                if history
+                else {}
+            )
+            if not history or not meant:
+                self.requests.changed.remove(trace_id)
+                continue
+            contents = {turn.turn_id: self._held(turn, history) for turns in meant.values() for turn in turns}
+            found |= {
+                one: [RequestedTurn(t, contents[t.turn_id]) for t in turns] for one, turns in meant.items()
+            }
+            if len(found) >= _REQUESTED_TRACES:
+                break
+        return found
+
+    def forget(self, before: float) -> None:
+        self.plain.forget(before)
+        self.decider.candidates.forget_learned(before)
+        self._count_unmet("not_seen", self.requests.expire(self._clock.now(), self.open))
+
+    def owners_in(self, trace_id: bytes, bundle: bytes) -> list[Owner]:
+        return [Owner.of(turn.summary) for turn in read_turns(trace_id, bundle, self._rules)]
+
+    def erase(self, covers: Callable[[Owner], bool], covers_agent: Callable[[str], bool]) -> set[bytes]:
+        """An open trace is decided first, so that it is counted, and spans that come late are not stored."""
+        parts = (part for row in self.open.rows() for part in self.open.fragments_in(row))
+        were_open = {
+            part.trace_id for part in parts if any(map(covers, self.owners_in(part.trace_id, part.bundle)))
+        }
+        for trace_id in were_open & self.open.dormant.keys():
+            self.open.wake(trace_id, self._clock.elapsed())
+        left = list(were_open)
+        while left:
+            self.settle_some(left, Urgency.FOR_GOOD)
+        were_plain = {t for t in self.plain.waiting if covers(Owner(t, t, "", "", ""))}
+        self.count_plain(everything=True)
+
+        def goes(owner: Owner) -> bool:
+            return owner.trace_id in were_open or covers(owner)
+
+        held = list(filter(goes, self.held.owners()))
+        self.held.delete([owner.turn_id for owner in held])
+        found = held + self.decider.candidates.erase(goes, covers_agent)
+        self.decider.decisions.set_reason(were_open.union(owner.turn_id for owner in found), Reason.PURGED)
+        return were_open.union(were_plain, (owner.trace_id for owner in found))
+
+    def _settle(self, traces: Sequence[OpenTrace], urgency: Urgency) -> None:
+        if not traces:
+            return
+        elapsed, now, rules = self._clock.elapsed(), self._clock.now(), self._rules
+        bundles = self.open.take_out(traces)
+        histories = self.decider.decisions.histories(trace.trace_id for trace in traces if trace.has_history)
+        looks: dict[bytes, Look] = {}
+        done = []
+        for trace in traces:
+            trace_id, timed_out = trace.trace_id, elapsed >= self.open.schedule.deadline(trace)
+            now_due = max(urgency, Urgency.TIMED_OUT) if timed_out else urgency
+            crowded = self.open.is_crowded(trace)
+            found = looks[trace_id] = look(
+                trace, bundles[trace_id], histories.get(trace_id), rules, now_due, crowded=crowded
+            )
+            if found.rest and not timed_out:
+                trace.has_history |= bool(found.new)
+                self.open.put_back(trace, found.rest, elapsed)
+                done += [(trace_id, bundle) for bundle in (*(read.bundle for read in found.new), *found.late)]
+                continue
+            self.open.close(trace, found.rest, now)
+            done.append((trace_id, bundles[trace_id]))
+        if self._settings.deliver == "all":
+            self.deliver(done)
+        first_seen = {
+            trace_id for trace_id, found in looks.items() if found.new and trace_id not in histories
+        }
+        for disposition, at in self.plain.counted_as(first_seen):
+            self.decider.counts.take_back(disposition, "", at)
+        self.decider.decide(looks, histories, now)
+        self._metrics.late_traces.inc(sum(bool(looks[trace_id].late) for trace_id in histories))
+        self._hold(looks, now)
+
+    def _hold(self, looks: dict[bytes, Look], now: float) -> None:
+        requested = self.requests.traces & looks.keys()
+        self.requests.changed |= requested
+        wanted = looks.keys() if self._settings.hold_seconds else requested
+        reads = (read for trace_id in wanted for read in (*looks[trace_id].new, *looks[trace_id].confirmed))
+        self.held.add(((Owner.of(r.summary), r.bundle) for r in reads if r.summary.outcome in VALID), now)
+
+    def _held(self, turn: SettledTurn, history: History) -> bytes | None:
+        content = self.held.content(turn.turn_id)
+        if content and turn.turn_id == turn.trace_id and len(history.turns) > 1:
+            return pack(as_one_of_many(turn.trace_id, unpack(content), self._rules).bundle())
+        return content
+
+    def _count_unmet(self, result: str, requests: int) -> None:
+        if requests:
+            self._metrics.requests.labels(UNKNOWN, result).inc(requests)
