@@ -16,8 +16,9 @@ from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.alerts import waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.tables import UNSENT, Kind, PickState, picks
-from otel_eval_forwarder.ledger.tables.findings import assessments, findings
+from otel_eval_forwarder.ledger.tables.findings import findings
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
+from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.reviews import agreement
@@ -120,7 +121,7 @@ def _findings(db: Connection, keys: Sequence[str]) -> Iterator[_Sample]:
     for agent, count, share in db.execute(query.group_by(findings.c.agent, findings.c.evaluator)):
         counts[agent] += count
         shares[agent] = max(shares[agent], min(1, share))
-    worse = set(db.scalars(select(assessments.c.agent).where(assessments.c.worse_version.is_not(None))))
+    worse = worse_versions(db)
     for agent in sorted({split_version(key)[0] for key in keys}):
         yield "open_findings", (agent,), counts[agent]
         yield "finding_traffic_share", (agent,), shares[agent]

@@ -13,8 +13,7 @@ from otel_eval_forwarder.ledger.alerts import Alert, alerted_findings
 from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.tables import selections
-from otel_eval_forwarder.ledger.tables.findings import assessments
-from otel_eval_forwarder.results.comparison import compare
+from otel_eval_forwarder.results.comparison import compare, worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.figures import counted, percent
 from otel_eval_forwarder.results.findings import Finding, findings
@@ -58,9 +57,7 @@ def _findings(db: Connection) -> Iterator[Alert]:
 
 
 def _versions(db: Connection) -> Iterator[Alert]:
-    for agent in db.scalars(
-        select(assessments.c.agent).where(assessments.c.worse_version.is_not(None))
-    ).all():
+    for agent in worse_versions(db):
         try:
             found = compare(db, agent)
         except NotFoundError:  # Retention has taken the old version since.
@@ -71,7 +68,7 @@ def _versions(db: Connection) -> Iterator[Alert]:
                 f"Version {found.new_version} of {agent} is worse",
             )
             yield Alert(
-                key, title, found.sentence, _page("agent", agent=agent), quiet_seconds=30 * DAY_SECONDS
+                key, title, found.sentence, _page("compare", agent=agent), quiet_seconds=30 * DAY_SECONDS
             )
 
 

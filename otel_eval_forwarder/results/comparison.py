@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Literal
 
 import msgspec
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.ledger.tables.findings import assessments
 from otel_eval_forwarder.results.figures import counted, percent, points
 from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_version, findings
 from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed
@@ -98,6 +99,12 @@ def compare(
         only_old=[one[0] for one in only_old],
         more_verdicts=more,
     )
+
+
+def worse_versions(db: Connection) -> dict[str, str]:
+    """By agent: its newest version, where the latest assessment called that worse."""
+    query = select(assessments.c.agent, assessments.c.worse_version)
+    return dict(db.execute(query.where(assessments.c.worse_version.is_not(None)).order_by("agent")).all())
 
 
 _OPENINGS = {

@@ -32,6 +32,7 @@ class Failure(msgspec.Struct, frozen=True, kw_only=True):
     agent: str
     evaluator: str
     chosen: str
+    pick_reason: str
     ended_at: datetime
     score: float | None
     reason: str
@@ -121,6 +122,7 @@ def _rows(db: Connection, turn_id: str, evaluators: Sequence[str]) -> Iterator[F
                 agent=row.agent,
                 evaluator=score.evaluator,
                 chosen=row.kind,
+                pick_reason=row.reason,
                 ended_at=moment(row.ended_at),
                 score=score.score,
                 reason=score.reason,

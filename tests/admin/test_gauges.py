@@ -41,7 +41,7 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
     add_round(ledger, [unsafe], agent="bank:2", start=NOON - 20 * HOUR, refused={"truncated": 25})
     with ledger.write() as db:
         review(db, unsafe.trace_id, "fail", now=NOW)
-    admin = serve(daily_limit=77, input_token_price=2, output_token_price=8, daily_cost_limit=5)
+    admin = serve(daily_limit=77, input_price=2, output_price=8, daily_cost_limit=5)
     found = scrape(admin)
     assert {key[0] for key in found} >= {gauge.name for gauge in LEDGER_GAUGES}
     rate = (agent, "coherence")
