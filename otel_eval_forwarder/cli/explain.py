@@ -1,4 +1,4 @@
-"""`explain`: why a trace was or was not chosen."""
+"""`explain`: why a trace's turns were or were not chosen."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -15,31 +15,42 @@ if TYPE_CHECKING:
 
 
 def explain(
-    trace_id: Annotated[str, typer.Argument(help="32 hex digits, in either case, or a `traceparent` value.")],
+    trace_id: Annotated[
+        str, typer.Argument(help="32 hex digits, or a `traceparent` value. A turn's own ID works too.")
+    ],
+    nearest_text: Annotated[
+        bool,
+        typer.Option("--nearest-text", help="Also show the nearest pick's request: another user's words."),
+    ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Show why a trace was or wasn't chosen, and what became of it.
+    """Show why each turn of a trace was or wasn't chosen, and what became of it.
 
     Knows every trace that has settled within retention, and works while `serve` runs. Exits with 1 if
     nothing is stored about the trace.
     """
     settings = start()
     from otel_eval_forwarder.ledger.database import Ledger
-    from otel_eval_forwarder.results.explanation import explanation
+    from otel_eval_forwarder.results.explanation import explanation, turns_of
 
     with closing(Ledger(settings)) as ledger, ledger.read() as db:
-        found, _ = explanation(db, settings, trace_id)
-    if json:
-        print_json(found)
-        return
-    typer.secho(f"{found.summary}. {plain(found.why)}", bold=True)
-    for label, value in _lines(found):
-        if value:
-            typer.echo(f"{label:14}{plain(value)}")
+        turns = [explanation(db, settings, turn_id)[0] for turn_id in turns_of(db, settings, trace_id)]
+    for place, found in enumerate(turns, 1):
+        if json:
+            print_json(found)
+            continue
+        if len(turns) > 1:
+            typer.echo("\n" * (place > 1) + f"Turn {place} of {len(turns)}")
+        typer.secho(f"{found.summary}. {plain(found.why)}", bold=True)
+        for label, value in _lines(found, nearest_text=nearest_text):
+            if value:
+                typer.echo(f"{label:14}{plain(value)}")
 
 
-def _lines(found: "Explanation") -> Iterator[tuple[str, str | None]]:
+def _lines(found: "Explanation", *, nearest_text: bool) -> Iterator[tuple[str, str | None]]:
     yield "Trace", found.trace_id
+    yield "Span", found.span_id
+    yield "Turn ID", found.turn_id if found.turn_id != found.trace_id else None
     yield "Agent", found.agent
     yield "Outcome", found.outcome
     yield "Fix", found.hint
@@ -49,16 +60,22 @@ def _lines(found: "Explanation") -> Iterator[tuple[str, str | None]]:
     if found.window_start and found.window_end:
         yield "Window", f"{when(found.window_start)} to {when(found.window_end)} UTC"
     yield "Request", plain(found.user_text or "", 400)
+    if found.suspicion is not None:
+        yield "Suspicion", f"{number(found.suspicion)}, from 0 to 1"
+    yield "Like failure", found.like
+    yield "Copy of", found.duplicate_of
     yield "Nearest pick", found.nearest
-    yield "Its request", plain(found.nearest_user_text or "", 400)
+    if nearest_text:
+        yield "Its request", plain(found.nearest_user_text or "", 400)
     if found.distance is not None:
         yield "Distance", f"{number(found.distance)}, from 0 (the same) to 1 (nothing shared)"
     if found.junk is not None:
         yield "Junk", "it looks like junk" if found.junk else "no"
     if found.stands_for:
-        yield "Stands for", f"about {counted(found.stands_for, 'valid trace')}"
+        yield "Stands for", f"about {counted(found.stands_for, 'valid turn')}"
     yield "State", found.state
     yield "Note", found.note
+    yield "Judge", ", ".join(dict.fromkeys(filter(None, [found.judge, *(s.model for s in found.scores)])))
     yield "Run", found.run_id
     yield "Report", found.report_url
     for score in found.scores:

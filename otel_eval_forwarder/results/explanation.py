@@ -1,9 +1,10 @@
-"""Why one trace was or was not chosen, and what became of it.
+"""Why one turn was or was not chosen, and what became of it.
 
-Two stores know of a trace. The intake of the replica that received it has its outcome. The ledger has the
+Two stores know of a turn. The intake of the replica that received it has its outcome. The ledger has the
 rest, if it was still a candidate when its window closed.
 """
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ from sqlalchemy import Connection, Row, select
 
 from otel_eval_forwarder.intake.view import CANDIDATE, PUBLISHED, LocalDecision, find_decisions
 from otel_eval_forwarder.judging.foundry import identifiers
+from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.tables import (
     batches,
     contents,
@@ -25,6 +27,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import NotFoundError, moment
 from otel_eval_forwarder.results.scores import Score, scores_of
 from otel_eval_forwarder.results.traffic import REFUSED
+from otel_eval_forwarder.sampling import reasons
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.conversation import Turn
@@ -38,13 +41,20 @@ _REASONS = {reason.value: reason.text for reason in Reason} | {
     _EVALUATED: "It was sent by `evaluate`, or as a pick that is now past retention. It is not picked again.",
 }
 _MEANINGS = {outcome.value: outcome.meaning for outcome in Outcome}
-_ROUND = (selections.c.agent, selections.c.window_start, selections.c.window_end)
+_PICKED_AS = {
+    Reason.BASELINE.value: "Chosen for the random baseline",
+    Reason.SUSPECT.value: "Chosen as a suspect",
+    Reason.REQUESTED.value: "Chosen on request",
+}
+_WINDOW = (selections.c.agent, selections.c.window_start, selections.c.window_end)
 
 
 class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     """What is not known, or does not apply, is None."""
 
     trace_id: str
+    span_id: str | None = None
+    turn_id: str
     agent: str | None = None
     outcome: str | None = None
     hint: str | None = None
@@ -55,6 +65,11 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     chosen: str | None = None
     reason: str | None = None
     why: str
+    suspicion: float | None = None
+    """For a suspect, from 0 to 1. Once there are verdicts, it is about its chance of failing."""
+    like: str | None = None
+    """The judged failure that a suspect is most like."""
+    duplicate_of: str | None = None
     distance: float | None = None
     nearest: str | None = None
     nearest_user_text: str | None = None
@@ -62,6 +77,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     stands_for: float | None = None
     state: str | None = None
     note: str | None = None
+    judge: str | None = None
     run_id: str | None = None
     report_url: str | None = None
     scores: list[Score] = msgspec.field(default_factory=list)
@@ -69,9 +85,8 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         if self.chosen:
-            return (
-                "Chosen for the random baseline" if self.chosen == "baseline" else "Chosen as a diverse pick"
-            )
+            reason = Reason.BASELINE if self.chosen == "baseline" else self.reason
+            return _PICKED_AS.get(reason or "", "Chosen as a diverse pick")
         if self.reason in (CANDIDATE, PUBLISHED):
             return "Not decided yet"
         if self.reason == _EVALUATED:
@@ -79,20 +94,31 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
         return "Not chosen" if self.reason else "Refused"
 
 
+def turns_of(db: Connection, settings: Settings, pasted: str) -> list[str]:
+    """The IDs of a trace's known turns, earliest first. The ID of a later turn gives that one alone."""
+    given = identifiers.trace_id(pasted)
+    local = [one.turn_id.hex() for one in find_decisions(settings.state_dir, bytes.fromhex(given))]
+    picked = db.scalars(select(picks.c.turn_id).where(picks.c.trace_id == given).order_by(picks.c.started_at))
+    return list(dict.fromkeys([*local, *picked])) or [given]
+
+
 def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explanation, Turn | None]:
-    """With the trace's conversation, where that is still stored."""
-    trace_id = identifiers.trace_id(pasted)
-    local = next(iter(find_decisions(settings.state_dir, bytes.fromhex(trace_id))), None)
-    known = (_from_intake(local) if local else {}) | (_as_pick(db, trace_id) or _as_candidate(db, trace_id))
-    known = known or _as_evaluated(db, trace_id) or _as_example(db, trace_id)
+    """Of the turn with that ID, or a trace's first known one. With its conversation, where that is stored."""
+    turn_id = identifiers.trace_id(pasted)
+    if turn_id not in (turn_ids := turns_of(db, settings, turn_id)):
+        turn_id = turn_ids[0]
+    decided = find_decisions(settings.state_dir, bytes.fromhex(turn_id))
+    local = next((one for one in decided if one.turn_id.hex() == turn_id), None)
+    known = (_from_intake(db, local) if local else {}) | (_as_pick(db, turn_id) or _as_candidate(db, turn_id))
+    known = known or _as_evaluated(db, turn_id) or _as_example(db, turn_id)
     if not known:
-        raise NotFoundError(_unknown(settings, trace_id))
+        raise NotFoundError(_unknown(settings, turn_id))
     code = known.get("reason") or known["outcome"]
-    known["why"] = (_MEANINGS | _REASONS).get(code, code)  # A newer replica may know more codes.
-    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == trace_id))
+    defaults = {"trace_id": turn_id, "why": (_MEANINGS | _REASONS).get(code, code)}
+    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
     content = content or (local.content if local else None)
-    turn = stored_turn(bytes.fromhex(trace_id), content) if content else None
-    return Explanation(trace_id=trace_id, user_text=turn.user_text if turn else None, **known), turn
+    turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
+    return Explanation(turn_id=turn_id, user_text=turn.user_text if turn else None, **defaults | known), turn
 
 
 def _unknown(settings: Settings, trace_id: str) -> str:
@@ -100,71 +126,106 @@ def _unknown(settings: Settings, trace_id: str) -> str:
     return (
         f"Nothing is stored about trace {trace_id}. It has not arrived, has not settled yet (that takes "
         f"{settings.settle_seconds:g} s, or {settings.trace_timeout_seconds:g} s without its root span), "
-        f"or is past retention ({settings.retention_days:g} days or {settings.max_decisions:,} traces)."
+        f"or is past retention ({settings.retention_days:g} days or {settings.max_decisions:,} turns)."
         f"{elsewhere if settings.database_url else ''}"
     )
 
 
-def _from_intake(local: LocalDecision) -> dict[str, Any]:
+def _from_intake(db: Connection, local: LocalDecision) -> dict[str, Any]:
+    at = local.decided_at
+    during = (selections.c.window_end > at, selections.c.window_start <= at, selections.c.chosen_at >= at)
+    query = select(*_WINDOW).where(selections.c.agent == local.agent, selections.c.source == SERVE, *during)
+    selection = db.execute(query.limit(1)).first()
     return {
+        "trace_id": local.trace_id.hex(),
+        "span_id": local.span_id.hex() or None,
         "agent": local.agent,
         "outcome": local.outcome,
         "hint": local.hint or None,
         "reason": local.reason or None,
-        "settled_at": moment(local.decided_at),
+        "settled_at": moment(at),
+        **(_window(selection) if selection else {}),
+        **(_as_copy(db, local.original.hex()) if local.original else {}),
     }
 
 
-def _as_pick(db: Connection, trace_id: str) -> dict[str, Any]:
+def _as_copy(db: Connection, original: str) -> dict[str, Any]:
+    """An exact copy is as near to a pick as the turn that it repeats."""
+    if db.scalar(select(picks.c.turn_id).where(picks.c.turn_id == original)):
+        return {"duplicate_of": original, "distance": 0.0} | _nearest(db, original)
+    theirs = _as_candidate(db, original)
+    return {"duplicate_of": original} | {
+        k: theirs.get(k) for k in ("distance", "nearest", "nearest_user_text")
+    }
+
+
+def _as_pick(db: Connection, turn_id: str) -> dict[str, Any]:
     row = db.execute(
-        select(picks.c.decision, picks.c.state, picks.c.note, batches.c.run_id, batches.c.report_url, *_ROUND)
+        select(picks.c["trace_id", "agent_span_id", "decision", "state", "note"], *_WINDOW)
+        .add_columns(batches.c.judge, batches.c.run_id, batches.c.report_url)
         .join_from(picks, selections, selections.c.id == picks.c.selection_id)
         .outerjoin(batches, batches.c.key == picks.c.batch_key)
-        .where(picks.c.turn_id == trace_id)
+        .where(picks.c.turn_id == turn_id)
     ).first()
     if not row:
         return {}
+    scores = scores_of(db, [turn_id])[turn_id]
     return _decided(db, row.decision, row) | {
+        "trace_id": row.trace_id,
+        "span_id": row.agent_span_id or None,
         "state": row.state,
         "note": row.note or None,
+        "judge": row.judge if scores else None,
         "run_id": row.run_id,
         "report_url": row.report_url,
-        "scores": scores_of(db, [trace_id])[trace_id],
+        "scores": scores,
     }
 
 
-def _as_candidate(db: Connection, trace_id: str) -> dict[str, Any]:
-    query = select(decisions.c.record, *_ROUND).join_from(
+def _as_candidate(db: Connection, turn_id: str) -> dict[str, Any]:
+    query = select(decisions.c.record, *_WINDOW).join_from(
         decisions, selections, selections.c.id == decisions.c.selection_id
     )
-    row = db.execute(query.where(decisions.c.turn_id == trace_id)).first()
+    row = db.execute(query.where(decisions.c.turn_id == turn_id)).first()
     return _decided(db, row.record, row) if row else {}
 
 
-def _as_evaluated(db: Connection, trace_id: str) -> dict[str, Any]:
-    found = db.scalar(select(evaluated.c.turn_id).where(evaluated.c.turn_id == trace_id))
+def _as_evaluated(db: Connection, turn_id: str) -> dict[str, Any]:
+    found = db.scalar(select(evaluated.c.turn_id).where(evaluated.c.turn_id == turn_id))
     return {"reason": _EVALUATED} if found else {}
 
 
 def _as_example(db: Connection, trace_id: str) -> dict[str, Any]:
     """The pages link to each refusal's example, which another replica may have received."""
-    query = select(refusals.c.outcome, refusals.c.hint, *_ROUND).select_from(REFUSED)
+    query = select(refusals.c.outcome, refusals.c.hint, *_WINDOW).select_from(REFUSED)
     row = db.execute(query.where(refusals.c.example == trace_id)).first()
     return _window(row) | {"outcome": row.outcome, "hint": row.hint} if row else {}
 
 
 def _decided(db: Connection, record: bytes, selection: Row[*tuple[Any, ...]]) -> dict[str, Any]:
     decision = Decision.FromString(record)
-    nearest = decision.nearest.hex()
-    return _window(selection) | {
+    why = decision.reason
+    with suppress(ValueError):  # A newer replica may know more codes.
+        why = reasons.explanation(decision)
+    if decision.reason == Reason.REQUESTED:
+        why += " It is no part of the pass rate, unless the baseline draws it too."
+    return {
+        **_window(selection),
+        **_nearest(db, decision.nearest.hex()),
         "chosen": decision.kind or None,
         "reason": decision.reason,
+        "why": why,
+        "suspicion": decision.suspicion.score if decision.HasField("suspicion") else None,
+        "like": decision.suspicion.like.hex() or None,
         "distance": decision.distance if decision.HasField("distance") else None,
-        "nearest": nearest or None,
-        "nearest_user_text": db.scalar(select(contents.c.user_text).where(contents.c.turn_id == nearest)),
         "junk": decision.junk,
         "stands_for": decision.stands_for if decision.kind else None,
     }
+
+
+def _nearest(db: Connection, turn_id: str) -> dict[str, Any]:
+    text = db.scalar(select(contents.c.user_text).where(contents.c.turn_id == turn_id))
+    return {"nearest": turn_id or None, "nearest_user_text": text}
 
 
 def _window(selection: Row[*tuple[Any, ...]]) -> dict[str, Any]:
