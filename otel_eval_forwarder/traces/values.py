@@ -18,9 +18,6 @@ Attributes = Mapping[str, ValueView]
 MAX_CONTENT = 262_144
 """The characters of a content attribute that Application Insights' exporter keeps."""
 
-SURELY_SMALL = MAX_CONTENT // 8
-"""A trace of up to so many bytes holds no longer content, even once a structured value is written as JSON."""
-
 # Far above any tool's data, and low enough that every later encoder has stack to spare.
 MAX_DEPTH = 200
 
