@@ -12,7 +12,7 @@ from aiohttp import web
 
 from otel_eval_forwarder import __version__
 from otel_eval_forwarder.admin import views
-from otel_eval_forwarder.admin.views import Query, Visit
+from otel_eval_forwarder.admin.views import PageRequest, Query
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.ledger.database import Ledger, storable
@@ -25,7 +25,7 @@ from otel_eval_forwarder.traces.outcomes import Outcome
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-_VIEWS: Mapping[str, Callable[[Visit], msgspec.Struct]] = {
+_VIEWS: Mapping[str, Callable[[PageRequest], msgspec.Struct]] = {
     "overview": views.overview,
     "agent": views.agent,
     "window": views.window,
@@ -60,7 +60,7 @@ class Pages:
         try:
             query = _query(given)
             with self._ledger.read() as db:
-                view = _VIEWS[name](Visit(db, self._settings, query, now))
+                view = _VIEWS[name](PageRequest(db, self._settings, query, now))
         except ForwarderError as error:
             if as_json:
                 return status_of(error), msgspec.json.encode({"error": str(error)})

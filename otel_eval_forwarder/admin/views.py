@@ -13,14 +13,15 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.intake.view import Tally, open_tallies
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.tables import Kind, selections
-from otel_eval_forwarder.results import funnel, purchases
+from otel_eval_forwarder.results import funnel, picks, spending
 from otel_eval_forwarder.results.explanation import Explanation, explanation
 from otel_eval_forwarder.results.failures import Failure, failures
 from otel_eval_forwarder.results.funnel import Funnel, Refusal, Setback
-from otel_eval_forwarder.results.purchases import AgentSpending, Day, Purchase, WindowSummary
+from otel_eval_forwarder.results.picks import PickSummary, WindowSummary
 from otel_eval_forwarder.results.rates import Period, Rate, history, rates
 from otel_eval_forwarder.results.scope import NotFoundError, Scope, moment, parse_range
 from otel_eval_forwarder.results.scores import Score, scores_of
+from otel_eval_forwarder.results.spending import AgentSpending, Day
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.settings import Settings
@@ -47,7 +48,7 @@ class Query(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Visit:
+class PageRequest:
     db: Connection
     settings: Settings
     query: Query
@@ -116,8 +117,8 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
 
 class WindowView(msgspec.Struct, frozen=True, kw_only=True):
     window: WindowSummary
-    diverse: Listing[Purchase]
-    baseline: Listing[Purchase]
+    diverse: Listing[PickSummary]
+    baseline: Listing[PickSummary]
     scores: dict[str, list[Score]]
 
 
@@ -133,14 +134,14 @@ class TraceView(msgspec.Struct, frozen=True):
     conversation: list[Line]
 
 
-def overview(visit: Visit) -> Overview:
-    db, scope, tallies = visit.db, visit.scope, _open_tallies(visit, visit.scope)
+def overview(asked: PageRequest) -> Overview:
+    db, scope, tallies = asked.db, asked.scope, _open_tallies(asked, asked.scope)
     closed, current, picked = traffic(db, scope), open_traffic(tallies), funnel.progress(db, scope)
     seen = {agent: closed.get(agent, Traffic()) + current.get(agent, Traffic()) for agent in closed | current}
     total = sum(seen.values(), Traffic())
-    wanted = [agent for agent in seen if visit.query.find.strip().casefold() in agent.casefold()]
+    wanted = [agent for agent in seen if asked.query.find.strip().casefold() in agent.casefold()]
     listed = _slice(
-        sorted(wanted, key=lambda agent: (-seen[agent].received, agent)), visit.query.page, _AGENTS
+        sorted(wanted, key=lambda agent: (-seen[agent].received, agent)), asked.query.page, _AGENTS
     )
     rated = defaultdict(list)
     for rate in rates(db, replace(scope, agents=tuple(listed.rows)), closed):
@@ -149,18 +150,18 @@ def overview(visit: Visit) -> Overview:
     return Overview(
         has_traffic=bool(seen) or db.scalar(select(selections.c.id).limit(1)) is not None,
         funnel=funnel.funnel(total, sum(picked.values(), Counter())),
-        open_window=_open_window(visit, sum(current.values(), Traffic())),
-        today=purchases.days(db, visit.now, 1, dry_run=not visit.settings.sending)[0],
-        limits=_limits(visit.settings),
+        open_window=_open_window(asked, sum(current.values(), Traffic())),
+        today=spending.days(db, asked.settings, asked.now, 1)[0],
+        limits=_limits(asked.settings),
         agents=Listing(summaries, listed.page, listed.more),
         refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
     )
 
 
-def agent(visit: Visit) -> AgentView:
-    db, scope, query, name = visit.db, visit.agent_scope, visit.query, visit.query.agent
-    tallies = [tally for tally in _open_tallies(visit, scope) if tally.agent == name]
+def agent(asked: PageRequest) -> AgentView:
+    db, scope, query, name = asked.db, asked.agent_scope, asked.query, asked.query.agent
+    tallies = [tally for tally in _open_tallies(asked, scope) if tally.agent == name]
     closed, current = traffic(db, scope), open_traffic(tallies).get(name, Traffic())
     seen = closed.get(name, Traffic()) + current
     if not seen.received and not db.scalar(
@@ -170,55 +171,55 @@ def agent(visit: Visit) -> AgentView:
     failing = failures(db, scope, most=_FAILURES, skip=(query.page - 1) * _FAILURES)
     return AgentView(
         agent=name,
-        budget=visit.settings.budget_for(name),
+        budget=asked.settings.budget_for(name),
         funnel=funnel.funnel(seen, funnel.progress(db, scope)[name]),
-        open_window=_open_window(visit, current),
+        open_window=_open_window(asked, current),
         rates=rates(db, scope, closed),
-        history=history(db, name, scope, visit.settings.window_seconds),
+        history=history(db, name, scope, asked.settings.window_seconds),
         failing=Listing(failing.rows, query.page, more=failing.total > query.page * _FAILURES),
-        windows=_windows(visit, scope),
+        windows=_windows(asked, scope),
         refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
     )
 
 
-def window(visit: Visit) -> WindowView:
-    scope = replace(visit.agent_scope, exact=True)
-    found = purchases.windows(visit.db, scope, most=1)
+def window(asked: PageRequest) -> WindowView:
+    scope = replace(asked.agent_scope, exact=True)
+    found = picks.windows(asked.db, scope, most=1)
     if not found:
         raise NotFoundError("No window of that agent starts and ends at those times. Its page lists them.")
-    bought = purchases.purchases(visit.db, scope)
+    chosen = picks.picks_in(asked.db, scope)
     diverse, baseline = (
-        _slice([pick for pick in bought if pick.chosen == kind], visit.query.page, _PICKS)
+        _slice([pick for pick in chosen if pick.chosen == kind], asked.query.page, _PICKS)
         for kind in (Kind.DIVERSE, Kind.BASELINE)
     )
-    scores = scores_of(visit.db, [pick.trace_id for pick in (*diverse.rows, *baseline.rows)])
+    scores = scores_of(asked.db, [pick.trace_id for pick in (*diverse.rows, *baseline.rows)])
     return WindowView(window=found[0], diverse=diverse, baseline=baseline, scores=dict(scores))
 
 
-def budget(visit: Visit) -> BudgetView:
+def budget(asked: PageRequest) -> BudgetView:
     return BudgetView(
-        limits=_limits(visit.settings),
-        days=purchases.days(visit.db, visit.now, _DAYS, dry_run=not visit.settings.sending),
-        agents=_slice(purchases.spending_by_agent(visit.db, visit.scope), visit.query.page, _WINDOWS),
-        windows=_windows(visit, visit.scope),
+        limits=_limits(asked.settings),
+        days=spending.days(asked.db, asked.settings, asked.now, _DAYS),
+        agents=_slice(spending.by_agent(asked.db, asked.settings, asked.scope), asked.query.page, _WINDOWS),
+        windows=_windows(asked, asked.scope),
     )
 
 
-def trace(visit: Visit) -> TraceView:
-    found, turn = explanation(visit.db, visit.settings, visit.query.id)
+def trace(asked: PageRequest) -> TraceView:
+    found, turn = explanation(asked.db, asked.settings, asked.query.id)
     return TraceView(found, transcript(turn) if turn else [])
 
 
-def _open_tallies(visit: Visit, scope: Scope) -> list[Tally]:
-    start, end = Window.at(visit.now, visit.settings.window_seconds)
+def _open_tallies(asked: PageRequest, scope: Scope) -> list[Tally]:
+    start, end = Window.at(asked.now, asked.settings.window_seconds)
     in_range = (scope.since or 0) < end and (scope.until is None or scope.until > start)
-    return open_tallies(visit.settings.state_dir) if in_range else []
+    return open_tallies(asked.settings.state_dir) if in_range else []
 
 
-def _open_window(visit: Visit, seen: Traffic) -> OpenWindow:
+def _open_window(asked: PageRequest, seen: Traffic) -> OpenWindow:
     return OpenWindow(
-        moment(Window.at(visit.now, visit.settings.window_seconds).end), seen.received, seen.valid
+        moment(Window.at(asked.now, asked.settings.window_seconds).end), seen.received, seen.valid
     )
 
 
@@ -226,10 +227,10 @@ def _limits(settings: Settings) -> Limits:
     return Limits(settings.daily_limit, settings.daily_token_limit)
 
 
-def _windows(visit: Visit, scope: Scope) -> Listing[WindowSummary]:
-    page = visit.query.windows_page
+def _windows(asked: PageRequest, scope: Scope) -> Listing[WindowSummary]:
+    page = asked.query.windows_page
     return _first(
-        purchases.windows(visit.db, scope, most=_WINDOWS + 1, skip=(page - 1) * _WINDOWS), page, _WINDOWS
+        picks.windows(asked.db, scope, most=_WINDOWS + 1, skip=(page - 1) * _WINDOWS), page, _WINDOWS
     )
 
 

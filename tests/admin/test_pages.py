@@ -33,8 +33,9 @@ def test_the_funnel_shows_how_far_traces_got_and_why_the_rest_stopped(ledger, se
     assert agent["funnel"] == overview["agents"]["rows"][0]["funnel"] == stages | others
     assert overview["funnel"]["received"] == 167
     assert [(r["outcome"], r["traces"], r["hint"]) for r in overview["refusals"]] == [
-        ("no_content", 42, "The fix for no_content."),
+        ("no_content", 40, "The fix for no_content."),
         ("no_response", 25, "The fix for no_response."),
+        ("no_content", 2, "The fix for no_content."),
     ]
     assert agent["setbacks"] == [
         {"state": "expired", "picks": 1, "example": chosen[-1].trace_id, "note": "Too old."}
@@ -67,10 +68,10 @@ def test_the_budget_sets_spending_against_the_limits(ledger, serve):
     view = admin.get("/api/budget").json
     assert view["limits"] == {"traces": 0, "tokens": 9000}
     assert view["days"][-2:] == [
-        {"day": "2026-02-28", "traces": 2, "tokens": 2000},
-        {"day": "2026-03-01", "traces": 3, "tokens": 3000},
+        {"day": "2026-02-28", "traces": 2, "tokens": 2000, "cost": None, "dry_run": 0},
+        {"day": "2026-03-01", "traces": 3, "tokens": 3000, "cost": None, "dry_run": 0},
     ]
-    assert [tuple(row.values()) for row in view["agents"]["rows"]] == [
+    assert [tuple(row.values())[:4] for row in view["agents"]["rows"]] == [
         ("shop", 3, 0, 3000),
         ("bank", 2, 3, 2000),
     ]
@@ -111,7 +112,7 @@ def test_a_dry_run_and_a_banner_are_on_every_page(ledger, serve):
         assert "Dry run." in page
         view = admin.get(f"/api/{name}", **parameters).json
         assert (view["dry_run"], view["banner"]) == (True, "Stand-in scores")
-    assert view["today"]["traces"] == 1
+    assert (view["today"]["traces"], view["today"]["dry_run"]) == (0, 1)
     later = serve().get("/").text
     assert "Dry run." not in later
     assert "1 pick from a dry run" in later

@@ -1,27 +1,13 @@
-"""What the budget bought: each day's spending, each window's selections, and their picks."""
+"""Each window's selections, and their picks."""
 
-from datetime import date, datetime
+from datetime import datetime
 
 import msgspec
 from sqlalchemy import Connection, func, select
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
-from otel_eval_forwarder.ledger.tables import batches, contents, picks, selections, spending
+from otel_eval_forwarder.ledger.tables import contents, picks, selections
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
-
-
-class Day(msgspec.Struct, frozen=True):
-    day: date
-    traces: int
-    tokens: int
-
-
-class AgentSpending(msgspec.Struct, frozen=True):
-    agent: str
-    picks: int
-    limited: int
-    tokens: int
 
 
 class WindowSummary(msgspec.Struct, frozen=True):
@@ -35,7 +21,7 @@ class WindowSummary(msgspec.Struct, frozen=True):
     limited: int
 
 
-class Purchase(msgspec.Struct, frozen=True, kw_only=True):
+class PickSummary(msgspec.Struct, frozen=True, kw_only=True):
     trace_id: str
     chosen: str
     reason: str
@@ -44,37 +30,6 @@ class Purchase(msgspec.Struct, frozen=True, kw_only=True):
     stands_for: float
     distance: float | None
     junk: bool
-
-
-def days(db: Connection, now: float, count: int, *, dry_run: bool) -> list[Day]:
-    """The last `count` UTC days, ending with today."""
-    today = int(now // DAY_SECONDS)
-    query = select(spending.c.day, spending.c.traces, spending.c.tokens)
-    rows = db.execute(query.where(spending.c.day > today - count, spending.c.dry_run == dry_run))
-    spent = {day: (traces, tokens) for day, traces, tokens in rows}
-    return [
-        Day(moment(day * DAY_SECONDS).date(), *spent.get(day, (0, 0)))
-        for day in range(today - count + 1, today + 1)
-    ]
-
-
-def spending_by_agent(db: Connection, scope: Scope) -> list[AgentSpending]:
-    """The largest first."""
-    used = (
-        select(selections.c.agent, func.sum(batches.c.tokens))
-        .outerjoin_from(selections, batches, batches.c.selection_id == selections.c.id)
-        .where(selections.c.chosen > 0, *scope.conditions())
-    )
-    tokens = {agent: int(total or 0) for agent, total in db.execute(used.group_by(selections.c.agent))}
-    query = select(selections.c.agent, func.sum(selections.c.chosen), func.sum(selections.c.limited))
-    found = [
-        AgentSpending(agent, int(chosen), int(limited), tokens.get(agent, 0))
-        for agent, chosen, limited in db.execute(
-            query.where(*scope.conditions()).group_by(selections.c.agent)
-        )
-        if chosen or limited
-    ]
-    return sorted(found, key=lambda spent: (-spent.tokens, -spent.picks, spent.agent))
 
 
 def windows(db: Connection, scope: Scope, *, most: int, skip: int = 0) -> list[WindowSummary]:
@@ -94,7 +49,7 @@ def windows(db: Connection, scope: Scope, *, most: int, skip: int = 0) -> list[W
     ]
 
 
-def purchases(db: Connection, scope: Scope) -> list[Purchase]:
+def picks_in(db: Connection, scope: Scope) -> list[PickSummary]:
     """Those that stand for the most traffic first."""
     rows = db.execute(
         select(picks.c.turn_id, picks.c.kind, picks.c.state, picks.c.decision, contents.c.user_text)
@@ -103,7 +58,7 @@ def purchases(db: Connection, scope: Scope) -> list[Purchase]:
         .where(*scope.conditions())
     )
     found = [
-        Purchase(
+        PickSummary(
             trace_id=row.turn_id,
             chosen=row.kind,
             reason=decision.reason,
