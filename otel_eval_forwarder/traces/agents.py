@@ -46,8 +46,10 @@ def naming_span(run: Run, work: list[Span]) -> Span:
 
 def versioned_name(span: Span) -> str:
     """`name:version`, the name alone, the ID, or the service's name: the first that lasts."""
-    fields = span.agent_name(), span.agent_id(), span.agent_version()
-    return _declared_name(*map(label, fields)) or service_name(span)
+    name, agent_id, version = span.agent_name(), span.agent_id(), span.agent_version()
+    if len(name) + len(agent_id) + len(version) > MAX_KEY_LENGTH:  # The cache keeps them.
+        name, agent_id, version = label(name), label(agent_id), label(version)
+    return _declared_name(name, agent_id, version) or service_name(span)
 
 
 @lru_cache(maxsize=1024)

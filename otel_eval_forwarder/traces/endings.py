@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
+from operator import attrgetter
 
 import msgspec
 
@@ -9,6 +10,8 @@ from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, Too
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.trace import MODEL, TOOL, by_end
 from otel_eval_forwarder.traces.values import as_text
+
+_name = attrgetter("name")
 
 
 class Response(msgspec.Struct, gc=False):
@@ -19,6 +22,7 @@ class Response(msgspec.Struct, gc=False):
     declared: bool = False
     """Whether the reply is the last thing that an agent span or a model said."""
     in_place: bool = False
+    calls: Sequence[ToolCall] = ()
     tools: tuple[str, ...] = ()
     paused: bool = False
     """Whether it stopped to wait for an approval or an outside tool."""
@@ -29,11 +33,12 @@ class Response(msgspec.Struct, gc=False):
 def conclude(response: Response, agent: Span, work: list[Span], unrecorded: Sequence[str]) -> None:
     """Settles the reply and the tools' names. `agent` is the run's last agent span, and `work` its own."""
     calls = calls_in(response.messages)
-    if any(call.final for call in calls):
+    if calls and any(call.final for call in calls):
         _take_final(response, calls, failed=agent.failed)
         calls = calls_in(response.messages)
-    response.tools = (*[call.name for call in calls], *unrecorded)
-    stops_at_tool = bool(calls) and _stops_at_tool(response)
+    response.calls = calls
+    response.tools = (*map(_name, calls), *unrecorded) if calls else tuple(unrecorded)
+    stops_at_tool = calls and _stops_at_tool(response)
     is_doubtful = stops_at_tool or not (response.declared and response.in_place)
     if agent.paused() or (is_doubtful and any(span.paused() for span in work)):
         response.reply, response.paused, response.on_tool = None, True, True

@@ -55,7 +55,7 @@ def read_turns(
     trace = load(trace_id, bundle)
     runs = find_runs(trace, model_calls=rules.model_calls_as_turns, continued=bool(first))
     if not runs:
-        tops = trace.tops()
+        tops = trace.tops
         finished = bool(tops) and all(is_entry(top) or top.parent_id in gone for top in tops)
         return [TraceTurn(sum_up_turnless(trace, rules, finished=finished), finished, b"", trace, None)]
     turns, nested = [], None
@@ -96,7 +96,7 @@ def many_turns_refusal(rules: Rules) -> validation.Refusal | None:
 def _share(trace: Trace, run: Run) -> dict[Span, None] | None:
     """A trace's only turn has all its spans, but for the first ones of the next: those that began after its
     end, and still lack their parent."""
-    tops = trace.tops()
+    tops = trace.tops
     if len(tops) == 1:
         return None
     end = max(span.view.end for span in run.tops)

@@ -22,8 +22,10 @@ _SHORTEST_QUOTE = 20  # Characters. A shorter text is found in another by chance
 def find_runs(trace: Trace, *, model_calls: bool, continued: bool = False) -> list[Run]:
     """Earliest first. `continued` says that earlier spans of the trace have been read apart from these."""
     heads = trace.agents
+    if len(heads) == 1 and heads[0].kind is AGENT and not (model_calls or continued):
+        return [Run([heads[0]])]
     if len(heads) > 1:
-        heads = _outermost(trace, trace.tops(), stop_at_tools=False)[0] or [min(heads, key=_order)]
+        heads = _outermost(trace, trace.tops, stop_at_tools=False)[0] or [min(heads, key=_order)]
     heads = [span for span in heads if not _is_hollow(trace, span, continued=continued)]
     runs = _grouped(trace, [run for head in heads for run in _opened(trace, head, _DEEPEST_WRAPPER)])
     if model_calls and (calls := _bare_model_calls(trace)):
@@ -34,7 +36,7 @@ def find_runs(trace: Trace, *, model_calls: bool, continued: bool = False) -> li
 def sub_agents(trace: Trace, runs: list[Run]) -> set[Run]:
     """Those that seem to be part of a run whose own span has not come: they ran inside a tool, or after
     a model call with the same missing ancestor."""
-    calls = [span for span in _outermost(trace, trace.tops(), stop_at_tools=False)[1] if span.kind is MODEL]
+    calls = [span for span in _outermost(trace, trace.tops, stop_at_tools=False)[1] if span.kind is MODEL]
     begun = {trace.top(span).parent_id: span.view.start for span in reversed(calls)}
     return {
         run
@@ -114,7 +116,7 @@ def _is_at_work(steps: list[Span], first_inner: Span) -> bool:
 
 
 def _bare_model_calls(trace: Trace) -> list[Run]:
-    calls = [span for span in _outermost(trace, trace.tops(), stop_at_tools=True)[1] if span.kind is MODEL]
+    calls = [span for span in _outermost(trace, trace.tops, stop_at_tools=True)[1] if span.kind is MODEL]
     ids = {span.id for span in calls}
     outer = [span for span in calls if not any(above.id in ids for above in trace.ancestors(span))]
     runs = _grouped(trace, [Run([span]) for span in outer])

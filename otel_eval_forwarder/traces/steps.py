@@ -33,14 +33,11 @@ class Steps(msgspec.Struct, gc=False):
     _answered: set[str] = set()
     _read: set[bytes] = set()
 
-    def resume(self, told: list[Message]) -> None:
-        """A run that was paused starts with the calls that waited."""
-        if told and (calls := calls_in(told[-1:])):
-            self._expect([call for call in calls if call.id not in self._unanswered])
-
-    def gather(self, work: list[Span], reply: Message | None) -> list[Message]:
+    def gather(self, work: list[Span], told: list[Message], reply: Message | None) -> list[Message]:
         """If the agent span has the reply, only tool calls are looked for, and a span that can't be read
         is passed over. If not, these spans are the only source, and must be readable."""
+        if told:  # A run that was paused starts with the calls that waited.
+            self._expect([call for call in calls_in(told[-1:]) if call.id not in self._unanswered])
         messages: list[Message] = []
         for span in work:
             if span.kind is TOOL:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 
 from otel_eval_forwarder.traces import validation
 from otel_eval_forwarder.traces.agents import UNKNOWN, agent_key, label, naming_span, service_name
@@ -19,6 +20,8 @@ _ANSWER_END = 2000  # The characters that are kept of each end of an answer.
 _MOST_TOOLS = 256  # A longer run says nothing more about what kind of run it is.
 _CUT_OFF = re.compile("length|max_|content_filter", re.IGNORECASE)
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese go by characters.
+_id = attrgetter("id")  # The order of arrival must not decide.
+_end = attrgetter("view.end")
 _ELIGIBLE = Outcome.ELIGIBLE, ""
 _NO_TURN = Turn((), Message.of("user", []))
 
@@ -39,6 +42,7 @@ def sum_up(
     if excluded:
         turn = _NO_TURN
     steps, tool_error = _steps(turn, found.work)
+    version = service_of(named)[1]
     conversation_id, user_id = identities(run.agents[0], spans)
     return Summary(
         turn_id=trace.id if first else own_trace_id(trace.id, span_id),
@@ -57,10 +61,10 @@ def sum_up(
         repeated=_repetition(turn) if len(turn.history) > 1 else 0.0,
         error=validation.error_label(failure) if failure else "",
         started_at=run.agents[0].view.start / 1e9,
-        ended_at=max([span.view.end for span in run.agents]) / 1e9,
+        ended_at=max(map(_end, run.agents)) / 1e9,
         conversation_id=conversation_id,
         user_id=user_id,
-        version=label(service_of(named)[1]),
+        version=version and label(version),
         agent_span_id=span_id,
         many_turns=many,
         needs_copy=as_sent is not None,
@@ -88,7 +92,7 @@ def sum_up_turnless(trace: Trace, rules: Rules, *, finished: bool = True) -> Sum
 
 def standing_span(run: Run, named: Span) -> Span:
     """The span that stands for the turn, in its ID and in the judged copy."""
-    outermost = run.tops[0]
+    outermost = (run.wrappers or run.agents)[0]
     return named if named is outermost or named.invokes_agent else outermost
 
 
@@ -104,10 +108,8 @@ def failure_of(run: Run, found: Found) -> Span | None:
 def identities(agent: Span, spans: Collection[Span]) -> tuple[str, str]:
     """The IDs of the conversation and the user: the agent span's own, or else any other's."""
     session, user = agent.session(), agent.user()
-    if not session:
-        session = min([one for span in spans if span is not agent and (one := span.session())], default="")
-    if not user:
-        user = min([one for span in spans if span is not agent and (one := span.user())], default="")
+    for span in () if session and user else sorted(spans, key=_id):
+        session, user = session or span.session(), user or span.user()
     return session and label(session), user and label(user)
 
 
@@ -148,5 +150,7 @@ def _both_ends(text: str) -> str:
 
 
 def _earlier_text(history: Sequence[Message]) -> str:
+    if not history or (len(history) == 1 and history[0].role == "system"):
+        return ""
     texts = [m.text for m in history[-_EARLIER_MESSAGES:] if m.text and m.role in ("user", "assistant")]
-    return "\n".join(texts)[-_EARLIER_CHARACTERS:].replace("\0", "\ufffd") if texts else ""
+    return "\n".join(texts)[-_EARLIER_CHARACTERS:].replace("\0", "\ufffd")

@@ -46,20 +46,20 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
     """Every agent or workflow span."""
     logs: dict[bytes, list[LogRecord]]
     """By span ID."""
-    _tops: dict[Span, Span] = {}
-
-    def tops(self) -> list[Span]:
-        """The spans whose parents aren't here."""
-        return [span for parent, some in self.children.items() if parent not in self.spans for span in some]
+    tops: list[Span]
+    """The spans whose parents aren't here."""
+    _top_of: dict[Span, Span] = {}
 
     def top(self, span: Span) -> Span:
         """Its furthest ancestor that is here, or itself."""
+        if len(self.tops) == 1:
+            return self.tops[0]
         path = set()
-        while span not in self._tops and span not in path and span.parent_id in self.spans:
+        while span not in self._top_of and span not in path and span.parent_id in self.spans:
             path.add(span)
             span = self.spans[span.parent_id]
-        top = self._tops.get(span, span)
-        self._tops.update(dict.fromkeys(path, top))
+        top = self._top_of.get(span, span)
+        self._top_of.update(dict.fromkeys(path, top))
         return top
 
     def ancestors(self, span: Span) -> Iterator[Span]:
@@ -86,9 +86,13 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
         children = self.children
         found = [agent]
         for span in found:
-            if span.id in children and span.kind is not TOOL:
-                found += [child for child in sorted(children[span.id], key=by_end) if child is not agent]
-        return sorted(found[1:], key=by_start)
+            if span.id in children and span.kind is not TOOL and (span is not agent or len(found) == 1):
+                found += sorted(children[span.id], key=by_end)
+        del found[0]
+        if agent in found:  # Parents form a cycle.
+            found.remove(agent)
+        found.sort(key=by_start)
+        return found
 
 
 def load(trace_id: bytes, bundle: bytes) -> Trace:
@@ -112,8 +116,12 @@ def load(trace_id: bytes, bundle: bytes) -> Trace:
                     children.setdefault(span.parent_id, []).append(span)
                     if span.kind is AGENT or span.kind is WORKFLOW:
                         agents.append(span)
+    tops = []
+    for parent_id, some in children.items():
+        if parent_id not in spans:
+            tops += some
     logs = _join_logs(groups, spans) if groups.logs else {}
-    return Trace(trace_id, bundle, groups.overflowed, spans, children, agents, logs)
+    return Trace(trace_id, bundle, groups.overflowed, spans, children, agents, logs, tops)
 
 
 def bundle_of(spans: Iterable[Span], logs: Iterable[LogRecord]) -> bytes:

@@ -5,10 +5,11 @@ messages are parsed only when they are needed.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Sequence
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from otel_eval_forwarder.traces.conversation import Message, Turn, calls_in, last_reply
 from otel_eval_forwarder.traces.dialects import Span
@@ -16,7 +17,7 @@ from otel_eval_forwarder.traces.endings import Response, conclude
 from otel_eval_forwarder.traces.overlaps import counted, joined, unseen, without_echoes
 from otel_eval_forwarder.traces.requests import own_words, request_index
 from otel_eval_forwarder.traces.steps import Steps, speakers
-from otel_eval_forwarder.traces.trace import MODEL, Trace, by_end
+from otel_eval_forwarder.traces.trace import AGENT, MODEL, Trace, by_end
 from otel_eval_forwarder.traces.values import UnreadableError
 
 
@@ -49,82 +50,96 @@ class Found(msgspec.Struct, gc=False):
 
 
 def find_turn(trace: Trace, run: Run) -> Found:
-    works = {agent: trace.work(agent) for agent in run.agents}
-    found = Found([span for work in works.values() for span in work])
+    found, works = Found([]), {}
+    for agent in run.agents:
+        works[agent] = trace.work(agent)
+        found.work += works[agent]
+    history: tuple[Message, ...] = ()
+    request, in_place = None, False
     try:
-        inputs, index, in_place = _request(run, found.work)
-        found.inputs, history = inputs, tuple(inputs[: max(index, 0)])
+        inputs, index, in_place = _request(run, found.work, works)
+        found.inputs = inputs
         if index >= 0:
-            found.turn = Turn(history, own_words(inputs[index])[0])
+            history, request = tuple(inputs[:index]), own_words(inputs[index])[0]
         found.response = response = _response(run, works, history, inputs[index + 1 :])
     except UnreadableError as error:
-        found.error = UnreadableError(error.outcome)
-        return found
-    if found.turn:
-        found.turn = Turn(
-            history, found.turn.request, tuple(response.messages), response.reply, response.tools
-        )
+        found.error, response = UnreadableError(error.outcome), Response([])
+    if request:
+        found.turn = Turn(history, request, tuple(response.messages), response.reply, response.tools)
         found.in_place = in_place and response.in_place
     return found
 
 
-def _request(run: Run, work: list[Span]) -> tuple[list[Message], int, bool]:
-    """The first inputs with a user's text, and its place in them. Failing that, the first without one."""
+def _request(run: Run, work: list[Span], agents: Container[Span]) -> tuple[list[Message], int, bool]:
+    """The first inputs with a user's text, and its place in them. Failing that, the first without one.
+
+    The first agent span is the most trustworthy, then the spans below it.
+    """
     textless: tuple[list[Message], int, bool] = ([], -1, False)
-    for span in _listeners(run, work):
-        inputs, in_place = span.inputs()
-        index = request_index(inputs)
-        if index >= 0 and inputs[index].text:
-            return inputs, index, in_place
-        if textless[1] < 0 and (index >= 0 or not textless[0]):
-            textless = inputs, index, False
+    for span in (run.agents[0], *work, *run.agents[1:]):
+        if span.kind is MODEL or span.kind is AGENT or span in agents:
+            inputs, in_place = span.inputs()
+            index = request_index(inputs)
+            if index >= 0 and inputs[index].text:
+                return inputs, index, in_place
+            if textless[1] < 0 and (index >= 0 or not textless[0]):
+                textless = inputs, index, False
     return textless
-
-
-def _listeners(run: Run, work: list[Span]) -> Iterator[Span]:
-    """The spans that may have been given the request, the most trustworthy first."""
-    yield run.agents[0]
-    yield from speakers(work)
-    yield from run.agents[1:]
 
 
 def _response(
     run: Run, works: dict[Span, list[Span]], history: Sequence[Message], begun: list[Message]
 ) -> Response:
     """`begun` is what followed the request in the same inputs."""
-    agents = sorted(works, key=by_end) if len(works) > 1 else run.agents
-    response = Response([])
-    earlier: Counter[Hashable] | None = Counter() if len(agents) > 1 else None
-    steps, last = Steps(), agents[0]
-    for agent in agents:
-        work = works[agent]
-        told = begun if agent is run.agents[0] else _continuation(agent)
-        if told:
-            told = [message for message in told if message.role in ("assistant", "tool")]
+    steps, last = Steps(), run.agents[0]
+    if len(works) == 1:
+        response = _account(last, works[last], begun, history, run.wrappers, steps)
+    else:
+        response, earlier, agents = Response([]), Counter[Hashable](), sorted(works, key=by_end)
+        for agent in agents:
+            told = begun if agent is run.agents[0] else _continuation(agent)
             if earlier and calls_in(told):  # After a handoff, the inputs tell the whole turn again.
                 told = unseen(told, earlier)
-        outputs, reply, in_place = _outputs(agent, work, run.wrappers if agent is agents[-1] else ())
-        if len(outputs) > 1:
-            outputs = without_echoes(outputs, history if agent is agents[0] else ())
-            reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
-        declared = reply is not None and reply is outputs[-1]
-        if work and (not declared or not calls_in(told + outputs)):
-            if not declared and not speakers(work):  # Its tools' spans answer its own calls.
-                told = joined(told, outputs)
-            steps.resume(told)
-            gathered = steps.gather(work, reply)
-            told = joined(told, gathered)
-            if reply is None and not agent.failed:
-                reply, in_place = last_reply(gathered), in_place and not gathered
-                declared = reply is not None and reply is gathered[-1]
-        told = joined(told, outputs)
-        if told or agent.failed or speakers(work):  # Or it has nothing to add, not even silence.
-            response.messages += told
-            response.reply, response.declared, response.in_place, last = reply, declared, in_place, agent
-        if earlier is not None:
-            earlier.update(counted(told))
+            echoed, wrappers = (
+                history if agent is agents[0] else (),
+                run.wrappers if agent is agents[-1] else (),
+            )
+            part = _account(agent, works[agent], told, echoed, wrappers, steps)
+            earlier.update(counted(part.messages))
+            if (
+                part.messages or agent.failed or speakers(works[agent])
+            ):  # Or it adds nothing, not even silence.
+                response.messages += part.messages
+                response, last = replace(part, messages=response.messages), agent
     conclude(response, last, works[last], steps.unrecorded)
     return response
+
+
+def _account(
+    agent: Span,
+    work: list[Span],
+    told: list[Message],
+    history: Sequence[Message],
+    wrappers: Sequence[Span],
+    steps: Steps,
+) -> Response:
+    """What one agent span did. `told` is what its inputs held of this turn."""
+    if told:
+        told = [message for message in told if message.role in ("assistant", "tool")]
+    outputs, reply, in_place = _outputs(agent, work, wrappers)
+    if len(outputs) > 1:
+        outputs = without_echoes(outputs, history)
+        reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
+    declared = reply is not None and reply is outputs[-1]
+    if work and not (declared and calls_in(told + outputs)):
+        if not declared and not speakers(work):  # Its tools' spans answer its own calls.
+            told = joined(told, outputs)
+        gathered = steps.gather(work, told, reply)
+        told = joined(told, gathered) if told else gathered
+        if reply is None and not agent.failed:
+            reply, in_place = last_reply(gathered), in_place and not gathered
+            declared = reply is not None and reply is gathered[-1]
+    return Response(joined(told, outputs) if told else outputs, reply, declared, in_place)
 
 
 def _continuation(agent: Span) -> list[Message]:

@@ -83,7 +83,7 @@ def fault(run: Run, found: Found, failure: Span | None) -> Refusal | None:
         return Outcome.NO_CONTENT, _why_no_text(run, found, failure)
     if _has_cut_definitions(run.agents[0]):
         return _general(Outcome.TRUNCATED)
-    if turn.tools and any(call.malformed for call in turn.calls):
+    if found.response and found.response.calls and any(call.malformed for call in found.response.calls):
         return _general(Outcome.MALFORMED_TOOL_CALL)
     return None if turn.reply else _why_no_reply(run, found, turn, failure)
 

@@ -20,12 +20,10 @@ from tests.traces.captures import VALID
 FUNCTION = {"name": "lookup", "parameters": {"type": "object"}}
 HISTORY = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 TURN = turn_of(
-    (
-        agent(
-            [text("system", "Be brief."), *HISTORY, *ASKED],
-            [call(), result({"state": "shipped"}), *ANSWERED],
-            {DEFINITIONS: [FUNCTION]},
-        )
+    agent(
+        [text("system", "Be brief."), *HISTORY, *ASKED],
+        [call(), result({"state": "shipped"}), *ANSWERED],
+        {DEFINITIONS: [FUNCTION]},
     )
 )
 
