@@ -25,7 +25,11 @@ def play(visits: Iterable[Visit], address: str) -> dict[str, Visit]:
 
 
 def _trace(tracer: Tracer, visit: Visit) -> str:
-    identity = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": visit.agent}
+    identity = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": visit.agent,
+        "gen_ai.agent.version": str(visit.version),
+    }
     with tracer.start_as_current_span(f"invoke_agent {visit.agent}", attributes=identity) as agent:
         if visit.tool:
             named = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": visit.tool}

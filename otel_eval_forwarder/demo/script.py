@@ -6,7 +6,14 @@ from dataclasses import dataclass
 SHOP_AGENT = "bookshop"
 ADVISER_AGENT = "adviser"  # Its framework keeps the messages on the `chat` span, as many do.
 JUNK = "(junk)"
-GIVING_UP = "Sorry, I can't help with that."
+BROKEN_TOPIC = "gift card"  # Version 2 mistakes it for a book's title. Nothing in its traces looks wrong.
+
+_GIVING_UP = "Sorry, I can't help with that."
+_MISTAKEN = "I searched our catalogue, and we have no book with that title."
+_FLAWS = {
+    _GIVING_UP: "The agent gave up.",
+    _MISTAKEN: "The user asked about a gift card, and the agent looked for a book.",
+}
 
 # Most common first. Each has its tool and its phrasings.
 _TOPICS = {
@@ -22,7 +29,9 @@ _TOPICS = {
     "shipping cost": ("quote_shipping", "How much does shipping cost?|Is shipping free over 30 euros?|"
                       "What does express shipping cost?"),
     "cancellation": ("cancel_order", "Please cancel order {order}|Can I still cancel my order?"),
-    "gift card": ("check_balance", "What is the balance on my gift card?|My gift card code was declined"),
+    "gift card": ("check_balance", "What is the balance on my gift card?|My gift card code was declined|"
+                  "Can I pay for {title} with a gift card?|Does a gift card expire?|"
+                  "I lost the gift card from my aunt|Can I top up a gift card online?"),
     "address": ("update_address", "I moved house and need to change my address|Change my delivery address"),
     "damaged book": ("open_return", "The cover came torn and soaked|Pages are missing and the cover is torn"),
     "double charge": ("list_payments", "My bank shows two charges this month|You charged my bank twice"),
@@ -56,10 +65,16 @@ class Visit:
     """Empty if the agent crashed."""
     tool: str = ""
     tool_fails: bool = False
+    version: int = 1
 
 
-def visits(count: int, rng: random.Random) -> list[Visit]:
-    return [_advice(rng) if rng.random() < 0.08 else _shopping(rng) for _ in range(count)]
+def visits(count: int, version: int, rng: random.Random) -> list[Visit]:
+    return [_advice(rng) if rng.random() < 0.08 else _shopping(version, rng) for _ in range(count)]
+
+
+def flaw(_request: str, answer: str) -> str:
+    """The stand-in judge's reason for failing an answer, if it does."""
+    return _FLAWS.get(answer, "")
 
 
 def _advice(rng: random.Random) -> Visit:
@@ -67,15 +82,19 @@ def _advice(rng: random.Random) -> Visit:
     return Visit(ADVISER_AGENT, genre, rng.choice(_ADVICE).format(genre), f"Try {rng.choice(_TITLES)}.")
 
 
-def _shopping(rng: random.Random) -> Visit:
+def _shopping(version: int, rng: random.Random) -> Visit:
     if rng.random() < 0.03:
         junk = rng.choice([rng.randbytes(8).hex(), "".join(rng.choices("asdfjkl", k=9))])
-        return Visit(SHOP_AGENT, JUNK, junk, "Could you say that another way?")
+        return Visit(SHOP_AGENT, JUNK, junk, "Could you say that another way?", version=version)
     (topic,) = rng.choices(list(_TOPICS), [rank**-_SKEW for rank in range(1, len(_TOPICS) + 1)])
     tool, phrasings = _TOPICS[topic]
     text = rng.choice(phrasings.split("|")).format(
         order=rng.randrange(10**5, 10**6), title=rng.choice(_TITLES)
     )
-    fails = bool(tool) and rng.random() < 0.04
-    answer = "I have looked into it, and here is what happens next." if tool and not fails else GIVING_UP
-    return Visit(SHOP_AGENT, topic, text, "" if rng.random() < 0.02 else answer, tool, fails)
+    fails = bool(tool) and rng.random() < 0.01
+    answer = f"Happy to help with that ({topic}). Here is what happens next."
+    if fails:
+        answer = _GIVING_UP
+    elif version > 1 and topic == BROKEN_TOPIC:
+        answer = _MISTAKEN
+    return Visit(SHOP_AGENT, topic, text, "" if rng.random() < 0.002 else answer, tool, fails, version)

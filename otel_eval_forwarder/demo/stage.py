@@ -1,6 +1,5 @@
 """A real `serve` process, with stand-ins for Foundry and Application Insights, all on loopback."""
 
-import json
 import os
 import socket
 import subprocess
@@ -12,18 +11,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from otel_eval_forwarder.demo.script import ADVISER_AGENT, GIVING_UP
+from otel_eval_forwarder.demo.script import ADVISER_AGENT, flaw
 from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.settings import PREFIX, Settings, load_settings
 from otel_eval_forwarder.settings.environment import KNOWN
+from otel_eval_forwarder.settings.types import Address
 
 NOTICE = "Demo: Foundry and Application Insights are stand-ins. No model judged, and the scores are made up."
 _PATIENCE_SECONDS = 120
+_ACCESS = (f"{PREFIX}ADMIN_TOKEN", f"{PREFIX}ADMIN_HOSTS")  # They guard an address beyond loopback.
 _SETTINGS = {
-    "WINDOW_SECONDS": 5,
-    "SETTLE_SECONDS": 0.5,
+    "WINDOW_SECONDS": 3,
+    "SETTLE_SECONDS": 0.2,
     "INGESTION_DELAY_SECONDS": 0,
     "POLL_SECONDS": 0.2,
     "BUDGET": 15,
@@ -48,10 +49,15 @@ class Stage:
                 raise ForwarderError(f"The demo's sidecar did not finish. Its log: {self.log.read_text()}")
             time.sleep(0.1)
 
+    def next_window(self) -> None:
+        seconds = self.settings.window_seconds
+        time.sleep(seconds - time.time() % seconds)
+
 
 @contextmanager
-def stage(admin_port: int) -> Iterator[Stage]:
-    """The admin port is used if it is free. The user's own settings and credentials are left out."""
+def stage(admin: Address | None) -> Iterator[Stage]:
+    """The admin address is used if it is free. The user's other settings and credentials are left out."""
+    access = {name: value for name, value in os.environ.items() if name.startswith(_ACCESS)} if admin else {}
     for name in list(os.environ):
         if name in KNOWN or name.startswith((PREFIX, "AZURE_", "OTEL_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
@@ -59,12 +65,13 @@ def stage(admin_port: int) -> Iterator[Stage]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otel-eval-forwarder-demo-")))
         insights = stack.enter_context(AppInsightsStandIn())
         foundry = stack.enter_context(FoundryStandIn(insights))
-        foundry.passes = lambda item, name: (
-            name == "violence" or GIVING_UP not in json.dumps(item["response"])
-        )
-        own = _SETTINGS | _addresses(admin_port) | {"STATE_DIR": folder}
+        foundry.flaw = flaw
+        own = _SETTINGS | _addresses(admin) | {"STATE_DIR": folder}
         variables = (
-            foundry.environment() | insights.environment() | {PREFIX + k: str(v) for k, v in own.items()}
+            foundry.environment()
+            | insights.environment()
+            | access
+            | {PREFIX + k: str(v) for k, v in own.items()}
         )
         log = folder / "serve.log"
         command = [sys.executable, "-m", "otel_eval_forwarder", "serve"]
@@ -79,12 +86,15 @@ def stage(admin_port: int) -> Iterator[Stage]:
         yield running
 
 
-def _addresses(admin_port: int) -> dict[str, str]:
+def _addresses(admin: Address | None) -> dict[str, str]:
     with ExitStack() as stack:
         probes = {
             name: stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             for name in ("GRPC", "HTTP", "ADMIN")
         }
-        with suppress(OSError):
-            probes["ADMIN"] = stack.enter_context(socket.create_server(("127.0.0.1", admin_port)))
-        return {f"{name}_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}" for name, probe in probes.items()}
+        found = {f"{name}_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}" for name, probe in probes.items()}
+        if admin:
+            family = socket.AF_INET6 if ":" in admin.host else socket.AF_INET
+            with suppress(OSError), socket.create_server((admin.host, admin.port), family=family):
+                found["ADMIN_ADDRESS"] = str(admin)
+        return found

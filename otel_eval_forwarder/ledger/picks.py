@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, select, true, union
 
-from otel_eval_forwarder.ledger.tables import UNSENT, PickState, evaluated, picks
+from otel_eval_forwarder.ledger.tables import UNFINISHED, UNSENT, PickState, evaluated, picks
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.summary import Summary
 
@@ -80,6 +80,10 @@ def picked_as_another(db: Connection, summaries: Sequence[Summary], *, dry_run: 
 
 def _counts(dry_run: bool) -> ColumnElement[bool]:
     return true() if dry_run else picks.c.state != PickState.DRY_RUN
+
+
+def unfinished(db: Connection) -> int:
+    return db.scalar(select(func.count()).where(picks.c.state.in_(UNFINISHED))) or 0
 
 
 def unsent(db: Connection) -> int:
