@@ -47,7 +47,7 @@ def judgeable(turn: Turn) -> Turn:
 
 def recorded(messages: Iterable[Message]) -> list[Message]:
     """Less the calls of which only the name is known: a judge would fault them for lacking arguments."""
-    kept, unknown = [], set()
+    kept, unknown = [], set[str]()
     for message in messages:
         unknown.update(call.id for call in calls_in([message]) if not call.recorded)
         parts = [p for p in message.parts if not (isinstance(p, ToolCall | ToolResult) and p.id in unknown)]

@@ -44,7 +44,7 @@ def reopen(turn_id: bytes, bundle: bytes, *, model_calls: bool) -> Reopened:
     )
     if agents:
         return Reopened(turn_id, trace, [Run(agents, wrappers)], many_turns=True)
-    runs = find_runs(trace, model_calls=model_calls and not trace.agents)
+    runs = find_runs(trace, model_calls=False) or find_runs(trace, model_calls=model_calls)
     return Reopened(turn_id, trace, runs, many_turns=False)
 
 

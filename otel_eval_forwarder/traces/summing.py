@@ -35,7 +35,7 @@ def sum_up(
     failure = None if turn.reply else failure_of(run, found)
     excluded = validation.exclusion(spans, agent, rules)
     refusal = excluded or validation.fault(run, found, failure)
-    as_sent = None if refusal else validation.fault_as_sent(spans, found, rules, many_turns=many)
+    as_sent = None if refusal else validation.fault_as_sent(trace, found, rules, many_turns=many)
     if trace.overflowed and not excluded:  # The spans that were dropped may be the cause of any fault.
         refusal, as_sent = refusal and validation.OVERFLOWED, validation.OVERFLOWED
     outcome, hint = refusal or (not rules.delivering and as_sent) or _ELIGIBLE

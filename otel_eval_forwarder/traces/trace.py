@@ -74,11 +74,13 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
     def below(self, spans: Iterable[Span]) -> dict[Span, None]:
         """These spans and all their descendants, as an ordered set."""
         found = dict.fromkeys(spans)
-        queue = list(found)
+        queue, children = list(found), self.children
         for span in queue:
-            new = [child for child in self.children.get(span.id, ()) if child not in found]
-            found.update(dict.fromkeys(new))
-            queue += new
+            if span.id in children:
+                for child in children[span.id]:
+                    if child not in found:
+                        found[child] = None
+                        queue.append(child)
         return found
 
     def work(self, agent: Span) -> list[Span]:

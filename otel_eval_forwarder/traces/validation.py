@@ -88,13 +88,13 @@ def fault(run: Run, found: Found, failure: Span | None) -> Refusal | None:
     return None if turn.reply else _why_no_reply(run, found, turn, failure)
 
 
-def fault_as_sent(spans: Collection[Span], found: Found, rules: Rules, *, many_turns: bool) -> Refusal | None:
+def fault_as_sent(trace: Trace, found: Found, rules: Rules, *, many_turns: bool) -> Refusal | None:
     """Why a trace run can't score a sound turn from the application's own spans."""
     if many_turns:
         return SHARED_TRACE
-    for span in spans:
-        if len(span.item) * _JSON_GROWTH > rules.max_content and _would_be_cut(span, rules.max_content):
-            return _general(Outcome.TOO_LARGE)
+    spans, limit = trace.spans.values(), rules.max_content
+    if len(trace.sent) * _JSON_GROWTH > limit and any(_would_be_cut(span, limit) for span in spans):
+        return _general(Outcome.TOO_LARGE)
     if found.in_place or found.turn is None:
         return None
     agents = [span for span in spans if span.has_messages and span.invokes_agent]
