@@ -84,10 +84,13 @@ class Decisions:
             key = t.disposition, t.version
             number = numbers.get(key) or numbers.setdefault(key, self.number(*key))
             place += 1 + (len(t.span_ids) + len(t.dropped)) // _LINE_BYTES
-            of = None if t.turn_id == t.trace_id else t.trace_id
-            spans = t.agent_span_id, t.span_ids, t.dropped, t.parent_id
-            rows.append((place, t.turn_id, number, t.at, of, *spans, t.reading, originals.get(t.turn_id)))
-        self._file.run_each("REPLACE INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            ids = t.turn_id, t.trace_id, t.agent_span_id or b"", t.span_ids, t.dropped, t.parent_id
+            rows.append(
+                (place, number, t.at, t.reading, *map(bytearray, (*ids, originals.get(t.turn_id, b""))))
+            )
+        # `sqlite3` binds bytearrays several times faster than bytes or None.
+        values = "?1, ?5, ?2, ?3, nullif(?6, ?5), ?7, ?8, ?9, ?10, ?4, nullif(?11, x'')"
+        self._file.run_each(f"REPLACE INTO decisions VALUES ({values})", rows)
 
     def renew(self, turn: SettledTurn) -> None:
         """Only what is known of its spans has changed."""

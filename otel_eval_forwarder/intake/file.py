@@ -13,6 +13,7 @@ FILE_NAME = "intake.db"
 FORMAT = 2
 _CACHE_KIB = 24 * 1024  # Turn IDs are random, so every batch touches their whole index: 25 bytes for each.
 _RESERVE_BYTES = 64 * 2**20  # Even deleting takes room, for the write-ahead log. So does choosing.
+_LIST_LENGTH = 512
 _SLACK_PAGES = 1024  # Free pages that are worth giving back: 4 MiB.
 
 
@@ -59,8 +60,13 @@ class IntakeFile:
     def among(self, statement: str, values: Iterable[object]) -> list[Any]:
         """Run a statement whose `{}` stands for a list, over any number of values."""
         rows: list[Any] = []
-        for some in state.chunks(list(values)):
-            rows += self._db.execute(statement.format(",".join("?" * len(some))), some)
+        # `sqlite3` binds a bytearray several times faster than bytes. Repeats pad the list to one of a few
+        # lengths, so that the statement need not be compiled each time.
+        for some in state.chunks([bytearray(v) if type(v) is bytes else v for v in values], _LIST_LENGTH):
+            length = 1 << (len(some) - 1).bit_length()
+            rows += self._db.execute(
+                statement.format(",".join("?" * length)), [*some, *[some[-1]] * (length - len(some))]
+            )
         return rows
 
     def delete(self, table: str, column: str, values: Sequence[object]) -> int:

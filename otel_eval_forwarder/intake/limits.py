@@ -13,9 +13,7 @@ from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.dialects import Kind, read_span
 
-# Past its limits, a trace has this much more room for agent spans, and as many bytes again.
-_SPARE_ITEMS = 64
-_AGENT_SPANS = 8
+_BARE_SPANS = 8  # Enough to say whose trace it was.
 _ATTRIBUTES = 128
 _ATTRIBUTE_BYTES = 512
 _MEDIA_CHARACTERS = 65_536
@@ -31,14 +29,14 @@ def within_limits(
         return fragment
     bundle = _without_media(fragment.bundle)
     if not too_many and bundle.ByteSize() <= room:
-        return Fragment(fragment.trace_id, bundle.SerializeToString(), fragment.items)
+        return Fragment(fragment.trace_id, bundle.SerializeToString(), fragment.keys)
     name, limit = ("SPANS", settings.max_trace_spans) if too_many else ("BYTES", settings.max_trace_bytes)
     rejections.add(f"A trace is past {PREFIX}MAX_TRACE_{name} ({limit:d}).", fragment.items)
-    room += settings.max_trace_bytes
-    if items >= settings.max_trace_spans + _SPARE_ITEMS or room <= 0:
+    # For its agent spans alone, a trace has as much room again.
+    spans, room = 2 * settings.max_trace_spans - items, room + settings.max_trace_bytes
+    if spans <= 0 or room <= 0:
         return None
-    outline = _agent_spans(bundle, room)
-    return Fragment(fragment.trace_id, outline.SerializeToString(), len(outline.spans))
+    return Fragment.of(fragment.trace_id, _agent_spans(bundle, spans, room).SerializeToString())
 
 
 def _without_media(content: bytes) -> Bundle:
@@ -53,7 +51,7 @@ def _without_media(content: bytes) -> Bundle:
     return bundle
 
 
-def _agent_spans(bundle: Bundle, room: int) -> Bundle:
+def _agent_spans(bundle: Bundle, most: int, room: int) -> Bundle:
     """The last ones, which are the outermost. One that does not fit loses its content."""
     found = (
         (group, scope, item)
@@ -62,12 +60,16 @@ def _agent_spans(bundle: Bundle, room: int) -> Bundle:
         for item in reversed(scope.items)
         if read_span(item, group, scope).kind in (Kind.AGENT, Kind.WORKFLOW)
     )
-    outline = Bundle(overflowed=True)
-    for group, scope, item in islice(found, _AGENT_SPANS):
-        resource = Resource(attributes=_short(Resource.FromString(group.resource).attributes))
-        room -= len(item) + len(scope.scope)
-        kept = {"scope": scope.scope, "items": [item]} if room > 0 else {"items": [_bare(item)]}
-        outline.spans.add(resource=resource.SerializeToString()).scopes.add(**kept)
+    outline, bare = Bundle(overflowed=True), 0
+    for group, scope, item in islice(found, most):
+        resource = Resource(
+            attributes=_short(Resource.FromString(group.resource).attributes)
+        ).SerializeToString()
+        room -= len(resource) + len(scope.scope) + len(item)
+        if room > 0:
+            outline.spans.add(resource=resource).scopes.add(scope=scope.scope, items=[item])
+        elif (bare := bare + 1) <= _BARE_SPANS:
+            outline.spans.add(resource=resource).scopes.add(items=[_bare(item)])
     return outline
 
 

@@ -6,8 +6,9 @@ from functools import partial
 
 from otel_eval_forwarder import state
 from otel_eval_forwarder.delivery.queue import Queue
-from otel_eval_forwarder.otlp.bundles import Rejections, decode, encode, partition
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.intake.open_traces import packed_row
+from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, split
+from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.dialects import may_matter
 
@@ -46,7 +47,7 @@ CREATE TABLE undelivered (id INTEGER PRIMARY KEY AUTOINCREMENT, trace_id BLOB NO
 
 # The large tables change in place, so that the step needs no room for a copy of them.
 _FORMAT_2 = """
--- The spans of open traces. A row without a trace ID holds many traces, as one export brought them.
+-- The spans of open traces. Only a dormant trace's row names it.
 CREATE TABLE spans (id INTEGER PRIMARY KEY, trace_id BLOB, dormant_since REAL, content BLOB NOT NULL);
 CREATE TABLE plain_spans (id INTEGER PRIMARY KEY, at REAL NOT NULL, content BLOB NOT NULL);
 -- `id` counts traces: it is that of the row before, plus this row's number of them.
@@ -119,11 +120,14 @@ def _to_format_2(queue: Queue, db: sqlite3.Connection) -> None:
 
 def _move_open_traces(db: sqlite3.Connection) -> None:
     db.create_function("may_matter", 1, lambda content: may_matter(unpack(content)))
-    db.execute("""INSERT INTO spans SELECT NULL, trace_id, NULL, content FROM fragments
-                  WHERE trace_id IN (SELECT trace_id FROM fragments WHERE may_matter(content))""")
-    plain = "SELECT NULL, ?, content FROM fragments WHERE trace_id NOT IN (SELECT trace_id FROM spans)"
-    db.execute(f"INSERT INTO plain_spans {plain}", (time.time(),))
+    marked = "trace_id IN (SELECT trace_id FROM fragments WHERE may_matter(content))"
+    db.execute(
+        f"INSERT INTO plain_spans SELECT NULL, ?, content FROM fragments WHERE NOT {marked}", (time.time(),)
+    )
+    insert = "INSERT INTO spans (content) VALUES (?)"
+    for trace_id, content in db.execute(f"SELECT trace_id, content FROM fragments WHERE {marked}"):
+        db.execute(insert, (packed_row([Fragment.of(trace_id, unpack(content))]),))
     for ids, export in db.execute("SELECT trace_ids, content FROM parcels"):
         trace_ids = {ids[at : at + 16] for at in range(0, len(ids), 16)}
-        theirs, _ = partition(decode(Signal.TRACES, unpack(export), Rejections()), trace_ids)
-        db.execute("INSERT INTO spans (content) VALUES (?)", (pack(encode(theirs)),))
+        parts = split(Signal.TRACES, unpack(export), Rejections())
+        db.execute(insert, (packed_row([part for part in parts if part.trace_id in trace_ids]),))

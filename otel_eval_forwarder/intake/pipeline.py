@@ -8,14 +8,14 @@ from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.decider import Decider
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.open_traces import OpenTraces, without
+from otel_eval_forwarder.intake.open_traces import OpenTraces
 from otel_eval_forwarder.intake.plain import PlainTraces
 from otel_eval_forwarder.intake.requests import HeldTurns, PendingRequests, RequestedTurn, TurnRequest
 from otel_eval_forwarder.intake.schedule import OpenTrace
 from otel_eval_forwarder.intake.settling import Look, Urgency, as_one_of_many, look
 from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.bundles import Rejections, SpanBatch, fragments, partition
+from otel_eval_forwarder.otlp.bundles import Rejections, SpanBatch, fragments, partition, without
 from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
@@ -89,7 +89,7 @@ class Pipeline:
                 theirs, {trace_id for trace_id, history in histories.items() if history.purged}
             )
             theirs = without(theirs, {trace_id: history.gone for trace_id, history in histories.items()})
-        self.open.add(theirs, rejections, self._clock.elapsed())
+        self.open.add(fragments(theirs), rejections, self._clock.elapsed())
         for trace_id in histories:
             if trace := self.open.waiting.get(trace_id):
                 trace.has_history = True

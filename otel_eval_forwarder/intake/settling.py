@@ -13,9 +13,8 @@ from xxhash import xxh3_64_intdigest
 
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
-from otel_eval_forwarder.intake.open_traces import keys_of, without
 from otel_eval_forwarder.intake.schedule import OpenTrace
-from otel_eval_forwarder.otlp.bundles import batches_in, encode, keys_in
+from otel_eval_forwarder.otlp.bundles import batches_in, encode, keys_in, without
 from otel_eval_forwarder.traces.agents import UNKNOWN
 from otel_eval_forwarder.traces.dialects import may_matter
 from otel_eval_forwarder.traces.outcomes import VALID, Outcome
@@ -100,7 +99,7 @@ def _look(
         rest = _next_turn_s_start(trace.trace_id, rest, reads)
     found = _compare(reads, history, rest) if history else Look(reads, rest)
     if final and (settled := [read for read in (*found.new, *found.confirmed) if not read.line.reading]):
-        staying = set(keys_in(keys_of(rest))) if rest else None
+        staying = _keys(rest) if rest else None
         dropped = b"".join(k for k in keys_in(trace.keys) if k not in staying) if staying else trace.keys
         settled[-1].line.dropped = dropped
     return found
@@ -136,6 +135,10 @@ def _read(turn: TraceTurn, *, final: bool) -> TurnRead:
     return TurnRead(s, turn.bundle(), line)
 
 
+def _keys(bundle: bytes) -> set[bytes]:
+    return {key for batch in batches_in(bundle) for key in batch.keys}
+
+
 def _digest(s: Summary) -> int:
     """Never 0, and it fits SQLite's signed integers."""
     return (
@@ -145,7 +148,7 @@ def _digest(s: Summary) -> int:
 
 def _next_turn_s_start(trace_id: bytes, rest: bytes, reads: Sequence[TurnRead]) -> bytes:
     """What is worth keeping once every turn has settled. Their ancestors, alone, might pass for a turn."""
-    taken = {key for read in reads for key in keys_in(keys_of(read.bundle))}
+    taken = {key for read in reads for key in _keys(read.bundle)}
     batches = without(batches_in(rest), {trace_id: taken})
     return encode(batches) if any(may_matter(item) for batch in batches for item in batch.items) else b""
 

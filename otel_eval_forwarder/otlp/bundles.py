@@ -1,7 +1,7 @@
 """Takes exports apart, and puts bundles together. A bad span never costs its neighbours."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from operator import not_
@@ -41,12 +41,23 @@ class _BadItemError(Exception):
     pass
 
 
-class Fragment(msgspec.Struct, frozen=True, gc=False):
-    """What one export holds of one trace."""
+class Fragment(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """What one export holds of one trace. `intake.db` stores these fields, in this order."""
 
     trace_id: bytes
     bundle: bytes
-    items: int
+    keys: bytes
+    """Those of its items, joined."""
+    overflowed: bool = False
+
+    @classmethod
+    def of(cls, trace_id: bytes, bundle: bytes) -> "Fragment":
+        keys = b"".join(key for batch in batches_in(bundle) for key in batch.keys)
+        return cls(trace_id, bundle, keys, Bundle.FromString(bundle).overflowed)
+
+    @property
+    def items(self) -> int:
+        return len(self.keys) // KEY_BYTES
 
 
 @dataclass
@@ -153,26 +164,35 @@ def encode(batches: Iterable[SpanBatch]) -> bytes:
     return bundle.SerializeToString()
 
 
+def without(batches: Iterable[SpanBatch], keys: Mapping[bytes, Container[bytes]]) -> list[SpanBatch]:
+    """All but the items with these keys, which are given by trace."""
+    kept = (
+        batch.where(key not in keys.get(t, ()) for t, key in zip(batch.trace_ids, batch.keys, strict=True))
+        for batch in batches
+    )
+    return [batch for batch in kept if batch.items]
+
+
 def fragments(batches: Iterable[SpanBatch]) -> list[Fragment]:
-    """One bundle for each trace."""
-    by_origin: defaultdict[Origin, defaultdict[bytes, list[bytes]]] = defaultdict(lambda: defaultdict(list))
-    for batch in batches:
-        by_trace = by_origin[batch.origin]
-        for trace_id, item in zip(batch.trace_ids, batch.items, strict=True):
-            by_trace[trace_id].append(item)
+    """One for each trace."""
     parts: defaultdict[bytes, list[bytes]] = defaultdict(list)
-    counts: defaultdict[bytes, int] = defaultdict(int)
-    for origin, by_trace in by_origin.items():
+    keys: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    for batch in batches:
+        by_trace: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        for trace_id, key, item in zip(batch.trace_ids, batch.keys, batch.items, strict=True):
+            by_trace[trace_id].append(item)
+            keys[trace_id].append(key)
         used = _REUSED_BYTES
         for trace_id, items in by_trace.items():
             if used >= _REUSED_BYTES:
                 bundle, used = Bundle(), 0
-                slots = _add_scope(bundle, origin)
+                slots = _add_scope(bundle, batch.origin)
             slots[:] = items
             parts[trace_id].append(part := bundle.SerializeToString())
-            counts[trace_id] += len(items)
             used += len(part)
-    return [Fragment(trace_id, b"".join(parts.pop(trace_id)), count) for trace_id, count in counts.items()]
+    return [
+        Fragment(trace_id, b"".join(parts.pop(trace_id)), b"".join(some)) for trace_id, some in keys.items()
+    ]
 
 
 def keys_in(joined: bytes) -> Iterator[bytes]:

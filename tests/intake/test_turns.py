@@ -85,6 +85,14 @@ def test_a_job_with_more_spans_than_a_trace_may_hold(replica):
     assert requests_picked(sidecar) == sorted(map(sentence, range(60)))
 
 
+def test_a_job_that_passes_the_limit_in_one_export_keeps_its_agent_spans(replica):
+    sidecar = replica(max_trace_spans=40, budget=100)
+    assert sidecar.send(export(one for index in range(30) for one in turn(index, ROOT))).count
+    sidecar.wait(300)
+    sidecar.close_window()
+    assert requests_picked(sidecar) == sorted(map(sentence, range(30)))
+
+
 def test_where_nothing_is_delivered_the_first_turn_is_refused_with_the_second(replica):
     sidecar = replica(foundry_endpoint=NEVER_CALLED)
     for index in range(2):
@@ -156,7 +164,7 @@ def test_unfinished_traces_take_no_room_once_they_have_timed_out(replica):
     kept = sidecar.gauge("held_bytes")
     sidecar.wait(HOUR)
     assert (sidecar.counted.total(), sidecar.gauge("held_bytes")) == (200, 0)
-    assert 0 < kept < 11 * len(export([child_span(0)]))
+    assert 0 < kept < 15 * len(export([child_span(0)]))
 
 
 def test_a_resent_export_does_not_count_against_a_trace_s_limits(replica):
