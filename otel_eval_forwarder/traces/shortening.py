@@ -21,7 +21,7 @@ _MEDIA_MARK = "[bytes left out by otel-eval-forwarder]"
 _SHORTEST_DATA = 256  # Characters. Below this a tool's data says nothing, and steps go instead.
 _PART_BYTES = 128  # The most that any of the written forms puts around a part.
 _NOTICE_BYTES = 512
-_SHORTEST_MEDIA = 1024  # Characters. A link is shorter.
+_SHORTEST_MEDIA = 1024  # Characters. A shorter run of base64 may be a token or an ID.
 _BASE64 = re.compile(rf"(?<![\w+/-])[\w+/-]{{{_SHORTEST_MEDIA},}}={{0,2}}", re.ASCII)
 
 
@@ -61,7 +61,7 @@ def notice(left_out: Sequence[str]) -> str:
 def _without_media(messages: Sequence[Message], left_out: list[str]) -> list[Message]:
     lighter = [Message.of(m.role, list(map(_lighter, m.parts)), m.finish_reason) for m in messages]
     if any(new.parts != old.parts for new, old in zip(lighter, messages, strict=True)):
-        left_out.append("the bytes of attachments")
+        left_out.append("the content of attachments")
     return lighter
 
 
@@ -74,7 +74,9 @@ def _lighter(part: Part) -> Part:
         case ToolResult():
             return replace(part, response=_without_base64(part.response))
         case Other(fields):
-            return Other({key: _MEDIA_MARK if _is_long(value) else value for key, value in fields.items()})
+            return Other(
+                {"type": as_text(fields.get("modality") or fields["type"])[:_SHORTEST_DATA], "content": None}
+            )
 
 
 def _without_base64(value: Any) -> Any:
@@ -88,10 +90,6 @@ def _without_base64(value: Any) -> Any:
 def _marked(run: re.Match[str]) -> str:
     """A run in one letter case is hex, say, or a gene."""
     return run[0] if run[0] in (run[0].lower(), run[0].upper()) else _MEDIA_MARK
-
-
-def _is_long(value: Any) -> bool:
-    return len(as_text(value)) > _SHORTEST_MEDIA
 
 
 def _fitted(

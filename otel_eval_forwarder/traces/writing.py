@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from otel_eval_forwarder.traces.conversation import Message, Other, Part, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.traces.conversation import Message, Other, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
 from otel_eval_forwarder.traces.judged import judgeable
 from otel_eval_forwarder.traces.shortening import notice, shortened
@@ -44,16 +44,17 @@ def _lines(history: Iterable[Message]) -> Iterator[str]:
 
 
 def _messages(messages: Iterable[Message]) -> str:
+    """The evaluators raise on an attachment's part, so the system message only mentions it."""
     return as_text(
         [
-            {"role": message.role, "parts": list(map(_part, message.parts))}
+            {"role": message.role, "parts": [_part(p) for p in message.parts if not isinstance(p, Other)]}
             | ({"finish_reason": message.finish_reason} if message.finish_reason else {})
             for message in messages
         ]
     )
 
 
-def _part(part: Part) -> dict[str, Any]:
+def _part(part: Text | ToolCall | ToolResult) -> dict[str, Any]:
     match part:
         case Text(content):
             return {"type": "text", "content": content}
@@ -61,5 +62,3 @@ def _part(part: Part) -> dict[str, Any]:
             return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
         case ToolResult(call_id, response):
             return {"type": "tool_call_response", "id": call_id, "response": response}
-        case Other(fields):
-            return fields

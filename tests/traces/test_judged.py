@@ -159,10 +159,10 @@ def test_only_protected_attributes_keep_the_prompt(capture):
 )
 def test_media_bytes_are_left_out_and_that_is_said(spans):
     attributes, row = written(*spans), agent_row(turn_of(*spans))
-    assert attributes[LEFT_OUT] == "the bytes of attachments"
+    assert attributes[LEFT_OUT] == "the content of attachments"
     for copy in (attributes[INPUT] + attributes[OUTPUT], json.dumps(row)):
         assert len(copy) < 2000
-        assert all(words in copy for words in (QUESTION, ANSWER, "the bytes of attachments"))
+        assert all(words in copy for words in (QUESTION, ANSWER, "the content of attachments"))
 
 
 @pytest.mark.parametrize("limit", [4096, 60_000, 262_144])

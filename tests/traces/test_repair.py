@@ -93,10 +93,11 @@ def test_the_agent_id_is_stable(attributes, stable, original):
     assert (found[ID], found.get(ORIGINAL_ID)) == (stable, original)
 
 
-def test_structured_messages_become_json_with_their_attachments():
+def test_structured_messages_become_json_and_their_attachments_are_mentioned():
     picture = {"type": "blob", "modality": "image", "content": b"\x89PNG"}
     attributes = written(agent(Structured([{"role": "user", "parts": [*ASKED[0]["parts"], picture]}])))
-    assert parts_of(attributes[INPUT], "blob") == [picture | {"content": "iVBORw=="}]
+    system, request = json.loads(attributes[INPUT])
+    assert (request, "attachments" in system["parts"][0]["content"]) == (ASKED[0], True)
 
 
 def test_long_tool_results_are_shortened_and_every_step_stays():
