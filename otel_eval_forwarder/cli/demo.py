@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from otel_eval_forwarder.demo.stage import Stage
 
 _VISITS = 600
-_SOUND_WINDOWS = 2  # Of version 1, after the first.
-_MORE_WINDOWS = 10  # With --keep-open. They stay within the free half of the daily limit.
+_SOUND_WINDOWS = 3  # Of version 1, after the first.
+_MORE_WINDOWS = 5  # With --keep-open.
 
 
 def demo(

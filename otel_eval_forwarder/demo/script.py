@@ -91,7 +91,7 @@ def _shopping(version: int, rng: random.Random) -> Visit:
     text = rng.choice(phrasings.split("|")).format(
         order=rng.randrange(10**5, 10**6), title=rng.choice(_TITLES)
     )
-    fails = bool(tool) and rng.random() < 0.01
+    fails = bool(tool) and rng.random() < 0.004
     answer = f"Happy to help with that ({topic}). Here is what happens next."
     if fails:
         answer = _GIVING_UP

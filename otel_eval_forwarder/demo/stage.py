@@ -27,9 +27,12 @@ _SETTINGS = {
     "SETTLE_SECONDS": 0.2,
     "INGESTION_DELAY_SECONDS": 0,
     "POLL_SECONDS": 0.2,
-    "BUDGET": 15,
+    "EVALUATORS": "intent_resolution,violence",
     "AGENT_BUDGETS": f"{ADVISER_AGENT}=5",
     "DELIVER": "chosen",
+    "DAILY_LIMIT": 2500,
+    "INPUT_PRICE": 2.5,
+    "OUTPUT_PRICE": 10,
     "PAGE_BANNER": NOTICE,
 }
 
