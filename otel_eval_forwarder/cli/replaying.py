@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from otel_eval_forwarder.cli.dataset import RowFormat, dataset_row
-from otel_eval_forwarder.cli.inputs import gather
 from otel_eval_forwarder.cli.output import note, print_json, progress
 from otel_eval_forwarder.cli.sampled import Scores, summary_lines
 from otel_eval_forwarder.cli.verdicts import VerdictFile
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.files.reading import read_files
+from otel_eval_forwarder.intake.collection import Collection
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.offline import SampledWindow, Turns
@@ -57,11 +59,22 @@ def judging_scorer(settings: Settings) -> Iterator[Scorer]:
         note(f"Spent {judging.amount(judging.usage)}.")
 
 
+def _gather(files: Sequence[Path], settings: Settings) -> dict[bytes, bytes]:
+    collection = Collection(settings)
+    with progress() as bar:
+        read_files(
+            bar.track(files, description="Reading"), collection.add, lambda line: note(f"Warning: {line}")
+        )
+    if not (bundles := collection.bundles()):
+        raise ForwarderError(f"There is no usable span in {', '.join(map(str, files))}.")
+    return bundles
+
+
 class Replayed:
     def __init__(
         self, files: Sequence[Path], settings: Settings, window_seconds: int | None, scorer: Scorer | None
     ) -> None:
-        bundles = gather(files, settings)
+        bundles = _gather(files, settings)
         with progress() as bar:
             task = bar.add_task("Sampling", total=len(bundles))
             self._turns = offline.read(bundles, rules_from(settings), lambda done: bar.advance(task, done))

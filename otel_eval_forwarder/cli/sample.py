@@ -11,6 +11,7 @@ from otel_eval_forwarder.cli.dataset import RowFormat
 from otel_eval_forwarder.cli.output import JsonOption, note, start
 from otel_eval_forwarder.cli.sampled import print_turns
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.files import FORMATS
 
 
 def sample(
@@ -18,7 +19,7 @@ def sample(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="Binary OTLP, OTLP JSON, or the Collector file exporter's JSON Lines; - is standard input.",
+            help=f"{FORMATS}. - is standard input.",
         ),
     ],
     budget: Annotated[

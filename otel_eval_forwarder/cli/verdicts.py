@@ -6,8 +6,8 @@ from json import JSONDecodeError, JSONDecoder, detect_encoding
 from pathlib import Path
 from typing import Any
 
-from otel_eval_forwarder.cli.inputs import contents_of
 from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.files.reading import bytes_of
 from otel_eval_forwarder.traces.summary import Summary
 
 UNNAMED = "verdict"
@@ -23,7 +23,7 @@ class VerdictFile:
         self._rows: defaultdict[tuple[int, int], dict[str, dict[str, Any]]] = defaultdict(dict)
         line = 1
         try:
-            data = contents_of(path)
+            data = bytes_of(path)
             for line, row in _rows(data.decode(detect_encoding(data))):  # noqa: B007 (The message names it.)
                 self._add(row)
         except JSONDecodeError as error:

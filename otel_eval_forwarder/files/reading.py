@@ -35,7 +35,7 @@ def read_files(
     for path in paths:
         file = FileReader(rows)
         try:
-            for export in file.exports(_bytes_of(path)):
+            for export in file.exports(bytes_of(path)):
                 add(split(*export, file.rejections), file.rejections)
         except ForwarderError as error:
             raise ForwarderError(f"Cannot read {path}. {error}") from None
@@ -48,7 +48,7 @@ def read_files(
         warn(warning)
 
 
-def _bytes_of(path: Path) -> bytes:
+def bytes_of(path: Path) -> bytes:
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             too_large = path.is_file() and path.stat().st_size > MAX_FILE_BYTES

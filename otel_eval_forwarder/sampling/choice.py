@@ -54,6 +54,7 @@ def choose(
     seed: int,
     suspect_share: float = 0.0,
     labelled: Sequence[Labelled] = (),
+    traffic: Sequence[Candidate] = (),
     exclude: Container[bytes] = (),
     requested: Collection[bytes] = (),
     min_distance: float = 0.0,
@@ -62,9 +63,9 @@ def choose(
 ) -> Choice:
     """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter.
 
-    `labelled` are the agent's judged turns, newest first. `requested` turns are bought already, so only the
-    baseline may draw them. `earlier` is how many picks the same window has had, and `cut_by` is the limit
-    that made the quota smaller than the budget.
+    `labelled` are the agent's judged turns, newest first, and `traffic` is a sample of its earlier turns.
+    `requested` turns are bought already, so only the baseline may draw them. `earlier` is how many picks the
+    same window has had, and `cut_by` is the limit that made the quota smaller than the budget.
     """
     # In the order of the draw the baseline comes first, and ties fall at random.
     everyone = lowest((candidate for shortlist in shortlists for candidate in shortlist.candidates), seed)
@@ -94,7 +95,7 @@ def choose(
         picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
         ranking.take(index)
     if (most := quota.suspects(suspect_share)) and ranking.fresh.any():
-        suspects = Suspects(candidates, labelled, reference.turns)
+        suspects = Suspects(candidates, labelled, [*reference.turns, *traffic])
         for index, suspicion in suspects.likeliest(most, ranking.fresh):
             picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
             picks[index].suspicion.CopyFrom(suspicion)

@@ -24,6 +24,7 @@ CHANNELS = (Cause.ANSWER_WORDS, Cause.REQUEST_WORDS, Cause.TOOLS)
 # The weightiest words of each channel that a pool's gate is given: 16 KiB.
 _GATE_WORDS = 2048
 _PRIOR = {Cause.ODD_ANSWER: TUNING.odd_answer_prior} | dict.fromkeys(WARNINGS, TUNING.warning_prior)
+_DIFFICULTY = (Cause.RARE_REQUEST, Cause.REQUEST_LENGTH, Cause.FIGURES)
 
 
 class Labelled(NamedTuple):
@@ -68,7 +69,8 @@ def features_of(turns: Sequence[Candidate]) -> Features:
     for packed in ([turn.answer for turn in turns], [turn.words for turn in turns], tools):
         rows = Rows.unpack(packed)
         hashes, columns, counts = np.unique(rows.hashes, return_inverse=True, return_counts=True)
-        idf = (1 - np.log(counts) / np.log(len(turns) + 1)).astype(np.float32)
+        # The root: a rare word tells more, but few verdicts will ever bear on it.
+        idf = np.sqrt(1 - np.log(counts) / np.log(len(turns) + 1), dtype=np.float32)
         values = idf[columns] * _scale(rows)[rows.owners]
         features.hashes.append(hashes)
         features.idf.append(idf)
@@ -85,6 +87,7 @@ def fit(features: Features, failed: Floats) -> Fit:
     spreads = np.where([cause in WARNINGS for cause in causes], 1 / 3, values.std(axis=0) + 0.02)
     numbers = ((values - centres) / spreads)[:count]
     prior = np.array([_PRIOR.get(cause, 0.0) for cause in causes])
+    prior += TUNING.difficulty_prior * failed.any() * np.isin(causes, _DIFFICULTY)
     recency = 0.5 ** (np.arange(count) / TUNING.half_life)
     wanted = failed / (failed.max(initial=0) or 1)
     mean = float(wanted @ recency / (recency.sum() or 1))

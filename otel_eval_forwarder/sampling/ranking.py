@@ -95,7 +95,8 @@ class Ranking:
 
     def take(self, index: int) -> None:
         """Its exact duplicates are out of the running too."""
-        self.rule_out([self.turns[index].fingerprint])
+        same = self._fingerprints == self._fingerprints[index]
+        self._merit[same], self.fresh[same] = -np.inf, False
         self._traits.cover(self.turns[index].path)
         self._approach(index, 1)
 

@@ -24,6 +24,9 @@ class Cause(StrEnum):
     STEPS = "steps"
     REQUEST_LENGTH = "request_length"
     ANSWER_LENGTH = "answer_length"
+    FIGURES = "figures"
+    RARE_REQUEST = "rare_request"
+    RARE_ANSWER = "rare_answer"
     ODD_ANSWER = "odd_answer"
     ECHO = "echo"
 
@@ -44,13 +47,16 @@ _TEXTS = {
     Cause.STEPS: "turns of about as many steps have failed",
     Cause.REQUEST_LENGTH: "requests of about its length have failed",
     Cause.ANSWER_LENGTH: "answers of about its length have failed",
+    Cause.FIGURES: "answers with about as many figures have failed",
+    Cause.RARE_REQUEST: "requests about as unusual as its own have failed",
+    Cause.RARE_ANSWER: "answers about as unusual as its own have failed",
     Cause.ODD_ANSWER: "its answer is unlike the answers to similar requests",
     Cause.ECHO: "turns whose answers take up as much of the request have failed",
 }
 
 WARNINGS = (Cause.TOOL_ERROR, Cause.LOOPS, Cause.CUT_OFF, Cause.REPEATED)
 """From 0 to 1, and suspicious before any verdict."""
-SIZES = (Cause.LATENCY, Cause.STEPS, Cause.REQUEST_LENGTH, Cause.ANSWER_LENGTH)
+SIZES = (Cause.LATENCY, Cause.STEPS, Cause.REQUEST_LENGTH, Cause.ANSWER_LENGTH, Cause.FIGURES)
 """Logarithms. Only verdicts can say whether more or less is worse."""
 SIGNALS = WARNINGS + SIZES
 """In the order in which a candidate stores them."""
@@ -60,5 +66,12 @@ _FIELDS = attrgetter("tool_error", "loops", "cut_off", "repeated", "latency", "s
 
 def signals_of(summaries: Sequence[Summary]) -> Floats:
     """A row for each turn."""
-    values = np.array([(*_FIELDS(one), len(one.user_text), len(one.answer)) for one in summaries], np.float32)
+    rows = [(*_FIELDS(one), len(one.user_text), len(one.answer), _figures(one.answer)) for one in summaries]
+    values = np.array(rows, np.float32)
     return np.hstack([values[:, : len(WARNINGS)].clip(max=1), np.log1p(values[:, len(WARNINGS) :])])
+
+
+def _figures(text: str) -> float:
+    """Digits in each hundred bytes."""
+    encoded = text.encode("utf-8", "surrogatepass")
+    return 100 * (len(encoded) - len(encoded.translate(None, b"0123456789"))) / (len(encoded) or 1)

@@ -23,9 +23,11 @@ def sign(rows: Rows, weights: Floats, permutations: int) -> Signatures:
     copy = spread(np.zeros_like(times), times)
     elements = rows.hashes.repeat(times) + copy.astype(np.uint32) * np.uint32(0x9E3779B9)
     bounds = np.r_[0, times.cumsum()][rows.bounds()].tolist()
-    sets = (elements[start:end].tolist() for start, end in pairwise(bounds))
     signatures = np.empty((permutations, rows.count), np.uint16)
-    for column, minhash in enumerate(MinHash.generator(sets, num_perm=permutations, hashfunc=int)):
+    minhash = MinHash(permutations, hashfunc=int)  # One for all: `bulk` spends a third of its time on copies.
+    for column, (start, end) in enumerate(pairwise(bounds)):
+        minhash.clear()
+        minhash.update_batch(elements[start:end].tolist())
         signatures[:, column] = minhash.hashvalues
     return signatures
 

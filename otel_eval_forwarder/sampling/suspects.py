@@ -29,14 +29,16 @@ class Suspects:
         self._labelled, among = labelled, slice(len(labelled), len(labelled) + len(candidates))
         failed = np.array([one.failed for one in labelled])
         features = features_of(turns)
-        answers, requests = map(_unit_rows, features.words[:2])
+        answers, requests = map(_unit_rows, features.words[:2], features.idf)
         features.numbers[Cause.ODD_ANSWER] = _oddness(turns, requests, answers, among.stop)
         features.numbers[Cause.ECHO] = _echo(features, requests, answers)
+        for cause, texts in ((Cause.RARE_REQUEST, requests), (Cause.RARE_ANSWER, answers)):
+            features.numbers[cause] = -np.sqrt(texts @ texts.mean(axis=0))
         fitted = fit(features, failed)
         self._mean = fitted.mean
         self._causes = {cause: part[among] for cause, part in fitted.contributions(features).items()}
         self._lift = np.sum(list(self._causes.values()), axis=0)
-        places = _unit_rows(hstack([answers, requests], format="csr"))
+        places = hstack([answers, requests], format="csr") * 0.5**0.5
         self._places, self._judged = places[among], places[: len(labelled)]
         self._failing = failed > (failed.mean() if len(failed) else 0)
 
@@ -45,7 +47,7 @@ class Suspects:
         nearness, known_left = np.zeros(len(allowed)), TUNING.trickle
         untried = self._lift > TUNING.least_lift
         while count and (untried := untried & allowed).any():
-            best = int(np.where(untried, self._lift * (1 - nearness) ** TUNING.apartness, -1).argmax())
+            best = int(np.where(untried, self._lift * (1 - nearness), -1).argmax())
             untried[best] = False
             place = self._places[[best]].toarray()[0]
             alike = self._judged @ place
@@ -69,9 +71,11 @@ class Suspects:
         )
 
 
-def _unit_rows(matrix: "csr_array") -> "csr_array":
+def _unit_rows(matrix: "csr_array", weights: Floats) -> "csr_array":
+    """With its columns weighed, so that the product of two rows is their cosine."""
     unit = matrix.copy()
-    unit.data /= np.sqrt(matrix.power(2).sum(axis=1)).repeat(np.diff(matrix.indptr))
+    unit.data *= weights[unit.indices]
+    unit.data /= np.sqrt(unit.power(2).sum(axis=1)).repeat(np.diff(matrix.indptr))
     return unit
 
 

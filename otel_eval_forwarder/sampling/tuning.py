@@ -39,18 +39,18 @@ class Tuning:
     # Suspects. Scores are about chances of failing.
     channel_weights: tuple[float, float, float] = (1.0, 0.3, 0.3)
     """How much of a failure the answer's words, the request's words and the tools are expected to explain."""
-    numbers_weight: float = 0.01
+    numbers_weight: float = 0.015
     """The same for each number."""
-    ridge: float = 1.0
+    ridge: float = 0.5
     half_life: int = 250
     """A verdict counts half once so many newer ones have come."""
-    odd_answer_prior: float = 0.05
+    odd_answer_prior: float = 0.025
     """What a standard deviation of it adds to a score before any verdict."""
     warning_prior: float = 0.05
+    difficulty_prior: float = 0.02
+    """The same for a rare or long request and an answer with figures, once the agent has failed at all."""
     least_lift: float = 0.02
     """A suspect's score is at least this far above the agent's usual one."""
-    apartness: float = 1.0
-    """The power of its distance from the window's other suspects that a score is multiplied by."""
     well_known: int = 10
     """A failure is well known when so many judged turns nearest to it failed, bar one."""
     trickle: int = 2

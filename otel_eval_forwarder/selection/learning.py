@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from otel_eval_forwarder.ledger import learning
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.records.v1.sampling_pb2 import PoolSnapshot
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice, Quota, choose
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import Labelled, Screen
@@ -25,10 +25,15 @@ class Experience:
 
     memory: bytes
     labelled: Sequence[Labelled]
+    traffic: Sequence[Candidate]
 
 
 def experience(db: Connection, agent: str) -> Experience:
-    return Experience(learning.memory_of(db, agent), learning.labelled_of(db, split_version(agent)[0]))
+    return Experience(
+        learning.memory_of(db, agent),
+        learning.labelled_of(db, split_version(agent)[0]),
+        [turn for *_, sample in learning.reference_samples_of(db, [agent]) for turn in sample.turns],
+    )
 
 
 def select(
@@ -50,6 +55,7 @@ def select(
         seed=settings.seed,
         suspect_share=settings.suspect_share,
         labelled=past.labelled,
+        traffic=past.traffic,
         exclude=exclude,
         requested=requested,
         min_distance=settings.min_distance,

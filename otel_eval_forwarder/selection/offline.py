@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from otel_eval_forwarder.intake.pooling import Disposition, Pools
 from otel_eval_forwarder.intake.tallies import combine
 from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.ledger.learning import REFERENCE_TURNS
 from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
@@ -78,6 +79,7 @@ class Replay:
         self._turns, self._settings, self._pools = turns, settings, Pools(settings)
         self._memories: dict[str, bytes] = {}
         self._labelled: defaultdict[str, list[Labelled]] = defaultdict(list)
+        self._traffic: defaultdict[str, list[Candidate]] = defaultdict(list)
         self._taught: set[str] = set()
 
     def windows(self, seconds: int | None = None) -> Iterator[list[SampledWindow]]:
@@ -128,15 +130,16 @@ class Replay:
         *,
         one_off: bool,
     ) -> SampledWindow:
-        settings = self._settings
+        settings, labelled = self._settings, self._labelled[split_version(agent)[0]]
         choice = select(
             settings,
             [self._pools.sampler.drain(agent)],
-            Experience(self._memories.get(agent, b""), self._labelled[split_version(agent)[0]]),
+            Experience(self._memories.get(agent, b""), labelled, self._traffic[agent]),
             Quota(0, 0) if one_off else split_budget(settings.budget_for(agent), settings.baseline_share),
             cut_by=Reason.ONE_OFF if one_off else None,
         )
         self._memories[agent] = choice.memory
+        self._traffic[agent] = [*choice.reference.turns, *self._traffic[agent]][:REFERENCE_TURNS]
         decisions = {decision.turn_id: decision for decision in choice.decisions}
         picks = dict.fromkeys(pick.turn_id for pick in choice.picked)
         picked_copy = {originals.get(pick, pick): pick for pick in picks}

@@ -20,6 +20,7 @@ FILES = {
     "powershell": LINES.encode("utf-16"),
     "with metrics": ('{"resourceMetrics":[]}\n' + LINES).encode(),
     "resent": (LINES + LINES).encode(),
+    "gzip": gzip.compress(export(SPANS)),
     "joined exports": export(SPANS[:9]) + export(SPANS[9:]),
 }
 
@@ -75,7 +76,7 @@ def test_a_line_cut_short_costs_only_itself(sample):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"[{}]", b"trace_id,text\n", b'{"spans": []}', export(SPANS)[:-5], gzip.compress(export(SPANS))],
+    [b"", b"[{}]", b"trace_id,text\n", b'{"spans": []}', export(SPANS)[:-5]],
 )
 def test_a_file_that_is_not_otlp_is_named(sample, content):
     ran = sample([content])
