@@ -78,4 +78,7 @@ def _accounts(
         request, supplied = own_words(inputs[index])
         if request.text == user_text:
             after = takewhile(lambda message: message.role != "assistant", inputs[index + 1 :])
-            yield inputs[:index], supplied + [m.text for m in after if m.text and m.role != "tool"]
+            yield (
+                inputs[:index],
+                supplied + [m.text for m in after if m.text and m.role in ("user", "system")],
+            )

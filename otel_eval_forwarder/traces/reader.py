@@ -88,7 +88,7 @@ def remainder(bundle: bytes, turns: list[TraceTurn]) -> bytes:
     )
 
 
-def many_turns_refusal(rules: Rules) -> validation.Refusal | None:
+def many_turns_refusal(rules: Rules) -> validation.Fault | None:
     """What becomes of a valid turn once its trace turns out to hold others."""
     return None if rules.delivering else validation.SHARED_TRACE
 

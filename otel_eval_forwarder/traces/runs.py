@@ -12,7 +12,7 @@ from otel_eval_forwarder.traces.conversation import ToolResult, calls_in
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.requests import request_index
 from otel_eval_forwarder.traces.trace import AGENT, MODEL, NO_PARENT, TOOL, WORKFLOW, Trace
-from otel_eval_forwarder.traces.turns import Found, Run, find_turn
+from otel_eval_forwarder.traces.turns import FoundTurn, Run, find_turn
 from otel_eval_forwarder.traces.values import UnreadableError
 
 _DEEPEST_WRAPPER = 8  # Each level reads all that is below it.
@@ -136,7 +136,7 @@ class _Piece(msgspec.Struct, gc=False):
     """How often the user had said the same, in the history."""
     answer: str | None
     """None if it ended otherwise than on the agent's own words."""
-    found: Found
+    found: FoundTurn
 
 
 def _grouped(trace: Trace, runs: list[Run]) -> list[Run]:

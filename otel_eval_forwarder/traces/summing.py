@@ -12,7 +12,7 @@ from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.steps import speakers
 from otel_eval_forwarder.traces.summary import Rules, Summary, own_trace_id
 from otel_eval_forwarder.traces.trace import MODEL, TOOL, Trace, by_end, service_of
-from otel_eval_forwarder.traces.turns import Found, Run
+from otel_eval_forwarder.traces.turns import FoundTurn, Run
 from otel_eval_forwarder.traces.values import MAX_CONTENT, as_text
 
 _EARLIER_MESSAGES, _EARLIER_CHARACTERS = 20, 2000  # A few exchanges, which is all that a follow-up refers to.
@@ -27,7 +27,14 @@ _NO_TURN = Turn((), Message.of("user", []))
 
 
 def sum_up(
-    trace: Trace, run: Run, found: Found, spans: Collection[Span], rules: Rules, *, first: bool, many: bool
+    trace: Trace,
+    run: Run,
+    found: FoundTurn,
+    spans: Collection[Span],
+    rules: Rules,
+    *,
+    first: bool,
+    many: bool,
 ) -> Summary:
     """`spans` are the run's own and their ancestors. `first` says that the turn goes by the trace's ID."""
     named, turn = naming_span(run, found.work), found.turn or _NO_TURN
@@ -35,7 +42,7 @@ def sum_up(
     failure = None if turn.reply else failure_of(run, found)
     excluded = validation.exclusion(spans, agent, rules)
     refusal = excluded or validation.fault(run, found, failure)
-    as_sent = None if refusal else validation.fault_as_sent(trace, found, rules, many_turns=many)
+    as_sent = None if refusal else validation.fault_as_sent(spans, found, rules, many_turns=many)
     if trace.overflowed and not excluded:  # The spans that were dropped may be the cause of any fault.
         refusal, as_sent = refusal and validation.OVERFLOWED, validation.OVERFLOWED
     outcome, hint = refusal or (not rules.delivering and as_sent) or _ELIGIBLE
@@ -96,7 +103,7 @@ def standing_span(run: Run, named: Span) -> Span:
     return named if named is outermost or named.invokes_agent else outermost
 
 
-def failure_of(run: Run, found: Found) -> Span | None:
+def failure_of(run: Run, found: FoundTurn) -> Span | None:
     """Of an unanswered run: the failed span that best tells why."""
     if found.response and found.response.paused:
         return None

@@ -36,7 +36,7 @@ class Run(msgspec.Struct, gc=False, eq=False):
         return self.wrappers + self.agents + self.unlinked
 
 
-class Found(msgspec.Struct, gc=False):
+class FoundTurn(msgspec.Struct, gc=False):
     work: list[Span]
     """The spans below the run's agent spans."""
     inputs: Sequence[Message] = ()
@@ -49,8 +49,8 @@ class Found(msgspec.Struct, gc=False):
     error: UnreadableError | None = None
 
 
-def find_turn(trace: Trace, run: Run) -> Found:
-    found, works = Found([]), {}
+def find_turn(trace: Trace, run: Run) -> FoundTurn:
+    found, works = FoundTurn([]), {}
     for agent in run.agents:
         works[agent] = trace.work(agent)
         found.work += works[agent]

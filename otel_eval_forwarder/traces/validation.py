@@ -13,10 +13,10 @@ from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome, crash_hint
 from otel_eval_forwarder.traces.steps import speakers
 from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import MODEL, Trace
-from otel_eval_forwarder.traces.turns import Found, Run
+from otel_eval_forwarder.traces.turns import FoundTurn, Run
 from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed
 
-Refusal = tuple[Outcome, str]
+Fault = tuple[Outcome, str]
 """With its hint."""
 
 _ANY_COPY = f"{PREFIX}DELIVER=chosen, or {PREFIX}JUDGE=inline or local"
@@ -51,7 +51,7 @@ CALLER_MISSING = (
 _JSON_GROWTH = 8
 
 
-def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Refusal | None:
+def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Fault | None:
     setting = ""
     if agent and (rules.allow_agents or rules.deny_agents):
         setting = excluding_list(agent, rules.allow_agents, rules.deny_agents)
@@ -60,7 +60,7 @@ def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Refus
     return (Outcome.FILTERED, f"{PREFIX}{setting} excludes it.") if setting else None
 
 
-def why_no_turn(trace: Trace, *, finished: bool) -> Refusal:
+def why_no_turn(trace: Trace, *, finished: bool) -> Fault:
     if trace.overflowed:
         return OVERFLOWED
     if any(span.kind is MODEL for span in trace.spans.values()):
@@ -74,7 +74,7 @@ def error_label(failure: Span) -> str:
     return kind if _ERROR_TYPE.fullmatch(kind) else _SOME_ERROR
 
 
-def fault(run: Run, found: Found, failure: Span | None) -> Refusal | None:
+def fault(run: Run, found: FoundTurn, failure: Span | None) -> Fault | None:
     """Why no judge can score it."""
     turn = found.turn
     if found.error and (turn is None or turn.user_text):
@@ -88,13 +88,15 @@ def fault(run: Run, found: Found, failure: Span | None) -> Refusal | None:
     return None if turn.reply else _why_no_reply(run, found, turn, failure)
 
 
-def fault_as_sent(trace: Trace, found: Found, rules: Rules, *, many_turns: bool) -> Refusal | None:
+def fault_as_sent(
+    spans: Collection[Span], found: FoundTurn, rules: Rules, *, many_turns: bool
+) -> Fault | None:
     """Why a trace run can't score a sound turn from the application's own spans."""
     if many_turns:
         return SHARED_TRACE
-    spans, limit = trace.spans.values(), rules.max_content
-    if len(trace.sent) * _JSON_GROWTH > limit and any(_would_be_cut(span, limit) for span in spans):
-        return _general(Outcome.TOO_LARGE)
+    for span in spans:
+        if len(span.item) * _JSON_GROWTH > rules.max_content and _would_be_cut(span, rules.max_content):
+            return _general(Outcome.TOO_LARGE)
     if found.in_place or found.turn is None:
         return None
     agents = [span for span in spans if span.has_messages and span.invokes_agent]
@@ -110,7 +112,7 @@ def fault_as_sent(trace: Trace, found: Found, rules: Rules, *, many_turns: bool)
     return _general(Outcome.CONTENT_ELSEWHERE)
 
 
-def _general(outcome: Outcome) -> Refusal:
+def _general(outcome: Outcome) -> Fault:
     return outcome, outcome.hint
 
 
@@ -122,7 +124,7 @@ def _is_no_array(text: str) -> bool:
     return bool(text) and not text.startswith("[") and not is_placeholder(text)
 
 
-def _why_no_text(run: Run, found: Found, failure: Span | None) -> str:
+def _why_no_text(run: Run, found: FoundTurn, failure: Span | None) -> str:
     if found.turn is not None:
         return _content_hint(run, found) if WITHHELD in found.turn.request.parts else _NO_TEXT
     if any(message.role == "tool" for message in found.inputs):
@@ -132,7 +134,7 @@ def _why_no_text(run: Run, found: Found, failure: Span | None) -> str:
     return (_FAILED_UNRECORDED if failure else "") + _content_hint(run, found)
 
 
-def _why_no_reply(run: Run, found: Found, turn: Turn, failure: Span | None) -> Refusal:
+def _why_no_reply(run: Run, found: FoundTurn, turn: Turn, failure: Span | None) -> Fault:
     if found.response and found.response.paused:
         return Outcome.NO_RESPONSE, PAUSED
     if failure:
@@ -142,7 +144,7 @@ def _why_no_reply(run: Run, found: Found, turn: Turn, failure: Span | None) -> R
     return _general(Outcome.NO_RESPONSE)
 
 
-def _content_hint(run: Run, found: Found) -> str:
+def _content_hint(run: Run, found: FoundTurn) -> str:
     """The agent span may be the application's own, above the library that has the switch."""
     hints = (span.content_hint() for span in [run.agents[0], *speakers(found.work)[:2]])
     return next((hint for hint in hints if hint != Outcome.NO_CONTENT.hint), Outcome.NO_CONTENT.hint)
