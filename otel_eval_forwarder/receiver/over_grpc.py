@@ -21,9 +21,49 @@ from otel_eval_forwarder.settings import Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_READERS = 3  # A message's size is unknown until it is read, so this bounds the memory of reading.
+# A message's size is unknown until it is read, so these bound the memory of reading.
+_QUICK_READS, _SLOW_READS = 3, 5
+_SLOW_SECONDS = 0.5
 _UNASKED_BYTES = 2**19  # For each call that waits.
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class _Readers:
+    """A read that takes long gives up its place, so that stalled calls hold up no others.
+
+    Of too many slow reads, the oldest is told to retry.
+    """
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(_QUICK_READS)
+        self._slow: list[asyncio.Timeout] = []
+
+    async def read(self, context: Context) -> bytes:
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                await self._places.acquire()
+        except TimeoutError:
+            raise RefusedError(Refusal.RETRY, BUSY) from None
+        async with asyncio.timeout(READ_SECONDS) as limit:
+            timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._step_aside, limit)
+            try:
+                body = await context.read()
+            finally:
+                timer.cancel()
+                if limit in self._slow:
+                    self._slow.remove(limit)
+                else:
+                    self._places.release()
+        if not isinstance(body, bytes):  # gRPC has ended the call with a status of its own.
+            raise RefusedError(Refusal.TOO_LARGE, "No message was read: it was too large, or cancelled.")
+        return body
+
+    def _step_aside(self, limit: asyncio.Timeout) -> None:
+        self._places.release()
+        self._slow.append(limit)
+        for older in self._slow[:-_SLOW_READS]:
+            if not older.expired():
+                older.reschedule(0)
 
 
 @asynccontextmanager
@@ -39,7 +79,7 @@ async def serve_grpc(settings: Settings, exports: Exports) -> AsyncIterator[None
             ("grpc.keepalive_permit_without_calls", 1),
         ]
     )
-    readers = asyncio.Semaphore(_READERS)
+    readers = _Readers()
     for signal in Signal:
         method: Any = grpc.stream_unary_rpc_method_handler(partial(_export, exports, readers, signal))
         handler = grpc.method_handlers_generic_handler(signal.grpc_service, {"Export": method})
@@ -66,13 +106,11 @@ def _add_port(server: grpc.aio.Server, settings: Settings) -> None:
         raise unusable(address, "GRPC_ADDRESS", "gRPC cannot use it") from None
 
 
-async def _export(
-    exports: Exports, readers: asyncio.Semaphore, signal: Signal, _: object, context: Context
-) -> bytes:
+async def _export(exports: Exports, readers: _Readers, signal: Signal, _: object, context: Context) -> bytes:
     metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
     try:
         with exports.admit(signal, metadata.get("authorization", "")) as request:
-            body = await _read(readers, context)
+            body = await readers.read(context)
             exports.grow(request, len(body))
             rejections = await exports.export(request, body)
     except RefusedError as refused:
@@ -84,19 +122,3 @@ async def _export(
         context.set_details(str(refused))
         return b""
     return reply_to(signal, rejections).SerializeToString()
-
-
-async def _read(readers: asyncio.Semaphore, context: Context) -> bytes:
-    try:
-        async with asyncio.timeout(WAIT_SECONDS):
-            await readers.acquire()
-    except TimeoutError:
-        raise RefusedError(Refusal.RETRY, BUSY) from None
-    try:
-        async with asyncio.timeout(READ_SECONDS):
-            body = await context.read()
-    finally:
-        readers.release()
-    if not isinstance(body, bytes):  # gRPC has ended the call with a status of its own.
-        raise RefusedError(Refusal.TOO_LARGE, "No message was read: it was too large, or cancelled.")
-    return body

@@ -1,3 +1,5 @@
+import threading
+
 import grpc
 import pytest
 from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter as GrpcMetrics
@@ -46,6 +48,23 @@ def test_the_limit_applies_after_decompression_and_is_not_retried(sidecar, compr
         call(sidecar.grpc, export_of_size(LIMIT + 1), compression=compression)
     assert raised.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert "google.rpc.retryinfo-bin" not in dict(raised.value.trailing_metadata())
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_stalled_calls_hold_up_no_other(sidecar, count):
+    released, (span, agent) = threading.Event(), fresh()
+    with grpc.insecure_channel(sidecar.grpc) as channel:
+        method = channel.stream_unary(f"/{Signal.TRACES.grpc_service}/Export")
+        stalled = [method.future(iter(released.wait, True)) for _ in range(count)]
+        try:
+            assert (
+                channel.unary_unary(f"/{Signal.TRACES.grpc_service}/Export")(export([span]), timeout=20)
+                == b""
+            )
+            assert not all(one.done() for one in stalled)
+        finally:
+            released.set()
+    assert counted(sidecar, agent) == 1
 
 
 def test_metrics_and_logs_succeed_on_both_ports(sidecar):
