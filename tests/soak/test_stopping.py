@@ -1,9 +1,14 @@
+import signal
 import threading
 
+import pytest
+
+from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger import tables
+from tests.support.environment import free_port
 from tests.support.sidecar import Sidecar, until
-from tests.support.traffic import child_span, export, traces
+from tests.support.traffic import agent_span, child_span, export, trace_id, traces, web_span
 
 
 def test_sigterm_ends_in_time_while_foundry_hangs_and_loses_nothing(tmp_path, long):
@@ -24,3 +29,24 @@ def test_sigterm_ends_in_time_while_foundry_hangs_and_loses_nothing(tmp_path, lo
             until(lambda: all(pick.state == "scored" for pick in sidecar.rows(tables.picks)))
         assert sum(selection.valid for selection in sidecar.rows(tables.selections)) == 41
         assert list(foundry.billed().values()) == [1] * 10
+
+
+def test_a_stop_delivers_what_has_not_settled_and_says_what_it_leaves(tmp_path, long):
+    with AppInsightsStandIn() as insights:
+        with Sidecar(tmp_path, insights.environment(), deliver="all", settle_seconds=600) as sidecar:
+            sidecar.send(export([*map(web_span, range(20)), agent_span(20), child_span(21)]))
+            sidecar.process.send_signal(signal.SIGHUP)
+            assert sidecar.process.wait(30) == 0
+        rows = insights.rows()
+    assert sorted(row.trace_id for row in rows) == sorted(trace_id(number).hex() for number in range(22))
+    assert "Stopping, on SIGHUP." in sidecar.log
+    assert "1 open trace(s), 21 turn(s) of the open window" in sidecar.log
+
+
+def test_a_replica_that_cannot_hand_over_exits_with_1(tmp_path, long):
+    pytest.importorskip("psycopg")
+    with Sidecar(tmp_path, database_url=f"postgresql://nobody@127.0.0.1:{free_port()}/away") as sidecar:
+        sidecar.send(traces(range(5)))
+        assert sidecar.stop() == 1
+    assert "1 unpublished shortlist(s)" in sidecar.log
+    assert "works again" not in sidecar.log

@@ -1,0 +1,67 @@
+"""An `intake.db` that the release itself wrote opens whole."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from otel_eval_forwarder import kill_points
+from otel_eval_forwarder.intake.view import find_decisions, open_tallies
+from otel_eval_forwarder.ledger import tables
+from tests.support.released import released_python, unpack_release
+from tests.support.replica import MIDNIGHT
+from tests.support.traffic import agent_span, export, trace_id, traces
+
+VALID = [0, 1, 2, *range(10, 15), *range(20, 25), 30]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-1")
+    python, variables = released_python(unpack_release(folder / "release"))
+    script = Path(__file__).with_name("write_format_1.py")
+    subprocess.run([*python, script, folder / "state"], env=os.environ | variables, check=True, timeout=120)
+    return folder / "state"
+
+
+@pytest.fixture
+def state(written, tmp_path):
+    return shutil.copytree(written, tmp_path / "state")
+
+
+def test_commands_read_it_before_it_is_migrated(state):
+    assert {(one.outcome, one.traces) for one in open_tallies(state)} == {("eligible", 5), ("no_response", 1)}
+    reasons = [[one.reason for one in find_decisions(state, trace_id(number))] for number in (1, 10, 20)]
+    assert reasons == [["published"], ["candidate"], []]
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_nothing_is_lost_or_counted_again(state, replica, monkeypatch, time, interrupted):
+    def fail(name):
+        if name == "migrating intake.db":
+            raise KeyboardInterrupt
+
+    if interrupted:
+        with monkeypatch.context() as patched:
+            patched.setattr(kill_points, "observers", [fail])
+            with pytest.raises(KeyboardInterrupt):
+                replica()
+    sidecar = replica(budget=100)
+    assert sidecar.queue.queued([trace_id(n) for n in VALID]).keys() == {trace_id(1), trace_id(2)}
+    assert sidecar.queue.delivered([trace_id(n) for n in VALID]) == {trace_id(0)}
+    sidecar.take(traces([0, 10, 15, 20, 30], end=MIDNIGHT))
+    sidecar.close_window()
+    assert sorted(pick.trace_id for pick in sidecar.picks) == sorted(trace_id(n).hex() for n in VALID)
+    assert sum(selection.valid for selection in sidecar.selections) == len(VALID)
+    assert {(one.outcome, one.traces) for one in sidecar.rows(tables.refusals)} == {
+        ("no_response", 1),
+        ("no_agent_span", 1),
+    }
+
+
+def test_a_session_goes_on_across_the_upgrade(state, replica):
+    sidecar = replica(budget=100)
+    sidecar.take(export([agent_span(10, text="And then?", span_id=b"2" * 8, end=MIDNIGHT + 60)]))
+    assert len(find_decisions(state, trace_id(10))) == 2
