@@ -50,14 +50,15 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
 
 
 def serve(address: str, window_seconds: float, budget: int) -> None:
-    receiver, server = Receiver(), grpc.server(ThreadPoolExecutor(2))
+    receiver, server = Receiver(), grpc.server(ThreadPoolExecutor(1))  # A second only contends for the lock.
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, server)
     server.add_insecure_port(address)
     server.start()
     while True:
         time.sleep(window_seconds)
         pool, receiver.pool = receiver.pool, {}
-        farthest_first(np.array(list(pool.values())), budget)
+        if pool:
+            farthest_first(np.array(list(pool.values())), budget)
 
 
 if __name__ == "__main__":

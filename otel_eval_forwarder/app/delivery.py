@@ -1,4 +1,4 @@
-"""Wires the queue to its destinations, and picks to the queue. Azure's libraries load only if needed."""
+"""Wires the queue to its destinations, and picks to the queue. Their libraries load only if needed."""
 
 import logging
 import threading
@@ -11,8 +11,6 @@ from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.delivery.exporter import Destination, Exporter
 from otel_eval_forwarder.delivery.queue import APPINSIGHTS
-from otel_eval_forwarder.delivery.relay.destination import ToRelay
-from otel_eval_forwarder.delivery.relay.senders import GrpcSender, HttpSender
 from otel_eval_forwarder.delivery.relay.target import target_of
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.judging.arrival import Arrivals
@@ -53,8 +51,7 @@ class Exporters:
         self.steps = [Step("expire", self._expire, _EXPIRE_SECONDS, leader_only=False)]
         settings = runtime.settings
         for signal in Signal if settings.relay_endpoint else ():
-            sender = (GrpcSender if settings.relay_protocol == "grpc" else HttpSender)(target_of(settings))
-            self._add("relay", ToRelay(runtime.queue, signal, sender, runtime.metrics))
+            self._add("relay", _to_relay(runtime, signal))
         if settings.deliver == "all" or self._picks:
             self._add("deliver", _to_appinsights(runtime))
         if self._picks:
@@ -95,6 +92,14 @@ def _pick_delivery(runtime: Runtime) -> PickDelivery | None:
     settings = runtime.settings
     wanted = settings.deliver != "off" and settings.judge == "traces" and settings.sending
     return PickDelivery(settings, runtime.ledger, runtime.queue, runtime.clock) if wanted else None
+
+
+def _to_relay(runtime: Runtime, signal: Signal) -> Destination:
+    from otel_eval_forwarder.delivery.relay.destination import ToRelay
+    from otel_eval_forwarder.delivery.relay.senders import GrpcSender, HttpSender
+
+    sender = GrpcSender if runtime.settings.relay_protocol == "grpc" else HttpSender
+    return ToRelay(runtime.queue, signal, sender(target_of(runtime.settings)), runtime.metrics)
 
 
 def _to_appinsights(runtime: Runtime) -> Destination:
