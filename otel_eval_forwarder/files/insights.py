@@ -5,6 +5,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
@@ -73,7 +74,7 @@ def table_rows(tables: msgspec.Raw) -> Iterator[dict[str, Any]]:
 def csv_rows(text: bytes) -> list[dict[str, Any]] | None:
     """None unless it has the header. A spreadsheet may have added a title, or changed the delimiter."""
     csv.field_size_limit(MAX_FILE_BYTES)
-    lines = text[:_HEADER_BYTES].decode(errors="replace").splitlines()[:_HEADER_LINES]
+    lines = islice(_lines(text[:_HEADER_BYTES]), _HEADER_LINES)
     headers = (
         (number, mark, names)
         for number, line in enumerate(lines)
@@ -82,9 +83,13 @@ def csv_rows(text: bytes) -> list[dict[str, Any]] | None:
     )
     if not (header := next(headers, None)):
         return None
-    body = islice(io.StringIO(text.decode(errors="replace"), newline=None), header[0], None)
+    body = islice(_lines(text), header[0], None)
     names, *rows = csv.reader(body, delimiter=header[1], skipinitialspace=True)
     return [dict(zip(names, row, strict=False)) for row in rows if row != names]
+
+
+def _lines(text: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text), "utf-8-sig", errors="replace")
 
 
 class InsightsRows:
@@ -176,29 +181,25 @@ def _dimensions(value: Any) -> dict[str, Any]:
 
 
 def _milliseconds(text: str) -> float:
-    """The last point or comma is the decimal mark, unless it is a comma that sets off thousands."""
-    whole, _, fraction = re.sub(r"[\s']|,(?=\d{3}(?:\D|$))", "", text).replace(",", ".").rpartition(".")
-    try:
-        if (
-            0
-            <= (value := float(f"{whole.replace('.', '')}.{fraction}" if whole else fraction))
-            < _LONGEST_MILLISECONDS
-        ):
+    """The last point or comma is the decimal mark, and any before it set off thousands."""
+    with suppress(ValueError):
+        value = float(re.sub(r"[\s']|\.(?=.*\.)", "", text[:50].replace(",", ".")))
+        if 0 <= value < _LONGEST_MILLISECONDS:
             return value
-    except ValueError:
-        pass
     raise _BadRowError("A `duration` is not a number of milliseconds.")
 
 
 def _time(text: str, day_first: bool) -> datetime:
-    try:
+    """Without an offset it is taken as UTC."""
+    with suppress(*MISTYPED, ArithmeticError):
         time = parser.parse(
-            " ".join(text[:100].split()), default=_NO_DATE, dayfirst=day_first and bool(_DATE.match(text))
+            " ".join(text[:100].split()),
+            default=_NO_DATE,
+            dayfirst=day_first and bool(_DATE.match(text)),
+            tzinfos=lambda name, offset: offset or 0,
         )
         if time.year in _YEARS:
-            return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-    except (*MISTYPED, ArithmeticError):
-        pass
+            return time.astimezone(UTC)
     raise _BadRowError("A `timestamp` is not a date and time. Give the file as it was downloaded.")
 
 
