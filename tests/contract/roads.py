@@ -1,0 +1,120 @@
+"""Every valid recorded turn, and the item that each of Foundry's two roads makes of it."""
+
+import json
+from dataclasses import dataclass
+
+from otel_eval_forwarder.appinsights.spans import outgoing
+from otel_eval_forwarder.judging.foundry import inline
+from otel_eval_forwarder.judging.judge import Case
+from otel_eval_forwarder.otlp.bundles import Rejections
+from otel_eval_forwarder.otlp.json_encoding import to_protobuf
+from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.traces.reader import read_turns
+from otel_eval_forwarder.traces.repair import judged_copy
+from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.traces.values import MAX_CONTENT
+from tests.traces import captures
+from tests.traces.builders import TRACE_ID
+from tests.traces.instrumentations import RECORDINGS
+
+RULES = Rules(delivering=True, model_calls_as_turns=True)
+CASES = captures.FOLDER.with_name("cases")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """`request`, `answer` and `tools` come from the recording's own account, not from the product."""
+
+    name: str
+    trace_id: bytes
+    bundle: bytes
+    request: str
+    answer: str
+    tools: list
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def turn(self):
+        return stored_turn(self.trace_id, pack(self.bundle))
+
+    @property
+    def case(self):
+        return Case(*[self.trace_id.hex()] * 3, 0, lambda: pack(self.bundle))
+
+    @property
+    def is_valid(self):
+        return read_turns(self.trace_id, self.bundle, RULES)[0].summary.outcome == "eligible"
+
+
+def _recorded():
+    for each in [*captures.VALID, *RECORDINGS.values()]:
+        told = each.expected
+        if told["final_answer"] and each.scenario != "no_content":
+            account = told["user_text"], told["final_answer"], told["tool_names"]
+            yield Recorded(str(each), each.trace_id, each.whole, *account)
+    for name, told in json.loads((CASES / "expected.json").read_text(encoding="utf-8")).items():
+        if told["outcome"] == "valid":
+            bundle = to_protobuf(Signal.TRACES, (CASES / name).read_bytes(), Rejections())
+            yield Recorded(
+                name, TRACE_ID, bundle, told["user_text"], told.get("answer", ""), told.get("tools", [])
+            )
+
+
+RECORDED = list(_recorded())
+
+
+def inline_item(recorded):
+    return json.loads(inline._row(recorded.case))
+
+
+def trace_item(recorded):
+    """As Microsoft documents it: one item for each `invoke_agent` span, from three of its attributes.
+
+    The conventions' parts are renamed to the evaluators' and nothing is mended, since Foundry may not.
+    """
+    delivered = outgoing(judged_copy(recorded.trace_id, recorded.bundle, RULES), MAX_CONTENT)
+    spans = [each.span.attributes for each in delivered]
+    (span,) = [each for each in spans if each.get("gen_ai.operation.name") == "invoke_agent"]
+    inputs, outputs, definitions = (
+        json.loads(span.get(f"gen_ai.{name}", "[]"))
+        for name in ("input.messages", "output.messages", "tool.definitions")
+    )
+    response = _messages([each for each in inputs if each["role"] in ("assistant", "tool")] + outputs)
+    return {
+        "query": _messages([each for each in inputs if each["role"] in ("user", "system")]),
+        "response": response,
+        "tool_calls": [part for each in response for part in each["content"] if part["type"] == "tool_call"],
+        "tool_definitions": definitions,
+    }
+
+
+def _messages(messages):
+    converted = []
+    for message in messages:
+        if message["role"] == "tool":
+            converted += [
+                {"role": "tool", "tool_call_id": p.get("id"), "content": [_part(p)]} for p in message["parts"]
+            ]
+        else:
+            converted.append({"role": message["role"], "content": list(map(_part, message["parts"]))})
+    return converted
+
+
+def _part(part):
+    match part["type"]:
+        case "text":
+            return {"type": "text", "text": part["content"]}
+        case "tool_call":
+            call = {
+                "tool_call_id": part.get("id"),
+                "name": part.get("name"),
+                "arguments": part.get("arguments"),
+            }
+            return {"type": "tool_call", **call}
+        case "tool_call_response":
+            return {"type": "tool_result", "tool_result": part["response"]}
+    return part
