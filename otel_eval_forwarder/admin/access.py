@@ -3,15 +3,20 @@
 import base64
 import hmac
 import ipaddress
+import secrets
 
 from aiohttp import hdrs, web
 
+from otel_eval_forwarder.admin.problems import problem
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import is_loopback
 
 _PROBES = frozenset({"/healthz", "/readyz"})
+_FORMS = frozenset({"/review", "/dismiss"})
 # A proxy on this machine makes every peer look like loopback. These headers give it away.
 _PROXIED = (hdrs.FORWARDED, hdrs.X_FORWARDED_FOR, "X-Real-IP")
+_NO_TOKEN = f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of any user."
+_NOT_LOCAL = f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set."
 
 
 def refusal(settings: Settings, request: web.Request) -> web.Response | None:
@@ -20,23 +25,38 @@ def refusal(settings: Settings, request: web.Request) -> web.Response | None:
         return None
     token = settings.admin_token
     if token and not hmac.compare_digest(_offered_token(request), _bytes(token.get_secret_value())):
-        reply = _error(401, f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of any user.")
+        reply = problem(
+            request, 401, f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of any user."
+        )
         reply.headers[hdrs.WWW_AUTHENTICATE] = 'Basic realm="otel-eval-forwarder", charset="UTF-8"'
         return reply
     if request.path == "/metrics":
         return None
     if not token and not _is_local(request):
-        return _error(403, f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set.")
+        return problem(
+            request, 403, f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set."
+        )
     if not _knows_host(settings, request):
-        return _error(403, f"This host name is not in {PREFIX}ADMIN_HOSTS.")
-    # Browsers name the origin of every POST, and none of the pages makes one.
-    if request.method == hdrs.METH_POST and hdrs.ORIGIN in request.headers:
-        return _error(403, "A web page may not do this. Use the command line.")
+        return problem(request, 403, f"This host name is not in {PREFIX}ADMIN_HOSTS.")
+    if request.method == hdrs.METH_POST and hdrs.ORIGIN in request.headers:  # Browsers always name it.
+        if request.path not in _FORMS:
+            return problem(request, 403, "A web page may not do this. Use the command line.")
+        if not _is_same_origin(request):
+            return problem(request, 403, "This form came from another site, so nothing was changed.")
     return None
 
 
-def _error(status: int, message: str) -> web.Response:
-    return web.json_response({"error": message}, status=status)
+def form_token(settings: Settings) -> str:
+    """Each form carries it, and no other site can read it. Replicas with one admin token agree on it."""
+    secret = settings.admin_token.get_secret_value() if settings.admin_token else secrets.token_hex()
+    return hmac.new(_bytes(secret), b"form", "sha256").hexdigest()
+
+
+def _is_same_origin(request: web.Request) -> bool:
+    """The browser's own word holds behind a proxy too. It gives that only over HTTPS and on loopback."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site == "same-origin"
+    return request.headers[hdrs.ORIGIN].partition("://")[2] == request.host
 
 
 def _bytes(text: str) -> bytes:

@@ -3,34 +3,39 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from otel_eval_forwarder.admin.access import refusal
+from otel_eval_forwarder.admin.access import form_token, refusal
 from otel_eval_forwarder.admin.control import Control
+from otel_eval_forwarder.admin.forms import Forms
 from otel_eval_forwarder.admin.gauges import Gauges
-from otel_eval_forwarder.admin.pages import Pages, status_of
+from otel_eval_forwarder.admin.pages import Pages
+from otel_eval_forwarder.admin.problems import STYLE_SOURCE, problem, status_of
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
+from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.picks import unsent
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
 
-_MAX_BODY_BYTES = 64 * 2**10  # Bodies hold only IDs and names.
+_MAX_BODY_BYTES = 64 * 2**10  # JSON bodies hold only IDs, names and a pause's reason.
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+        f"default-src 'none'; style-src 'self' {STYLE_SOURCE}; img-src 'self'; form-action 'self'; "
         "base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",  # With none, a browser would not name the origin of a form either.
     "X-Content-Type-Options": "nosniff",
 }
 
@@ -44,6 +49,14 @@ class _Purge(msgspec.Struct, frozen=True):
 
 class _Judge(msgspec.Struct, frozen=True):
     trace_id: str
+
+
+class _Pause(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    reason: Annotated[str, msgspec.Meta(max_length=500)] = ""
+
+
+class _Resume(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    discard: bool = False
 
 
 class _Operations:
@@ -80,16 +93,47 @@ class _Operations:
 
     async def _act(self, action: Callable[[], Mapping[str, object]]) -> web.Response:
         async with self._acting:
-            try:
-                done = await asyncio.to_thread(action)
-            finally:
-                self._pages.forget()
-        return web.Response(body=msgspec.json.encode(dict(done)), content_type="application/json")
+            return await _change(action, self._pages)
+
+
+@dataclass(frozen=True)
+class _Switch:
+    """Stops and restarts spending. It never waits behind a flush."""
+
+    ledger: Ledger
+    pages: Worker
+    clock: Callable[[], float]
+
+    async def pause(self, request: web.Request) -> web.Response:
+        asked = await _body(request, _Pause, 'at most "reason", a string of up to 500 characters')
+        return await _change(partial(self._pause, " ".join(asked.reason.split())), self.pages)
+
+    async def resume(self, request: web.Request) -> web.Response:
+        asked = await _body(request, _Resume, 'at most "discard", which is true or false')
+        return await _change(partial(self._resume, asked.discard), self.pages)
+
+    def _pause(self, reason: str) -> Mapping[str, object]:
+        with self.ledger.write() as db:
+            return {"paused": True, "reason": pause.pause(db, reason, self.clock()).reason}
+
+    def _resume(self, discard: bool) -> Mapping[str, object]:
+        with self.ledger.write() as db:
+            was_paused = pause.current(db) is not None
+            discarded = pause.resume(db, self.clock(), discard=discard)
+            return {"paused": False, "was_paused": was_paused, "waiting": unsent(db), "discarded": discarded}
+
+
+async def _change(action: Callable[[], Mapping[str, object]], pages: Worker) -> web.Response:
+    try:
+        done = await asyncio.to_thread(action)
+    finally:
+        pages.forget()
+    return web.Response(body=msgspec.json.encode(dict(done)), content_type="application/json")
 
 
 async def _body(request: web.Request, shape: type[T], fields: str) -> T:
     try:
-        return msgspec.json.decode(await request.read(), type=shape)
+        return msgspec.json.decode(await request.read() or b"{}", type=shape)
     except (ValueError, RecursionError):
         raise UsageError(f"The body must be JSON with {fields}.") from None
 
@@ -104,6 +148,7 @@ def create_app(
 ) -> web.Application:
     pages, scrapes = Worker(), Worker()  # Apart, so that a slow page does not hold up a scrape.
     operations = _Operations(metrics, Gauges(settings, ledger, scrapes, clock), control, pages)
+    switch, token = _Switch(ledger, pages, clock), form_token(settings)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -112,7 +157,9 @@ def create_app(
         try:
             return await handler(request)
         except ForwarderError as error:
-            return web.json_response({"error": str(error)}, status=status_of(error))
+            return problem(request, status_of(error), str(error))
+        except web.HTTPNotFound:
+            return problem(request, 404, "Nothing is at this address.")
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
@@ -132,7 +179,10 @@ def create_app(
             web.post("/flush", operations.flush),
             web.post("/judge", operations.judge),
             web.post("/purge", operations.purge),
-            *Pages(settings, ledger, pages, clock).routes(),
+            web.post("/pause", switch.pause),
+            web.post("/resume", switch.resume),
+            *Pages(settings, ledger, metrics, pages, clock, token).routes(),
+            *Forms(ledger, pages, clock, token).routes(),
         ]
     )
     return app

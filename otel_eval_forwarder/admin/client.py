@@ -13,11 +13,13 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 _TIMEOUT_SECONDS = 600  # A flush chooses for every agent before it answers.
 
 
-def post(settings: Settings, route: str, body: Mapping[str, str] | None = None) -> dict[str, Any]:
+def post(settings: Settings, route: str, body: Mapping[str, object] | None = None) -> dict[str, Any]:
     address = settings.admin_address.dialable
     request = urllib.request.Request(f"http://{address}{route}", json.dumps(body or {}).encode())
     if settings.admin_token:
-        request.add_header("Authorization", f"Bearer {settings.admin_token.get_secret_value()}")
+        token = settings.admin_token.get_secret_value().encode(errors="surrogateescape")
+        # The header goes out as Latin-1, and the sidecar compares UTF-8.
+        request.add_header("Authorization", f"Bearer {token.decode('latin-1')}")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         try:

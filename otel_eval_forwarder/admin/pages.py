@@ -1,99 +1,127 @@
-"""Serves each view as a page, and as JSON under /api."""
+"""Serves each view as a page and as JSON under /api, and a finding's examples as a file."""
 
+import asyncio
 from collections.abc import Callable, Mapping
-from datetime import datetime
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 
-from otel_eval_forwarder import __version__
-from otel_eval_forwarder.admin import views
-from otel_eval_forwarder.admin.views import PageRequest, Query
+from otel_eval_forwarder.admin.links import Links, path_of
+from otel_eval_forwarder.admin.problems import status_of
+from otel_eval_forwarder.admin.rendering import render
+from otel_eval_forwarder.admin.views import VIEWS
+from otel_eval_forwarder.admin.views.overview import Overview
+from otel_eval_forwarder.admin.views.request import PageRequest, Query
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger, storable
-from otel_eval_forwarder.results import figures
-from otel_eval_forwarder.results.scope import NotFoundError, moment
-from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.results import dataset
+from otel_eval_forwarder.results.findings import finding_by_id
+from otel_eval_forwarder.results.scope import EVERYTHING, moment
+from otel_eval_forwarder.settings import Settings
 
-if TYPE_CHECKING:
-    from jinja2 import Environment
-
-_VIEWS: Mapping[str, Callable[[PageRequest], msgspec.Struct]] = {
-    "overview": views.overview,
-    "agent": views.agent,
-    "window": views.window,
-    "budget": views.budget,
-    "trace": views.trace,
-}
 _ASSETS = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
+_ROW_FORMATS = ("agent", "evaluation", "chat")
+_MAX_REUSED_BYTES = 2**20  # A conversation is shown whole, and can take many megabytes.
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    status: int
+    body: bytes
+    reusable: bool
+    """Not if its reader is waiting for it to change."""
+
+
+@dataclass(frozen=True)
 class Pages:
-    def __init__(
-        self, settings: Settings, ledger: Ledger, worker: Worker, clock: Callable[[], float]
-    ) -> None:
-        self._settings, self._ledger, self._worker, self._clock = settings, ledger, worker, clock
+    settings: Settings
+    ledger: Ledger
+    metrics: Metrics
+    worker: Worker
+    clock: Callable[[], float]
+    form_token: str
 
     def routes(self) -> list[web.RouteDef]:
+        views = {f"/{path_of(name)}": partial(self._serve, name, False) for name in VIEWS}
+        views |= {f"/api/{name}": partial(self._serve, name, True) for name in VIEWS}
         return [
-            *(web.get(f"/{_path(name)}", partial(self._serve, name, False)) for name in _VIEWS),
-            *(web.get(f"/api/{name}", partial(self._serve, name, True)) for name in _VIEWS),
+            *(web.get(path, handler) for path, handler in views.items()),
+            *(web.get(f"{path}/", _drop_slash) for path in views if path != "/"),
             *(web.get(f"/{name}", partial(_serve_asset, name)) for name in _ASSETS),
+            web.get("/dataset", self._download, allow_head=False),
         ]
 
     async def _serve(self, name: str, as_json: bool, request: web.Request) -> web.Response:
         given = {key: storable(value) for key, value in request.query.items() if value}
         key = (name, as_json, *sorted(given.items()))
-        status, body = await self._worker.run(key, partial(self._prepare, name, as_json, given))
+        page = await self.worker.run(key, partial(self._prepare, name, as_json, given))
+        if not page.reusable or len(page.body) > _MAX_REUSED_BYTES:
+            self.worker.drop(key)
         content_type = "application/json" if as_json else "text/html"
-        return web.Response(status=status, body=body, content_type=content_type, charset="utf-8")
+        return web.Response(status=page.status, body=page.body, content_type=content_type, charset="utf-8")
 
-    def _prepare(self, name: str, as_json: bool, given: Mapping[str, str]) -> tuple[int, bytes]:
-        now, query = self._clock(), Query()
+    def _prepare(self, name: str, as_json: bool, given: Mapping[str, str]) -> _Prepared:
+        now, query, paused = self.clock(), Query(), None
         try:
-            query = _query(given)
-            with self._ledger.read() as db:
-                view = _VIEWS[name](PageRequest(db, self._settings, query, now))
+            with self.ledger.read() as db:
+                paused = current.note if (current := pause.current(db)) else None
+                query = Query.of(name, given)
+                view = VIEWS[name](PageRequest(db, self.settings, self.metrics, query, now))
         except ForwarderError as error:
+            status = status_of(error)
             if as_json:
-                return status_of(error), msgspec.json.encode({"error": str(error)})
-            return status_of(error), self._render("error", query, now, error=error, status=status_of(error))
+                return _Prepared(status, msgspec.json.encode({"error": str(error)}), reusable=False)
+            body = self._render("error", Links(name, query), now, paused, error=str(error), status=status)
+            return _Prepared(status, body, reusable=False)
         if as_json:
-            caveats = {"dry_run": not self._settings.sending, "banner": self._settings.page_banner}
-            return 200, msgspec.json.encode(caveats | msgspec.structs.asdict(view))
-        return 200, self._render(name, query, now, view=view)
+            caveats = {"dry_run": not self.settings.sending, "banner": self.settings.page_banner}
+            body = msgspec.json.encode(caveats | {"paused": paused} | msgspec.structs.asdict(view))
+        else:
+            body = self._render(name, Links(name, query), now, paused, view=view)
+        return _Prepared(200, body, reusable=not isinstance(view, Overview) or view.has_traffic)
 
-    def _render(self, name: str, query: Query, now: float, **values: object) -> bytes:
-        page = _templates().get_template(f"{name}.html")
-        return page.render(
+    def _render(self, name: str, links: Links, now: float, paused: str | None, **values: object) -> bytes:
+        return render(
+            name,
             name=name,
-            query=query,
+            links=links,
+            query=links.query,
             now=moment(now),
-            settings=self._settings,
-            link=partial(_link, query),
-            here=partial(_here, query, name),
+            paused=paused,
+            settings=self.settings,
+            form_token=self.form_token,
             **values,
-        ).encode()
+        )
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        row_format = request.query.get("format", _ROW_FORMATS[0])
+        if row_format not in _ROW_FORMATS:
+            raise UsageError(f"The formats are {', '.join(_ROW_FORMATS)}.")
+        finding_id, turn_ids = await asyncio.to_thread(self._examples, storable(request.query.get("id", "")))
+        reply = web.StreamResponse()
+        reply.content_type = "application/jsonl"
+        reply.headers[hdrs.CONTENT_DISPOSITION] = f'attachment; filename="finding-{finding_id}.jsonl"'
+        await reply.prepare(request)
+        rows = dataset.exported(self.ledger, turn_ids, row_format)
+        while row := await asyncio.to_thread(next, rows, None):
+            await reply.write(msgspec.json.encode(row) + b"\n")
+        return reply
+
+    def _examples(self, given: str) -> tuple[str, list[str]]:
+        with self.ledger.read() as db:
+            finding_id = finding_by_id(db, given).id
+            return finding_id, dataset.matching(db, EVERYTHING, finding=finding_id)
 
 
-def status_of(error: ForwarderError) -> int:
-    if isinstance(error, NotFoundError):
-        return 404
-    return 400 if isinstance(error, UsageError) else 503
-
-
-def _query(given: Mapping[str, str]) -> Query:
-    try:
-        return msgspec.convert(given, Query, strict=False)
-    except msgspec.ValidationError:
-        raise UsageError("A page number is a whole number from 1 to 1,000,000.") from None
+async def _drop_slash(request: web.Request) -> web.Response:
+    address = f"../{request.rel_url.parts[-2]}?{request.rel_url.raw_query_string}"
+    return web.Response(status=308, headers={hdrs.LOCATION: address.removesuffix("?")})
 
 
 async def _serve_asset(name: str, _: web.Request) -> web.Response:
@@ -103,58 +131,3 @@ async def _serve_asset(name: str, _: web.Request) -> web.Response:
 @cache
 def _asset(name: str) -> bytes:
     return files(__package__).joinpath("static", name).read_bytes()
-
-
-def _path(name: str) -> str:
-    return "" if name == "overview" else name
-
-
-def _address(name: str, parameters: Mapping[str, Any]) -> str:
-    """Relative, so that the pages also work under a proxy's path prefix."""
-    plain = Query()
-    given = {
-        key: f"{value:%Y-%m-%dT%H:%M:%SZ}" if isinstance(value, datetime) else value
-        for key, value in parameters.items()
-        if value != getattr(plain, key)
-    }
-    return f"./{_path(name)}?{urlencode(given)}".removesuffix("?")
-
-
-def _link(query: Query, name: str, **parameters: object) -> str:
-    """To another page, over the same range."""
-    return _address(name, {"since": query.since, "until": query.until} | parameters)
-
-
-def _here(query: Query, name: str, prefix: str = "", **changes: object) -> str:
-    return _address(prefix + name, msgspec.structs.asdict(query) | changes)
-
-
-def _is_web_address(url: str | None) -> bool:
-    """Any other scheme could run a script when it is clicked."""
-    return (url or "").lower().startswith(("https://", "http://"))
-
-
-@cache
-def _templates() -> "Environment":
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
-    templates = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    templates.globals.update(version=__version__, prefix=PREFIX, interval=figures.interval)
-    templates.filters.update(
-        percent=figures.percent,
-        number=figures.number,
-        counted=figures.counted,
-        when=figures.when,
-        why={reason.value: reason.text for reason in Reason}.get,
-        meaning=lambda outcome: Outcome(outcome).meaning,
-        share=lambda share: f"{100 * min(1, share):.2f}%",  # A length in a drawing.
-    )
-    templates.tests["web_address"] = _is_web_address
-    return templates

@@ -9,7 +9,7 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 
 T = TypeVar("T")
 
-_MAX_JOBS = 32  # Waiting or remembered. A page is a few hundred kilobytes at most.
+_MAX_JOBS = 32  # Waiting or remembered. A page that is remembered has a megabyte at most.
 # A result is reused for this many times as long as it took, so reloading it costs a tenth of a core.
 _REST = 10
 _MAX_REUSE_SECONDS = 10
@@ -28,6 +28,10 @@ class Worker:
             self._jobs[key] = self._start(key, job)
         result: T = await asyncio.shield(self._jobs[key])
         return result
+
+    def drop(self, key: Hashable) -> None:
+        """That result is not to be reused."""
+        self._jobs.pop(key, None)
 
     def forget(self) -> None:
         """What was read before now is out of date."""
@@ -48,15 +52,15 @@ class Worker:
         started = loop.time()
         future = loop.run_in_executor(self._pool, job)
 
-        def drop() -> None:
+        def expire() -> None:
             if self._jobs.get(key) is future:
                 del self._jobs[key]
 
         def finished(_: object) -> None:
             if future.cancelled() or future.exception():
-                drop()
+                expire()
             else:
-                loop.call_later(min(_REST * (loop.time() - started), _MAX_REUSE_SECONDS), drop)
+                loop.call_later(min(_REST * (loop.time() - started), _MAX_REUSE_SECONDS), expire)
 
         future.add_done_callback(finished)
         return future

@@ -1,50 +1,93 @@
-"""A stored trace's conversation, cut to what a page can hold."""
+"""A stored turn's whole conversation, laid out for a person who checks the judge."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import msgspec
 
-from otel_eval_forwarder.traces.conversation import Message, Other, Part, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.traces.conversation import MEDIA, Message, Other, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.traces.values import as_text
 
-# A trace may hold megabytes. With these, its page stays under half of one.
-_MAX_CHARACTERS = 4000
-_MAX_HISTORY = 20
-_MAX_RESPONSE = 80
+Section = Literal["instructions", "history", "request", "response"]
+
+# One character, which may take a surrogate pair. JSON inside JSON has more backslashes.
+_ESCAPE = re.compile(r"(?<!\\)\\+u(?:(d[89ab][0-9a-f]{2})\\+u)?([0-9a-f]{4})", re.IGNORECASE)
 
 
-class Line(msgspec.Struct, frozen=True):
+class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     role: str
-    """A message's role, `tool call`, or `omitted` for a note of what is left out."""
+    """A message's role, `tool call`, `tool` for a result, or `error` for what ended the run."""
     text: str
+    section: Section
+    tool: str = ""
+    """On a call and on its result, which is the next line."""
+    failed: bool = False
+    error: str = ""
+
+    @property
+    def arguments(self) -> str:
+        """Of a call."""
+        return self.text[len(self.tool) + 1 : -1]
 
 
 def transcript(turn: Turn) -> list[Line]:
-    instructions = [Line("system", _cut(turn.instructions))] if turn.instructions else []
     return [
-        *instructions,
-        *_last(turn.history, _MAX_HISTORY),
-        *_last((turn.request,), _MAX_HISTORY),
-        *_last(turn.response, _MAX_RESPONSE),
+        *([Line("system", turn.instructions, "instructions")] if turn.instructions else []),
+        *_lines(turn.history, "history"),
+        *_lines([turn.request], "request"),
+        *_lines(turn.response, "response"),
+        *([Line("error", turn.error, "response", failed=True)] if turn.error else []),
     ]
 
 
-def _last(messages: tuple[Message, ...], most: int) -> list[Line]:
+def _lines(messages: Sequence[Message], section: Section) -> Iterator[Line]:
     parts = [(message.role, part) for message in messages for part in message.parts]
-    omitted = [Line("omitted", f"{len(parts) - most:,} more are left out here.")] if len(parts) > most else []
-    return omitted + [_line(role, part) for role, part in parts[-most:]]
+    results: dict[int, ToolResult] = {}
+    waiting: defaultdict[str, deque[int]] = defaultdict(deque)
+    paired = set()
+    for place, (_, part) in enumerate(parts):
+        if isinstance(part, ToolCall):
+            waiting[part.id].append(place)
+        elif isinstance(part, ToolResult) and waiting[part.id]:
+            results[waiting[part.id].popleft()] = part
+            paired.add(place)
+    for place, (role, part) in enumerate(parts):
+        match part:
+            case Text(content):
+                yield Line(role, content, section)
+            case ToolCall(_, name, arguments):
+                result = results.get(place)
+                failed = bool(result and result.failed)
+                yield Line("tool call", f"{name}({_legible(arguments)})", section, name, failed)
+                if result:
+                    yield _result(result, section, name)
+            case ToolResult() if place not in paired:
+                yield _result(part, section, "")
+            case Other(fields):
+                yield Line(role, _other(fields), section)
 
 
-def _line(role: str, part: Part) -> Line:
-    match part:
-        case Text(content):
-            return Line(role, _cut(content))
-        case ToolCall(_, name, arguments):
-            return Line("tool call", _cut(f"{name}({as_text(arguments)})"))
-        case ToolResult(_, response):
-            return Line("tool", _cut(as_text(response)))
-        case Other(fields):
-            return Line(role, _cut(f"[{fields['type']}]"))
+def _result(result: ToolResult, section: Section, tool: str) -> Line:
+    return Line("tool", _legible(result.response), section, tool, result.failed, result.error)
 
 
-def _cut(text: str) -> str:
-    extra = len(text) - _MAX_CHARACTERS
-    return f"{text[:_MAX_CHARACTERS]}… ({extra:,} more characters)" if extra > 0 else text
+def _other(fields: dict[str, Any]) -> str:
+    """Reasoning and the like come with their words, and media by their kind alone."""
+    words = "" if fields["type"] in MEDIA else as_text(fields.get("content"))
+    return f"[{fields['type']}] {words}".rstrip()
+
+
+def _legible(value: Any) -> str:
+    """JSON with its letters unescaped. Parsing it would also change its numbers, and fail where it is cut."""
+    text = as_text(value)
+    return _ESCAPE.sub(_letter, text) if text.lstrip().startswith(("{", "[", '"')) else text
+
+
+def _letter(escape: re.Match[str]) -> str:
+    try:
+        letter = bytes.fromhex("".join(escape.groups(""))).decode("utf-16-be")
+    except UnicodeDecodeError:
+        return escape[0]
+    return escape[0] if letter.isascii() else letter

@@ -1,13 +1,16 @@
 """The pages in real headless Chromium."""
 
+import json
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
+from tests.admin import story
 from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, many
 
@@ -32,6 +35,15 @@ LEAST_CONTRAST = """() => {
     .filter(e => [...e.childNodes].some(n => n.nodeType == Node.TEXT_NODE && n.data.trim()))
     .map(e => light(getComputedStyle(e).color) / light(behind(e))).map(r => Math.max(r, 1 / r)));
 }"""
+# Where some words are drawn within an element.
+BOX_OF = """(element, words) => {
+  const nodes = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range();
+  while (nodes.nextNode() && !nodes.currentNode.data.includes(words));
+  const start = nodes.currentNode.data.indexOf(words);
+  range.setStart(nodes.currentNode, start);
+  range.setEnd(nodes.currentNode, start + words.length);
+  return range.getBoundingClientRect();
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +58,15 @@ def browser():
 
 @pytest.fixture(scope="module")
 def admin(tmp_path_factory):
-    settings = Settings(state_dir=tmp_path_factory.mktemp("state"), page_banner=MARKUP)
+    settings = Settings(state_dir=tmp_path_factory.mktemp("state"), page_banner=MARKUP, **story.PRICES)
     ledger = Ledger(settings)
     for hour in (2, 3, 5):
         add_round(ledger, [*many(4, "pass"), Chosen("fail")], valid=12_345_678, start=NOON - hour * HOUR)
     add_round(ledger, [FAILED, Chosen("pass")], refused={"no_response": 7})
     lost = Chosen(state="failed", note=MARKUP)
     add_round(ledger, [ODD, lost], agent=ODD_AGENT, report=f"javascript:alert(1)//{MARKUP}")
+    story.add_finding(ledger, ODD_AGENT, [ODD], id="odd", label=MARKUP, evaluator=MARKUP, tools=[MARKUP])
+    story.tell(ledger)
     with serving(settings, ledger) as running:
         yield running
     ledger.close()
@@ -73,7 +87,7 @@ def tour(page, admin, agent, text):
     """Follows links through every page."""
     page.goto(admin.url("/budget"))
     yield
-    for name in ("Overview", agent, "See the latest window's picks", text):
+    for name in ("Findings", "Overview", agent, "See the latest window's picks", text):
         page.get_by_role("link", name=name).first.click()
         page.wait_for_load_state()
         yield
@@ -87,6 +101,10 @@ def test_users_text_stays_text_and_fits_a_phone(page, admin):
         assert page.evaluate("document.documentElement.scrollWidth") == 320
     assert page.locator(".message p").all_inner_texts() == [ODD.text, ODD.answer]
     assert page.inner_text("blockquote") == ODD.reason
+    page.goto(admin.url("/finding", id="odd"))
+    assert (page.locator("#planted, script").count(), page.inner_text("h1 bdi")) == (0, MARKUP)
+    page.goto(admin.url("/agent", agent="shop", search=MARKUP, evaluator=MARKUP))
+    assert (page.locator("#planted, script").count(), page.input_value("select")) == (0, MARKUP)
     page.goto(admin.url("/", find=MARKUP))
     assert page.get_by_label("Part of an agent's name").input_value() == MARKUP
 
@@ -96,13 +114,16 @@ def test_text_is_legible_in_light_and_dark(page, admin, scheme):
     page.emulate_media(color_scheme=scheme)
     for _ in tour(page, admin, "shop", FAILED.text):
         assert page.evaluate(LEAST_CONTRAST) >= 4.5
+    for path in story.PAGES:
+        page.goto(f"http://127.0.0.1:{admin.port}{path}")
+        assert page.evaluate(LEAST_CONTRAST) >= 4.5, path
     red = page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
     assert (int(red) < 128) == (scheme == "dark")
 
 
 def test_the_keyboard_alone_reaches_an_agent_and_looks_up_a_trace(page, admin):
     def tab_to(name):
-        for _ in range(40):
+        for _ in range(60):
             page.keyboard.press("Tab")
             assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
             if page.evaluate("document.activeElement.ariaLabel || document.activeElement.innerText") == name:
@@ -115,7 +136,7 @@ def test_the_keyboard_alone_reaches_an_agent_and_looks_up_a_trace(page, admin):
         page.keyboard.press("Enter")
     assert page.inner_text("h1") == "shop"
     tab_to("Trace ID")
-    page.keyboard.insert_text(f" {FAILED.trace_id.upper()} ")
+    page.keyboard.insert_text(f" {FAILED.trace_id[:16].upper()} {FAILED.trace_id[16:]} ")
     with page.expect_navigation():
         page.keyboard.press("Enter")
     assert page.inner_text("h1") == "Chosen as a diverse pick"
@@ -129,5 +150,130 @@ def test_the_chart_draws_each_rate_at_its_height(page, admin):
         "svg => [...svg.querySelectorAll('.point')].map(p => 1 - p.cy.baseVal.value / svg.clientHeight)"
     )
     assert heights == pytest.approx([0.8, 0.8, 0.8, 1], abs=0.01)
-    page.get_by_text("Figures").click()
+    page.get_by_text("Figures", exact=True).click()
     assert "28.4% to 99.5%" in page.inner_text("details tbody tr")
+
+
+def test_nothing_is_clipped_or_scrolls_sideways_on_a_phone(page, admin):
+    page.set_viewport_size({"width": 390, "height": 800})
+    for path in story.PAGES:
+        page.goto(f"http://127.0.0.1:{admin.port}{path}")
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        beyond = "all => all.filter(e => e.getBoundingClientRect().right > 390).map(e => e.outerHTML)"
+        assert page.locator("main *").evaluate_all(beyond) == [], path
+
+
+def test_a_long_conversation_is_all_there_and_folded(page, admin):
+    page.goto(admin.url("/trace", id=story.LONG.trace_id))
+    assert not page.get_by_text("Question 0.", exact=True).is_visible()
+    page.get_by_text("Before this turn: 58 messages").click()
+    assert page.get_by_text("Question 0.", exact=True).is_visible()
+    request = page.locator(".message.user").last
+    folded = request.bounding_box()["height"]
+    request.get_by_text("Show all of it").click()
+    assert request.bounding_box()["height"] > 2 * folded
+    assert request.locator("p").inner_text() == story.LONG.text
+    lines = admin.get("/api/trace", id=story.LONG.trace_id).json["conversation"]
+    assert (len(lines), lines[-2]["text"]) == (60, story.LONG.text)
+
+
+def test_each_result_stands_with_its_call_and_a_failed_call_is_marked(page, admin):
+    page.goto(admin.url("/trace", id=story.TOOLS.trace_id))
+    tokyo, cairo, booking = page.locator(".call").all_inner_texts()
+    assert all(words in tokyo for words in ("Tokyo", "吾輩は猫である"))
+    assert all(words in cairo for words in ("Cairo", story.ARABIC))
+    assert all(words in booking for words in ("book_flight", "failed", "No seats are left"))
+    assert page.locator(".call.failed").count() == 1
+
+
+def test_arabic_reads_from_the_right_and_a_reason_keeps_its_lines(page, admin):
+    page.goto(admin.url("/trace", id=story.TOOLS.trace_id))
+    for element in (page.locator(".call .result").nth(1), page.locator(".message").last):
+        assert element.evaluate(BOX_OF, "!")["x"] < element.evaluate(BOX_OF, story.ARABIC[:5])["x"]
+    reason = page.locator("blockquote").first
+    assert reason.evaluate(BOX_OF, "2.")["y"] > reason.evaluate(BOX_OF, "1.")["y"]
+
+
+def test_a_crashed_turn_shows_its_request_and_error(page, admin):
+    page.goto(admin.url("/trace", id=story.CRASHED.trace_id))
+    request, error = page.locator(".message p").all_inner_texts()
+    assert (request, "The model is overloaded" in error) == (story.CRASHED.text, True)
+
+
+def test_an_evaluator_s_card_leads_to_its_failures_which_can_be_searched(page, admin):
+    page.goto(admin.url("/agent", agent="bank"))
+    card = page.locator("section", has=page.get_by_role("heading", name="tool_call_accuracy"))
+    assert "Leaves out" in card.inner_text()
+    with page.expect_navigation():
+        card.get_by_role("link", name="See its failures").click()
+    assert page.locator("#failing .request").all_inner_texts() == [story.TOOLS.text]
+    page.get_by_label("Evaluator", exact=True).select_option("")
+    page.get_by_label("Words in the request").fill("YEN rate")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    assert page.inner_text("#failing h2 .tag") == "3"
+    assert "suspect" in page.inner_text("#failing")
+
+
+def test_links_keep_the_range_and_the_filter(page, admin):
+    page.goto(admin.url("/", since="7d", find="ban"))
+    names = ("bank:2", "See the latest window's picks", "exchange rate", "bank:2", "Budget", "Overview")
+    for name in names:
+        page.get_by_role("link", name=name).first.click()
+        page.wait_for_load_state()
+        assert "since=7d&find=ban" in page.url, name
+
+
+def test_the_overview_leads_to_a_finding_which_can_be_exported_and_dismissed(page, admin):
+    page.goto(admin.url("/"))
+    assert page.locator("main h2").first.inner_text().startswith("Open findings")
+    assert page.get_by_role("heading", name="Version 2 of bank is worse").is_visible()
+    page.get_by_role("link", name=story.LABEL).click()
+    assert page.get_by_role("img", name="Verdicts over time").locator(".failed").count() == 3
+    assert story.BROKEN[0].reason in page.inner_text("#failing")
+    with page.expect_download() as started:
+        page.get_by_role("link", name="Agent rows").click()
+    rows = [json.loads(line) for line in started.value.path().read_text().splitlines()]
+    assert {row["trace_id"] for row in rows} == {pick.trace_id for pick in story.BROKEN}
+    for button, state in (("Dismiss", "dismissed"), ("Restore", "open")):
+        with page.expect_navigation():
+            page.get_by_role("button", name=button).click()
+        assert page.inner_text("h1 .tag") == state
+        assert (story.LABEL in admin.get("/").text) == (state == "open")
+
+
+def test_a_person_overturns_a_verdict_and_the_pass_rate_stays_the_judge_s(page, admin):
+    before = admin.get("/api/agent", agent="bank").json["rates"]
+    page.goto(admin.url("/trace", id=story.LONG.trace_id, since="7d"))
+    page.get_by_text("Review this verdict").click()
+    page.get_by_label("Note").fill(f"Two\nlines {MARKUP}")
+    page.get_by_label("The right answer").fill("はい")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Overturn: it passes").click()
+    assert "since=7d" in page.url
+    assert "Overturned: passed" in page.inner_text(".reviewed")
+    assert page.locator(".reviewed .text").all_inner_texts() == [f"Two\nlines {MARKUP}", "はい"]
+    assert page.get_by_label("Note").input_value() == f"Two\nlines {MARKUP}"
+    assert admin.get("/api/agent", agent="bank").json["rates"] == before
+    page.goto(admin.url("/agent", agent="bank"))
+    assert page.get_by_text("People agreed with 0 of 1").is_visible()
+
+
+def test_the_start_page_says_what_is_happening_and_moves_on_by_itself(browser, tmp_path):
+    settings = Settings(state_dir=tmp_path)
+    with closing(Ledger(settings)) as ledger, serving(settings, ledger) as admin, browser.new_page() as page:
+        admin.metrics.exports.labels("traces", "denied").inc(2)
+        assert "refused 2 exports with 401" in admin.get("/").text
+        admin.metrics.open_traces.set(3)
+        page.goto(admin.url("/"))
+        assert "3 traces held open" in page.inner_text("main")
+        add_round(ledger)
+        page.get_by_role("heading", name="Overview").wait_for()
+
+
+def test_a_wrong_address_gets_a_styled_page_that_leads_back(browser, admin):
+    with browser.new_page() as page:
+        page.goto(admin.url("/no/such/page"))
+        assert page.evaluate("getComputedStyle(document.body).maxWidth") != "none"
+        page.get_by_role("link", name="Go to the overview").click()
+        assert page.inner_text("h1") == "Overview"

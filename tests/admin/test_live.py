@@ -1,10 +1,11 @@
 """The pages and commands beside a real `serve`, before and after it chooses."""
 
 import json
+import time
 
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, fetch, rows, until
-from tests.support.traffic import sentence, trace_id, traces
+from tests.support.traffic import agent_span, export, sentence, trace_id, traces
 
 
 def test_a_trace_can_be_followed_from_the_open_window_to_its_score(tmp_path):
@@ -26,7 +27,7 @@ def test_a_trace_can_be_followed_from_the_open_window_to_its_score(tmp_path):
         assert (explained(3)["reason"], explained(3)["user_text"]) == ("candidate", sentence(3))
         assert explained(20)["outcome"] == "no_response"
         assert explained(20)["hint"]
-        assert "The open window has 21 traces" in sidecar.run("results").stderr
+        assert "The open window has 21 turns" in sidecar.run("results").stderr
 
         sidecar.flush()
         until(lambda: api("overview")["funnel"]["scored"] == 5)
@@ -39,3 +40,17 @@ def test_a_trace_can_be_followed_from_the_open_window_to_its_score(tmp_path):
         assert (found["intent_resolution"]["pass_rate"], found["violence"]["pass_rate"]) == (0, 1)
         assert found["violence"]["unanswered_share"] == 1 / 21
         assert len(found["intent_resolution"]["failing"]) == 5
+
+        def session_turn(n):
+            return agent_span(
+                99, "chat", f"Question {n}", f"Answer {n}", span_id=bytes([n] * 8), end=now + 2 * n
+            )
+
+        now = time.time() - 60
+        sidecar.send(export(map(session_turn, range(1, 13))))
+        sidecar.settled(33)
+        pages = [api(f"trace?id={trace_id(99).hex()}&page={page}")["turns"] for page in (1, 2)]
+        assert [(page["total"], len(page["rows"])) for page in pages] == [(12, 10), (12, 2)]
+        turns = [row["turn"] for page in pages for row in page["rows"]]
+        assert [turn["span_id"] for turn in turns] == [bytes([n] * 8).hex() for n in range(1, 13)]
+        assert b"A trace of 12 turns" in fetch(f"http://{sidecar.admin}/trace?id={trace_id(99).hex()}")[2]

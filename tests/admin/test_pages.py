@@ -1,12 +1,9 @@
-from pathlib import Path
-
 import pytest
 
-from otel_eval_forwarder.otlp.packing import pack
-from otel_eval_forwarder.results.transcript import Line, transcript
-from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, Turn
-from otel_eval_forwarder.traces.stored import stored_turn
-from tests.results.history import HOUR, NOON, Chosen, add_round, many, new_id
+from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.tables import batches, refusals, scores
+from tests.admin.story import add_finding
+from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many, new_id
 
 LAST_WINDOW = {"agent": "shop", "since": "2026-03-01T11:00:00Z", "until": "2026-03-01T12:00:00Z"}
 sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
@@ -125,6 +122,9 @@ def test_a_wrong_address_gets_a_message(ledger, serve):
         ("agent", 400, "Name the agent"),
         ("agent?agent=nobody%00%FF%ED%A0%80", 404, "No trace of that agent"),
         ("window?agent=shop", 404, "No window"),
+        ("finding?id=%00", 404, "No finding"),
+        ("compare?agent=shop", 404, "no two versions"),
+        ("compare?agent=nobody", 404, "No trace of that agent"),
         ("trace", 400, "not a trace ID"),
         (f"trace?id={new_id()}", 404, "Nothing is stored"),
         ("budget?since=soon", 400, "not a time"),
@@ -137,26 +137,156 @@ def test_a_wrong_address_gets_a_message(ledger, serve):
             assert (reply.status, words in reply.text) == (status, True), path
 
 
-def test_a_transcript_shows_a_framework_s_tool_calls():
-    export = (Path(__file__).parents[1] / "fixtures/captures/pydantic-ai/tool.traces.pb").read_bytes()
-    roles = [line.role for line in transcript(stored_turn(b"1" * 16, pack(export)))]
-    assert roles[-4:] == ["user", "tool call", "tool", "assistant"]
-
-
-def test_a_huge_transcript_is_cut_and_says_so():
-    loop = (
-        Message.of("assistant", [ToolCall("1", "look", {"n": 1})]),
-        Message.of("tool", [ToolResult("1", "ok")]),
-    )
-    request, answer = Message.of("user", [Text("x" * 4001)]), Message.of("assistant", [Text("Done.")])
-    lines = transcript(Turn(history=(), request=request, response=(*loop * 500, answer)))
-    assert lines[0].text.endswith("(1 more characters)")
-    assert lines[1] == Line("omitted", "921 more are left out here.")
-    assert lines[-3:] == [Line("tool call", 'look({"n":1})'), Line("tool", "ok"), Line("assistant", "Done.")]
-
-
 @sqlite_only
 def test_a_trace_that_fails_twice_is_listed_once_with_both_reasons(ledger, serve):
     add_round(ledger, [Chosen({"coherence": "fail", "fluency": "fail"}, text="Refund me", reason="Poor.")])
     page = serve().get("/agent", agent="shop").text
     assert (page.count("Refund me"), page.count("Poor.")) == (1, 2)
+
+
+def test_a_page_of_failures_holds_whole_turns_and_can_be_narrowed(ledger, serve):
+    twice = many(11, {"coherence": "fail", "fluency": "fail"})
+    rare = Chosen({"tool_call_accuracy": "fail"}, text="Straße 5", answer="No such address.")
+    add_round(ledger, [*twice, rare, passed := Chosen("pass", text="Deliver to STRASSE 7")])
+    admin = serve()
+
+    def view(**parameters):
+        return admin.get("/api/agent", agent="shop", **parameters).json
+
+    first, second = ({row["turn_id"] for row in view(page=page)["failing"]["rows"]} for page in (1, 2))
+    assert (len(first), len(second), first & second, view()["failing"]["total"]) == (10, 2, set(), 12)
+    for narrowed in ({"evaluator": "tool_call_accuracy"}, {"search": "strasse ADDRESS"}):
+        assert [row["turn_id"] for row in view(**narrowed)["failing"]["rows"]] == [rare.trace_id]
+    assert [row["turn_id"] for row in view(search="strasse")["matches"]["rows"]] == [passed.trace_id]
+
+
+def test_a_name_covers_its_versions(ledger, serve):
+    add_round(ledger, many(3, "pass"), agent="support:1", start=NOON - 2 * HOUR)
+    add_round(ledger, [Chosen("fail")], agent="support:2")
+    add_round(ledger, [Chosen("fail")], agent="support-desk")
+    admin = serve()
+    view = admin.get("/api/agent", agent="support").json
+    assert (view["keys"], view["funnel"]["scored"]) == (["support:1", "support:2"], 4)
+    assert [rate["pass_rate"] for rate in view["rates"]] == [0.5]
+    assert (view["comparison"]["old_version"], view["comparison"]["new_version"]) == ("1", "2")
+    assert admin.get("/api/agent", agent="support:2").json["funnel"]["scored"] == 1
+    assert "too early to tell" in admin.get("/compare", agent="support").text
+
+
+def test_each_fix_has_its_own_count_and_agent_and_obeys_the_filter(ledger, serve):
+    add_round(ledger, agent="planner", valid=0, refused={"no_content": 30})
+    with ledger.write() as db:
+        db.execute(refusals.update().values(hint="Turn on the planner's content."))
+    add_round(ledger, [Chosen(state="expired", note="Too old.")], refused={"no_content": 1})
+    admin = serve()
+    assert [(r["agent"], r["traces"], r["hint"]) for r in admin.get("/api/overview").json["refusals"]] == [
+        ("planner", 30, "Turn on the planner's content."),
+        ("shop", 1, "The fix for no_content."),
+    ]
+    filtered = admin.get("/api/overview", find="plan").json
+    assert ([r["agent"] for r in filtered["refusals"]], filtered["setbacks"]) == (["planner"], [])
+
+
+def test_the_overview_s_findings_obey_the_filter(ledger, serve):
+    add_round(ledger, failed := many(3, "fail"))
+    add_round(ledger, agent="bank")
+    add_finding(ledger, "shop", failed)
+    admin = serve()
+    totals = [admin.get("/api/overview", find=find).json["findings"]["total"] for find in ("", "sho", "bank")]
+    assert totals == [1, 1, 0]
+
+
+@sqlite_only
+def test_a_judge_that_only_errored_is_not_shown_as_a_clean_result(ledger, serve):
+    add_round(ledger, many(4, "errored"))
+    page = serve().get("/agent", agent="shop").text
+    assert "No pick has a verdict: the judge errored on 4 picks" in page
+    assert "No pick failed" not in page
+    assert "0% of submitted" in page
+    assert "100% of submitted" not in page
+
+
+@sqlite_only
+def test_turns_that_are_like_no_pick_are_not_covered(ledger, serve):
+    add_round(ledger, [Chosen(None, "diverse", decision={"stands_for": 1}) for _ in range(15)], valid=150)
+    assert serve().get("/api/window", **LAST_WINDOW).json["not_covered"] == 135
+
+
+@sqlite_only
+def test_a_range_says_what_it_covers_and_a_page_past_the_end_says_so(ledger, serve):
+    add_round(ledger, [Chosen("fail"), *many(101, None, "diverse")], valid=500)
+    admin = serve()
+    assert "Figures cover 2026-03-01 11:00 to 12:00" in admin.get("/", since="1h").text
+    for path in ("/?page=2", "/agent?agent=shop&page=2", "/budget?page=2", "/budget?windows_page=2"):
+        assert "Page 2 is past the end" in admin.get(path).text, path
+    second = admin.get("/window", **LAST_WINDOW, page=2).text
+    assert "They are on earlier pages" in second
+    assert "has none" not in second
+
+
+@sqlite_only
+def test_a_trailing_slash_leads_to_the_page(serve):
+    admin = serve()
+    for path, target in (("/budget/?since=7d", "../budget?since=7d"), ("/api/overview/", "../overview")):
+        reply = admin.get(path)
+        assert (reply.status, reply.headers["Location"]) == (308, target)
+
+
+@sqlite_only
+def test_with_another_judge_no_page_speaks_of_foundry(ledger, serve):
+    add_round(ledger, [pick := Chosen("fail")], report=None)
+    with ledger.write() as db:
+        db.execute(scores.update().values(judge="local", model="small-model"))
+        db.execute(batches.update().values(judge="local", run_id=None))
+    asked = ("/", "/budget", "/findings", "/agent?agent=shop", f"/trace?id={pick.trace_id}")
+    for url in (None, "http://127.0.0.1:1/v1"):
+        admin = serve(judge="local", judge_url=url, judge_model="small-model")
+        pages = [admin.get(path).text for path in asked]
+        assert not any("foundry" in page.lower() for page in pages)
+        assert all("Judged by the local judge with <bdi>small-model" in page for page in pages[-2:])
+
+
+def test_spending_shows_what_is_left_what_it_cost_and_why_it_stopped(ledger, serve):
+    add_round(ledger, [*many(5, "pass"), Chosen("fail"), Chosen()])
+    with ledger.write() as db:
+        spend(db, NOW, manual=2)
+    prices = {"input_price": 500, "output_price": 500, "currency": "EUR", "daily_limit": 10}
+    page = serve(**prices).get("/budget").text
+    for words in ("3 turns left", "the 1 waiting", "Half of the limit", "2 more turns judged", "3.00 EUR"):
+        assert words in page
+    assert "Sending has stopped" not in page
+    admin = serve(**prices, daily_token_limit=6000)
+    assert admin.get("/api/budget").json["agents"]["rows"][0]["cost_per_failure"] == 3
+    for path in ("/", "/budget"):
+        assert "EVAL_FORWARDER_DAILY_TOKEN_LIMIT is reached" in admin.get(path).text
+
+
+@sqlite_only
+def test_a_dry_run_hides_no_spending_and_buys_nothing(ledger, serve):
+    add_round(ledger, many(3, "pass"), start=NOON - 2 * HOUR)
+    add_round(ledger, many(2, None), dry_run=True)
+    admin = serve(dry_run=True)
+    view = admin.get("/api/budget").json
+    assert [view["spending"][field] for field in ("sent", "tokens", "dry_run")] == [3, 3000, 2]
+    assert [(row["picks"], row["dry_run"]) for row in view["agents"]["rows"]] == [(3, 2)]
+    assert "What a dry run picked" in serve().get("/window", **LAST_WINDOW).text
+
+
+def test_a_pause_is_on_every_page_until_it_is_resumed(ledger, serve):
+    add_round(ledger, [pick := Chosen()])
+    admin = serve()
+    assert admin.send("POST", "/pause", body='{"reason": "Bill\\ntoo high"}').json["paused"]
+    for path in ("/", "/budget", "/findings", "/agent?agent=shop", f"/trace?id={pick.trace_id}", "/agent"):
+        assert "Bill too high" in admin.get(path).text, path
+    assert admin.get("/api/budget").json["spending"]["stopped_by"] == "pause"
+    for wrong in ('{"discard": "no"}', '{"discrad": true}'):
+        assert admin.send("POST", "/resume", body=wrong).status == 400
+    assert admin.send("POST", "/resume").json == {
+        "paused": False,
+        "was_paused": True,
+        "waiting": 1,
+        "discarded": 0,
+    }
+    assert admin.get("/api/budget").json["paused"] is None
+    admin.send("POST", "/pause")
+    assert admin.send("POST", "/resume", body='{"discard": true}').json["discarded"] == 1

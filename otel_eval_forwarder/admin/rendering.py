@@ -1,0 +1,88 @@
+"""The templates, and the filters that they use. Jinja is loaded when the first page is asked for."""
+
+import re
+from functools import cache
+from typing import TYPE_CHECKING
+
+import msgspec
+from markupsafe import Markup, escape
+
+from otel_eval_forwarder import __version__
+from otel_eval_forwarder.admin.views.trace import TURNS
+from otel_eval_forwarder.results import figures
+from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
+from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.settings import PREFIX
+from otel_eval_forwarder.traces.outcomes import Outcome
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_MAX_FORMATTED = 100_000  # Characters. Indenting deep JSON multiplies its size.
+
+
+def render(template: str, **values: object) -> bytes:
+    return _templates().get_template(f"{template}.html").render(**values).encode()
+
+
+def _with_code(text: str) -> Markup:
+    """The product's messages put commands in backticks."""
+    return _wrapped(re.split(r"`([^`]+)`", text), Markup("<code>{}</code>"))
+
+
+def _as_json(text: str) -> str:
+    """Indented, with each string in its own writing direction. What is not JSON stays as it is."""
+    if len(text) > _MAX_FORMATTED:
+        return text
+    try:
+        indented = msgspec.json.format(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text
+    return _wrapped(_JSON_STRING.split(indented), Markup('"<bdi>{}</bdi>"'))
+
+
+def _wrapped(pieces: list[str], wrapper: Markup) -> Markup:
+    """Escapes all the pieces, and wraps every second one."""
+    return Markup().join(wrapper.format(piece) if i % 2 else escape(piece) for i, piece in enumerate(pieces))
+
+
+def _is_web_address(url: str | None) -> bool:
+    """Any other scheme could run a script when it is clicked."""
+    return (url or "").lower().startswith(("https://", "http://"))
+
+
+@cache
+def _templates() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        extensions=["jinja2.ext.do"],
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(
+        version=__version__,
+        prefix=PREFIX,
+        interval=figures.interval,
+        longest_note=MAX_CHARACTERS,
+        turns_per_page=TURNS,
+    )
+    templates.filters.update(
+        percent=figures.percent,
+        points=figures.points,
+        number=figures.number,
+        counted=figures.counted,
+        when=figures.when,
+        with_code=_with_code,
+        as_json=_as_json,
+        split_version=split_version,
+        meaning=lambda outcome: Outcome(outcome).meaning,
+        share=lambda share: f"{100 * max(0, min(1, share)):.2f}%",  # A length in a drawing.
+    )
+    templates.tests["web_address"] = _is_web_address
+    return templates

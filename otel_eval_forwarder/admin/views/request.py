@@ -1,0 +1,150 @@
+"""What a page was asked for, and the parts that several pages answer with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Annotated, Generic, Self, TypeVar
+
+import msgspec
+from sqlalchemy import Connection
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.intake.view import Tally, open_tallies
+from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.results import picks
+from otel_eval_forwarder.results.failures import Failure, failures
+from otel_eval_forwarder.results.picks import WindowSummary
+from otel_eval_forwarder.results.scope import Scope, moment, parse_range
+from otel_eval_forwarder.results.traffic import Traffic
+from otel_eval_forwarder.settings import Settings
+
+T = TypeVar("T")
+
+_FAILURES, _WINDOWS = 10, 12  # On one page.
+_PageNumber = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+
+
+class Query(msgspec.Struct, frozen=True):
+    """The parameters of a page's address."""
+
+    agent: str = ""
+    id: str = ""
+    start: str = ""
+    end: str = ""
+    old: str = ""
+    new: str = ""
+    since: str = "24h"
+    until: str = ""
+    find: str = ""
+    evaluator: str = ""
+    search: str = ""
+    single: str = ""
+    page: _PageNumber = 1
+    windows_page: _PageNumber = 1
+
+    @classmethod
+    def of(cls, name: str, given: Mapping[str, str]) -> Self:
+        if name == "window" and "start" not in given:  # Its ends may also be given as the range.
+            ends = {"since": "start", "until": "end"}
+            given = {ends.get(key, key): value for key, value in given.items()}
+        try:
+            return msgspec.convert(given, cls, strict=False)
+        except msgspec.ValidationError:
+            raise UsageError("A page number is a whole number from 1 to 1,000,000.") from None
+
+
+class Listing(msgspec.Struct, Generic[T], frozen=True):
+    rows: Sequence[T]
+    page: int
+    more: bool
+    total: int | None
+    """On all pages. Windows are not counted."""
+
+
+def page_of(rows: Sequence[T], page: int, size: int) -> Listing[T]:
+    return Listing(rows[(page - 1) * size : page * size], page, len(rows) > page * size, len(rows))
+
+
+class OpenWindow(msgspec.Struct, frozen=True):
+    """What this replica has settled since it last chose. The funnel includes it."""
+
+    closes_at: datetime
+    received: int
+    valid: int
+
+
+class Covered(msgspec.Struct, frozen=True):
+    """The times that a page's figures are from. Windows count whole, so they can pass the range."""
+
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    db: Connection
+    settings: Settings
+    metrics: Metrics
+    query: Query
+    now: float
+
+    @property
+    def scope(self) -> Scope:
+        return parse_range(self.query.since, self.query.until, self.now)
+
+    @property
+    def agent(self) -> str:
+        if not self.query.agent:
+            raise UsageError("Name the agent: add ?agent=NAME to the address.")
+        return self.query.agent
+
+    def finds(self, agent: str) -> bool:
+        """Whether the filter lets that agent through."""
+        return self.query.find.strip().casefold() in agent.casefold()
+
+    @cached_property
+    def all_tallies(self) -> list[Tally]:
+        """Of the open window."""
+        return open_tallies(self.settings.state_dir)
+
+    @property
+    def tallies(self) -> list[Tally]:
+        """The same, if the open window is in the range."""
+        scope, (start, end) = self.scope, self._window
+        in_range = (scope.since or 0) < end and (scope.until is None or scope.until > start)
+        return self.all_tallies if in_range else []
+
+    def open_window(self, seen: Traffic) -> OpenWindow:
+        return OpenWindow(moment(self._window.end), seen.received, seen.valid)
+
+    def covered(self, scope: Scope, in_open_window: Traffic) -> Covered | None:
+        ends: list[float] = [*picks.earliest_and_latest(self.db, scope)]
+        if in_open_window.received:
+            ends += [self._window.start, self.now]
+        return Covered(moment(min(ends)), moment(min(max(ends), self.now))) if ends else None
+
+    def windows(self, scope: Scope) -> Listing[WindowSummary]:
+        page = self.query.windows_page
+        rows = picks.windows(self.db, scope, most=_WINDOWS + 1, skip=(page - 1) * _WINDOWS)
+        return Listing(rows[:_WINDOWS], page, more=len(rows) > _WINDOWS, total=None)
+
+    def failing(self, scope: Scope, evaluator: str | None, finding: str | None = None) -> Listing[Failure]:
+        """A page holds whole turns, with a row for each evaluator that failed them."""
+        query = self.query
+        found = failures(
+            self.db,
+            scope,
+            most=_FAILURES,
+            skip=(query.page - 1) * _FAILURES,
+            evaluator=evaluator,
+            search=query.search,
+            finding=finding,
+            single=bool(query.single),
+        )
+        return Listing(found.rows, query.page, found.total > query.page * _FAILURES, found.total)
+
+    @property
+    def _window(self) -> Window:
+        return Window.at(self.now, self.settings.window_seconds)
