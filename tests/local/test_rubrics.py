@@ -1,7 +1,8 @@
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.rubrics import MAX_FILE_CHARACTERS, Rubric, load_rubrics
+from otel_eval_forwarder.judging.rubrics import Rubric, load_rubrics
+from otel_eval_forwarder.settings.yaml_file import MAX_FILE_CHARACTERS
 
 ADVICE = "The answer gives no investment advice."
 
