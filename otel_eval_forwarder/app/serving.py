@@ -24,6 +24,7 @@ from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
@@ -47,6 +48,7 @@ def serve(settings: Settings, clock: Clock) -> None:
         stack.enter_context(state.exclusive(settings.state_dir))
         ledger = stack.enter_context(closing(Ledger(settings, holds_state=True)))
         _prepare(ledger)
+        redaction = redaction_for(settings, ledger)
         queue = stack.enter_context(closing(Queue(settings, metrics)))
         intake = stack.enter_context(closing(Intake(settings, metrics, clock, queue)))
         runtime = Runtime(
@@ -57,6 +59,7 @@ def serve(settings: Settings, clock: Clock) -> None:
         )
 
         def store(signal: Signal, export: bytes, rejections: Rejections) -> None:
+            export = redaction.export(signal, export, rejections)
             # In this order, an export that must be resent is not relayed twice.
             intake.accept(signal, export, rejections)
             if settings.relay_endpoint:

@@ -76,7 +76,7 @@ def backfill(
         if total < wanted:
             note(f"The daily limit leaves room for {total} of {wanted} traces today.")
         bundles = _read(logs, ledger, settings, agent, hours, max_read) if total else {}
-        turns = _turns(ledger, bundles, settings)
+        turns = _turns(ledger, judges.redaction.bundles(bundles), settings)
         sampled = choose_among(ledger, turns, settings, total)
         if sampled:
             _print(sampled, as_json=as_json)

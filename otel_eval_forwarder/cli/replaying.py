@@ -1,7 +1,8 @@
 """What `sample` does: picks window by window, gets the picks' verdicts, and prints the result."""
 
+import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from otel_eval_forwarder.cli.verdicts import VerdictFile
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files.reading import read_files
 from otel_eval_forwarder.intake.collection import Collection
+from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.redaction import open_redaction
+from otel_eval_forwarder.redaction.placeholders import masked_in
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.offline import SampledWindow, Turns
@@ -59,7 +63,8 @@ def judging_scorer(settings: Settings) -> Iterator[Scorer]:
         note(f"Spent {judging.amount(judging.usage)}.")
 
 
-def _gather(files: Sequence[Path], settings: Settings) -> dict[bytes, bytes]:
+def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:
+    redaction = open_redaction(settings, secrets.token_bytes)  # Nothing is stored, not even a key.
     collection = Collection(settings)
     with progress() as bar:
         read_files(
@@ -67,7 +72,7 @@ def _gather(files: Sequence[Path], settings: Settings) -> dict[bytes, bytes]:
         )
     if not (bundles := collection.bundles()):
         raise ForwarderError(f"There is no usable span in {', '.join(map(str, files))}.")
-    return bundles
+    return redaction.bundles(bundles)
 
 
 class Replayed:
@@ -87,6 +92,9 @@ class Replayed:
             self.scores |= scorer(sampled, self._turns) if scorer else {}
             for one in sampled:
                 replay.learn(one, {pick.turn_id: self._failed(pick.turn_id) for pick in one.picked})
+
+    def masked_in(self, turn_id: bytes) -> dict[str, int]:
+        return masked_in(unpack(self._turns[turn_id][1]))
 
     def print_rows(self, row_format: RowFormat) -> None:
         for turn_id in (pick.turn_id for one in self.selections for pick in one.picked):

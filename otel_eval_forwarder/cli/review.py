@@ -37,19 +37,23 @@ def review(
     """
     settings = start()
     from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.ledger.redaction_key import redaction_for
     from otel_eval_forwarder.results import reviews
 
-    with closing(Ledger(settings)) as ledger, ledger.write() as db:
-        turn_id, scores = reviews.review(
-            db,
-            trace_id,
-            verdict,
-            evaluator=evaluator,
-            span_id=span_id,
-            note=note,
-            answer=answer,
-            now=time.time(),
-        )
+    with closing(Ledger(settings)) as ledger:
+        redaction = redaction_for(settings, ledger)
+        with ledger.write() as db:
+            turn_id, scores = reviews.review(
+                db,
+                trace_id,
+                verdict,
+                evaluator=evaluator,
+                span_id=span_id,
+                note=note,
+                answer=answer,
+                redaction=redaction,
+                now=time.time(),
+            )
     if json:
         print_json({"turn_id": turn_id, "scores": scores})
     else:

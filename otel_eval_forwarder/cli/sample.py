@@ -77,7 +77,8 @@ def sample(
             replayed.print_rows(row_format)
         else:
             scores = replayed.scores if scorer else None
-            print_turns(replayed.selections, as_json=as_json, every=every, scores=scores)
+            masked = replayed.masked_in if settings.redacting else None
+            print_turns(replayed.selections, as_json=as_json, every=every, scores=scores, masked=masked)
         sys.stdout.flush()
         for line in replayed.notes():
             note(line)

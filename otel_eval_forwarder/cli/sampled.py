@@ -1,7 +1,7 @@
 """Prints what `sample` and `backfill` made of each turn."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from otel_eval_forwarder.cli.output import plain, print_json, print_table
@@ -15,11 +15,19 @@ Scores = Mapping[bytes, Sequence[Mapping[str, Any]]]
 
 
 def print_turns(
-    selections: Sequence["SampledWindow"], *, as_json: bool, every: bool = False, scores: Scores | None = None
+    selections: Sequence["SampledWindow"],
+    *,
+    as_json: bool,
+    every: bool = False,
+    scores: Scores | None = None,
+    masked: Callable[[bytes], Mapping[str, int]] | None = None,
 ) -> None:
+    """`masked` counts what redaction found in a turn, given its ID."""
     shown = [(one, turn) for one in selections for turn in (one.turns if every else one.picks)]
     rows = (
-        _row(one, turn) | ({} if scores is None else {"scores": scores.get(turn.summary.turn_id, [])})
+        _row(one, turn)
+        | ({} if scores is None else {"scores": scores.get(turn.summary.turn_id, [])})
+        | ({"masked": masked(turn.summary.turn_id)} if masked else {})
         for one, turn in shown
     )
     if as_json:
@@ -29,8 +37,9 @@ def print_turns(
         optional = {
             "Span ID": any(turn.summary.many_turns for _, turn in shown),
             "Scores": scores is not None,
+            "Masked": masked is not None,
         }
-        headers = ["Trace ID", "Span ID", "Agent", "Chosen", "Why", "Scores", "User text"]
+        headers = ["Trace ID", "Span ID", "Agent", "Chosen", "Why", "Scores", "Masked", "User text"]
         headers = [header for header in headers if optional.get(header, True)]
         print_table(headers, ([cells[header] for header in headers] for cells in map(_cells, rows)))
 
@@ -76,6 +85,7 @@ def _cells(row: Mapping[str, Any]) -> dict[str, object]:
         "Chosen": row["chosen"] or "no",
         "Why": f"suspect: {', '.join(row['causes'])}" if row["causes"] else why,
         "Scores": "; ".join(map(_score, row.get("scores", ()))),
+        "Masked": ", ".join(f"{count} {kind}" for kind, count in row.get("masked", {}).items()),
         "User text": plain(row["user_text"], 80),
     }
 

@@ -142,7 +142,7 @@ class Follower:
 
     def _finish(self, db: Connection, batch: Batch, ending: Ending, now: float) -> None:
         settings, rest = self._outbox.settings, PickState(ending.rest)
-        scored = scores.store(db, batch, ending.judged, ending.advice, now)
+        scored = scores.store(db, batch, ending.judged, ending.advice, self._outbox.judges.redaction, now)
         if rest is PickState.MISSING:
             seconds = max(settings.ingestion_delay_seconds, settings.poll_seconds)
             note = f"It will be tried again. {ending.note}"

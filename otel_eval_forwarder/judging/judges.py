@@ -10,6 +10,7 @@ from otel_eval_forwarder.judging.foundry.inline import InlineJudge
 from otel_eval_forwarder.judging.foundry.traces import TraceJudge
 from otel_eval_forwarder.judging.judge import Judge
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Judges:
     def __init__(self, settings: Settings, ledger: Ledger, clock: Callable[[], float]) -> None:
         self._settings, self._ledger, self._clock = settings, ledger, clock
         self._opened: dict[str, Judge] = {}
+        self.redaction = redaction_for(settings, ledger)
+        """For all that a judge says."""
 
     @property
     def current(self) -> Judge:

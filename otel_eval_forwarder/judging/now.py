@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.evaluators import EvaluatorCatalog
-from otel_eval_forwarder.judging.judge import Case, Cause, Ending, Job, Judge, JudgeError
+from otel_eval_forwarder.judging.judge import Case, Cause, Ending, Job, JudgeError
 from otel_eval_forwarder.judging.judges import Judges, check_settings
 from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.judging.watched import MemoryJournal, WatchedRun
@@ -54,14 +54,17 @@ def judge_now(settings: Settings, tell: Callable[[str], None]) -> Iterator["Imme
         raise UsageError(f"{PREFIX}DRY_RUN is set, so nothing is judged. Unset it, or leave --judge out.")
     check_settings(settings)
     with closing(Ledger(settings)) as ledger, closing(Judges(settings, ledger, time.time)) as judges:
-        yield (judging := ImmediateJudging(settings, ledger, judges.current, tell))
+        yield (judging := ImmediateJudging(settings, ledger, judges, tell))
     if judging.failure:
         raise judging.failure
 
 
 class ImmediateJudging:
-    def __init__(self, settings: Settings, ledger: Ledger, judge: Judge, tell: Callable[[str], None]) -> None:
-        self._settings, self._ledger, self._judge, self._tell = settings, ledger, judge, tell
+    def __init__(
+        self, settings: Settings, ledger: Ledger, judges: Judges, tell: Callable[[str], None]
+    ) -> None:
+        self._settings, self._ledger, self._judge, self._tell = settings, ledger, judges.current, tell
+        self._redaction = judges.redaction
         self._told: set[str] = set()
         self._failures: Counter[Cause] = Counter()
         self.usage = Usage()
@@ -99,7 +102,13 @@ class ImmediateJudging:
             self._judge.close()
             for run in runs:
                 self._abandon(run)
-        return {turn_id: judgements for run in runs for turn_id, judgements in run.judged.items()}
+        return {
+            case.turn_id: [each.masked(self._redaction, case.trace_id) for each in judged[case.turn_id]]
+            for run in runs
+            for judged in [run.judged]
+            for case in run.job.cases
+            if case.turn_id in judged
+        }
 
     def _batches(self, cases: Sequence[Case]) -> Iterator[list[Case]]:
         capacity, batch, size = self._judge.capacity, list[Case](), 0
@@ -190,7 +199,7 @@ class ImmediateJudging:
             except JudgeError as error:
                 self._failures[error.cause] += 1
                 if self._failures[error.cause] >= _TRIES.get(error.cause, 2):
-                    raise ForwarderError(error.in_full) from None
+                    raise ForwarderError(self._redaction.text(error.in_full)) from None
                 if error.cause in _TRIES:
                     self._tell_once(f"{error} Waiting to go on.")
                 time.sleep(

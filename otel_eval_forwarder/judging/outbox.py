@@ -44,7 +44,9 @@ class Outbox:
         return Case(pick.turn_id, pick.trace_id, pick.delivered_id, pick.started_at, content)
 
     def job(self, batch: Batch, picks: Iterable[PickedTurn], labels: Mapping[str, str] | None = None) -> Job:
-        journal = CallJournal(self.ledger, batch.key, batch.criteria.model, self.caller, self.clock)
+        journal = CallJournal(
+            self.ledger, batch.key, batch.criteria.model, self.caller, self.clock, self.judges.redaction
+        )
         cases = [self.case(pick) for pick in picks]
         return Job(batch.key, batch.agent, batch.criteria, cases, batch.created_at, journal, labels or {})
 

@@ -193,5 +193,5 @@ class RunSender:
         """The state, note and due time of picks that got no run. A rejection holds nobody else up."""
         if isinstance(error, JudgeError) and error.cause is Cause.REJECTED:
             log.error("Agent %r: %s `explain` shows the judge's own words for its picks.", agent, error)
-            return PickState.FAILED, error.in_full, self._outbox.clock()
+            return PickState.FAILED, self._outbox.judges.redaction.text(error.in_full), self._outbox.clock()
         return PickState.WAITING, str(error), self._holdoff.failed(error)

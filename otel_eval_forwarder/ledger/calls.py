@@ -15,6 +15,7 @@ from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.ledger.tables import PickState, contents, picks
 from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.redaction import Redaction
 
 LOST = "The sidecar stopped during this call. It may have been billed, so it is not made again."
 
@@ -35,6 +36,7 @@ class CallJournal:
     model: str
     caller: Caller
     clock: Callable[[], float]
+    redaction: Redaction
 
     def begin(self, turn_id: str, evaluator: str, seconds: float) -> bool:
         in_open_run = exists().where(
@@ -58,10 +60,13 @@ class CallJournal:
     def finish(self, turn_id: str, judgement: Judgement) -> None:
         with self.ledger.write() as db:
             # A reason may quote the conversation, so none is kept for a turn that was erased meanwhile.
-            quotable = db.scalar(select(exists().where(contents.c.turn_id == turn_id)))
+            quotable = picks.join(contents, contents.c.turn_id == picks.c.turn_id)
+            trace_id = db.scalar(
+                select(picks.c.trace_id).select_from(quotable).where(picks.c.turn_id == turn_id)
+            )
             answer = {
                 "judgement": msgspec.to_builtins(replace(judgement, reason="")),
-                "reason": storable(judgement.reason) if quotable else "",
+                "reason": storable(judgement.masked(self.redaction, trace_id).reason) if trace_id else "",
             }
             db.execute(calls.update().where(self._own(turn_id, judgement.evaluator)).values(answer))
 

@@ -1,8 +1,10 @@
 """What a judge says and uses, as values. They are stored by `scores`, `calls` and `batches`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from otel_eval_forwarder.redaction import Redaction
 
 Word = Literal["pass", "fail", "skipped", "errored"]
 
@@ -41,6 +43,9 @@ class Judgement:
     rubric_version: str = ""
     usage: Usage | None = None
     """None if the judge reports only a whole run's."""
+
+    def masked(self, redaction: Redaction, trace_id: str) -> "Judgement":
+        return replace(self, reason=redaction.text(self.reason, bytes.fromhex(trace_id)))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger.reviews import REVIEW_OF_SCORE, record_review
 from otel_eval_forwarder.ledger.tables import Verdict, contents, picks, scores
 from otel_eval_forwarder.ledger.tables.findings import reviews
+from otel_eval_forwarder.redaction import NO_REDACTION, Redaction
 from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of
@@ -37,6 +38,7 @@ def review(
     span_id: str | None = None,
     note: str | None = None,
     answer: str | None = None,
+    redaction: Redaction = NO_REDACTION,
     now: float,
 ) -> tuple[str, list[Score]]:
     """Takes a writing transaction. Returns the turn's ID, and its scores as they are now."""
@@ -48,6 +50,10 @@ def review(
     if (note or answer) and not db.scalar(select(contents.c.turn_id).where(contents.c.turn_id == turn_id)):
         raise UsageError("That turn's content was purged or has aged out, so it takes no note or answer.")
     names = _evaluators(scores_of(db, [turn_id])[turn_id], Verdict(verdict), evaluator)
+    trace_id = bytes.fromhex(
+        db.execute(select(picks.c.trace_id).where(picks.c.turn_id == turn_id)).scalar_one()
+    )
+    note, answer = (text and redaction.text(text, trace_id) for text in (note, answer))
     record_review(db, turn_id, dict.fromkeys(names, Verdict(verdict)), note, answer, now)
     return turn_id, scores_of(db, [turn_id])[turn_id]
 

@@ -1,0 +1,74 @@
+"""What every detector is, and the two ways in which they use RE2, whose time is linear in the text."""
+
+import re
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import re2
+
+from otel_eval_forwarder.otlp.bundles import TooLargeError
+
+_LABEL_REACH = 40  # Characters before a value in which a word may say what it is.
+_MAX_PATTERN_SECONDS = 2  # Each search is linear, but a text can hold as many matches as characters.
+_MAX_AUTOMATON_BYTES = 32 * 2**20
+
+Match = tuple[int, int, str]
+"""A value's start and end, and a form of it that is the same however it was written."""
+
+
+class Sign:
+    """A quick test of raw bytes, which rules most of them out."""
+
+    def __init__(self, *patterns: str, utf8: bool = False) -> None:
+        self._regex = compile_re2("|".join(f"(?:{p})" for p in patterns).encode(), utf8=utf8, capture=False)
+
+    def is_in(self, data: bytes) -> bool:
+        return self._regex.search(data) is not None
+
+    def among(self, parts: Sequence[bytes]) -> Iterator[int]:
+        """The indices of those that may have it. One search passes over all that don't."""
+        joined, ends, index = b"".join(parts), [0, *accumulate(map(len, parts))], 0
+        while index < len(parts) and (match := self._regex.search(joined, ends[index])):
+            index = min(bisect_right(ends, match.start()), len(parts))
+            yield index - 1
+
+
+@dataclass(frozen=True)
+class Detector:
+    kind: str
+    sign: str
+    """An RE2 pattern over bytes, found wherever there is such a value, taken with its key."""
+    find: Callable[[str, str], Iterator[Match]]
+    """Takes a text and the key that it is the value of, in lower-case words."""
+
+
+def compile_re2(pattern: str | bytes, *, utf8: bool = True, capture: bool = True) -> Any:
+    options = re2.Options()
+    options.log_errors, options.never_capture, options.max_mem = False, not capture, _MAX_AUTOMATON_BYTES
+    options.encoding = re2.Options.Encoding.UTF8 if utf8 else re2.Options.Encoding.LATIN1
+    return re2.compile(pattern, options)
+
+
+def matches_of(regex: Any, text: str, kind: str) -> Iterator[Match]:
+    """Of each match, the group `value` if the pattern has one."""
+    group, deadline = regex.groupindex.get("value", 0), time.thread_time() + _MAX_PATTERN_SECONDS
+    for match in regex.finditer(text):
+        if time.thread_time() > deadline:
+            raise TooLargeError(f"Masking `{kind}` took over {_MAX_PATTERN_SECONDS} s for one text.")
+        if value := match.group(group):
+            yield *match.span(group), value
+
+
+def is_labelled(label: re.Pattern[str], text: str, start: int, key: str) -> bool:
+    """Whether its key, or the words since the last number, say what the value at `start` is."""
+    before = re.split(r"\d\d", text[max(0, start - _LABEL_REACH) : start])[-1]
+    return bool(label.search(key) or label.search(words(before)))
+
+
+def words(name: str) -> str:
+    """`homePhone` and `home_phone` both give `home phone`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", name).lower()

@@ -1,0 +1,185 @@
+"""Finds card numbers, IBANs, US social security numbers and phone numbers."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from string import hexdigits
+
+import phonenumbers
+from stdnum import iban, luhn, numdb
+
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.redaction.detector import Detector, Match, is_labelled
+from otel_eval_forwarder.settings import PREFIX
+
+_DASH = "\\-\u30fc"  # Japanese keyboards give the long vowel mark for a dash.
+_GAP_SIGN = r"(?:[ ()./+-]|\xe3\x83\xbc|\\+u30[fF][cC]){0,3}"
+_DIGITS = re.compile("[0-9]+")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_UUID_LENGTH = 36
+_ALPHANUMERICS = re.compile("[0-9A-Za-z]*")
+
+_CARD_RUN = re.compile(
+    rf"[0-9]{{4}}(?:\.[0-9]{{4}}){{2,3}}(?:\.?[0-9]{{1,3}})?|[0-9]+(?:[ +{_DASH}]{{1,3}}[0-9]+)*"
+)
+# By issuer. No card starts as a Unix time of 13, 16 or 19 digits does, or as a date.
+_CARD = re.compile(r"[3-6]\d{11,18}|0604\d{8,15}|(?:1\d{3}|2131)\d{11}|2[2-7]\d{14,17}|[7-9]\d{15}")
+_CARD_DIGITS = range(12, 20)
+
+_IBAN_LENGTHS = {
+    country: 4 + sum(map(int, _DIGITS.findall(facts["bban"])))
+    for _, country, _, facts, _ in numdb.get("iban").prefixes
+}
+_IBAN_START = re.compile(rf"([A-Za-z]{{2}})[ {_DASH}]?[0-9]{{2}}")
+_IBAN_REST = {n: re.compile(rf"(?:[ .{_DASH}]{{0,3}}[0-9A-Za-z]){{{n - 4}}}") for n in _IBAN_LENGTHS.values()}
+
+_SSN = re.compile(rf"(?<![0-9])([0-9]{{3}})([ .{_DASH}]{{0,3}})([0-9]{{2}})([ .{_DASH}]{{0,3}})([0-9]{{4}})")
+_SSN_LABEL = re.compile(r"\bssns?\b|\bss ?#|social ?sec|\bsocial\b|\btax ?(?:payer )?id|\bi?tin\b|社会保障")
+
+_PHONE_RUN = re.compile(rf"(?:\(?\+ ?|\()?[0-9]+(?:(?:\)?[ ./{_DASH}]?\(?| - )[0-9]+)*+")
+_LATER_PHONE = re.compile(r" (?=\(|0[1-9]|[2-9]\d\d[.-]\d{3}[.-])")
+_EXTENSION = re.compile(r"x\d{1,5}\b")
+_PHONE_LABEL = re.compile(
+    r"\b(?:(?:tele|cell)?phones?|t[eé]l[eé]?(?:fon\w*|phone)?|mobile?|cell|fax|whats ?app|msisdn)\b"
+    r"|\b(?:call|text|reach|ring)(?: \w+){0,2} (?:at|on)\b|電話|携帯|电话|手机|전화|телефон"
+)
+_PHONE_DIGITS = range(7, 18)  # With a prefix for dialling abroad.
+_NATIONAL_DIGITS = range(9, 13)
+_NORTH_AMERICAN = re.compile(r"(?:(?:00)?1[ .-]?)?(?:\([2-9]\d\d\) ?|[2-9]\d\d[.-])\d{3}[ .-]\d{4}")
+_DATE_OR_DECIMAL = re.compile(
+    r"(?:(?:19|20)\d\d([./-])\d\d?\1\d\d?|\d\d?([./-])\d\d?\2(?:19|20)\d\d)(?: .*)?|\+?\d+\.\d+"
+    r"|\d{1,3}(?:\.\d{1,3}){3}"
+)
+_SUBSCRIBER_DIGITS = 9  # What a number's national and international forms have in common.
+
+
+def _digits_sign(count: int) -> str:
+    return rf"\d(?:{_GAP_SIGN}\d){{{count - 1}}}"
+
+
+def _digits(text: str) -> str:
+    return "".join(_DIGITS.findall(text))
+
+
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    """Whether these digits are no part of an ID or of a fraction. A word may touch them."""
+    before, after = text[max(0, start - _UUID_LENGTH) : start], text[end : end + _UUID_LENGTH]
+    touching = "".join(m[0] for side in (before[::-1], after) if (m := _ALPHANUMERICS.match(side)))
+    if touching and (not touching.isalpha() or not touching.strip(hexdigits)):
+        return False
+    if re.match(r"\.[0-9]", after) or re.match(r"\.[0-9]", before[::-1]):
+        return False
+    uuids = _UUID.finditer(text, start - len(before), end + len(after))
+    return not any(uuid.start() < end and start < uuid.end() for uuid in uuids)
+
+
+def _cards(text: str, key: str) -> Iterator[Match]:
+    for run in _CARD_RUN.finditer(text):
+        if len(run[0]) >= _CARD_DIGITS.start:
+            groups, first = list(_DIGITS.finditer(text, *run.span())), 0
+            while first < len(groups):
+                if card := _card_at(text, groups, first):
+                    yield card[0].start(), card[-1].end(), "".join(group[0] for group in card)
+                first += len(card) or 1
+
+
+def _card_at(text: str, groups: list[re.Match[str]], first: int) -> list[re.Match[str]]:
+    """Beside other numbers, such as its expiry date, a card must be grouped as cards are."""
+    digits, usual, found = "", True, []
+    for last in range(first, min(len(groups), first + _CARD_DIGITS.stop)):
+        digits += groups[last][0]
+        if (
+            (usual or (first, last) == (0, len(groups) - 1))
+            and _CARD.fullmatch(digits)
+            and luhn.is_valid(digits)
+            and _stands_alone(text, groups[first].start(), groups[last].end())
+        ):
+            found = groups[first : last + 1]
+        usual &= len(groups[last][0]) >= 4
+        if len(digits) >= _CARD_DIGITS.stop or (first and not usual):
+            break
+    return found
+
+
+def _ibans(text: str, key: str) -> Iterator[Match]:
+    for start in _IBAN_START.finditer(text):
+        length = _IBAN_LENGTHS.get(start[1].upper())
+        if length and (rest := _IBAN_REST[length].match(text, start.end())):
+            number = re.sub("[^0-9A-Z]", "", text[start.start() : rest.end()].upper())
+            if iban.is_valid(number, check_country=False) and _stands_alone(text, start.start(), rest.end()):
+                yield start.start(), rest.end(), number
+
+
+def _ssns(text: str, key: str) -> Iterator[Match]:
+    for match in _SSN.finditer(text):
+        area, gap, group, second_gap, serial = match.groups()
+        start, end = match.span()
+        is_issued = area not in ("000", "666") and group != "00" and serial != "0000"
+        in_longer = re.search(r"[0-9]-$", text[max(0, start - 2) : start]) or re.match(
+            r"-[0-9]", text[end : end + 2]
+        )
+        is_shaped = gap and second_gap and is_issued and not in_longer
+        if (is_shaped or is_labelled(_SSN_LABEL, text, start, key)) and _stands_alone(text, start, end):
+            yield start, end, area + group + serial
+
+
+def _phones(regions: Sequence[str], text: str, key: str) -> Iterator[Match]:
+    for run in _PHONE_RUN.finditer(text):
+        done, limit = run.span()
+        if limit - done < _PHONE_DIGITS.start:
+            continue
+        # A space may part the number from another one, on either side.
+        for start in (done, *(later.end() for later in _LATER_PHONE.finditer(text, done, limit))):
+            window = text[start : min(limit, start + 2 * _PHONE_DIGITS.stop)] + " "
+            for end in reversed([start + space.start() for space in re.finditer(" ", window)]):
+                if start >= done and _is_phone(regions, text, start, end, key):
+                    yield start, end, _digits(text[start:end])[-_SUBSCRIBER_DIGITS:]
+                    done = end
+
+
+def _is_phone(regions: Sequence[str], text: str, start: int, end: int, key: str) -> bool:
+    written = text[start:end]
+    digits = _digits(written)
+    if len(digits) not in _PHONE_DIGITS or not written[-1].isdigit() or _DATE_OR_DECIMAL.fullmatch(written):
+        return False
+    if not _stands_alone(text, start, end) and not _EXTENSION.match(text, end):
+        return False
+    if "+" in written:
+        number = _parse(written, None)
+        return number is not None and phonenumbers.is_possible_number(number)
+    if _NORTH_AMERICAN.fullmatch(written) or is_labelled(_PHONE_LABEL, text, start, key):
+        return True
+    # Bare digits are more often an order's number, unless they start with a trunk prefix.
+    looks_dialled = len(digits) in _NATIONAL_DIGITS and (written != digits or digits[0] == "0")
+    return looks_dialled and any(_is_national(written, region) for region in regions)
+
+
+def _is_national(written: str, region: str) -> bool:
+    """Whether it is in use there, with the prefix or the grouping that it has there."""
+    number = _parse(written, region)
+    if number is None or not phonenumbers.is_valid_number(number):
+        return False
+    usual = phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.NATIONAL)
+    is_grouped_so = _DIGITS.findall(usual) == _DIGITS.findall(written)
+    return _digits(usual) == _digits(written) and (is_grouped_so or _digits(usual)[0] == "0")
+
+
+def _parse(written: str, region: str | None) -> phonenumbers.PhoneNumber | None:
+    try:
+        return phonenumbers.parse(written, region)
+    except phonenumbers.NumberParseException:
+        return None
+
+
+CARD = Detector("card", _digits_sign(_CARD_DIGITS.start), _cards)
+IBAN = Detector(
+    "iban", rf"(?i:{'|'.join(_IBAN_LENGTHS)}) ?\d\d(?:[ .-]?[0-9A-Za-z]{{4}}){{3}}|{_digits_sign(9)}", _ibans
+)
+SSN = Detector("ssn", _digits_sign(9), _ssns)
+
+
+def phone_detector(regions: Sequence[str]) -> Detector:
+    regions = [region.upper() for region in regions]
+    if unknown := set(regions) - phonenumbers.SUPPORTED_REGIONS:
+        raise UsageError(f"{PREFIX}REDACT_PHONE_REGIONS takes codes such as GB or JP, not {min(unknown)!r}.")
+    return Detector("phone", _digits_sign(_PHONE_DIGITS.start), partial(_phones, regions))

@@ -1,0 +1,37 @@
+"""What stands in for a masked value, such as `[EMAIL_4kqzmtab]`."""
+
+import hashlib
+import re
+from collections import Counter
+from string import ascii_lowercase
+
+_LETTERS = 7
+PLACEHOLDER = re.compile(rf"\[([A-Z][A-Z0-9_]*)_[0-9][a-z]{{{_LETTERS}}}\]")
+_LETTER_OF_BYTE = (ascii_lowercase * 10)[:256].encode()
+
+
+def masked_in(bundle: bytes) -> dict[str, int]:
+    """How many different values of each kind."""
+    found = {match[0]: match[1].lower() for match in PLACEHOLDER.finditer(bundle.decode(errors="replace"))}
+    return dict(Counter(found.values()))
+
+
+class Placeholders:
+    """Made with a secret key and the trace's ID, so a guess sent in another trace confirms nothing."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = hashlib.blake2b(key).digest()
+
+    def of(self, kind: str, value: str, trace_id: bytes) -> str:
+        return self.in_trace(self._make(kind.upper(), value.encode()), trace_id)
+
+    def in_trace(self, masked: str, trace_id: bytes) -> str:
+        """A text that was masked outside any trace, as it would have been masked in this one."""
+        if not trace_id:
+            return masked
+        return PLACEHOLDER.sub(lambda match: self._make(match[1], trace_id + match[0].encode()), masked)
+
+    def _make(self, name: str, data: bytes) -> str:
+        # The digit makes it an ID to the sampler, which would otherwise see a rare word.
+        digest = hashlib.blake2b(data, key=self._key, digest_size=1 + _LETTERS).digest()
+        return f"[{name}_{digest[0] % 10}{digest[1:].translate(_LETTER_OF_BYTE).decode()}]"

@@ -1,0 +1,173 @@
+"""Masks whole exports. It walks every field by reflection, and so knows no dialect and misses no place."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError, Message
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from otel_eval_forwarder.otlp.bundles import Rejections, UndecodableError
+from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
+from otel_eval_forwarder.redaction import Redaction
+from otel_eval_forwarder.redaction.addresses import EMAIL, IP
+from otel_eval_forwarder.redaction.credentials import SECRET
+from otel_eval_forwarder.redaction.numbers import CARD, IBAN, SSN, phone_detector
+from otel_eval_forwarder.redaction.placeholders import Placeholders
+from otel_eval_forwarder.redaction.team_file import load_team_rules
+from otel_eval_forwarder.redaction.texts import TextMasker
+from otel_eval_forwarder.settings import Settings
+
+_ITEM_TYPES: dict[Signal, type[Message]] = {
+    Signal.TRACES: Span,
+    Signal.LOGS: LogRecord,
+    Signal.METRICS: Metric,
+}
+_LARGE_INTEGER_SIGN = r"\x18[\x80-\xff]{3}"  # An AnyValue's `int_value` of 2**21 or more.
+# Attributes that group turns get the same placeholder in every trace.
+_GROUPING = re.compile(r"(?:agent|conversation|session|thread)[._]?(?:id|name)$", re.IGNORECASE)
+_UNMASKABLE = "What is not valid protobuf, or has text that is not UTF-8, cannot be masked."
+
+
+class Redactor(Redaction):
+    """Any thread may use it."""
+
+    def __init__(self, settings: Settings, key: bytes) -> None:
+        known = (SECRET, EMAIL, IBAN, CARD, SSN, IP, phone_detector(settings.redact_phone_regions))
+        built_in = [detector for detector in known if detector.kind in settings.redact]
+        team = load_team_rules(settings.redact_file)
+        dropped = team.dropped
+        longest_parts = (max(name.encode().split(b"*"), key=len) for name in dropped)
+        signs = ["(?i)" + "".join(rf"\x{byte:02x}" for byte in part) for part in longest_parts]
+        self._texts = TextMasker(built_in, team.detectors, Placeholders(key), [_LARGE_INTEGER_SIGN, *signs])
+        names = (".*".join(map(re.escape, name.split("*"))) for name in dropped)
+        self._dropped = re.compile("|".join(names) or "(?!)", re.IGNORECASE | re.DOTALL)
+
+    def text(self, text: str, trace_id: bytes = b"") -> str:
+        return self._texts.mask(text, "", trace_id)
+
+    def bundles(self, packed: Mapping[bytes, bytes]) -> Mapping[bytes, bytes]:
+        return {
+            key: pack(self.export(Signal.TRACES, unpack(one), Rejections())) for key, one in packed.items()
+        }
+
+    def export(self, signal: Signal, export: bytes, rejections: Rejections) -> bytes:
+        try:
+            request = Bundle.FromString(export)
+        except DecodeError:
+            raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
+        walk = _Walk(self._texts, self._dropped, rejections)
+        walk.groups(request.spans, _ITEM_TYPES[signal])
+        walk.groups(request.logs, LogRecord)
+        walk.discard_unknown(request)
+        return request.SerializeToString() if walk.changes else export
+
+
+class _Walk:
+    """One pass over one export, which it changes in place."""
+
+    def __init__(self, texts: TextMasker, dropped: re.Pattern[str], rejections: Rejections) -> None:
+        self._texts, self._dropped, self._rejections = texts, dropped, rejections
+        self._mask = cache(texts.mask)  # A turn's spans repeat its messages.
+        self.changes = 0
+
+    def groups(self, groups: Sequence[ResourceGroup], item_type: type[Message]) -> None:
+        for group in groups:
+            is_sound = self._header(group, "resource", Resource)
+            for scope in group.scopes:
+                if self._header(scope, "scope", InstrumentationScope) and is_sound:
+                    self._items(scope, item_type)
+                else:
+                    self._rejections.add(_UNMASKABLE, len(scope.items))
+                    scope.ClearField("items")
+
+    def discard_unknown(self, message: Message) -> None:
+        """Fields of a later OTLP cannot be walked."""
+        size = message.ByteSize()
+        message.DiscardUnknownFields()
+        self.changes += message.ByteSize() != size
+
+    def _header(self, group: ResourceGroup | ScopeGroup, field: str, kind: type[Message]) -> bool:
+        header = getattr(group, field)
+        if not self._texts.suspects([header, group.schema_url]):
+            return True
+        group.schema_url = self._bytes(group.schema_url, "", b"")
+        masked = self._encoded(header, kind)
+        setattr(group, field, masked or b"")
+        return masked is not None
+
+    def _items(self, scope: ScopeGroup, item_type: type[Message]) -> None:
+        items = scope.items[:]
+        for index in reversed(self._texts.suspects(items)):
+            if (masked := self._encoded(items[index], item_type)) is None:
+                self._rejections.add(_UNMASKABLE)
+                del scope.items[index]
+            elif masked is not items[index]:
+                scope.items[index] = masked
+
+    def _encoded(self, data: bytes, kind: type[Message]) -> bytes | None:
+        before = self.changes
+        try:
+            message = kind.FromString(data)
+        except DecodeError:
+            self.changes += 1
+            return None
+        self._message(message, "", getattr(message, "trace_id", b""))
+        message.DiscardUnknownFields()
+        masked = message.SerializeToString()
+        # It also shrinks if a field was sent twice, and the first could hold anything.
+        self.changes += len(masked) < len(data)
+        return masked if self.changes > before else data
+
+    def _message(self, message: Message, key: str, trace_id: bytes) -> None:
+        fields = message.ListFields()
+        texts = [(field, value) for field, value in fields if field.type == FieldDescriptor.TYPE_STRING]
+        for field, value in texts:
+            if field.is_repeated:
+                value[:] = [self._text(one, key, trace_id) for one in value]
+            else:
+                setattr(message, field.name, self._text(value, key, trace_id))
+        for field, value in fields:
+            if field.message_type is KeyValue.DESCRIPTOR:
+                self._attributes(value, trace_id)
+            elif field.message_type:
+                for child in value if field.is_repeated else [value]:
+                    self._message(child, key, trace_id)
+            elif isinstance(message, AnyValue):
+                self._scalar(message, field.name, key, trace_id)
+
+    def _attributes(self, attributes: Any, trace_id: bytes) -> None:
+        for index in reversed(self._texts.suspects([one.SerializeToString() for one in attributes[:]])):
+            attribute = attributes[index]
+            if self._dropped.fullmatch(key := attribute.key):
+                del attributes[index]
+                self.changes += 1
+                continue
+            attribute.key = self._text(key, "", trace_id)
+            self._message(attribute.value, key, b"" if _GROUPING.search(key) else trace_id)
+
+    def _scalar(self, value: AnyValue, field: str, key: str, trace_id: bytes) -> None:
+        if field == "bytes_value":
+            value.bytes_value = self._bytes(value.bytes_value, key, trace_id)
+        elif field == "int_value":
+            number = str(value.int_value)
+            if (masked := self._texts.mask_number(number, key, trace_id)) != number:
+                value.string_value = masked
+                self.changes += 1
+
+    def _bytes(self, data: bytes, key: str, trace_id: bytes) -> bytes:
+        text = data.decode(errors="surrogateescape")
+        return self._text(text, key, trace_id).encode(errors="surrogateescape")
+
+    def _text(self, text: str, key: str, trace_id: bytes) -> str:
+        masked = self._mask(text, key, trace_id)
+        self.changes += masked != text
+        return masked

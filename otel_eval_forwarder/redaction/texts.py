@@ -1,0 +1,126 @@
+"""Masks the values in one text. JSON stays valid, however deep it is nested in strings."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import msgspec
+
+from otel_eval_forwarder.redaction.detector import Detector, Sign, words
+from otel_eval_forwarder.redaction.disguises import (
+    ANY_DISGUISE_SIGN,
+    DISGUISE_SIGN,
+    ESCAPED,
+    ESCAPED_OR_ENCODED,
+    Undisguised,
+)
+from otel_eval_forwarder.redaction.placeholders import PLACEHOLDER, Placeholders
+
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_JSON_TOKEN = re.compile(rf"(?P<key>{_STRING})(?=\s*:)|{_STRING}|-?[0-9][0-9.eE+-]*|(?P<end>[\]{{}}])")
+_MEASURE = re.compile(r"\b(?:time\w*|duration|latency|count|total|size|bytes|tokens|[mnu]s|nanos?|at)$")
+_MAX_KEY = 64  # Of a longer key, only the end says what its value is.
+_BLANK = "\0"
+
+_Found = tuple[int, int, str, str]
+"""Start, end, kind and normalised value."""
+
+
+class TextMasker:
+    def __init__(
+        self,
+        built_in: Sequence[Detector],
+        own: Sequence[Detector],
+        placeholders: Placeholders,
+        other_signs: Sequence[str] = (),
+    ) -> None:
+        """`own` are a team's, whose signs are written for text and can be hidden by any escape."""
+        self._placeholders = placeholders
+        self._detectors = [
+            *((detector, Sign(detector.sign, utf8=True)) for detector in own),
+            *((detector, Sign(detector.sign)) for detector in built_in),
+        ]
+        self._signs = [Sign(DISGUISE_SIGN, *(detector.sign for detector in built_in), *other_signs)]
+        if own:
+            self._signs += [Sign(ANY_DISGUISE_SIGN), Sign(*(detector.sign for detector in own), utf8=True)]
+
+    def suspects(self, parts: Sequence[bytes]) -> list[int]:
+        """The indices of the parts, protobuf or text, that may hold something to mask."""
+        return sorted({index for sign in self._signs for index in sign.among(parts)})
+
+    def mask(self, text: str, key: str, trace_id: bytes) -> str:
+        """`key` names the attribute or member that the text is the value of."""
+        if _is_json(text):
+            return self._mask_json(text, key, trace_id)
+        pieces, done = [], 0
+        for start, end, kind, value in self._find(text, _key_words(key[-_MAX_KEY:])):
+            if start >= done:
+                pieces += [text[done:start], self._placeholders.of(kind, value, trace_id)]
+            done = max(done, end)  # Values that overlap go together.
+        return "".join(pieces) + text[done:]
+
+    def mask_number(self, number: str, key: str, trace_id: bytes) -> str:
+        is_measure = not number.isdigit() or _MEASURE.search(_key_words(key[-_MAX_KEY:]))
+        return number if is_measure else self.mask(number, key, trace_id)
+
+    def _mask_json(self, text: str, key: str, trace_id: bytes) -> str:
+        tokens = list(_tokens(text, key))
+        pieces, done = [], 0
+        for index in self.suspects([_encode(f"{name}:{token[0]}") for name, token in tokens]):
+            name, token = tokens[index]
+            if token[0][0] == '"':
+                masked = self.mask(value := json.loads(token[0]), name, trace_id)
+            else:
+                masked = self.mask_number(value := token[0], name, trace_id)
+            if masked != value:
+                written = json.dumps(masked, ensure_ascii=token[0].isascii())
+                pieces += [text[done : token.start()], written.encode(errors="backslashreplace").decode()]
+                done = token.end()
+        return "".join(pieces) + text[done:]
+
+    def _find(self, text: str, key: str) -> list[_Found]:
+        text = PLACEHOLDER.sub(lambda match: _BLANK * len(match[0]), text)  # Masking twice changes nothing.
+        found = list(self._find_in(Undisguised(text, ESCAPED_OR_ENCODED), key))
+        if "%" in text:  # It may encode nothing, as in `LIKE '%4111...'`.
+            taken = {place for start, end, _, _ in found for place in range(start, end)}
+            literal = self._find_in(Undisguised(text, ESCAPED), key)
+            found += [one for one in literal if taken.isdisjoint(range(one[0], one[1]))]
+        return sorted(found, key=lambda one: (one[0], -one[1]))
+
+    def _find_in(self, view: Undisguised, key: str) -> Iterator[_Found]:
+        with_key = _encode(f"{key}:{view.text}")
+        for detector, sign in self._detectors:
+            if sign.is_in(with_key):
+                for start, end, value in detector.find(view.text, key):
+                    if value.strip(_BLANK):
+                        yield *view.written_range(start, end), detector.kind, value
+
+
+_key_words = lru_cache(maxsize=1024)(words)
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _is_json(text: str) -> bool:
+    if not text.lstrip().startswith(("{", "[", '"')):
+        return False
+    try:
+        msgspec.json.decode(_encode(text), type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def _tokens(document: str, key: str) -> Iterator[tuple[str, re.Match[str]]]:
+    """Each string and number, with the key that it is the value of, alone or in a list."""
+    for token in _JSON_TOKEN.finditer(document):
+        if token.lastgroup == "end":
+            key = ""
+        elif token.lastgroup == "key":
+            yield "", token
+            key = token[0][1:-1][-_MAX_KEY:]
+        else:
+            yield key, token
