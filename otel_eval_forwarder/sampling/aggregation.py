@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest, xxh32_intdigest
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
 from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.sampling.rows import Floats, Rows, pack_hashes
-from otel_eval_forwarder.sampling.signals import signals_of
+from otel_eval_forwarder.sampling.signals import signals_of, warnings_of
 from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
 from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
 from otel_eval_forwarder.sampling.tuning import TUNING
@@ -45,20 +45,20 @@ class Aggregated:
     requests: list[int]
     spelling: Floats
     paths: list[bytes]
-    signals: Floats
 
     def screened(self, screen: Screen) -> Floats:
-        channels = []
-        if screen.reads_words:
-            tools = {path: pack_hashes(Path.FromString(path).tools) for path in set(self.paths)}
-            called = Rows.unpack([tools[path] for path in self.paths])
-            channels = [_answers(self.summaries), Rows.unpack(self.words), called]
-        return screen.scores(self.fingerprints, self.signals, channels)
+        if not screen.reads_words:
+            return screen.scores(self.fingerprints, warnings_of(self.summaries), [])
+        tools = {path: pack_hashes(Path.FromString(path).tools) for path in set(self.paths)}
+        called = Rows.unpack([tools[path] for path in self.paths])
+        channels = [_answers(self.summaries), Rows.unpack(self.words), called]
+        return screen.scores(self.fingerprints, signals_of(self.summaries), channels)
 
     def candidates(self, indices: Sequence[int]) -> Iterator[Candidate]:
-        summaries = [self.summaries[index] for index in indices]
-        answers = _answers(summaries).pack() if indices else []
-        for index, summary, answer in zip(indices, summaries, answers, strict=True):
+        if not (summaries := [self.summaries[index] for index in indices]):
+            return
+        answers, signals = _answers(summaries).pack(), signals_of(summaries).tolist()
+        for index, summary, answer, own in zip(indices, summaries, answers, signals, strict=True):
             ids = {summary.turn_id.hex(), summary.trace_id.hex(), summary.conversation_id, summary.user_id}
             yield Candidate(
                 turn_id=summary.turn_id,
@@ -70,7 +70,7 @@ class Aggregated:
                 spelling=self.spelling[index],
                 path=Path.FromString(self.paths[index]),
                 answer=answer,
-                signals=self.signals[index].tolist(),
+                signals=own,
                 subjects=sorted(map(subject_hash, ids - {""})),
             )
 
@@ -114,18 +114,8 @@ def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Aggregate
     if max(map(len, packed)) > 4 * _MOST_WORDS:
         packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(summary, path) for summary, path in zip(summaries, paths, strict=True)]
-    signals = signals_of(summaries)
     return Aggregated(
-        summaries,
-        fingerprints,
-        promise.tolist(),
-        packed,
-        context,
-        wordings,
-        requests,
-        spelling,
-        paths,
-        signals,
+        summaries, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
     )
 
 

@@ -86,7 +86,7 @@ def choose(
 
     vocabulary = Vocabulary([shortlist.learned for shortlist in shortlists])
     remembered = recall(memory)
-    ranking = Ranking(candidates, vocabulary, reference.turns, remembered)
+    ranking = Ranking(candidates, vocabulary, reference.turns, remembered, min_distance)
     picked = {old.pick.fingerprint for old in remembered[:earlier]}
     picked |= {candidate.fingerprint for candidate in allowed if candidate.turn_id in requested}
     ranking.rule_out(picked)
@@ -94,13 +94,13 @@ def choose(
     for index in range(len(drawn)):
         picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
         ranking.take(index)
-    if (most := quota.suspects(suspect_share)) and ranking.fresh.any():
+    if (most := quota.suspects(suspect_share)) and ranking.running.any():
         suspects = Suspects(candidates, labelled, [*reference.turns, *traffic])
-        for index, suspicion in suspects.likeliest(most, ranking.fresh):
+        for index, suspicion in suspects.likeliest(most, ranking.running, ranking.repeats):
             picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
             picks[index].suspicion.CopyFrom(suspicion)
             ranking.take(index)
-    for index, reason in ranking.farthest(quota.total - len(picks), min_distance):
+    for index, reason in ranking.farthest(quota.total - len(picks)):
         picks[index] = _decision(ranking, index, reason, "diverse")
 
     if picks:

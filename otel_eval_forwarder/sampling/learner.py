@@ -12,7 +12,7 @@ import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, pack_hashes
-from otel_eval_forwarder.sampling.signals import SIGNALS, SIZES, WARNINGS, Cause
+from otel_eval_forwarder.sampling.signals import SIGNALS, WARNINGS, Cause
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ MOST_LABELLED = 1000
 CHANNELS = (Cause.ANSWER_WORDS, Cause.REQUEST_WORDS, Cause.TOOLS)
 # The weightiest words of each channel that a pool's gate is given: 16 KiB.
 _GATE_WORDS = 2048
+# A warning is rare, so its own standard deviation would make it weigh more than any word.
+_WARNING_SPREAD = 1 / 3
 _PRIOR = {Cause.ODD_ANSWER: TUNING.odd_answer_prior} | dict.fromkeys(WARNINGS, TUNING.warning_prior)
 _DIFFICULTY = (Cause.RARE_REQUEST, Cause.REQUEST_LENGTH, Cause.FIGURES)
 
@@ -41,6 +43,10 @@ class Features:
     words: "list[csr_array]"
     """For each channel, a row for each turn."""
     numbers: dict[Cause, Floats]
+
+    def first(self, count: int) -> "Features":
+        numbers = {cause: values[:count] for cause, values in self.numbers.items()}
+        return Features(self.hashes, self.idf, [matrix[:count] for matrix in self.words], numbers)
 
 
 @dataclass(frozen=True)
@@ -78,22 +84,26 @@ def features_of(turns: Sequence[Candidate]) -> Features:
     return features
 
 
+def recency(count: int) -> Floats:
+    """What each of so many verdicts counts for, newest first."""
+    return 0.5 ** (np.arange(count) / TUNING.half_life)
+
+
 def fit(features: Features, failed: Floats) -> Fit:
     """`failed` is for the first turns of the features, newest first. Without any, the fit is the prior."""
     count, causes = len(failed), list(features.numbers)
     values = np.array(list(features.numbers.values())).T
     centres = np.where([cause in WARNINGS for cause in causes], 0, values.mean(axis=0))
     # A number that hardly varies is not blown up to one that does.
-    spreads = np.where([cause in WARNINGS for cause in causes], 1 / 3, values.std(axis=0) + 0.02)
+    spreads = np.where([cause in WARNINGS for cause in causes], _WARNING_SPREAD, values.std(axis=0) + 0.02)
     numbers = ((values - centres) / spreads)[:count]
     prior = np.array([_PRIOR.get(cause, 0.0) for cause in causes])
     prior += TUNING.difficulty_prior * failed.any() * np.isin(causes, _DIFFICULTY)
-    recency = 0.5 ** (np.arange(count) / TUNING.half_life)
-    wanted = failed / (failed.max(initial=0) or 1)
-    mean = float(wanted @ recency / (recency.sum() or 1))
+    wanted, recent = failed / (failed.max(initial=0) or 1), recency(count)
+    mean = float(wanted @ recent / (recent.sum() or 1))
 
     words = [matrix[:count] for matrix in features.words]
-    gram = TUNING.numbers_weight * numbers @ numbers.T + np.diag(TUNING.ridge / recency) + 1
+    gram = TUNING.numbers_weight * numbers @ numbers.T + np.diag(TUNING.ridge / recent) + 1
     for weight, matrix in zip(TUNING.channel_weights, words, strict=True):
         gram += weight * (matrix @ matrix.T).toarray()
     dual = np.linalg.solve(gram, wanted - mean - numbers @ prior)
@@ -111,8 +121,8 @@ class Screen:
     def __init__(self, labelled: Sequence[Labelled] = ()) -> None:
         self._judged = np.array([one.turn.fingerprint for one in labelled], np.uint64)
         self._words: list[tuple[Hashes, Floats]] = []
-        self._weights = np.array([3 * _PRIOR[cause] for cause in WARNINGS] + [0] * len(SIZES))
-        self._centres = np.zeros(len(SIGNALS))
+        self._weights = np.full(len(WARNINGS), TUNING.warning_prior / _WARNING_SPREAD)
+        self._centres = np.zeros(len(WARNINGS))
         if not any(one.failed for one in labelled):
             return
         features = features_of([one.turn for one in labelled])
@@ -127,13 +137,16 @@ class Screen:
         return bool(self._words)
 
     def scores(self, fingerprints: Sequence[int], signals: Floats, channels: Sequence[Rows]) -> Floats:
-        """Above 0 for a turn that is likelier than usual to fail, and repeats none that was judged."""
+        """Above 0 for a turn that is likelier than usual to fail.
+
+        Unless it `reads_words`, it takes the warnings alone for signals, and no channel.
+        """
         scores: Floats = (signals - self._centres) @ self._weights
         for (hashes, weights), rows in zip(self._words, channels, strict=True):
             if len(hashes):
                 places = hashes.searchsorted(rows.hashes).clip(max=len(hashes) - 1)
                 scores += rows.sum(weights[places] * (hashes[places] == rows.hashes)) * _scale(rows)
-        scores[np.isin(np.array(fingerprints, np.uint64), self._judged)] = 0
+        scores[np.isin(np.array(fingerprints, np.uint64), self._judged)] *= TUNING.repeat_discount
         return scores
 
 

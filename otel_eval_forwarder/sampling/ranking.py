@@ -50,7 +50,9 @@ class Ranking:
         vocabulary: Vocabulary,
         reference: Sequence[Candidate] = (),
         remembered: Sequence[Remembered] = (),
+        min_distance: float = 0,
     ) -> None:
+        """With a `min_distance`, junk and whatever is nearer than that to a pick are out of the running."""
         count = len(candidates)
         self.turns = [*candidates, *reference, *(old.pick for old in remembered)]
         self._candidates, self._reference = slice(count), slice(count, count + len(reference))
@@ -64,18 +66,19 @@ class Ranking:
         self._fingerprints = np.array([c.fingerprint for c in candidates], np.uint64)
         self._closeness = np.zeros(count, np.float32)
         self._nearest = np.full(count, -1)
-        self._measured = False
+        self._measured, self._min_distance = False, min_distance
 
         words = Rows.unpack([c.words for c in candidates])
         self.flags = flag_junk(candidates, words, vocabulary)
-        self._repeats = np.isin(
+        self.repeats = np.isin(
             self._fingerprints, np.array([o.pick.fingerprint for o in remembered], np.uint64)
         )
         copies = vocabulary.repeats.of(np.array([c.request for c in candidates], np.uint32))
         self._popularity = 1 + TUNING.copies_weight * np.log(copies)
-        self._merit = -1.0 * (_REPEAT * self._repeats + _JUNK * self.flags.junk)
-        self.fresh = ~(self._repeats | self.flags.junk)
-        """Whether each is still in the running, and neither junk nor a repeat of an earlier pick."""
+        self._merit = -1.0 * (_REPEAT * self.repeats + _JUNK * self.flags.junk)
+        self.running = ~self.flags.junk
+        """Whether each is no junk, and is neither taken nor ruled out."""
+        self._drop(self.flags.junk & bool(min_distance))
         self._novelty = Novelty(candidates, words, vocabulary)
         self._errors = np.array([c.path.tool_error for c in candidates])
         self._error_rate = sum(w.path.tool_error for w in reference) / max(1, len(reference))
@@ -90,30 +93,24 @@ class Ranking:
         return self.turns[self._nearest[index]].turn_id if self._nearest[index] >= 0 else b""
 
     def rule_out(self, fingerprints: Collection[int]) -> None:
-        out = np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64))
-        self._merit[out], self.fresh[out] = -np.inf, False
+        self._drop(np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64)))
 
     def take(self, index: int) -> None:
         """Its exact duplicates are out of the running too."""
-        same = self._fingerprints == self._fingerprints[index]
-        self._merit[same], self.fresh[same] = -np.inf, False
+        self._drop(self._fingerprints == self._fingerprints[index])
         self._traits.cover(self.turns[index].path)
         self._approach(index, 1)
 
-    def farthest(self, count: int, min_distance: float = 0) -> Iterator[tuple[int, Reason]]:
+    def farthest(self, count: int) -> Iterator[tuple[int, Reason]]:
         """Each is taken when the next is asked for, so its distance can be read first."""
         outliers = _Capped(self.flags.outlier, count, TUNING.outlier_share)
         errors = _Capped(self._errors, count, max(TUNING.error_share, self._error_rate))
         new_paths = max(1, int(count * TUNING.path_share))
-        if min_distance:
-            self._merit[self.flags.junk] = -np.inf
         for place in range(count):
             over = outliers.over | errors.over
             score = self._merit - self._nearness * self._popularity - TUNING.over_share_penalty * over
             if place < count * TUNING.novelty_share:
                 score += TUNING.novelty_bonus * self._novelty.left * ~over
-            if min_distance:
-                score[self._distances() < min_distance] = -np.inf
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return
@@ -134,6 +131,9 @@ class Ranking:
         owners = alike.argmax(axis=0)[alike.max(axis=0) > TUNING.chance_similarity]
         return np.bincount(owners, minlength=len(picks)) / max(1, int(others.sum()))
 
+    def _drop(self, out: Flags) -> None:
+        self._merit[out], self.running[out] = -np.inf, False
+
     def _distances(self, among: int | slice = slice(None)) -> Floats:
         """Rounded here, so that the distance in a decision is the one that it was made by."""
         distances: Floats = np.round(1 - self._closeness[among].astype(np.float64), 3)
@@ -142,7 +142,7 @@ class Ranking:
     def _reason(self, index: int, *, for_path: bool) -> Reason:
         if self.flags.junk[index]:
             return Reason.JUNK_FILL
-        if self._repeats[index]:
+        if self.repeats[index]:
             return Reason.REPEAT_FILL
         return Reason.NEW_PATH if for_path else Reason.FARTHEST
 
@@ -154,3 +154,5 @@ class Ranking:
         self._nearest[alike > self._closeness] = index
         np.maximum(self._closeness, alike, out=self._closeness)
         self._measured = True
+        if self._min_distance:
+            self._drop(self._distances() < self._min_distance)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from itertools import chain
 from operator import attrgetter
 
 import numpy as np
@@ -29,6 +30,7 @@ class Cause(StrEnum):
     RARE_ANSWER = "rare_answer"
     ODD_ANSWER = "odd_answer"
     ECHO = "echo"
+    RECHECK = "recheck"
 
     @property
     def text(self) -> str:
@@ -52,6 +54,7 @@ _TEXTS = {
     Cause.RARE_ANSWER: "answers about as unusual as its own have failed",
     Cause.ODD_ANSWER: "its answer is unlike the answers to similar requests",
     Cause.ECHO: "turns whose answers take up as much of the request have failed",
+    Cause.RECHECK: "requests like it have failed, and it may show whether that is mended",
 }
 
 WARNINGS = (Cause.TOOL_ERROR, Cause.LOOPS, Cause.CUT_OFF, Cause.REPEATED)
@@ -61,14 +64,18 @@ SIZES = (Cause.LATENCY, Cause.STEPS, Cause.REQUEST_LENGTH, Cause.ANSWER_LENGTH, 
 SIGNALS = WARNINGS + SIZES
 """In the order in which a candidate stores them."""
 
-_FIELDS = attrgetter("tool_error", "loops", "cut_off", "repeated", "latency", "steps")
+_WARNINGS_OF = attrgetter("tool_error", "loops", "cut_off", "repeated")
+
+
+def warnings_of(summaries: Sequence[Summary]) -> Floats:
+    """A row for each turn."""
+    values = np.fromiter(chain.from_iterable(map(_WARNINGS_OF, summaries)), np.float32)
+    return values.reshape(-1, len(WARNINGS)).clip(max=1)
 
 
 def signals_of(summaries: Sequence[Summary]) -> Floats:
-    """A row for each turn."""
-    rows = [(*_FIELDS(one), len(one.user_text), len(one.answer), _figures(one.answer)) for one in summaries]
-    values = np.array(rows, np.float32)
-    return np.hstack([values[:, : len(WARNINGS)].clip(max=1), np.log1p(values[:, len(WARNINGS) :])])
+    sizes = [(s.latency, s.steps, len(s.user_text), len(s.answer), _figures(s.answer)) for s in summaries]
+    return np.hstack([warnings_of(summaries), np.log1p(sizes, dtype=np.float32)])
 
 
 def _figures(text: str) -> float:

@@ -1,4 +1,8 @@
-"""The candidates that are likeliest to fail, kept apart so that they show different failures."""
+"""The candidates that are likeliest to fail, kept apart so that they show different failures.
+
+A failure is *known* for a request when judged requests like it have failed. One suspect goes to such a
+request whatever its score, to see the failure mended, and only a trickle once it is *well known*.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -6,16 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Suspicion
-from otel_eval_forwarder.sampling.learner import Features, Labelled, features_of, fit
-from otel_eval_forwarder.sampling.rows import Flags, Floats, Indices
+from otel_eval_forwarder.sampling.comparing import comparisons, nearest, unit_rows
+from otel_eval_forwarder.sampling.learner import Labelled, features_of, fit, recency
+from otel_eval_forwarder.sampling.rows import Flags, Floats
 from otel_eval_forwarder.sampling.signals import Cause
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
-
-# Turns are compared with all others so many at a time, which keeps the working arrays small.
-_BLOCK = 256
 
 
 class Suspects:
@@ -26,84 +28,68 @@ class Suspects:
         from scipy.sparse import hstack
 
         turns = [*(one.turn for one in labelled), *candidates, *traffic]
-        self._labelled, among = labelled, slice(len(labelled), len(labelled) + len(candidates))
+        judged, among = slice(len(labelled)), slice(len(labelled), len(labelled) + len(candidates))
         failed = np.array([one.failed for one in labelled])
         features = features_of(turns)
-        answers, requests = map(_unit_rows, features.words[:2], features.idf)
-        features.numbers[Cause.ODD_ANSWER] = _oddness(turns, requests, answers, among.stop)
-        features.numbers[Cause.ECHO] = _echo(features, requests, answers)
-        for cause, texts in ((Cause.RARE_REQUEST, requests), (Cause.RARE_ANSWER, answers)):
-            features.numbers[cause] = -np.sqrt(texts @ texts.mean(axis=0))
+        answers, requests = map(unit_rows, features.words[:2], features.idf)
+        features = features.first(among.stop)
+        features.numbers.update(comparisons(turns, features, requests, answers, among.stop))
         fitted = fit(features, failed)
         self._mean = fitted.mean
         self._causes = {cause: part[among] for cause, part in fitted.contributions(features).items()}
         self._lift = np.sum(list(self._causes.values()), axis=0)
+
+        failing = failed > failed.min(initial=1)  # An evaluator that fails every turn marks none.
+        self._failures = [one.turn for one, fails in zip(labelled, failing, strict=True) if fails]
         places = hstack([answers, requests], format="csr") * 0.5**0.5
-        self._places, self._judged = places[among], places[: len(labelled)]
-        self._failing = failed > (failed.mean() if len(failed) else 0)
+        self._places, self._failed_places = places[among], places[judged][failing]
+        self._known = _failures_near(requests[among], requests[judged], failing)
+        self._judged = _repeat(candidates, turns[judged])
+        self._well_known = (self._known >= TUNING.well_known) | _repeat(candidates, self._failures)
 
-    def likeliest(self, count: int, allowed: Flags) -> Iterator[tuple[int, Suspicion]]:
-        """`allowed` may change from one to the next. Fewer come if few stand out."""
-        nearness, known_left = np.zeros(len(allowed)), TUNING.trickle
-        untried = self._lift > TUNING.least_lift
-        while count and (untried := untried & allowed).any():
-            best = int(np.where(untried, self._lift * (1 - nearness), -1).argmax())
-            untried[best] = False
-            place = self._places[[best]].toarray()[0]
-            alike = self._judged @ place
-            nearest = np.argsort(-alike)[: TUNING.well_known]
-            failures = nearest[self._failing[nearest] & (alike[nearest] > TUNING.chance_similarity)]
-            if len(failures) >= TUNING.well_known - 1:
-                if not known_left:
-                    continue
-                known_left -= 1
-            yield best, self._suspicion(best, failures)
-            nearness = np.maximum(nearness, (self._places @ place).clip(max=1))
-            count -= 1
+    def likeliest(self, count: int, allowed: Flags, repeats: Flags) -> Iterator[tuple[int, Suspicion]]:
+        """The caller clears `allowed` for each one that it takes. Fewer come if few stand out.
 
-    def _suspicion(self, index: int, failures: Indices) -> Suspicion:
+        Those that are `repeats` of earlier picks wait for the verdicts on those.
+        """
+        worth = self._lift * np.where(self._judged, TUNING.repeat_discount, 1)
+        waiting = repeats & ~self._judged
+        nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
+        recheck = allowed & ~waiting & (self._known >= TUNING.known)
+        for place in range(count):
+            running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._well_known & (trickle <= 0))
+            if place == 0 and recheck.any():
+                running = recheck
+            if not running.any():
+                return
+            best = int(np.where(running, worth * (1 - nearness), -np.inf).argmax())
+            words = self._places[[best]].toarray()[0]
+            yield best, self._suspicion(best, self._failed_places @ words)
+            nearness = np.maximum(nearness, (self._places @ words).clip(max=1))
+            trickle -= int(self._well_known[best])
+
+    def _suspicion(self, index: int, to_failures: Floats) -> Suspicion:
         parts = {cause: float(part[index]) for cause, part in self._causes.items()}
-        main = [cause for cause in parts if parts[cause] >= max(parts.values()) / 3]
+        main = sorted((c for c in parts if parts[c] > max(parts.values()) / 3), key=lambda c: -parts[c])
+        if self._lift[index] <= TUNING.least_lift:
+            main = [Cause.RECHECK]
+        alike = to_failures.max(initial=0) > TUNING.chance_similarity
         return Suspicion(
             score=np.clip(self._mean + self._lift[index], 0, 1),
-            causes=sorted(main, key=lambda cause: -parts[cause])[:3],
-            like=self._labelled[failures[0]].turn.turn_id if len(failures) else b"",
+            causes=main[:3],
+            like=self._failures[to_failures.argmax()].turn_id if alike else b"",
         )
 
 
-def _unit_rows(matrix: "csr_array", weights: Floats) -> "csr_array":
-    """With its columns weighed, so that the product of two rows is their cosine."""
-    unit = matrix.copy()
-    unit.data *= weights[unit.indices]
-    unit.data /= np.sqrt(unit.power(2).sum(axis=1)).repeat(np.diff(matrix.indptr))
-    return unit
+def _failures_near(requests: "csr_array", judged: "csr_array", failing: Flags) -> Floats:
+    """How many of the judged requests that are nearest to each have failed. Newer ones count as nearer."""
+    if not failing.any():
+        return np.zeros(requests.shape[0])
+    near = nearest(requests, judged * recency(len(failing))[:, None])
+    counts: Floats = (near > TUNING.chance_similarity) @ failing.astype(float)
+    return counts
 
 
-def _echo(features: Features, requests: "csr_array", answers: "csr_array") -> Floats:
-    """How alike each turn's answer is to its own request."""
-    _, in_answers, in_requests = np.intersect1d(*features.hashes[:2], assume_unique=True, return_indices=True)
-    echo: Floats = np.sqrt((answers[:, in_answers] * requests[:, in_requests]).sum(axis=1))
-    return echo
-
-
-def _oddness(turns: Sequence[Candidate], requests: "csr_array", answers: "csr_array", count: int) -> Floats:
-    """How unlike each of the first turns' answers is to the answers that its request's neighbours got."""
-    from scipy.sparse import csr_array
-
-    wordings = np.array([turn.wording for turn in turns])
-    others = np.unique(wordings, return_index=True)[1]
-    their_requests, their_answers = requests[others].T.tocsr(), answers[others]
-    neighbours = min(TUNING.neighbours, len(others))
-    agreement, evidence = np.zeros((2, len(turns)))
-    for start in range(0, count, _BLOCK):
-        block = slice(start, min(count, start + _BLOCK))
-        alike = (requests[block] @ their_requests).toarray() * (wordings[block, None] != wordings[others])
-        nearest = np.argpartition(-alike, neighbours - 1)[:, :neighbours]
-        weights = np.take_along_axis(alike, nearest, axis=1) ** 2
-        bounds = np.arange(0, weights.size + 1, neighbours)
-        expected = csr_array((weights.ravel(), nearest.ravel(), bounds), alike.shape) @ their_answers
-        agreement[block], evidence[block] = (expected * answers[block]).sum(axis=1), weights.sum(axis=1)
-    # A request that is like no other is taken to be answered as usual.
-    usual, doubt = agreement.sum() / (evidence.sum() or 1), TUNING.chance_similarity
-    oddness: Floats = -np.sqrt((agreement + doubt * usual) / (evidence + doubt))
-    return oddness
+def _repeat(candidates: Sequence[Candidate], earlier: Sequence[Candidate]) -> Flags:
+    fingerprints = {turn.fingerprint for turn in earlier}
+    return np.array([candidate.fingerprint in fingerprints for candidate in candidates])

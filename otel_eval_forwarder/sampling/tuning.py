@@ -51,8 +51,11 @@ class Tuning:
     """The same for a rare or long request and an answer with figures, once the agent has failed at all."""
     least_lift: float = 0.02
     """A suspect's score is at least this far above the agent's usual one."""
-    well_known: int = 10
-    """A failure is well known when so many judged turns nearest to it failed, bar one."""
+    repeat_discount: float = 0.3
+    """What a failure is worth on a request that was judged before."""
+    known: int = 5
+    """A failure is known for a request when so many of its judged neighbours failed."""
+    well_known: int = 8
     trickle: int = 2
     """The suspects in a selection that may show well-known failures, to see them mended."""
 
