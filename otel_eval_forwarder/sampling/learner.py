@@ -97,17 +97,18 @@ def fit(features: Features, failed: Floats) -> Fit:
     # A number that hardly varies is not blown up to one that does.
     spreads = np.where([cause in WARNINGS for cause in causes], _WARNING_SPREAD, values.std(axis=0) + 0.02)
     numbers = ((values - centres) / spreads)[:count]
-    prior = np.array([_PRIOR.get(cause, 0.0) for cause in causes])
-    prior += TUNING.difficulty_prior * failed.any() * np.isin(causes, _DIFFICULTY)
     wanted, recent = failed / (failed.max(initial=0) or 1), recency(count)
     mean = float(wanted @ recent / (recent.sum() or 1))
+    # Where little fails, the numbers have little to explain, and a lone failure's words must stand out.
+    prior = np.array([_PRIOR.get(c, mean * TUNING.difficulty_prior * (c in _DIFFICULTY)) for c in causes])
+    numbers_weight = mean * TUNING.numbers_weight
 
     words = [matrix[:count] for matrix in features.words]
-    gram = TUNING.numbers_weight * numbers @ numbers.T + np.diag(TUNING.ridge / recent) + 1
+    gram = numbers_weight * numbers @ numbers.T + np.diag(TUNING.ridge / recent) + 1
     for weight, matrix in zip(TUNING.channel_weights, words, strict=True):
         gram += weight * (matrix @ matrix.T).toarray()
     dual = np.linalg.solve(gram, wanted - mean - numbers @ prior)
-    weights = (prior + TUNING.numbers_weight * dual @ numbers) / spreads
+    weights = (prior + numbers_weight * dual @ numbers) / spreads
     return Fit(
         mean + dual.sum(),
         [weight * (matrix.T @ dual) for weight, matrix in zip(TUNING.channel_weights, words, strict=True)],

@@ -1,7 +1,7 @@
 """The candidates that are likeliest to fail, kept apart so that they show different failures.
 
-A failure is *known* for a request when judged requests like it have failed. One suspect goes to such a
-request whatever its score, to see the failure mended, and only a trickle once it is *well known*.
+Failures that are already known get only a trickle. But one suspect goes to a request like theirs whatever
+its score, since a mended answer no longer looks suspicious, and the mending should be seen.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,9 +43,10 @@ class Suspects:
         self._failures = [one.turn for one, fails in zip(labelled, failing, strict=True) if fails]
         places = hstack([answers, requests], format="csr") * 0.5**0.5
         self._places, self._failed_places = places[among], places[judged][failing]
-        self._known = _failures_near(requests[among], requests[judged], failing)
+        self._recheck = _near_failures(requests[among], requests[judged], failing)
         self._judged = _repeat(candidates, turns[judged])
-        self._well_known = (self._known >= TUNING.well_known) | _repeat(candidates, self._failures)
+        self._known = _near_failures(places[among], places[judged], failing)
+        self._known |= _repeat(candidates, self._failures)
 
     def likeliest(self, count: int, allowed: Flags, repeats: Flags) -> Iterator[tuple[int, Suspicion]]:
         """The caller clears `allowed` for each one that it takes. Fewer come if few stand out.
@@ -55,9 +56,9 @@ class Suspects:
         worth = self._lift * np.where(self._judged, TUNING.repeat_discount, 1)
         waiting = repeats & ~self._judged
         nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
-        recheck = allowed & ~waiting & (self._known >= TUNING.known)
+        recheck = allowed & ~waiting & self._recheck
         for place in range(count):
-            running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._well_known & (trickle <= 0))
+            running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
             if place == 0 and recheck.any():
                 running = recheck
             if not running.any():
@@ -66,7 +67,7 @@ class Suspects:
             words = self._places[[best]].toarray()[0]
             yield best, self._suspicion(best, self._failed_places @ words)
             nearness = np.maximum(nearness, (self._places @ words).clip(max=1))
-            trickle -= int(self._well_known[best])
+            trickle -= int(self._known[best])
 
     def _suspicion(self, index: int, to_failures: Floats) -> Suspicion:
         parts = {cause: float(part[index]) for cause, part in self._causes.items()}
@@ -81,13 +82,13 @@ class Suspects:
         )
 
 
-def _failures_near(requests: "csr_array", judged: "csr_array", failing: Flags) -> Floats:
-    """How many of the judged requests that are nearest to each have failed. Newer ones count as nearer."""
+def _near_failures(turns: "csr_array", judged: "csr_array", failing: Flags) -> Flags:
+    """Whether most of each turn's nearest judged ones failed. Newer ones count as nearer."""
     if not failing.any():
-        return np.zeros(requests.shape[0])
-    near = nearest(requests, judged * recency(len(failing))[:, None])
-    counts: Floats = (near > TUNING.chance_similarity) @ failing.astype(float)
-    return counts
+        return np.zeros(turns.shape[0], bool)
+    near = nearest(turns, judged * recency(len(failing))[:, None]) > TUNING.chance_similarity
+    known: Flags = near @ failing.astype(float) >= TUNING.known
+    return known
 
 
 def _repeat(candidates: Sequence[Candidate], earlier: Sequence[Candidate]) -> Flags:

@@ -39,25 +39,24 @@ class Tuning:
     # Suspects. Scores are about chances of failing.
     channel_weights: tuple[float, float, float] = (1.0, 0.3, 0.3)
     """How much of a failure the answer's words, the request's words and the tools are expected to explain."""
-    numbers_weight: float = 0.015
-    """The same for each number."""
+    numbers_weight: float = 0.05
+    """The same for each number, in proportion to the failure rate."""
     ridge: float = 0.5
     half_life: int = 250
     """A verdict counts half once so many newer ones have come."""
     odd_answer_prior: float = 0.025
     """What a standard deviation of it adds to a score before any verdict."""
     warning_prior: float = 0.05
-    difficulty_prior: float = 0.02
-    """The same for a rare or long request and an answer with figures, once the agent has failed at all."""
+    difficulty_prior: float = 0.08
+    """The same for a rare or long request and an answer with figures, in proportion to the failure rate."""
     least_lift: float = 0.02
     """A suspect's score is at least this far above the agent's usual one."""
     repeat_discount: float = 0.3
     """What a failure is worth on a request that was judged before."""
-    known: int = 5
-    """A failure is known for a request when so many of its judged neighbours failed."""
-    well_known: int = 8
+    known: int = 6
+    """A failure is known when so many of a turn's judged neighbours failed."""
     trickle: int = 2
-    """The suspects in a selection that may show well-known failures, to see them mended."""
+    """The suspects in a selection that may show known failures."""
 
     # Junk.
     misspelt: float = -0.3
