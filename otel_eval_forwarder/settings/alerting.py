@@ -22,14 +22,16 @@ def _web_url(value: str) -> str:
     return value
 
 
-_SecretUrl = Annotated[SecretStr, AfterValidator(lambda url: SecretStr(_web_url(url.get_secret_value())))]
+_SECRET_URL = AfterValidator(lambda url: url and SecretStr(_web_url(url.get_secret_value())))
 _BaseUrl = Annotated[str, AfterValidator(lambda url: _web_url(url).rstrip("/"))]
 
 
 class Alerting(Group):
     """Findings and alerts"""
 
-    webhook_url: _SecretUrl | None = setting(None, "A Slack or Teams incoming webhook that gets each alert.")
+    webhook_url: Annotated[SecretStr | None, _SECRET_URL] = setting(
+        None, "A Slack or Teams incoming webhook that gets each alert."
+    )
     webhook_format: Annotated[Literal["slack", "teams"] | None, AnyCase] = setting(
         None, "`slack` or `teams`. Unset, Microsoft's hosts get Teams' form and all others Slack's."
     )

@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.ledger.learning import record_choice
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, picks, scores
 from otel_eval_forwarder.otlp.packing import pack
-from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.sampling.aggregation import aggregate
+from otel_eval_forwarder.sampling.choice import Choice
+from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Summary
 
@@ -43,6 +47,9 @@ class Chosen:
     decision: dict = field(default_factory=dict)
     bundle: bytes | None = None
     trace_id: str = field(default_factory=new_id)
+    version: str = ""
+    model: str = ""
+    later_turn_of: str | None = None
 
 
 def many(count, verdicts, kind="baseline"):
@@ -77,37 +84,53 @@ def add_round(
     report=REPORT,
     dry_run=False,
     limited=0,
+    tallies=(),
+    traffic=(),
 ):
-    """`left` are the decisions on candidates that were not chosen. Half of the valid traces are distinct."""
+    """`left` are the decisions on candidates that were not chosen. Half of the valid turns are distinct.
+
+    `tallies` are added to the counts, and `traffic` is the sample that findings need, as `Chosen` values.
+    """
     end = start + seconds
     counts = {"eligible": valid - valid // 2, "duplicate": valid // 2} | (refused or {})
     tallies = [
         Tally(outcome=outcome, traces=n, example=bytes.fromhex(new_id()), hint=f"The fix for {outcome}.")
         for outcome, n in counts.items()
-    ]
+    ] + list(tallies)
     made = [_pick(one, agent, end - 1) for one in chosen]
     decisions = [*(pick.decision for pick in made), *left]
     selection = Selection(agent, "serve", Window(start, end), tallies, decisions, made, True, limited)
     with ledger.write() as db:
         selection_id = record_selection(db, selection, now=end, dry_run=dry_run, replica="test")
+        if traffic:
+            turns = [*(pick.summary for pick in made), *(_summary(one, agent, end) for one in traffic)]
+            records = list(aggregate(turns, Vocabulary()).candidates(range(len(turns))))
+            sample = ReferenceSample(valid=valid, turns=records[len(made) :])
+            record_choice(db, agent, selection_id, Choice([], b"", records[: len(made)], sample), end)
         if not dry_run:
             _judge(db, chosen, {"selection_id": selection_id, "agent": agent, "report_url": report}, end)
 
 
-def _pick(one, agent, at):
-    trace_id = bytes.fromhex(one.trace_id)
-    reason = "baseline" if one.kind == "baseline" else "farthest"
-    summary = Summary(
-        turn_id=trace_id,
-        trace_id=trace_id,
+def _summary(one, agent, at):
+    turn_id = bytes.fromhex(one.trace_id)
+    return Summary(
+        turn_id=turn_id,
+        trace_id=bytes.fromhex(one.later_turn_of or one.trace_id),
         agent=agent,
         outcome=Outcome.ELIGIBLE,
         user_text=one.text,
+        answer=one.answer,
         started_at=at - 1,
         ended_at=at,
         conversation_id="conversation-1",
-        agent_span_id=SPAN_ID,
+        version=one.version,
+        agent_span_id=turn_id[8:] if one.later_turn_of else SPAN_ID,
     )
+
+
+def _pick(one, agent, at):
+    trace_id, summary = bytes.fromhex(one.trace_id), _summary(one, agent, at)
+    reason = "baseline" if one.kind == "baseline" else "farthest"
     decision = Decision(turn_id=trace_id, kind=one.kind, **{"reason": reason} | one.decision)
     bundle = one.bundle or export_request(one.trace_id, agent, one.text, one.answer)
     return Pick(decision, summary, pack(bundle), delivered=False)
@@ -127,7 +150,7 @@ def _judge(db, chosen, run, at):
         db.execute(picks.update().where(picks.c.turn_id == one.trace_id), change)
     rows = [
         {"turn_id": one.trace_id, "evaluator": name, "verdict": verdict, "reason": one.reason}
-        | {"score": {"pass": 5, "fail": 2}.get(verdict), "scored_at": at + 600}
+        | {"score": {"pass": 5, "fail": 2}.get(verdict), "scored_at": at + 600, "model": one.model}
         for one in sent
         for name, verdict in (
             {"coherence": one.verdicts} if isinstance(one.verdicts, str) else one.verdicts

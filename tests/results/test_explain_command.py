@@ -5,8 +5,11 @@ from sqlalchemy import select
 
 from otel_eval_forwarder.ledger.tables import contents, evaluated, refusals
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
+from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.sampling.signals import Cause
 from tests.results.history import REPORT, Chosen, add_round, new_id
+from tests.support.traffic import agent_span, export, sentence, trace_id
 
 
 def test_a_pick_has_its_reason_neighbour_state_and_scores(ledger, command):
@@ -79,6 +82,7 @@ def test_an_id_is_taken_as_people_paste_it(ledger, command):
         plain.upper(),
         f' "{plain}"\r\n',
         f"0x{plain}",
+        f"{plain[:16]} {plain[16:]}",
         str(uuid.UUID(plain)),
         f"00-{plain}-{'1' * 16}-01",
     ):
@@ -87,3 +91,38 @@ def test_an_id_is_taken_as_people_paste_it(ledger, command):
     assert (wrong.status, unknown.status) == (2, 1)
     assert "span ID" in wrong.err
     assert "30 days" in unknown.err
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_another_user_s_request_is_shown_only_when_asked(ledger, command):
+    near = Chosen(text="My IBAN is private")
+    pick = Chosen(kind="diverse", decision={"nearest": bytes.fromhex(near.trace_id)})
+    add_round(ledger, [near, pick])
+    assert near.text not in command("explain", pick.trace_id).out
+    assert near.text in command("explain", pick.trace_id, "--nearest-text").out
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_a_suspect_and_a_request_say_why(ledger, command):
+    cause, like = next(iter(Cause)), new_id()
+    suspicion = {"score": 0.5, "causes": [cause], "like": bytes.fromhex(like)}
+    suspect = Chosen(kind="diverse", decision={"reason": "suspect", "suspicion": suspicion})
+    requested = Chosen(kind="diverse", decision={"reason": "requested"})
+    add_round(ledger, [suspect, requested])
+    out = command("explain", suspect.trace_id).out
+    assert all(part in out for part in ("Chosen as a suspect", cause.text, like))
+    assert "no part of the pass rate" in command("explain", requested.trace_id).out
+
+
+def test_every_unchosen_turn_links_to_its_window_and_a_copy_to_its_pick(replica):
+    one = replica(budget=2, baseline_share=0)
+    one.take(export(agent_span(n, text=sentence(n % 2)) for n in range(6)))
+    one.take(export([agent_span(6, answer="")]))
+    one.close_window()
+    with one.ledger.read() as db:
+        found = [explanation(db, one.settings, trace_id(n).hex())[0] for n in range(7)]
+    picked = {turn.user_text: turn.turn_id for turn in found if turn.chosen}
+    assert all(turn.window_start for turn in found)
+    copies = [(n, turn) for n, turn in enumerate(found[:6]) if not turn.chosen]
+    assert [turn.nearest for _, turn in copies] == [picked[sentence(n % 2)] for n, _ in copies]
+    assert len(copies) == 4

@@ -3,7 +3,10 @@ import time
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.results.scope import parse_time
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.results.funnel import progress
+from otel_eval_forwarder.results.scope import EVERYTHING, parse_time
+from otel_eval_forwarder.traces.outcomes import PAUSED
 from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, many
 
 
@@ -107,3 +110,51 @@ def test_times_are_read_as_people_type_them(text):
 def test_an_unclear_time_is_refused_with_examples(text):
     with pytest.raises(UsageError, match="24h"):
         parse_time(text, now=NOON)
+
+
+def test_judges_are_mixed_only_when_asked(ledger, command):
+    add_round(ledger, [Chosen("pass", model="old"), Chosen("pass", model="old")])
+    add_round(ledger, [Chosen("fail", model="new")], start=NOON)
+    rows = command("results", "--json").rows
+    assert [(row["model"], row["current"], row["pass_rate"]) for row in rows] == [
+        ("new", True, 0),
+        ("old", False, 1),
+    ]
+    assert "coherence (traces, old)" in command("results").out
+    (mixed,) = command("results", "--json", "--mix-judges").rows
+    assert (mixed["model"], mixed["pass_rate"]) == (None, 0.5)
+
+
+def test_refused_turns_stand_beside_the_rate_and_a_pause_is_not_unanswered(ledger, command):
+    paused = Tally(outcome="no_response", hint=PAUSED, traces=30)
+    add_round(ledger, [Chosen("pass")], valid=51, refused={"too_large": 49, "filtered": 9}, tallies=[paused])
+    (row,) = command("results", "--json").rows
+    assert (row["refused"], row["refused_share"], row["unanswered_share"]) == (49, 0.49, 0)
+    assert "49 refused (49.0%)" in command("results").out
+
+
+def test_a_failing_turn_is_listed_once_with_its_answer_and_can_be_searched_for(ledger, command):
+    both = Chosen({"coherence": "fail", "tools": "fail"}, text="x " * 400 + "STRASSE", answer="No idea.")
+    other = Chosen({"coherence": "fail", "tools": "pass"}, reason="It is 100% rude.")
+    add_round(ledger, [both, other])
+
+    def listed(*options):
+        out = command("results", *options).out
+        return [out.count(pick.trace_id) for pick in (both, other)]
+
+    assert "Answer:  No idea." in command("results").out
+    assert "(1 of 2 turns)" in command("results", "--failing", "1").out
+    assert listed() == [1, 1]
+    assert listed("--evaluator", "tools") == listed("--search", "idea straße") == [1, 0]
+    assert listed("--search", "100%") == [0, 1]
+
+
+def test_an_agent_whose_every_judgement_errored_says_why(ledger, command):
+    add_round(ledger, [Chosen("errored", reason="The deployment was not found.") for _ in range(3)])
+    assert "3 picks errored" in command("results").err
+    assert "coherence: The deployment was not found." in command("results").err
+    with ledger.read() as db:
+        assert (progress(db, EVERYTHING)["shop"]["scored"], progress(db, EVERYTHING)["shop"]["errored"]) == (
+            0,
+            3,
+        )

@@ -7,7 +7,7 @@ import numpy as np
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.results.grouping.inputs import Judged, Known, TrafficSample
-from otel_eval_forwarder.results.grouping.search import Verdicts, new_groups
+from otel_eval_forwarder.results.grouping.search import LEAST_FAILURES, Verdicts, new_groups
 from otel_eval_forwarder.results.grouping.similarity import Profile, distinctive, similarities
 from otel_eval_forwarder.sampling.rows import Flags, Floats, Indices
 
@@ -119,6 +119,8 @@ class _Agent:
             return None
         turns = exposed[start:]
         failures = turns[failed[turns]]
+        if not known_id and len(failures) < LEAST_FAILURES:
+            return None
         spared = members | (verdicts.judged & self._same_requests_answered_otherwise(failures, members))
         spared[turns] = False
         share = self._share(profile.traffic >= boundary, self._judged[failures[0]].at)
@@ -179,10 +181,10 @@ def _boundary(likeness: Floats, failed: Flags, since: Flags) -> float:
 
 def _episode(failed: Flags, usual: float) -> tuple[int | None, bool]:
     """Where the latest stretch of failing began, and whether it goes on. Two CUSUM tests take turns."""
-    failures = np.flatnonzero(failed)
-    if not len(failures):
-        return None, False
-    rate = max((len(failures) + 1) / (failures[-1] - failures[0] + 3), (1 + usual) / 2)
+    again = failed[1:][failed[:-1]][
+        : max(0, failed.sum() - 1)
+    ]  # Unlike the mean, a mended stretch spares it.
+    rate = max((again.sum() + 1) / (len(again) + 2), (1 + usual) / 2)
     steps = np.where(failed, np.log(rate / usual), np.log((1 - rate) / (1 - usual)))
     began, is_open, total, since = None, False, 0.0, 0
     for place, step in enumerate(steps):

@@ -36,7 +36,7 @@ def _phrases(ranked: Sequence[int], texts: Sequence[str]) -> str:
         around = Counter(run for some in runs for run in some if word in run[1])
         if around and word not in covered:
             phrase, words = max(around, key=lambda run: around[run] * len(run[1]) if around[run] > 1 else 0)
-            if not covered & words:
+            if not covered & words and (len(phrase) > 1 or not phrases):
                 phrases.append(phrase)
                 covered |= words
     return ", ".join(phrases[:_PHRASES])

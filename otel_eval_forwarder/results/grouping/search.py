@@ -14,9 +14,10 @@ from otel_eval_forwarder.sampling.rows import Flags, Floats, Indices
 
 _FALSE_ALARMS = 0.02  # The most to expect of one agent's stored verdicts by one evaluator.
 _SEVERITIES = np.array([0.5, 0.75, 0.95])[:, None]  # How much of what passes elsewhere may fail in a group.
-_LEAST_FAILURES = 4
+LEAST_FAILURES = 4
 _PATIENCE = 6  # Growth stops when the log of the ratio is this far below its peak.
-_NEAR = 1 / 3  # Of the similarity at which the failures so far joined. A turn below that is of another kind.
+_NEAR = 0.5  # Of the similarity at which the failures so far joined. A turn below that is of another kind.
+_LEAST_SIMILARITY = 0.04  # Turns of one topic have 0.1 to 0.4. Far below that, they share no subject.
 _PRIOR_PICKS = 5  # How many verdicts it takes to show that suspects fail more often than other picks.
 
 
@@ -59,7 +60,7 @@ def new_groups(similarity: Similarity, verdicts: Verdicts, free: Flags) -> list[
         rates = np.maximum(verdicts.rates(free), verdicts.rates(free & (np.arange(len(free)) >= path.min())))
         failures = path[verdicts.failed[path]]
         tested = path[1:]
-        if len(failures) >= _LEAST_FAILURES and _evidence(verdicts.failed[tested], rates[tested]) >= needed:
+        if len(failures) >= LEAST_FAILURES and _evidence(verdicts.failed[tested], rates[tested]) >= needed:
             found.append(failures)
     return found
 
@@ -75,7 +76,7 @@ def _grow(
     while left.any():
         turn = int(np.where(left, total, -np.inf).argmax())
         nearness = total[turn] / (len(joined_at) + 1)
-        if nearness <= (_NEAR * np.mean(joined_at[-3:]) if joined_at else 0):
+        if nearness <= (max(_LEAST_SIMILARITY, _NEAR * np.mean(joined_at or 0))):
             break
         left[turn] = False
         path.append(turn)

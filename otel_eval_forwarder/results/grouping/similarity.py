@@ -9,8 +9,9 @@ from scipy.sparse import csr_array, hstack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.rows import Floats, Indices, Rows
 
+_REQUEST = 1 / 3  # Of a turn's weight. The rest is the answer's and the tools', which say more of a failure.
 _LEAST_LIFT = 2
-_MOST_WORDS = 10  # A phrase in a script without spaces takes one for each character.
+_MOST_WORDS = 30  # A phrase in a script without spaces takes one for each character.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def similarities(turns: Sequence[Candidate], judged: int) -> Similarities:
     responses = _vectors(
         Rows.unpack([turn.answer + np.array(turn.path.tools, "<u4").tobytes() for turn in turns])
     )
-    both = hstack([requests * 0.5**0.5, responses], format="csr")
+    both = hstack([requests * _REQUEST**0.5, responses * (1 - _REQUEST) ** 0.5], format="csr")
     return Similarities(Similarity(both, judged), Similarity(requests, judged))
 
 

@@ -1,0 +1,135 @@
+from functools import cache
+
+import numpy as np
+import pytest
+
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.results.comparison import RATES_RISK
+from otel_eval_forwarder.results.sequential import Observed, difference
+from tests.results.history import HOUR, NOON, Chosen, add_round, many
+
+sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+
+
+def verdicts(passed, failed, **more):
+    return [Chosen(verdict, **more) for verdict in ["pass"] * passed + ["fail"] * failed]
+
+
+def test_a_lower_pass_rate_is_worse_and_sets_the_exit_status(ledger, command):
+    add_round(ledger, verdicts(1, 9), agent="shop:9", start=NOON - 2 * HOUR)
+    add_round(ledger, verdicts(58, 2), agent="shop:10")
+    add_round(ledger, verdicts(20, 20), agent="shop:11", start=NOON)
+    ran = command("compare", "shop", "--json")
+    (row,) = ran.rows
+    (rate,) = row["pass_rates"]
+    assert (ran.status, row["old_version"], row["new_version"], row["conclusion"]) == (3, "10", "11", "worse")
+    assert rate["low"] < rate["difference"] == pytest.approx(0.5 - 58 / 60)
+    assert rate["difference"] < rate["high"] < 0
+    assert command("compare", "shop").out.startswith(
+        "shop is worse in version 11 than in version 10: its pass"
+    )
+    better = command("compare", "shop:10", "--json")
+    assert (better.status, better.rows[0]["conclusion"]) == (0, "better")
+
+
+@sqlite_only
+def test_it_says_how_many_more_verdicts_it_needs_and_those_decide_it(ledger, command):
+    add_round(ledger, verdicts(20, 0), agent="shop:1")
+    add_round(ledger, verdicts(10, 0), agent="shop:2", start=NOON)
+    (row,) = command("compare", "shop", "--json").rows
+    assert row["conclusion"] == "undecided"
+    assert f"about {row['more_verdicts']['2']} more baseline verdicts on version 2" in row["sentence"]
+    assert (command("compare", "shop").status, command("compare", "shop", "--strict").status) == (0, 4)
+    for version, more in row["more_verdicts"].items():
+        add_round(
+            ledger,
+            many(more, "pass"),
+            agent=f"shop:{version}",
+            start=NOON + HOUR,
+            valid=more * 5 * int(version),
+        )
+    assert command("compare", "shop", "--json").rows[0]["conclusion"] == "no_worse"
+
+
+def test_service_versions_that_run_side_by_side_are_told_apart(ledger, command):
+    def tallies(**counts):
+        return [
+            Tally(outcome=outcome, version=version, traces=n)
+            for version, (valid, lost) in counts.items()
+            for outcome, n in (("eligible", valid), ("no_response", lost))
+        ]
+
+    add_round(ledger, verdicts(5, 0, version="b7"), valid=0, tallies=tallies(b7=(500, 0)))
+    chosen = verdicts(4, 0, version="b7") + verdicts(1, 0, version="a1")
+    add_round(ledger, chosen, valid=0, start=NOON, tallies=tallies(b7=(400, 0), a1=(70, 30)))
+    (row,) = command("compare", "shop", "--json").rows
+    assert (row["old_version"], row["new_version"], row["conclusion"]) == ("b7", "a1", "worse")
+    assert (row["unanswered"]["old"], row["unanswered"]["new"]) == (0, 0.3)
+    assert (row["pass_rates"][0]["old_n"], row["pass_rates"][0]["new_n"]) == (9, 1)
+
+
+@sqlite_only
+@pytest.mark.parametrize("answer", [None, "Sorry, that service is unavailable."])
+def test_a_kind_of_request_that_only_the_new_version_fails_makes_it_worse(shop, command, answer):
+    shop.windows(4, agent="shop:1")
+    shop.windows(2, ["rates"], "shop:2", answer=answer)
+    ran = command("compare", "shop", "--json")
+    (row,) = ran.rows
+    assert (ran.status, row["pass_rates"][0]["difference"], len(row["only_new"])) == (3, 0, 1)
+    assert "8 of 8 requests of one kind" in row["sentence"]
+    assert "exchange" in command("compare", "shop").out
+
+
+@sqlite_only
+def test_a_kind_that_both_fail_or_that_the_old_one_never_met_does_not(shop, command):
+    shop.windows(2, ["rates"], "shop:1")
+    for _ in range(3):
+        new = [Chosen("fail", "diverse", text=f"refund voucher {w}", answer="voucher expired") for w in "abc"]
+        shop.window(["rates"], "shop:2", extra=new)
+    (row,) = command("compare", "shop", "--json").rows
+    assert row["conclusion"] == "undecided"
+    assert ["voucher" in finding["label"] for finding in row["only_new"]] == [True]
+
+
+@sqlite_only
+def test_a_change_of_judge_is_not_taken_for_a_change_of_version(ledger, command):
+    add_round(ledger, verdicts(50, 0, model="lenient"), agent="shop:1")
+    add_round(ledger, verdicts(10, 40, model="strict"), agent="shop:2", start=NOON)
+    (row,) = command("compare", "shop", "--json").rows
+    assert (row["conclusion"], row["pass_rates"]) == ("undecided", [])
+
+
+@sqlite_only
+def test_what_cannot_be_compared_gets_a_message(ledger, command):
+    assert command("compare", "shop").status == 1
+    for agent in ("shop:1 [env=a]", "shop:1 [env=b]"):
+        add_round(ledger, agent=agent)
+    several, one = command("compare", "shop"), command("compare", "shop [env=a]")
+    assert (several.status, one.status) == (2, 1)
+    assert "'shop [env=b]'" in several.err
+    assert "service.version" in one.err
+    assert "Its versions: 1" in command("compare", "shop [env=a]", "--new", "2").err
+
+
+@cache
+def differs(old_passed, old_n, new_passed, new_n):
+    low, high = difference(
+        Observed(old_passed / old_n, old_n), Observed(new_passed / new_n, new_n), RATES_RISK
+    )
+    return low > 0 or high < 0
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.9, 0.99])
+@pytest.mark.parametrize(("head_start", "old_each", "new_each"), [(0, 5, 5), (500, 0, 5), (100, 9, 1)])
+def test_equal_versions_are_seldom_called_different_though_asked_after_every_window(
+    rate, head_start, old_each, new_each
+):
+    rng, trials, windows = np.random.default_rng(0), 200, np.arange(1, 101)
+    sizes = (head_start + old_each * windows).tolist(), (new_each * windows).tolist()
+    alarms = 0
+    for _ in range(trials):
+        old = rng.binomial(head_start, rate) + rng.binomial(old_each, rate, len(windows)).cumsum()
+        new = rng.binomial(new_each, rate, len(windows)).cumsum()
+        alarms += any(map(differs, old.tolist(), sizes[0], new.tolist(), sizes[1]))
+    print(f"{alarms} of {trials}")
+    assert alarms / trials <= RATES_RISK
