@@ -2,12 +2,14 @@
 FROM python:3.11-slim AS base
 
 FROM base AS build
+# For the local judge, build with --build-arg EXTRAS=postgres,local.
+ARG EXTRAS=postgres
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY otel_eval_forwarder otel_eval_forwarder
 # Dependencies come as wheels, so no compiler is needed. Their own test suites are dead weight.
 RUN python -m venv --without-pip /opt/venv \
- && python -m pip --python /opt/venv/bin/python install --no-cache-dir --only-binary :all: '.[postgres]' \
+ && python -m pip --python /opt/venv/bin/python install --no-cache-dir --only-binary :all: ".[$EXTRAS]" \
  && find /opt/venv/lib/*/site-packages/numpy /opt/venv/lib/*/site-packages/scipy \
       -type d -name tests -prune -exec rm -r {} +
 
