@@ -11,7 +11,7 @@ from otel_eval_forwarder.judging.dispatch import Dispatcher
 from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger.backfills import BACKFILL, BackfillProgress, progress_of
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import UNFINISHED, UNSENT, PickState
+from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, PickState
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
 

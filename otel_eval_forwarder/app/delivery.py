@@ -13,6 +13,7 @@ from otel_eval_forwarder.delivery.exporter import Destination, Exporter
 from otel_eval_forwarder.delivery.queue import APPINSIGHTS
 from otel_eval_forwarder.delivery.relay.target import target_of
 from otel_eval_forwarder.errors import describe
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
 from otel_eval_forwarder.otlp.signals import Signal
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 _SEND_SECONDS = 0.25
 _REPORT_SECONDS = 1
 _EXPIRE_SECONDS = 60
-_DAY_SECONDS = 86_400
 
 
 def arrival_step(runtime: Runtime, credential: "TokenCredential") -> Step:
@@ -85,7 +85,7 @@ class Exporters:
         )
 
     def _expire(self) -> None:
-        self._runtime.queue.expire(time.time() - self._runtime.settings.retention_days * _DAY_SECONDS)
+        self._runtime.queue.expire(time.time() - self._runtime.settings.retention_days * DAY_SECONDS)
 
 
 def _pick_delivery(runtime: Runtime) -> PickDelivery | None:

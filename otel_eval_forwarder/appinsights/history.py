@@ -39,7 +39,7 @@ class Past:
     cut_short: bool = False
 
 
-class History:
+class HistoryReader:
     def __init__(self, logs: Logs, start: float, end: float) -> None:
         self._logs, self._start, self._end = logs, start, end
         self._content_tables = list(_CONTENT_TABLES)

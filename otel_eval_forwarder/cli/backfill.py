@@ -111,12 +111,12 @@ def _scope(settings: Settings, agent_id: str | None, lookback_hours: int | None)
 def _read(
     logs: "Logs", ledger: "Ledger", settings: Settings, agent: str, hours: int, most: int
 ) -> dict[bytes, bytes]:
-    from otel_eval_forwarder.appinsights.history import History
+    from otel_eval_forwarder.appinsights.history import HistoryReader
     from otel_eval_forwarder.ledger.backfills import worth_reading
 
     # The outbox expires a trace in the last hour of a run's lookback. The newest may still be arriving.
     now, hours_back = time.time(), min(hours, settings.max_lookback_hours - 1.25)
-    history = History(logs, now - hours_back * 3600, now - min(settings.ingestion_delay_seconds, 1800))
+    history = HistoryReader(logs, now - hours_back * 3600, now - min(settings.ingestion_delay_seconds, 1800))
     with progress() as bar:
         task = bar.add_task("Reading Application Insights", total=None)
         found = history.trace_ids(agent, most + 1)
@@ -170,7 +170,7 @@ def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
 def _forward(ledger: "Ledger", settings: Settings, judges: "Judges", since: float, *, wait: bool) -> None:
     from otel_eval_forwarder.app.backfill import forward
     from otel_eval_forwarder.ledger.backfills import open_selections
-    from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState
+    from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
 
     with ledger.read() as db:
         selection_ids = open_selections(db, since)

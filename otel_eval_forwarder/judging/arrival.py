@@ -6,7 +6,7 @@ Only trace runs need this. Each change is stored, so a crash or a second process
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from otel_eval_forwarder.appinsights.queries import Arrived, Logs, QueryError
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
@@ -14,7 +14,8 @@ from otel_eval_forwarder.ledger import arrivals
 from otel_eval_forwarder.ledger.arrivals import Arriving
 from otel_eval_forwarder.ledger.backfills import BACKFILL
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import PickState
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.waiting import Only
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.settings import PREFIX, Settings
@@ -57,7 +58,7 @@ class Arrivals:
         self._backoff = Backoff(rng, _LONGEST_PAUSE)
         self._query_at = 0.0
 
-    def step(self, only_selections: Collection[str] | None = None) -> None:
+    def step(self, only_selections: Only = None) -> None:
         now = self._clock()
         with self._ledger.read() as db:
             due = arrivals.due(db, now, only_selections)
@@ -90,7 +91,7 @@ class Arrivals:
         now, note, delivered = self._clock(), "", some[0].state == PickState.DELIVERED
         try:
             # The application's own copy must not vouch for the repaired one.
-            arrived = logs.arrived([pick.key.hex() for pick in some], since, delivered=delivered)
+            arrived = logs.arrived([pick.delivered_id for pick in some], since, delivered=delivered)
             self._backoff.reset()
             again = now + max(_SOONEST_LOOK, self._settings.poll_seconds / _LOOKS_A_POLL)
         except QueryError as error:
@@ -98,7 +99,7 @@ class Arrivals:
             again = self._query_at = self._clock() + self._backoff.failed(error.retry_after)
             self._metrics.errors.labels("confirm").inc()
             log.warning("%s", note)
-        absent = [pick for pick in some if pick.key.hex() not in arrived.found]
+        absent = [pick for pick in some if pick.delivered_id not in arrived.found]
         overdue = [pick for pick in absent if now - pick.changed_at >= self._settings.confirm_timeout_seconds]
         if absent:
             with self._ledger.write() as db:
@@ -107,7 +108,7 @@ class Arrivals:
             self._finish(overdue, PickState.MISSING, NEVER_INGESTED if delivered else _NEVER_ARRIVED)
             overdue = []
         # With no answer by the time-out, a pick has had more than the fixed delay, and goes on unconfirmed.
-        return overdue + [pick for pick in some if pick.key.hex() in arrived.found]
+        return overdue + [pick for pick in some if pick.delivered_id in arrived.found]
 
     def _release(self, ready: Sequence[Arriving], *, delay: float) -> None:
         """A selection's picks get one due time, so that they share a run."""

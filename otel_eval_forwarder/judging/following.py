@@ -16,7 +16,7 @@ from otel_eval_forwarder.judging.outbox import BATCHES_A_STEP, HOUR_SECONDS, Hol
 from otel_eval_forwarder.ledger import batches, scores
 from otel_eval_forwarder.ledger.batches import Batch
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage
-from otel_eval_forwarder.ledger.tables import PickState
+from otel_eval_forwarder.ledger.states import PickState
 from otel_eval_forwarder.ledger.waiting import Only
 
 log = logging.getLogger(__name__)

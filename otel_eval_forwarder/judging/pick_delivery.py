@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from otel_eval_forwarder.delivery.queue import Item, Queue
-from otel_eval_forwarder.ledger import arrivals
+from otel_eval_forwarder.ledger import arrivals, waiting
 from otel_eval_forwarder.ledger.arrivals import Arriving
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import PickState
+from otel_eval_forwarder.ledger.states import PickState
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.rules import rules_from
@@ -39,7 +39,7 @@ class PickDelivery:
         left: list[Arriving] = []
         for some in chunks(self._abandoned(self._report(due)), _BATCH_PICKS):
             with self._ledger.read() as db:
-                stored = {pick: arrivals.content_of(db, pick) for pick in some}
+                stored = {pick: waiting.content(db, pick.turn_id) for pick in some}
             purged = [pick for pick in some if not stored[pick]]
             copies = {
                 pick: packed for pick, packed in stored.items() if packed and self._needs_copy(pick, packed)

@@ -13,8 +13,8 @@ from otel_eval_forwarder.judging.outbox import BATCHES_A_STEP, HOUR_SECONDS, Hol
 from otel_eval_forwarder.ledger import batches, waiting
 from otel_eval_forwarder.ledger.batches import Batch
 from otel_eval_forwarder.ledger.judgements import Criteria
-from otel_eval_forwarder.ledger.tables import PickState
-from otel_eval_forwarder.ledger.waiting import Group, Only, PickedTurn
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, PickGroup
 from otel_eval_forwarder.selection.budget.day import room
 from otel_eval_forwarder.selection.budget.shares import ration
 from otel_eval_forwarder.settings import PREFIX
@@ -62,7 +62,7 @@ class RunSender:
         most = self._judge.capacity.open_runs
         return most is not None and batches.count_open(db, self._judge.name) >= most
 
-    def _plan(self, only: Only) -> list[Group]:
+    def _plan(self, only: Only) -> list[PickGroup]:
         outbox, settings = self._outbox, self._outbox.settings
         with outbox.ledger.write() as db:
             now = outbox.clock()
@@ -89,7 +89,7 @@ class RunSender:
             log.warning("%d picks expired unsent. %s", expired, note)
         waiting.expire_evaluated(db, only, _JUDGED_NOTE, now)
 
-    def _send(self, group: Group) -> None:
+    def _send(self, group: PickGroup) -> None:
         outbox = self._outbox
         with outbox.ledger.read() as db:
             if self._is_busy(db):
@@ -136,7 +136,7 @@ class RunSender:
             waiting.give_up(db, pick.turn_id, state, note, self._outbox.clock())
 
     def _claim(
-        self, db: Connection, group: Group, planned: Sequence[PickedTurn], criteria: Criteria
+        self, db: Connection, group: PickGroup, planned: Sequence[PickedTurn], criteria: Criteria
     ) -> tuple[Batch, Job] | None:
         """Whatever was planned, the limits and the picks are read again under the lock."""
         outbox, settings, now = self._outbox, self._outbox.settings, self._outbox.clock()

@@ -5,48 +5,39 @@ was read, so a pick that someone else has moved on is left alone.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.tables import PickState, contents, picks, selections
+from otel_eval_forwarder.ledger.tables import PickState, picks, selections
+from otel_eval_forwarder.ledger.waiting import ARRIVING, Only, PickedTurn, among
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.summary import own_trace_id
 
 _MOST = 1000  # As many as a run takes.
-_ON_THEIR_WAY = picks.c.state.in_((PickState.CHOSEN, PickState.DELIVERED))
 
 
 @dataclass(frozen=True)
-class Arriving:
-    turn_id: str
-    trace_id: str
-    agent_span_id: str
-    many_turns: bool
+class Arriving(PickedTurn):
     selection_id: str
     state: str
     note: str
     changed_at: float
     chosen_at: float
-    started_at: float
     due_at: float
     source: str | None
 
     @property
     def key(self) -> bytes:
-        """The trace ID under which it is delivered and judged."""
-        trace_id = bytes.fromhex(self.trace_id)
-        return own_trace_id(trace_id, bytes.fromhex(self.agent_span_id)) if self.many_turns else trace_id
+        return bytes.fromhex(self.delivered_id)
 
 
 def undelivered(db: Connection) -> list[Arriving]:
     return _read(db, picks.c.state == PickState.CHOSEN)
 
 
-def due(db: Connection, now: float, selection_ids: Collection[str] | None) -> list[Arriving]:
-    among = [] if selection_ids is None else [picks.c.selection_id.in_(selection_ids)]
-    return _read(db, _ON_THEIR_WAY, picks.c.due_at <= now, *among, most=_MOST)
+def due(db: Connection, now: float, only: Only) -> list[Arriving]:
+    return _read(db, ARRIVING, picks.c.due_at <= now, among(only), most=_MOST)
 
 
 def never_delivered(db: Connection, trace_ids: Collection[str]) -> set[str]:
@@ -56,11 +47,7 @@ def never_delivered(db: Connection, trace_ids: Collection[str]) -> set[str]:
     delivered = _read(db, past_delivery, picks.c.many_turns)
     for some in chunks(list(trace_ids)):
         delivered += _read(db, past_delivery, picks.c.turn_id.in_(some))
-    return set(trace_ids) - {pick.key.hex() for pick in delivered}
-
-
-def content_of(db: Connection, pick: Arriving) -> bytes | None:
-    return db.scalar(select(contents.c.content).where(contents.c.turn_id == pick.turn_id))
+    return set(trace_ids) - {pick.delivered_id for pick in delivered}
 
 
 def claim(db: Connection, some: Sequence[Arriving], now: float, until: float) -> list[Arriving]:
@@ -85,7 +72,7 @@ def move_on(
 
 
 def _read(db: Connection, *which: ColumnElement[bool], most: int | None = None) -> list[Arriving]:
-    own = [picks.c[name] for name in Arriving.__annotations__ if name != "source"]
+    own = [picks.c[field.name] for field in fields(Arriving) if field.name != "source"]
     query = (
         select(*own, selections.c.source)
         .outerjoin_from(picks, selections, selections.c.id == picks.c.selection_id)

@@ -19,12 +19,11 @@ from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.states import IN_A_RUN
 from otel_eval_forwarder.ledger.tables import PickState, batches, picks
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, picked_turns
 from otel_eval_forwarder.state import chunks
-
-OPEN = (PickState.SUBMITTING, PickState.SUBMITTED)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Batch:
 def due(db: Connection, now: float, only: Only, but_judges: Collection[str], most: int) -> list[Batch]:
     """One that is due in over a day was dated by a wrong clock, and is due too."""
     query = select(batches).where(
-        batches.c.state.in_(OPEN), or_(batches.c.due_at <= now, batches.c.due_at > now + DAY_SECONDS)
+        batches.c.state.in_(IN_A_RUN), or_(batches.c.due_at <= now, batches.c.due_at > now + DAY_SECONDS)
     )
     if only is not None:
         query = query.where(batches.c.selection_id.in_(only))
@@ -63,7 +62,7 @@ def due(db: Connection, now: float, only: Only, but_judges: Collection[str], mos
 
 
 def count_open(db: Connection, judge: str) -> int:
-    return db.scalar(select(func.count()).where(batches.c.state.in_(OPEN), batches.c.judge == judge)) or 0
+    return db.scalar(select(func.count()).where(batches.c.state.in_(IN_A_RUN), batches.c.judge == judge)) or 0
 
 
 def members(db: Connection, batch: Batch) -> list[PickedTurn]:

@@ -68,6 +68,13 @@ def chosen_in(
     return Counter({name: int(chosen) for name, chosen in db.execute(query.group_by(selections.c.agent))})
 
 
+def chosen_since(db: Connection, since: float) -> tuple[int, int]:
+    """The picks that were made since then, and those that the daily limit cut."""
+    sums = (func.coalesce(func.sum(column), 0) for column in (selections.c.chosen, selections.c.limited))
+    chosen, limited = db.execute(select(*sums).where(selections.c.chosen_at >= since)).one()
+    return int(chosen), int(limited)
+
+
 def valid_in(db: Connection, window: Window) -> Counter[str]:
     """Each agent's valid turns in the window's selections so far."""
     query = select(selections.c.agent, func.sum(selections.c.valid)).where(_of(window))

@@ -22,12 +22,12 @@ from otel_eval_forwarder.traces.summary import own_trace_id
 Only = Collection[str] | None
 """The selections to act on, or None for all."""
 
-_ARRIVING = picks.c.state.in_((PickState.CHOSEN, PickState.DELIVERED))
+ARRIVING = picks.c.state.in_((PickState.CHOSEN, PickState.DELIVERED))
 _JUDGED = exists().where(evaluated.c.turn_id == picks.c.turn_id)
 
 
 @dataclass(frozen=True)
-class Group:
+class PickGroup:
     """Picks that share a run."""
 
     selection_id: str
@@ -48,32 +48,33 @@ class PickedTurn:
 
     @property
     def delivered_id(self) -> str:
+        """The trace ID under which it is delivered, and by which a trace run names it."""
         if not self.many_turns:
             return self.trace_id
         return own_trace_id(bytes.fromhex(self.trace_id), bytes.fromhex(self.agent_span_id)).hex()
 
 
 def any_due(db: Connection, now: float, only: Only) -> bool:
-    return bool(db.scalar(select(exists().where(_due(now), _among(only)))))
+    return bool(db.scalar(select(exists().where(_due(now), among(only)))))
 
 
 def any_held_up(db: Connection, now: float, *, arriving: bool) -> bool:
     """Whether `bring_forward` has anything to do."""
-    return bool(db.scalar(select(exists().where(or_(_misdated(now), and_(_ARRIVING, not arriving))))))
+    return bool(db.scalar(select(exists().where(or_(_misdated(now), and_(ARRIVING, not arriving))))))
 
 
 def bring_forward(db: Connection, now: float, *, arriving: bool) -> None:
     """Makes due what has nothing to wait for. `arriving` is whether picks need Application Insights."""
     db.execute(picks.update().where(_misdated(now)).values(chosen_at=now, changed_at=now, due_at=now))
     if not arriving:
-        move(db, _ARRIVING, PickState.WAITING, "", now, due_at=now)
+        move(db, ARRIVING, PickState.WAITING, "", now, due_at=now)
 
 
-def ready(db: Connection, now: float, only: Only, patience: float) -> list[Group]:
+def ready(db: Connection, now: float, only: Only, patience: float) -> list[PickGroup]:
     """A group waits up to `patience` seconds for its other picks, so that they make one run."""
-    keys, scope = (picks.c.selection_id, picks.c.agent, picks.c.kind), _among(only)
+    keys, scope = (picks.c.selection_id, picks.c.agent, picks.c.kind), among(only)
     query = select(*keys, func.count(), func.min(picks.c.due_at), func.min(picks.c.chosen_at))
-    groups = [Group(*row) for row in db.execute(query.where(_due(now), scope).group_by(*keys))]
+    groups = [PickGroup(*row) for row in db.execute(query.where(_due(now), scope).group_by(*keys))]
     later = select(*keys).where(picks.c.state.in_(UNSENT), picks.c.attempts == 0, ~_due(now), scope)
     incomplete = {tuple(row) for row in db.execute(later.distinct())}
     return [
@@ -81,7 +82,7 @@ def ready(db: Connection, now: float, only: Only, patience: float) -> list[Group
     ]
 
 
-def members(db: Connection, group: Group, now: float, most: int) -> list[PickedTurn]:
+def members(db: Connection, group: PickGroup, now: float, most: int) -> list[PickedTurn]:
     """Turn IDs say nothing of content, so a baseline that is cut in their order stays uniform."""
     return picked_turns(db, and_(_in(group, now), ~_JUDGED), most)
 
@@ -96,7 +97,7 @@ def content(db: Connection, turn_id: str) -> bytes | None:
     return packed
 
 
-def window_start(db: Connection, group: Group) -> float:
+def window_start(db: Connection, group: PickGroup) -> float:
     start = db.scalar(select(selections.c.window_start).where(selections.c.id == group.selection_id))
     return group.chosen_at if start is None else float(start)
 
@@ -111,11 +112,13 @@ def sent_today(db: Connection, now: float) -> Counter[tuple[str, str]]:
 
 def explain_wait(db: Connection, only: Only, note: str, now: float) -> int:
     """Returns how many due picks did not have that note yet."""
-    told = picks.update().where(_due(now), _among(only), picks.c.note != note)
+    told = picks.update().where(_due(now), among(only), picks.c.note != note)
     return db.execute(told.values(note=note)).rowcount
 
 
-def set_back(db: Connection, group: Group, state: PickState, note: str, now: float, due_at: float) -> None:
+def set_back(
+    db: Connection, group: PickGroup, state: PickState, note: str, now: float, due_at: float
+) -> None:
     move(db, _in(group, now), state, note, now, due_at=due_at)
 
 
@@ -131,11 +134,11 @@ def expire_old(
     if redated_after is not None:
         redated = picks.c.started_at < picks.c.chosen_at - redated_after
         old = and_(old, or_(~redated, picks.c.chosen_at < oldest))
-    return move(db, and_(_due(now), _among(only), old), PickState.EXPIRED, note, now)
+    return move(db, and_(_due(now), among(only), old), PickState.EXPIRED, note, now)
 
 
 def expire_evaluated(db: Connection, only: Only, note: str, now: float) -> None:
-    move(db, and_(_due(now), _among(only), _JUDGED), PickState.EXPIRED, note, now)
+    move(db, and_(_due(now), among(only), _JUDGED), PickState.EXPIRED, note, now)
 
 
 def _due(now: float) -> ColumnElement[bool]:
@@ -147,9 +150,9 @@ def _misdated(now: float) -> ColumnElement[bool]:
     return and_(picks.c.state.in_(UNSENT), picks.c.changed_at > now + DAY_SECONDS)
 
 
-def _among(only: Only) -> ColumnElement[bool]:
+def among(only: Only) -> ColumnElement[bool]:
     return true() if only is None else picks.c.selection_id.in_(only)
 
 
-def _in(group: Group, now: float) -> ColumnElement[bool]:
+def _in(group: PickGroup, now: float) -> ColumnElement[bool]:
     return and_(_due(now), picks.c.selection_id == group.selection_id, picks.c.kind == group.kind)

@@ -11,7 +11,7 @@ from otel_eval_forwarder.ledger.backfills import BACKFILL, windows_with_picks
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
-from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget.day import left_today

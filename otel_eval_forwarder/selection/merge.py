@@ -29,7 +29,7 @@ from otel_eval_forwarder.ledger.selections import (
     is_closed,
     record_selection,
 )
-from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice

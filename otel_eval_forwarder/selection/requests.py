@@ -11,7 +11,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.learning import record_examples
 from otel_eval_forwarder.ledger.picks import REQUESTED, picked_as_another, taken
 from otel_eval_forwarder.ledger.selections import REQUEST, Pick, Selection, record_selection
-from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.aggregation import describe

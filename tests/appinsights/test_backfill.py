@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import func, select
 
-from otel_eval_forwarder.appinsights.history import History
+from otel_eval_forwarder.appinsights.history import HistoryReader
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger.database import Ledger
@@ -39,7 +39,7 @@ def past(deliverer):
 @pytest.fixture
 def history(azure):
     with closing(Logs(Settings(**azure), Credential())) as logs:
-        yield History(logs, time.time() - 3600, time.time())
+        yield HistoryReader(logs, time.time() - 3600, time.time())
 
 
 @pytest.fixture

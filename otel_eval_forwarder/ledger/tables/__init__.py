@@ -1,15 +1,8 @@
 """The ledger's schema, the same in SQLite and PostgreSQL. Times are Unix seconds; IDs are hex."""
 
+from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, Kind, PickState, Verdict
 from otel_eval_forwarder.ledger.tables import erasures, findings
-from otel_eval_forwarder.ledger.tables.base import (
-    UNFINISHED,
-    UNSENT,
-    Kind,
-    PickState,
-    Verdict,
-    metadata,
-    schema_version,
-)
+from otel_eval_forwarder.ledger.tables.base import metadata, schema_version
 from otel_eval_forwarder.ledger.tables.judging import batches, evals, evaluated, scores
 from otel_eval_forwarder.ledger.tables.sampling import memories
 from otel_eval_forwarder.ledger.tables.selecting import (

@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from otel_eval_forwarder.ledger.tables import Kind
-from otel_eval_forwarder.ledger.waiting import Group
+from otel_eval_forwarder.ledger.states import Kind
+from otel_eval_forwarder.ledger.waiting import PickGroup
 from otel_eval_forwarder.sampling.choice import Quota
 
 
@@ -46,15 +46,15 @@ def _share_equally(wanted: Mapping[str, int], supply: int, rng: random.Random) -
     return shares
 
 
-def ration(groups: Sequence[Group], sent: Mapping[tuple[str, str], int], supply: int) -> list[Group]:
+def ration(groups: Sequence[PickGroup], sent: Mapping[tuple[str, str], int], supply: int) -> list[PickGroup]:
     """The groups to send, cut to their shares, in the order to send them.
 
     Baselines are served before any diverse pick. Each turn goes to the agent that has had the fewest
     today, for its oldest selection. A group that failed is due later, so it goes behind the others.
     """
-    shares: Counter[Group] = Counter()
+    shares: Counter[PickGroup] = Counter()
     for kind in (Kind.BASELINE, Kind.DIVERSE):
-        queues: defaultdict[str, list[Group]] = defaultdict(list)
+        queues: defaultdict[str, list[PickGroup]] = defaultdict(list)
         for group in sorted(groups, key=lambda group: -group.chosen_at):
             if group.kind == kind:
                 queues[group.agent].append(group)
