@@ -39,6 +39,7 @@ _NEEDED = ("id", "customDimensions")
 _CONTENTS = [column.lower() for column in CONTENT_COLUMNS.values()]
 _HEADER_LINES, _HEADER_BYTES = 50, 2**16  # How far down a header is looked for.
 _DATE = re.compile(r"\s*(\d\d?)([./-]) ?(\d\d?)[./-]")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _YEARS = range(1970, 2500)  # As far as OTLP's times reach.
 _LONGEST_MILLISECONDS = 10**11
 _NO_DATE = datetime(1, 1, 1)  # noqa: DTZ001 (It only shows that a time came without a date.)
@@ -109,6 +110,8 @@ class InsightsRows:
             for row in cells
         ]
         day_first = _day_comes_first([str(row.get("timestamp")) for row in named], warn)
+        if any(_THOUSANDS.fullmatch(str(row.get("duration"))) for row in named):
+            warn("A `duration` such as 6,000 could be read two ways. Its comma is taken as the decimal mark.")
         for row, span in zip(cells, named, strict=True):
             content = any(map(row.get, _CONTENTS))
             try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from otel_eval_forwarder.settings import agent_names
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.settings import PREFIX, agent_names
 from otel_eval_forwarder.settings.yaml_file import QUOTE_IT, LineError, entries, names, read_yaml, scalar
 
 SCALE = (1, 5)
@@ -70,7 +72,9 @@ def load_rubrics(path: Path | None, reserved: Collection[str] = ()) -> dict[str,
     """By name. `reserved` holds the other evaluators' names. Raises UsageError."""
     if path is None:
         return {}
-    return read_yaml("RUBRICS_FILE", path, partial(_rubrics, reserved))
+    if rubrics := read_yaml("RUBRICS_FILE", path, partial(_rubrics, reserved)):
+        return rubrics
+    raise UsageError(f"{PREFIX}RUBRICS_FILE: {path}: it holds no rubric. Write one, {_EXAMPLE}")
 
 
 def _rubrics(reserved: Collection[str], root: yaml.Node | None, text: str) -> dict[str, Rubric]:
@@ -107,7 +111,7 @@ def _criterion(node: yaml.Node, text: str) -> str:
         raise LineError(node, "Foundry would read `{{` or `{%` as a placeholder. The turn is added for you.")
     if criterion[-1] != "." and re.match(r" +#\S", text[node.end_mark.index :]):
         raise LineError(node, f"YAML drops a `#` and all that follows it. {QUOTE_IT}")
-    return criterion
+    return unicodedata.normalize("NFC", criterion)
 
 
 def _agents(node: yaml.Node) -> tuple[str, ...]:

@@ -173,6 +173,11 @@ def test_the_other_dates_tell_whether_the_day_comes_first(read):
     assert "either way round" in unclear.warnings[0]
 
 
+def test_a_duration_that_could_be_read_two_ways_is_warned_of(read):
+    found = read(table(changed(duration="6,000")))
+    assert (found.texts, "decimal mark" in found.warnings[0]) == ([REQUEST], True)
+
+
 def test_messages_are_taken_from_the_content_table_in_another_file(read):
     pointers = AGENT | {"gen_ai.input.messages": "pointer", "gen_ai.output.messages": "pointer"}
     spans = table(changed(customDimensions=json.dumps(pointers)))

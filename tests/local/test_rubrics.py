@@ -46,8 +46,12 @@ def test_the_version_follows_the_words_alone():
     assert Rubric("a", ADVICE.replace(" no ", " ")).version != version
 
 
-def test_no_file_and_an_empty_one_hold_no_rubric(load):
-    assert load_rubrics(None) == load("# Nothing yet.\n") == {}
+def test_an_accent_is_the_same_however_it_was_saved(load):
+    assert load("a: It names Zoe\u0308.") == load("a: It names Zo\u00eb.")
+
+
+def test_without_a_file_there_is_no_rubric():
+    assert load_rubrics(None) == {}
 
 
 @pytest.mark.parametrize(
@@ -83,8 +87,9 @@ def test_a_bad_file_names_the_line(load, rest, line, words):
         (f"a: {ADVICE}".encode("utf-16"), "Save it as UTF-8"),
         ("a: " + "x" * MAX_FILE_CHARACTERS, "over 100,000 characters"),
         ("- " * 1000, "nests too deep"),
+        ("# Nothing yet.\n", "holds no rubric"),
     ],
-    ids=["prose", "list", "utf-16", "long", "deep"],
+    ids=["prose", "list", "utf-16", "long", "deep", "empty"],
 )
 def test_a_file_of_another_kind_is_refused(load, content, words):
     with pytest.raises(UsageError, match=words):
