@@ -14,7 +14,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from otel_eval_forwarder.demo.standin.foundry_project import Run
+from otel_eval_forwarder.demo.standin.foundry_project import StoredRun
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
@@ -51,7 +51,7 @@ def test_a_pick_in_every_state_survives_a_killed_migration_and_none_is_billed_ag
 
     time.now = old["now"]
     foundry.evals.update(old["evals"])
-    foundry.runs.extend(Run(**run) for run in old["runs"])
+    foundry.runs.extend(StoredRun(**run) for run in old["runs"])
     sidecar = start(**store_settings)
     with sidecar.ledger.read() as db:
         assert (
