@@ -20,6 +20,7 @@ soak: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
 	$(BIN)/python -m benchmarks.scoreboard --corpora "$(CORPORA)"
+	$(BIN)/python -m benchmarks.failures --corpora "$(CORPORA)"
 	$(BIN)/python -m benchmarks.throughput --corpora "$(CORPORA)"
 
 docs: .venv/.installed-dev
