@@ -1,25 +1,25 @@
 """The gauges that are read from the ledger, in Prometheus's text format."""
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.alerts import waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import UNSENT, Kind, PickState, picks
-from otel_eval_forwarder.ledger.tables.findings import findings
+from otel_eval_forwarder.ledger.states import Kind, PickState
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
+from otel_eval_forwarder.results.findings import open_totals
+from otel_eval_forwarder.results.funnel import outbox_counts
 from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.reviews import agreement
 from otel_eval_forwarder.results.scope import Scope
@@ -63,11 +63,9 @@ class Gauges:
 
 def _outbox(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]:
     yield "ledger_up", (), 1
-    counts = dict(db.execute(select(picks.c.state, func.count()).group_by(picks.c.state)).all())
+    counts, oldest = outbox_counts(db)
     for state in PickState:
-        yield "picks", (state,), counts.get(state, 0)
-    # Adding 0 keeps the database on the index of states. By age, it would pass every finished pick first.
-    oldest = db.scalar(select(func.min(picks.c.chosen_at + 0)).where(picks.c.state.in_(UNSENT)))
+        yield "picks", (state,), counts[state]
     yield "outbox_oldest_seconds", (), 0 if oldest is None else max(0, now - oldest)
     yield "alerts_waiting", (), waiting_alerts(db)
     day = today(db, settings, now)
@@ -110,17 +108,8 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
 
 
 def _findings(db: Connection, keys: Sequence[str]) -> Iterator[_Sample]:
-    """By the key without its version. The shares of several evaluators overlap, so the largest stands."""
-    is_open = (
-        findings.c.closed_at.is_(None),
-        findings.c.dismissed_at.is_(None),
-        findings.c.evaluator.is_not(None),
-    )
-    query = select(findings.c.agent, func.count(), func.sum(findings.c.traffic_share)).where(*is_open)
-    counts, shares = Counter[str](), defaultdict[str, float](float)
-    for agent, count, share in db.execute(query.group_by(findings.c.agent, findings.c.evaluator)):
-        counts[agent] += count
-        shares[agent] = max(shares[agent], min(1, share))
+    """By the key without its version."""
+    counts, shares = open_totals(db)
     worse = worse_versions(db)
     for agent in sorted({split_version(key)[0] for key in keys}):
         yield "open_findings", (agent,), counts[agent]

@@ -24,7 +24,7 @@ class Member:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Found:
+class FindingRecord:
     """A finding as one assessment sees it."""
 
     id: str
@@ -44,7 +44,9 @@ class Found:
     members: Sequence[Member]
 
 
-def save_findings(db: Connection, agent: str, found: Sequence[Found], horizon: float, now: float) -> None:
+def save_findings(
+    db: Connection, agent: str, found: Sequence[FindingRecord], horizon: float, now: float
+) -> None:
     """Closes the agent's others. The assessment saw no turn from before `horizon`, so those are kept."""
     unsupported = (findings.c.agent == agent, findings.c.id.not_in([one.id for one in found]))
     db.execute(findings.update().where(*unsupported, findings.c.closed_at.is_(None)).values(closed_at=now))
@@ -52,7 +54,7 @@ def save_findings(db: Connection, agent: str, found: Sequence[Found], horizon: f
         _save(db, one, horizon, now)
 
 
-def _save(db: Connection, found: Found, horizon: float, now: float) -> None:
+def _save(db: Connection, found: FindingRecord, horizon: float, now: float) -> None:
     values = asdict(found) | {"label": storable(found.label)}
     members, is_open = values.pop("members"), values.pop("is_open")
     before = db.execute(select(findings).where(findings.c.id == found.id)).first()
@@ -63,7 +65,7 @@ def _save(db: Connection, found: Found, horizon: float, now: float) -> None:
         db.execute(finding_turns.update().where(own).values(counted=False))
     else:
         values |= {"opened_at": before.opened_at, "closed_at": before.closed_at}
-        if before.first_seen < horizon:
+        if before.first_seen < (horizon if found.evaluator else found.first_seen):
             values |= {"first_seen": before.first_seen, "version": before.version}
     db.execute(finding_turns.update().where(own).values(quoted=None))
     older = select(func.count().filter(finding_turns.c.failed), func.count()).where(

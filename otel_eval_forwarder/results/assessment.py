@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.findings import Found, erase_labels, save_assessment, save_findings
+from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
 from otel_eval_forwarder.ledger.learning import reference_samples_of
 from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.tables import PickState, Verdict, contents, picks, refusals, selections
@@ -79,7 +79,7 @@ def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str
     with ledger.read() as db:
         evidence, horizon = _evidence(db, agent, keys)
         known = _known(db, agent)
-    found: list[Found] = []
+    found: list[FindingRecord] = []
     if evidence.unanswered or any(any(turn.failed.values()) for turn in evidence.judged):
         from otel_eval_forwarder.results.grouping.found import find  # A sound agent never needs scipy.
 
@@ -88,7 +88,7 @@ def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str
         if db.scalar(select(assessments.c.basis).where(assessments.c.agent == agent)) != stored:
             return
         save_findings(db, agent, found, horizon, now)
-        save_assessment(db, agent, basis, _worse_version(db, agent), now)
+        save_assessment(db, agent, basis, _worse_version(db, agent, keys), now)
         if found:
             erase_labels(db)  # A purge may have come since they were made.
 
@@ -185,9 +185,9 @@ def _conversation(ledger: Ledger, turn_id: str) -> Turn | None:
     return stored_turn(bytes.fromhex(turn_id), content) if content else None
 
 
-def _worse_version(db: Connection, agent: str) -> str | None:
+def _worse_version(db: Connection, agent: str, keys: list[str]) -> str | None:
     try:
-        found = compare(db, agent)
+        found = compare(db, agent, Scope(agents=tuple(keys)))
     except NotFoundError:
         return None
     return found.new_version if found.conclusion == "worse" else None

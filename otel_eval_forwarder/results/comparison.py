@@ -219,11 +219,12 @@ def _conclude(
         f"{old.failed:,} of {old.failed + old.passed:,} before"
         for finding, new, old in broken[:1]
     ]
+    weakest = min(rates, key=lambda rate: rate.low, default=None)
     if worse:
-        return "worse", "; ".join(worse)
-    if not rates:
+        overall = [f"overall {_told(weakest)}"] if weakest and all(r.high >= 0 for r in rates) else []
+        return "worse", "; ".join(worse + overall)
+    if not weakest:
         return "undecided", "no judge has scored the random baseline of both"
-    weakest = min(rates, key=lambda rate: rate.low)
     if weakest.low <= -margin:
         return "undecided", _told(weakest)
     return ("better", "; ".join(better)) if better else ("no_worse", _told(weakest))

@@ -1,12 +1,12 @@
 """The findings that are stored: what is broken, for whom, since when, and whether it still is."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import Connection, Row, Select, select
+from sqlalchemy import Connection, Row, func, select
 
 from otel_eval_forwarder.ledger.tables import contents, scores
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
@@ -19,6 +19,7 @@ State = Literal["open", "closed", "dismissed"]
 
 ERASED = "(its examples' words are no longer stored)"
 MOST_IDS, MOST_EXAMPLES = 100, 3  # In one row. `export --finding` has them all.
+_PAST = stored.c.closed_at.is_not(None) | stored.c.dismissed_at.is_not(None)
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -68,7 +69,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-class Stretch(msgspec.Struct, frozen=True):
+class CoursePeriod(msgspec.Struct, frozen=True):
     """The verdicts on a finding's kind of request in one period."""
 
     start: datetime
@@ -90,12 +91,23 @@ def findings(
 
     `agents` are keys, or names without a version.
     """
-    query = _ranked()
+    query = select(stored).order_by(_PAST, stored.c.hurt_per_day.desc(), stored.c.id)
     if agents is not None:
         query = query.where(stored.c.agent.in_({*agents, *(split_version(key)[0] for key in agents)}))
     if not every:
-        query = query.where(stored.c.closed_at.is_(None), stored.c.dismissed_at.is_(None))
+        query = query.where(~_PAST)
     return [_finding(db, row) for row in db.execute(query.limit(most)).all()]
+
+
+def open_totals(db: Connection) -> tuple[Counter[str], defaultdict[str, float]]:
+    """Each agent's kinds of request that fail, and their share. Evaluators overlap, so the largest stands."""
+    query = select(stored.c.agent, func.count(), func.sum(stored.c.traffic_share))
+    query = query.where(~_PAST, stored.c.evaluator.is_not(None)).group_by(stored.c.agent, stored.c.evaluator)
+    counts, shares = Counter[str](), defaultdict[str, float](float)
+    for agent, count, share in db.execute(query):
+        counts[agent] += count
+        shares[agent] = max(shares[agent], min(1, share))
+    return counts, shares
 
 
 def finding_by_id(db: Connection, finding_id: str) -> Finding:
@@ -105,7 +117,7 @@ def finding_by_id(db: Connection, finding_id: str) -> Finding:
     return _finding(db, row)
 
 
-def course(db: Connection, finding_id: str, window_seconds: int) -> list[Stretch]:
+def course(db: Connection, finding_id: str, window_seconds: int) -> list[CoursePeriod]:
     """Equal periods from the first verdict on its kind to the last, also from before it began."""
     query = select(finding_turns.c.at, finding_turns.c.failed).where(finding_turns.c.finding_id == finding_id)
     rows = db.execute(query.order_by(finding_turns.c.at)).all()
@@ -115,7 +127,7 @@ def course(db: Connection, finding_id: str, window_seconds: int) -> list[Stretch
     step = period_length(last - first, window_seconds)
     counts = Counter((int(at) // step, failed) for at, failed in rows)
     return [
-        Stretch(moment(i * step), moment((i + 1) * step), counts[i, False], counts[i, True])
+        CoursePeriod(moment(i * step), moment((i + 1) * step), counts[i, False], counts[i, True])
         for i in range(first // step, last // step + 1)
     ]
 
@@ -128,11 +140,6 @@ def by_version(db: Connection, finding_id: str) -> list[VersionVerdicts]:
     counts = Counter(map(tuple, db.execute(query.order_by(finding_turns.c.at))))
     versions = dict.fromkeys(version for version, _ in counts)
     return [VersionVerdicts(version, counts[version, False], counts[version, True]) for version in versions]
-
-
-def _ranked() -> Select[Any]:
-    past = stored.c.closed_at.is_not(None) | stored.c.dismissed_at.is_not(None)
-    return select(stored).order_by(past, stored.c.hurt_per_day.desc(), stored.c.id)
 
 
 def _finding(db: Connection, row: Row[Any]) -> Finding:

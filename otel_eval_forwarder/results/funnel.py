@@ -9,6 +9,7 @@ from sqlalchemy import Connection, and_, exists, func, or_, select
 from otel_eval_forwarder.intake.view import Tally
 from otel_eval_forwarder.ledger.tables import (
     UNFINISHED,
+    UNSENT,
     PickState,
     Verdict,
     picks,
@@ -51,7 +52,7 @@ class Funnel(msgspec.Struct, frozen=True, kw_only=True):
     dry_run: int
 
 
-class Refusal(msgspec.Struct, frozen=True, kw_only=True):
+class RefusalCount(msgspec.Struct, frozen=True, kw_only=True):
     """The turns of one agent that need one fix."""
 
     agent: str
@@ -89,6 +90,13 @@ def progress(db: Connection, scope: Scope) -> defaultdict[str, Counter[str]]:
     return defaultdict(Counter, {agent: Counter(dict(zip(counts, row, strict=True))) for agent, *row in rows})
 
 
+def outbox_counts(db: Connection) -> tuple[Counter[str], float | None]:
+    """The picks by state, and when the oldest unsent one was chosen."""
+    counts = Counter(dict(db.execute(select(picks.c.state, func.count()).group_by(picks.c.state)).all()))
+    # Adding 0 keeps the database on the index of states. By age, it would pass every finished pick first.
+    return counts, db.scalar(select(func.min(picks.c.chosen_at + 0)).where(picks.c.state.in_(UNSENT)))
+
+
 def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
     return Funnel(
         received=seen.received,
@@ -108,7 +116,7 @@ def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
     )
 
 
-def refused(db: Connection, scope: Scope, current: Iterable[Tally] = ()) -> list[Refusal]:
+def refused(db: Connection, scope: Scope, current: Iterable[Tally] = ()) -> list[RefusalCount]:
     """The commonest first, each with its latest example. `current` are the open window's tallies."""
     fix = (selections.c.agent, refusals.c.outcome, refusals.c.hint)
     total = func.sum(refusals.c.traces).over(partition_by=fix).label("total")
@@ -132,7 +140,9 @@ def refused(db: Connection, scope: Scope, current: Iterable[Tally] = ()) -> list
         counts[agent, outcome, hint] += turns
         examples[agent, outcome, hint] = example
     return [
-        Refusal(agent=agent, outcome=outcome, traces=turns, example=examples[agent, outcome, hint], hint=hint)
+        RefusalCount(
+            agent=agent, outcome=outcome, traces=turns, example=examples[agent, outcome, hint], hint=hint
+        )
         for (agent, outcome, hint), turns in (+counts).most_common(_MAX_REFUSALS)
     ]
 

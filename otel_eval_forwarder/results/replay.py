@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from otel_eval_forwarder.ledger.findings import Found
+from otel_eval_forwarder.ledger.findings import FindingRecord
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
 from otel_eval_forwarder.results.grouping.found import find
 from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, TrafficSample, Unanswered
@@ -44,7 +44,7 @@ def replayed_findings(
     return [_finding(one, by_id.__getitem__) for one in ranked]
 
 
-def _finding(found: Found, pick: Callable[[str], tuple[Judged, Summary]]) -> Finding:
+def _finding(found: FindingRecord, pick: Callable[[str], tuple[Judged, Summary]]) -> Finding:
     failing = [member for member in reversed(found.members) if member.counted and member.failed]
     quoted = sorted((member.quoted, member.turn_id) for member in failing if member.quoted is not None)
     return Finding(

@@ -83,7 +83,7 @@ def narrowed(db: Connection, scope: Scope, names: Sequence[str]) -> Scope:
     """To the agents so named, if any are."""
     if not names:
         return scope
-    keys = stored_agents(db)
+    keys = scope.agents or stored_agents(db)
     agents = []
     for name in map(str.strip, names):
         called = keys_called(name, keys)

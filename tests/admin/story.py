@@ -5,7 +5,7 @@ import json
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from otel_eval_forwarder.ledger.findings import Found, Member, save_assessment, save_findings
+from otel_eval_forwarder.ledger.findings import FindingRecord, Member, save_assessment, save_findings
 from otel_eval_forwarder.records.v1.sampling_pb2 import Suspicion
 from tests.results.history import HOUR, NOON, NOW, SPAN_ID, Chosen, add_round, export_request
 
@@ -96,7 +96,7 @@ def add_finding(ledger, agent, failed, members=None, **changes):
     facts = {"id": "f1", "evaluator": "coherence", "label": LABEL, "version": ""} | changes
     sizes = {"failed": len(failed), "judged": len(failed), "traffic_share": 0.03, "hurt_per_day": 72}
     times = {"first_seen": NOON - 3 * HOUR, "last_seen": NOON}
-    found = Found(agent=agent, members=members, others_failure_rate=0.02, **facts, **sizes, **times)
+    found = FindingRecord(agent=agent, members=members, others_failure_rate=0.02, **facts, **sizes, **times)
     with ledger.write() as db:
         save_findings(db, agent, [found], 0, NOW)
 

@@ -12,7 +12,7 @@ from otel_eval_forwarder.results import funnel
 from otel_eval_forwarder.results.comparison import Comparison, compare
 from otel_eval_forwarder.results.failures import Failure
 from otel_eval_forwarder.results.findings import Finding, findings
-from otel_eval_forwarder.results.funnel import Funnel, Refusal, Setback
+from otel_eval_forwarder.results.funnel import Funnel, RefusalCount, Setback
 from otel_eval_forwarder.results.picks import PickSummary, WindowSummary, picks_asking
 from otel_eval_forwarder.results.rates import Period, Rate, history, joint_rates
 from otel_eval_forwarder.results.reviews import Agreement, agreement
@@ -43,7 +43,7 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     scores: dict[str, list[Score]]
     """Of the matches, by turn ID."""
     windows: Listing[WindowSummary]
-    refusals: list[Refusal]
+    refusals: list[RefusalCount]
     setbacks: list[Setback]
 
 

@@ -5,8 +5,8 @@ import msgspec
 from otel_eval_forwarder.admin.views.request import Listing, PageRequest, page_of
 from otel_eval_forwarder.results.failures import Failure
 from otel_eval_forwarder.results.findings import (
+    CoursePeriod,
     Finding,
-    Stretch,
     VersionVerdicts,
     by_version,
     course,
@@ -28,7 +28,7 @@ class FindingView(msgspec.Struct, frozen=True, kw_only=True):
     """Unanswered turns have no verdicts, so their finding has only its `trace_ids`."""
 
     finding: Finding
-    course: list[Stretch]
+    course: list[CoursePeriod]
     versions: list[VersionVerdicts]
     failing: Listing[Failure]
 

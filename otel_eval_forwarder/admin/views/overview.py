@@ -13,7 +13,7 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.results import funnel, spending
 from otel_eval_forwarder.results.comparison import Comparison, worse_versions
 from otel_eval_forwarder.results.findings import Finding, findings
-from otel_eval_forwarder.results.funnel import Funnel, Refusal, Setback
+from otel_eval_forwarder.results.funnel import Funnel, RefusalCount, Setback
 from otel_eval_forwarder.results.rates import Rate, rates
 from otel_eval_forwarder.results.reviews import Agreement, agreement
 from otel_eval_forwarder.results.scope import stored_agents
@@ -52,7 +52,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     spending: Today
     limits: Limits
     agents: Listing[AgentSummary]
-    refusals: list[Refusal]
+    refusals: list[RefusalCount]
     setbacks: list[Setback]
     agreement: list[Agreement]
 

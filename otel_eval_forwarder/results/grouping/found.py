@@ -7,8 +7,8 @@ from itertools import islice
 from xxhash import xxh3_64_hexdigest
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
-from otel_eval_forwarder.ledger.findings import Found, Member
-from otel_eval_forwarder.results.grouping.groups import Group, find_groups
+from otel_eval_forwarder.ledger.findings import FindingRecord, Member
+from otel_eval_forwarder.results.grouping.groups import FailureGroup, find_groups
 from otel_eval_forwarder.results.grouping.inputs import Conversation, Evidence, Judged, Known
 from otel_eval_forwarder.results.grouping.labels import common_tools, label
 from otel_eval_forwarder.sampling.families import split_version
@@ -19,13 +19,13 @@ _NO_ERROR = "no error recorded"
 
 def find(
     evidence: Evidence, read: Callable[[str], Conversation | None], known: Sequence[Known] = ()
-) -> list[Found]:
+) -> list[FindingRecord]:
     """`read` gives a pick's conversation by its turn ID, where that is still stored."""
     groups = find_groups(evidence.judged, evidence.traffic, known)
     return [*(_of_group(evidence.agent, group, read) for group in groups), *_unanswered(evidence)]
 
 
-def _of_group(agent: str, group: Group, read: Callable[[str], Conversation | None]) -> Found:
+def _of_group(agent: str, group: FailureGroup, read: Callable[[str], Conversation | None]) -> FindingRecord:
     readable = ((one.turn_id, turn) for one in group.typical if (turn := read(one.turn_id)))
     typical = dict(islice(readable, _QUOTED))
     places = {turn_id: place for place, turn_id in enumerate(typical)}
@@ -42,7 +42,7 @@ def _of_group(agent: str, group: Group, read: Callable[[str], Conversation | Non
             quoted=places.get(turn.turn_id),
         )
 
-    return Found(
+    return FindingRecord(
         id=group.id or _new_id(agent, group.evaluator, failures[0].turn_id),
         agent=agent,
         evaluator=group.evaluator,
@@ -64,7 +64,7 @@ def _of_group(agent: str, group: Group, read: Callable[[str], Conversation | Non
     )
 
 
-def _unanswered(evidence: Evidence) -> Iterator[Found]:
+def _unanswered(evidence: Evidence) -> Iterator[FindingRecord]:
     """They are counted, not sampled, so a second one with the same error makes a group."""
     by_error = defaultdict(list)
     for some in sorted(evidence.unanswered, key=lambda some: some.at):
@@ -80,7 +80,7 @@ def _unanswered(evidence: Evidence) -> Iterator[Found]:
                 )
                 for some in all_of
             ]
-            yield Found(
+            yield FindingRecord(
                 id=_new_id(evidence.agent, "", error),
                 agent=evidence.agent,
                 evaluator=None,

@@ -17,7 +17,7 @@ _SWITCH = np.log(1000)  # The evidence that opens or closes a group. Four passes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class FailureGroup:
     id: str | None
     """That of the known group which it continues."""
     evaluator: str
@@ -38,7 +38,7 @@ class Group:
 
 def find_groups(
     judged: Sequence[Judged], traffic: Sequence[TrafficSample], known: Sequence[Known] = ()
-) -> list[Group]:
+) -> list[FailureGroup]:
     """For one agent, over its versions. A known group that the verdicts no longer support is left out."""
     judged = sorted(judged, key=lambda turn: (turn.at, turn.turn_id))[-MOST_JUDGED:]
     evaluators = sorted({name for turn in judged for name, failed in turn.failed.items() if failed})
@@ -72,7 +72,7 @@ class _Agent:
         seconds = max(s.end for s in traffic) - min(s.start for s in traffic) if traffic else 0
         self._turns_per_day = self._weights.sum() * DAY_SECONDS / max(1, seconds)
 
-    def groups(self, evaluator: str, known: Sequence[Known]) -> list[Group]:
+    def groups(self, evaluator: str, known: Sequence[Known]) -> list[FailureGroup]:
         verdicts = Verdicts(
             np.array([evaluator in turn.failed for turn in self._judged]),
             np.array([turn.failed.get(evaluator, False) for turn in self._judged]),
@@ -110,7 +110,7 @@ class _Agent:
         members: Flags,
         profile: Profile,
         boundary: float,
-    ) -> Group | None:
+    ) -> FailureGroup | None:
         failed = verdicts.failed
         usual = float(verdicts.rates(~members & ~verdicts.suspected)[0])
         exposed = np.flatnonzero(members & self._exposed(members, failed))
@@ -126,7 +126,7 @@ class _Agent:
         share = self._share(profile.traffic >= boundary, self._judged[failures[0]].at)
         failing = [self._judged[place].candidate for place in failures]
         others = verdicts.judged & ~members
-        return Group(
+        return FailureGroup(
             id=known_id,
             evaluator=evaluator,
             is_open=is_open,

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from otel_eval_forwarder.results.grouping.groups import Group
+from otel_eval_forwarder.results.grouping.groups import FailureGroup
 from otel_eval_forwarder.results.grouping.inputs import Conversation
 from otel_eval_forwarder.sampling.tokens import words_by_hash
 
@@ -13,7 +13,7 @@ _PHRASES = 3
 _CHARACTERS = 80
 
 
-def label(group: Group, typical: Sequence[Conversation]) -> str:
+def label(group: FailureGroup, typical: Sequence[Conversation]) -> str:
     """Where the requests have nothing in common, the answers do."""
     if phrases := _phrases(group.request_words, [turn.user_text for turn in typical]):
         return _cut(phrases)
@@ -48,11 +48,12 @@ def _runs(ranked: Sequence[int], text: str) -> list[tuple[str, frozenset[int]]]:
     words, places = words_by_hash(folded), []
     for word in (word for word in ranked if word in words):
         pattern = re.escape(words[word])
-        if match := re.search(rf"\b{pattern}\b", folded) or re.search(pattern, folded):
+        whole = re.search(rf"(?<![\w'’]){pattern}\b", folded)
+        if match := whole or (None if folded.isascii() else re.search(pattern, folded)):
             places.append((*match.span(), word))
     runs: list[tuple[int, int, frozenset[int]]] = []
     for start, end, word in sorted(places):
-        if runs and not folded[runs[-1][1] : start].strip():
+        if runs and not folded[runs[-1][1] : start].strip(" -"):
             first, last, held = runs.pop()
             runs.append((first, max(last, end), held | {word}))
         else:

@@ -47,8 +47,12 @@ def new_groups(similarity: Similarity, verdicts: Verdicts, free: Flags) -> list[
     needed = np.log(max(1, verdicts.failed.sum()) / _FALSE_ALARMS)
     free = free & verdicts.judged
     usual = verdicts.rates(free & ~verdicts.suspected)
-    seeds = np.flatnonzero(free & verdicts.failed)
-    grown = [_grow(similarity, verdicts.failed, usual, free, seed) for seed in seeds]
+    grown, settled = [], np.zeros_like(free)
+    for seed in np.flatnonzero(free & verdicts.failed):
+        if not settled[seed]:
+            grown.append(_grow(similarity, verdicts.failed, usual, free, int(seed)))
+            evidence, path = grown[-1]
+            settled[path] |= evidence > 3 * needed  # Growing from each of these would find the same group.
     paths = []
     for evidence, path in sorted(grown, key=lambda one: -one[0]):
         if evidence >= needed and free[path].mean() > 0.5:
