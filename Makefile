@@ -6,7 +6,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=proto
 # Tests start the program a hundred times, and compiling it anew would double their time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak bench lint docs proto proto-check install-check
+.PHONY: demo test soak fuzz trial bench lint docs proto proto-check install-check
 
 demo: .venv/.installed
 	$(BIN)/otel-eval-forwarder demo
@@ -16,6 +16,13 @@ test: .venv/.installed-dev
 
 soak: .venv/.installed-dev
 	$(BIN)/pytest tests/soak --soak --capture=no --timeout=3600
+
+fuzz: .venv/.installed-dev
+	$(BIN)/python -m tests.fuzz
+
+trial: .venv/.installed-dev
+	$(BIN)/python -m pip install --quiet gguf huggingface-hub safetensors
+	$(BIN)/python -m tests.trial.real_model
 
 bench: .venv/.installed-dev
 	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
