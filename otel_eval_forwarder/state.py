@@ -92,7 +92,8 @@ def check_integrity(path: Path) -> None:
 
 def make_durable(db: sqlite3.Connection) -> None:
     """Commits reach the disk, readers never block the writer, and deleted content is overwritten."""
-    db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # For `release_space`. It holds in a new file at once.
+    if db.execute("PRAGMA page_count").fetchone() == (0,):  # It takes the write lock, so only in a new file.
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = FULL")
     db.execute("PRAGMA secure_delete = ON")
@@ -116,7 +117,7 @@ def open_sqlite(path: Path, migrations: Sequence[Migration]) -> sqlite3.Connecti
                 kill_point(f"migrating {path.name}")
         if db.execute("PRAGMA auto_vacuum").fetchone() != (_INCREMENTAL,):
             with suppress(sqlite3.OperationalError):  # It needs room for a copy. The next start tries again.
-                db.execute("VACUUM")
+                db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
     except sqlite3.Error as error:
         raise failure(path, error) from None
     return db

@@ -23,6 +23,7 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.judging import judges
+from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
@@ -78,8 +79,11 @@ def serve(settings: Settings, clock: Clock) -> None:
 
 
 def _prepare(ledger: Ledger) -> None:
+    """The first use of the ledger creates or upgrades it."""
     try:
-        ledger.prepare()
+        with ledger.read() as db:
+            if paused := pause.current(db):
+                log.warning("%s", paused.note)
     except StoreUnavailableError as error:
         if not ledger.shared:
             raise
@@ -130,11 +134,14 @@ def _announce(settings: Settings) -> None:
 
 def _spending(settings: Settings) -> str:
     budget = max([settings.budget, *settings.agent_budgets.values()])
-    each = min(settings.daily_limit, budget * math.ceil(DAY_SECONDS / settings.window_seconds))
+    windows = math.ceil(DAY_SECONDS / settings.window_seconds)
+    each = min(settings.daily_limit, (budget + settings.request_budget) * windows)
     limits = (
-        f"at most {settings.daily_limit} turns a day (UTC) in all, and {each} for one agent: "
-        f"up to {budget} in each window of {settings.window_seconds} s."
+        f"at most {settings.daily_limit} turns a day (UTC) in all, and {each} for one agent: up to {budget} "
+        f"sampled and {settings.request_budget} requested in each window of {settings.window_seconds} s."
     )
+    if settings.daily_cost_limit is not None:
+        limits += f" Spending stops at {settings.money(settings.daily_cost_limit)} a day."
     is_local = settings.judge == "local"
     if settings.sending:
         return f"{'The local judge' if is_local else 'Foundry'} will judge {limits}"

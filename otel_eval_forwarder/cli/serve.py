@@ -6,15 +6,15 @@ from otel_eval_forwarder.cli.output import start
 def serve() -> None:
     """Run the sidecar.
 
-    It receives OTLP, chooses traces, and has Foundry judge them.
+    It receives OTLP, chooses agents' turns, and has them judged.
 
     It listens on 127.0.0.1: port 4317 for gRPC, 4318 for HTTP, and 4319 for the dashboard, probes and
     metrics.
 
-    Set FOUNDRY_PROJECT_ENDPOINT and FOUNDRY_MODEL_NAME to create runs. Without them it is a dry run,
-    which spends nothing.
+    Set FOUNDRY_PROJECT_ENDPOINT and FOUNDRY_MODEL_NAME for Foundry, or EVAL_FORWARDER_JUDGE=local with
+    EVAL_FORWARDER_JUDGE_URL. Without a judge it is a dry run, which spends nothing.
 
-    EVAL_FORWARDER_BUDGET (25) traces are judged for each agent in each EVAL_FORWARDER_WINDOW_SECONDS
+    EVAL_FORWARDER_BUDGET (25) turns are judged for each agent in each EVAL_FORWARDER_WINDOW_SECONDS
     (3600), up to EVAL_FORWARDER_DAILY_LIMIT (1000) a day.
     """
     settings = start()

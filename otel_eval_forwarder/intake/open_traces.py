@@ -7,6 +7,7 @@ A trace that timed out unfinished is *dormant*: it has been counted, but its spa
 Dormant traces have bounds of their own, past which the oldest go.
 """
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
@@ -41,7 +42,7 @@ class OpenTraces:
         self._file, self._settings = file, settings
         self.schedule = Schedule(settings.settle_seconds, settings.trace_timeout_seconds)
         self.waiting = self.schedule.traces
-        self.dormant: dict[bytes, tuple[int, float]] = {}
+        self.dormant: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
         """Each one's row, and the Unix time since which it has been dormant. Oldest first."""
         self.size = self.dormant_size = 0
         """The stored bytes of the waiting traces, and of the dormant ones."""

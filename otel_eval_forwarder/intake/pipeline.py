@@ -163,11 +163,7 @@ class Pipeline:
         found: dict[TurnRequest, list[RequestedTurn]] = {}
         for trace_id in list(self.requests.changed):
             history = self.decider.decisions.histories([trace_id]).get(trace_id)
-            meant = (
-                dict(self.requests.meant(history, is_waiting=trace_id in self.open.waiting))
-                if history
-                else {}
-            )
+            meant = dict(self.requests.meant(history, self.open)) if history else {}
             if not history or not meant:
                 self.requests.changed.remove(trace_id)
                 continue
@@ -228,7 +224,7 @@ class Pipeline:
             if found.rest and not timed_out:
                 trace.has_history |= bool(found.new)
                 self.open.put_back(trace, found.rest, elapsed)
-                done += [(trace_id, bundle) for bundle in (*(read.bundle for read in found.new), *found.late)]
+                done += [(trace_id, bundle) for bundle in found.settled]
                 continue
             self.open.close(trace, found.rest, now)
             done.append((trace_id, bundles[trace_id]))
@@ -247,6 +243,7 @@ class Pipeline:
         requested = self.requests.traces & looks.keys()
         self.requests.changed |= requested
         wanted = looks.keys() if self._settings.hold_seconds else requested
+        self.held.delete([old.turn_id for t in wanted for read in looks[t].new for old in read.replaces])
         reads = (read for trace_id in wanted for read in (*looks[trace_id].new, *looks[trace_id].confirmed))
         self.held.add(((Owner.of(r.summary), r.bundle) for r in reads if r.summary.outcome in VALID), now)
 

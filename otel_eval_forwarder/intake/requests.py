@@ -1,6 +1,6 @@
 """Requests to judge a turn, until the ledger has them, and the turns that are held so that one can be met."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
@@ -8,6 +8,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
+from otel_eval_forwarder.intake.open_traces import OpenTraces
 from otel_eval_forwarder.otlp.bundles import KEY_BYTES, SpanBatch, keys_in
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView
@@ -63,16 +64,17 @@ class PendingRequests:
                 dropped += 1
         return dropped
 
-    def meant(self, history: History, *, is_waiting: bool) -> Iterator[tuple[TurnRequest, list[SettledTurn]]]:
+    def meant(
+        self, history: History, still_open: OpenTraces
+    ) -> Iterator[tuple[TurnRequest, list[SettledTurn]]]:
         """Each of a trace's requests that can be answered now, with its turns."""
         trace_id = history.turns[0].trace_id
         owners = {span_id: turn for turn in history.turns for span_id in keys_in(turn.span_ids)}
         for (span_ids,) in self._file.run("SELECT span_ids FROM requests WHERE trace_id = ?", trace_id):
             turns = [owners[span_id] for span_id in keys_in(span_ids) if span_id in owners][:1]
-            if not turns and not is_waiting:
+            if not turns and trace_id not in still_open.waiting:
                 turns = history.turns if span_ids == ALL_TURNS else history.turns[-1:]
-            # A refusal may yet be corrected.
-            if turns and all(t.disposition.outcome in VALID or not t.reading for t in turns):
+            if turns and not (trace_id in still_open and any(map(_may_be_corrected, turns))):
                 yield TurnRequest(trace_id, span_ids), turns
 
     def finish(self, requests: Iterable[TurnRequest]) -> None:
@@ -81,7 +83,7 @@ class PendingRequests:
             if not self._file.one("SELECT 1 FROM requests WHERE trace_id = ?", request.trace_id):
                 self.traces.discard(request.trace_id)
 
-    def expire(self, now: float, still_open: Container[bytes]) -> int:
+    def expire(self, now: float, still_open: OpenTraces) -> int:
         """Drop those whose trace has not come within the timeout. Returns how many."""
         query = "SELECT trace_id, span_ids FROM requests WHERE abs(? - at) > ?"
         old = map(TurnRequest._make, self._file.run(query, now, self._settings.trace_timeout_seconds))
@@ -127,6 +129,10 @@ class HeldTurns:
                 expired.append(turn_id)
                 size -= length
             self.delete(expired)
+
+
+def _may_be_corrected(turn: SettledTurn) -> bool:
+    return turn.disposition.outcome not in VALID and bool(turn.reading or not turn.agent_span_id)
 
 
 def _key(span_id: bytes) -> bytes:

@@ -56,6 +56,11 @@ class Look(msgspec.Struct, gc=False):
     late: Sequence[bytes] = ()
     """The bundles of late parts of turns that had settled for good."""
 
+    @property
+    def settled(self) -> list[bytes]:
+        """The bundles of all that it has dealt with."""
+        return [*(read.bundle for read in (*self.new, *self.confirmed)), *self.late]
+
 
 def look(
     trace: OpenTrace, bundle: bytes, history: History | None, rules: Rules, urgency: Urgency, *, crowded: bool

@@ -37,7 +37,7 @@ _PLAIN = """
 
 
 @dataclass(frozen=True)
-class Tally:
+class OpenTally:
     agent: str
     outcome: str
     traces: int
@@ -63,12 +63,12 @@ class LocalDecision:
     """The ID of the turn that a duplicate repeats."""
 
 
-def open_tallies(state_dir: Path) -> list[Tally]:
+def open_tallies(state_dir: Path) -> list[OpenTally]:
     """The counts that the ledger does not have yet."""
     query = """SELECT agent, outcome, sum(sign * turns), lower(hex(max(example))), hint FROM tallies
                GROUP BY agent, outcome, hint HAVING sum(sign * turns)"""
     with _reading(state_dir) as db:
-        return [Tally(*row) for row in db.execute(query)] if db else []
+        return [OpenTally(*row) for row in db.execute(query)] if db else []
 
 
 def find_decisions(state_dir: Path, turn_or_trace_id: bytes) -> list[LocalDecision]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import Connection, and_, exists, func, or_, select
 
-from otel_eval_forwarder.intake.view import Tally
+from otel_eval_forwarder.intake.view import OpenTally
 from otel_eval_forwarder.ledger.tables import (
     UNFINISHED,
     UNSENT,
@@ -116,7 +116,7 @@ def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
     )
 
 
-def refused(db: Connection, scope: Scope, current: Iterable[Tally] = ()) -> list[RefusalCount]:
+def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> list[RefusalCount]:
     """The commonest first, each with its latest example. `current` are the open window's tallies."""
     fix = (selections.c.agent, refusals.c.outcome, refusals.c.hint)
     total = func.sum(refusals.c.traces).over(partition_by=fix).label("total")

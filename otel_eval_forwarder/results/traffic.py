@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from otel_eval_forwarder.intake.view import Tally
+from otel_eval_forwarder.intake.view import OpenTally
 from otel_eval_forwarder.ledger.tables import refusals, selections
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.traces.outcomes import PAUSED, VALID, Outcome
@@ -88,7 +88,7 @@ def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.
     return found
 
 
-def open_traffic(tallies: Iterable[Tally]) -> dict[str, Traffic]:
+def open_traffic(tallies: Iterable[OpenTally]) -> dict[str, Traffic]:
     """Of the window that is still open, by agent."""
     found: defaultdict[str, Traffic] = defaultdict(Traffic)
     for tally in tallies:

@@ -10,7 +10,8 @@ class Requesting(Group):
     """Requests"""
 
     always_judge: Pairs = setting(
-        (), "`NAME=PATTERN` pairs. A turn with a matching attribute is judged at once."
+        (),
+        "`NAME=PATTERN` pairs. A turn is judged at once if one matches on its spans, or on later feedback.",
     )
     request_budget: int = setting(25, "Requested turns to judge for each agent and window.", ge=0, le=10_000)
     hold_seconds: float = setting(0, "How long an unchosen turn can still be requested.", ge=0)

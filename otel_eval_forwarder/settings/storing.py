@@ -32,14 +32,18 @@ class Storing(Group):
         le=36_500,
     )
     max_decisions: int = setting(
-        1_000_000, "The most decisions kept, at about 100 bytes each. The oldest go first.", ge=1
+        1_000_000,
+        "The most turns' decisions kept, at 150 to 400 bytes each, and as many plain traces' IDs.",
+        ge=1,
     )
     max_request_bytes: ByteSize = setting(
         "64MiB", "One export, after decompression. OTLP recommends this size.", gt=0, lt=2**31
     )
-    max_trace_spans: int = setting(10_000, "Spans and log records in one trace.", ge=1)
-    max_trace_bytes: ByteSize = setting("16MiB", "The size of one trace.", gt=0)
-    max_open_traces: int = setting(200_000, "Traces not yet settled. Past it, exporters must retry.", ge=1)
+    max_trace_spans: int = setting(10_000, "Unsettled spans and log records in one trace.", ge=1)
+    max_trace_bytes: ByteSize = setting("16MiB", "The size of one trace's unsettled spans.", gt=0)
+    max_open_traces: int = setting(
+        200_000, "Agents' traces not yet settled. Past it, exporters must retry.", ge=1
+    )
     max_intake_bytes: ByteSize = setting(
         "2GiB", "Stored spans of open traces and of candidates. Past it, exporters must retry.", gt=0
     )

@@ -88,11 +88,6 @@ def remainder(bundle: bytes, turns: list[TraceTurn]) -> bytes:
     )
 
 
-def many_turns_refusal(rules: Rules) -> validation.Fault | None:
-    """What becomes of a valid turn once its trace turns out to hold others."""
-    return None if rules.delivering else validation.SHARED_TRACE
-
-
 def _share(trace: Trace, run: Run) -> dict[Span, None] | None:
     """A trace's only turn has all its spans, but for the first ones of the next: those that began after its
     end, and still lack their parent."""

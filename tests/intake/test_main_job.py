@@ -48,7 +48,7 @@ def test_exactly_the_budget_of_each_agent_is_judged_once(tmp_path):
         assert len(foundry.runs) == 4
         assert sidecar.metric("traces_total", agent="travel", outcome="no_response") == 30
         assert {row["agent"] for row in rows(sidecar.run("results", "--json"))} == set(valid)
-        assert "at most 1000 traces a day" in sidecar.log
+        assert "at most 1000 turns a day" in sidecar.log
         assert "Neither delivery nor confirmation" in sidecar.log
         assert sidecar.stop() == 0
         assert "Traceback" not in sidecar.log

@@ -48,7 +48,7 @@ def feedback(number, form):
 def test_a_match_on_any_of_a_turn_s_spans_is_picked_at_once(replica):
     sidecar = replica(**RULE)
     sidecar.send(export([child_span(2, attributes=DOWN)]))
-    sidecar.wait(60)
+    sidecar.wait(400)
     sidecar.take(
         traces([1], attributes=DOWN) + traces([2, 3]) + traces([4], attributes={"user.feedback": "up"})
     )

@@ -118,3 +118,14 @@ def test_a_second_flush_does_not_buy_a_duplicate_of_the_first_s_pick(replica):
     for number, chosen in ((1, 1), (2, 0)):
         sidecar.take(traces([number], text="Where is my order?"))
         assert sidecar.chooser.flush().chosen == chosen
+
+
+def test_a_budget_raised_at_a_restart_does_not_fill_the_baseline_with_rare_requests(replica):
+    sidecar = replica(budget=10)
+    rare = range(0, 2000, 20)
+    sidecar.take(traces(rare) + traces([n for n in range(2000) if n not in rare], text="Where is my order?"))
+    sidecar.settings = sidecar.settings.model_copy(update={"budget": 200})
+    sidecar.restart()
+    sidecar.close_window()
+    baseline = {pick.trace_id for pick in sidecar.picks if pick.kind == "baseline"}
+    assert len(baseline & {trace_id(number).hex() for number in rare}) < len(baseline) / 3

@@ -10,7 +10,7 @@ import msgspec
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.intake.view import Tally, open_tallies
+from otel_eval_forwarder.intake.view import OpenTally, open_tallies
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.results import picks
@@ -105,12 +105,12 @@ class PageRequest:
         return self.query.find.strip().casefold() in agent.casefold()
 
     @cached_property
-    def all_tallies(self) -> list[Tally]:
+    def all_tallies(self) -> list[OpenTally]:
         """Of the open window."""
         return open_tallies(self.settings.state_dir)
 
     @property
-    def tallies(self) -> list[Tally]:
+    def tallies(self) -> list[OpenTally]:
         """The same, if the open window is in the range."""
         scope, (start, end) = self.scope, self._window
         in_range = (scope.since or 0) < end and (scope.until is None or scope.until > start)
