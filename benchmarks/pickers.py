@@ -13,9 +13,11 @@ from datasketch import MinHash
 from benchmarks import textbook, traffic
 from benchmarks.scenarios import Windows
 from benchmarks.traffic import Request
+from otel_eval_forwarder.intake.pooling import Pools
 from otel_eval_forwarder.records.v1.sampling_pb2 import PoolSnapshot
-from otel_eval_forwarder.sampling.choice import choose, split_budget
+from otel_eval_forwarder.sampling.choice import split_budget
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
+from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Summary
@@ -58,8 +60,8 @@ def by_command(windows: Windows, budget: int) -> list[Request]:
 
 def by_fleet(windows: Windows, budget: int, replicas: int, rng: random.Random) -> Iterator[Request]:
     """Each replica publishes a shortlist, and one choice is made from them all."""
-    share, seed = Settings().baseline_share, Settings().seed
-    fleet = [Sampler(budget_for=lambda _: budget, baseline_share=share, seed=seed) for _ in range(replicas)]
+    settings = Settings(budget=budget)
+    fleet = [Pools(settings).sampler for _ in range(replicas)]
     memory = b""
     for window in windows:
         # The nth replica gets an nth of the first one's traffic.
@@ -68,7 +70,8 @@ def by_fleet(windows: Windows, budget: int, replicas: int, rng: random.Random) -
             _shortlist(sampler, [one for one, route in zip(window, routes, strict=True) if route is sampler])
             for sampler in fleet
         ]
-        choice = choose(shortlists, memory, split_budget(budget, share), seed=seed)
+        quota = split_budget(budget, settings.baseline_share)
+        choice = select(settings, shortlists, Experience(memory, [], []), quota)
         by_id = {one.trace_id: one for one in window}
         yield from (by_id[decision.turn_id.hex()] for decision in choice.decisions if decision.kind)
         memory = choice.memory

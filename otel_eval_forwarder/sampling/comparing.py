@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.sampling.learner import Features
+from otel_eval_forwarder.sampling.learner import FeatureTable
 from otel_eval_forwarder.sampling.rows import Floats, Hashes
-from otel_eval_forwarder.sampling.signals import Cause
+from otel_eval_forwarder.sampling.signals import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -42,8 +42,12 @@ def nearest(rows: "csr_array", others: "csr_array", keys: tuple[Hashes, Hashes] 
 
 
 def comparisons(
-    turns: Sequence[Candidate], features: Features, requests: "csr_array", answers: "csr_array", count: int
-) -> dict[Cause, Floats]:
+    turns: Sequence[Candidate],
+    features: FeatureTable,
+    requests: "csr_array",
+    answers: "csr_array",
+    count: int,
+) -> dict[Feature, Floats]:
     """For the first `count` turns. The rest are only there to be compared with."""
     own_requests, own_answers = requests[:count], answers[:count]
     _, in_answers, in_requests = np.intersect1d(*features.hashes[:2], assume_unique=True, return_indices=True)
@@ -54,8 +58,8 @@ def comparisons(
     # A request that is like no other is taken to be answered as usual.
     usual, doubt = agreement.sum() / (evidence.sum() or 1), TUNING.chance_similarity
     return {
-        Cause.ODD_ANSWER: -np.sqrt((agreement + doubt * usual) / (evidence + doubt)),
-        Cause.ECHO: np.sqrt((own_answers[:, in_answers] * own_requests[:, in_requests]).sum(axis=1)),
-        Cause.RARE_REQUEST: -np.sqrt(own_requests @ requests.mean(axis=0)),
-        Cause.RARE_ANSWER: -np.sqrt(own_answers @ answers.mean(axis=0)),
+        Feature.ODD_ANSWER: -np.sqrt((agreement + doubt * usual) / (evidence + doubt)),
+        Feature.ECHO: np.sqrt((own_answers[:, in_answers] * own_requests[:, in_requests]).sum(axis=1)),
+        Feature.RARE_REQUEST: -np.sqrt(own_requests @ requests.mean(axis=0)),
+        Feature.RARE_ANSWER: -np.sqrt(own_answers @ answers.mean(axis=0)),
     }

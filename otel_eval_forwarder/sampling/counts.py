@@ -11,7 +11,7 @@ from otel_eval_forwarder.sampling.rows import STORED_FLOAT, STORED_HASH, Flags, 
 _FAINTEST = 0.2
 
 
-class Counts:
+class HashCounter:
     def __init__(self, records: Sequence[HashCounts] = ()) -> None:
         """The sum of the records."""
         hashes = np.frombuffer(b"".join(record.hashes for record in records), STORED_HASH)

@@ -12,7 +12,7 @@ import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, pack_hashes
-from otel_eval_forwarder.sampling.signals import SIGNALS, WARNINGS, Cause
+from otel_eval_forwarder.sampling.signals import SIGNALS, WARNINGS, Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 MOST_LABELLED = 1000
 """The newest judged turns of an agent that are learned from. A fit's work grows with their cube."""
-CHANNELS = (Cause.ANSWER_WORDS, Cause.REQUEST_WORDS, Cause.TOOLS)
+CHANNELS = (Feature.ANSWER_WORDS, Feature.REQUEST_WORDS, Feature.TOOLS)
 # The weightiest words of each channel that a pool's gate is given: 16 KiB.
 _GATE_WORDS = 2048
 # A warning is rare, so its own standard deviation would make it weigh more than any word.
 _WARNING_SPREAD = 1 / 3
-_PRIOR = {Cause.ODD_ANSWER: TUNING.odd_answer_prior} | dict.fromkeys(WARNINGS, TUNING.warning_prior)
-_DIFFICULTY = (Cause.RARE_REQUEST, Cause.REQUEST_LENGTH, Cause.FIGURES)
+_PRIOR = {Feature.ODD_ANSWER: TUNING.odd_answer_prior} | dict.fromkeys(WARNINGS, TUNING.warning_prior)
+_DIFFICULTY = (Feature.RARE_REQUEST, Feature.REQUEST_LENGTH, Feature.FIGURES)
 
 
 class Labelled(NamedTuple):
@@ -36,17 +36,17 @@ class Labelled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Features:
+class FeatureTable:
     hashes: list[Hashes]
     """For each channel, the hash of each column of its matrix."""
     idf: list[Floats]
     words: "list[csr_array]"
     """For each channel, a row for each turn."""
-    numbers: dict[Cause, Floats]
+    numbers: dict[Feature, Floats]
 
-    def first(self, count: int) -> "Features":
+    def first(self, count: int) -> "FeatureTable":
         numbers = {cause: values[:count] for cause, values in self.numbers.items()}
-        return Features(self.hashes, self.idf, [matrix[:count] for matrix in self.words], numbers)
+        return FeatureTable(self.hashes, self.idf, [matrix[:count] for matrix in self.words], numbers)
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Fit:
     mean: float
     words: list[Floats]
     """For each channel, the weight of each column."""
-    numbers: dict[Cause, tuple[float, float]]
+    numbers: dict[Feature, tuple[float, float]]
     """Each number's weight, and the value at which it adds nothing."""
 
-    def contributions(self, features: Features) -> dict[Cause, Floats]:
+    def contributions(self, features: FeatureTable) -> dict[Feature, Floats]:
         """What each cause adds to each turn's score, over the mean."""
         by_words = zip(CHANNELS, features.words, self.words, strict=True)
         return {cause: matrix @ weights for cause, matrix, weights in by_words} | {
@@ -66,12 +66,12 @@ class Fit:
         }
 
 
-def features_of(turns: Sequence[Candidate]) -> Features:
+def features_of(turns: Sequence[Candidate]) -> FeatureTable:
     from scipy.sparse import csr_array  # Only a sidecar with traffic pays for SciPy.
 
     tools = [pack_hashes(turn.path.tools) for turn in turns]
     signals = np.array([turn.signals or np.zeros(len(SIGNALS)) for turn in turns], np.float32)
-    features = Features([], [], [], dict(zip(SIGNALS, signals.T, strict=True)))
+    features = FeatureTable([], [], [], dict(zip(SIGNALS, signals.T, strict=True)))
     for packed in ([turn.answer for turn in turns], [turn.words for turn in turns], tools):
         rows = Rows.unpack(packed)
         hashes, columns, counts = np.unique(rows.hashes, return_inverse=True, return_counts=True)
@@ -89,7 +89,7 @@ def recency(count: int) -> Floats:
     return 0.5 ** (np.arange(count) / TUNING.half_life)
 
 
-def fit(features: Features, failed: Floats) -> Fit:
+def fit(features: FeatureTable, failed: Floats) -> Fit:
     """`failed` is for the first turns of the features, newest first. Without any, the fit is the prior."""
     count, causes = len(failed), list(features.numbers)
     values = np.array(list(features.numbers.values())).T

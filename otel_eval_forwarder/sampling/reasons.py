@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.sampling.signals import Cause
+from otel_eval_forwarder.sampling.signals import Feature
 
 
 class Reason(StrEnum):
@@ -61,5 +61,5 @@ _TEXTS = {
 def explanation(decision: Decision) -> str:
     """The reason as a sentence, with a suspect's causes."""
     text = Reason(decision.reason).text
-    causes = "; ".join(Cause(cause).text for cause in decision.suspicion.causes)
+    causes = "; ".join(Feature(cause).text for cause in decision.suspicion.causes)
     return f"{text.removesuffix('.')}: {causes}." if causes else text

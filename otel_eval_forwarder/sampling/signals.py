@@ -11,8 +11,8 @@ from otel_eval_forwarder.sampling.rows import Floats
 from otel_eval_forwarder.traces.summary import Summary
 
 
-class Cause(StrEnum):
-    """Why a turn is suspected."""
+class Feature(StrEnum):
+    """What the learner weighs, and so the causes for which a turn can be suspected."""
 
     ANSWER_WORDS = "answer_words"
     REQUEST_WORDS = "request_words"
@@ -38,28 +38,28 @@ class Cause(StrEnum):
 
 
 _TEXTS = {
-    Cause.ANSWER_WORDS: "its answer is worded like answers that failed",
-    Cause.REQUEST_WORDS: "its request is worded like requests that failed",
-    Cause.TOOLS: "it called tools that failing turns called",
-    Cause.TOOL_ERROR: "a tool failed",
-    Cause.LOOPS: "it repeated a tool call",
-    Cause.CUT_OFF: "its answer was cut off",
-    Cause.REPEATED: "the user had to ask again",
-    Cause.LATENCY: "turns that took about as long have failed",
-    Cause.STEPS: "turns of about as many steps have failed",
-    Cause.REQUEST_LENGTH: "requests of about its length have failed",
-    Cause.ANSWER_LENGTH: "answers of about its length have failed",
-    Cause.FIGURES: "answers with about as many figures have failed",
-    Cause.RARE_REQUEST: "requests about as unusual as its own have failed",
-    Cause.RARE_ANSWER: "answers about as unusual as its own have failed",
-    Cause.ODD_ANSWER: "its answer is unlike the answers to similar requests",
-    Cause.ECHO: "turns whose answers take up as much of the request have failed",
-    Cause.RECHECK: "requests like it have failed, and it may show whether that is mended",
+    Feature.ANSWER_WORDS: "its answer is worded like answers that failed",
+    Feature.REQUEST_WORDS: "its request is worded like requests that failed",
+    Feature.TOOLS: "it called tools that failing turns called",
+    Feature.TOOL_ERROR: "a tool failed",
+    Feature.LOOPS: "it repeated a tool call",
+    Feature.CUT_OFF: "its answer was cut off",
+    Feature.REPEATED: "the user had to ask again",
+    Feature.LATENCY: "turns that took about as long have failed",
+    Feature.STEPS: "turns of about as many steps have failed",
+    Feature.REQUEST_LENGTH: "requests of about its length have failed",
+    Feature.ANSWER_LENGTH: "answers of about its length have failed",
+    Feature.FIGURES: "answers with about as many figures have failed",
+    Feature.RARE_REQUEST: "requests about as unusual as its own have failed",
+    Feature.RARE_ANSWER: "answers about as unusual as its own have failed",
+    Feature.ODD_ANSWER: "its answer is unlike the answers to similar requests",
+    Feature.ECHO: "turns whose answers take up as much of the request have failed",
+    Feature.RECHECK: "requests like it have failed, and it may show whether that is mended",
 }
 
-WARNINGS = (Cause.TOOL_ERROR, Cause.LOOPS, Cause.CUT_OFF, Cause.REPEATED)
+WARNINGS = (Feature.TOOL_ERROR, Feature.LOOPS, Feature.CUT_OFF, Feature.REPEATED)
 """From 0 to 1, and suspicious before any verdict."""
-SIZES = (Cause.LATENCY, Cause.STEPS, Cause.REQUEST_LENGTH, Cause.ANSWER_LENGTH, Cause.FIGURES)
+SIZES = (Feature.LATENCY, Feature.STEPS, Feature.REQUEST_LENGTH, Feature.ANSWER_LENGTH, Feature.FIGURES)
 """Logarithms. Only verdicts can say whether more or less is worse."""
 SIGNALS = WARNINGS + SIZES
 """In the order in which a candidate stores them."""

@@ -13,7 +13,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Suspicion
 from otel_eval_forwarder.sampling.comparing import comparisons, nearest, unit_rows
 from otel_eval_forwarder.sampling.learner import Labelled, features_of, fit, recency
 from otel_eval_forwarder.sampling.rows import Flags, Floats
-from otel_eval_forwarder.sampling.signals import Cause
+from otel_eval_forwarder.sampling.signals import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Suspects:
         parts = {cause: float(part[index]) for cause, part in self._causes.items()}
         main = sorted((c for c in parts if parts[c] > max(parts.values()) / 3), key=lambda c: -parts[c])
         if self._lift[index] <= TUNING.least_lift:
-            main = [Cause.RECHECK]
+            main = [Feature.RECHECK]
         alike = to_failures.max(initial=0) > TUNING.chance_similarity
         return Suspicion(
             score=np.clip(self._mean + self._lift[index], 0, 1),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned
-from otel_eval_forwarder.sampling.counts import Counts
+from otel_eval_forwarder.sampling.counts import HashCounter
 from otel_eval_forwarder.sampling.rows import STORED_FLOAT, Floats, Hashes, Rows
 from otel_eval_forwarder.sampling.spelling import PAIRS
 from otel_eval_forwarder.sampling.tokens import is_symbol
@@ -17,8 +17,8 @@ class Vocabulary:
     def __init__(self, learned: Sequence[Learned] = ()) -> None:
         """The sum of what one or many replicas learned."""
         self.turns = sum(one.turns for one in learned)
-        self.words = Counts([one.words for one in learned])
-        self.repeats = Counts([one.repeats for one in learned])
+        self.words = HashCounter([one.words for one in learned])
+        self.repeats = HashCounter([one.repeats for one in learned])
         tables = np.frombuffer(b"".join(one.letter_pairs for one in learned), STORED_FLOAT)
         self.letter_pairs = tables.reshape(-1, PAIRS).sum(axis=0)
 

@@ -16,7 +16,7 @@ from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 
 # After looking for new verdicts, a trainer rests so many times as long as that took.
-_REST = 50
+_REST, _LONGEST_REST_SECONDS = 50, 60
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Trainer:
         if self._settings.suspect_share and began >= self._resting_until:
             with self._ledger.read() as db:
                 stamps = learning.verdict_stamps(db, self._settings.max_agents)
-            self._resting_until = began + _REST * (time.monotonic() - began)
+            self._resting_until = began + min(_REST * (time.monotonic() - began), _LONGEST_REST_SECONDS)
             self._models = {
                 family: self._models[family] if self._stamps.get(family) == stamp else self._train(family)
                 for family, stamp in stamps.items()

@@ -7,7 +7,7 @@ from otel_eval_forwarder.ledger.tables import contents, evaluated, refusals
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.sampling.signals import Cause
+from otel_eval_forwarder.sampling.signals import Feature
 from tests.results.history import REPORT, Chosen, add_round, new_id
 from tests.support.traffic import agent_span, export, sentence, trace_id
 
@@ -104,7 +104,7 @@ def test_another_user_s_request_is_shown_only_when_asked(ledger, command):
 
 @pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 def test_a_suspect_and_a_request_say_why(ledger, command):
-    cause, like = next(iter(Cause)), new_id()
+    cause, like = next(iter(Feature)), new_id()
     suspicion = {"score": 0.5, "causes": [cause], "like": bytes.fromhex(like)}
     suspect = Chosen(kind="diverse", decision={"reason": "suspect", "suspicion": suspicion})
     requested = Chosen(kind="diverse", decision={"reason": "requested"})

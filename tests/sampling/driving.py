@@ -11,7 +11,7 @@ AGENT = "housing"
 
 
 def entries(traffic, first_id=1, size=1000):
-    """Each of the traffic is a user text, or a reading's fields. The trace IDs count up."""
+    """Each of the traffic is a user text, or a summary's fields. The turn IDs count up."""
     fields = [{"user_text": one} if isinstance(one, str) else one for one in traffic]
     return [
         Entry(
@@ -29,7 +29,7 @@ def entries(traffic, first_id=1, size=1000):
 
 
 def new_sampler(budget, share=0.0, seed=0, **bounds):
-    return Sampler(budget_for=lambda _: budget, baseline_share=share, seed=seed, **bounds)
+    return Sampler(budget_for=lambda _: budget, baseline_share=share, seed=seed, suspect_share=0.4, **bounds)
 
 
 def offer(sampler, offered, store=None, agent=AGENT, batch=500):
@@ -53,7 +53,9 @@ class Selected:
             sampler = new_sampler(budget, share, seed)
             offer(sampler, offered[replica::replicas])
             self.shortlists.append(sampler.drain(AGENT, shortlist=replicas > 1))
-        choice = choose(self.shortlists, memory, split_budget(budget, share), seed=seed, **options)
+        choice = choose(
+            self.shortlists, memory, split_budget(budget, share), seed=seed, suspect_share=0.4, **options
+        )
         self.memory, self.decisions = choice.memory, choice.decisions
         self.summaries = {entry.summary.turn_id: entry.summary for entry in offered}
         self.picks = [decision for decision in self.decisions if decision.kind]

@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from otel_eval_forwarder.sampling.choice import Quota, choose
+from otel_eval_forwarder.sampling.bottom_k import draw
+from otel_eval_forwarder.sampling.choice import Quota, choose, split_budget
 from tests.sampling.driving import AGENT, Selected, entries, new_sampler, offer
-from tests.sampling.texts import junk, requests
+from tests.sampling.texts import junk, request_about, requests
+from tests.support.traffic import sentence
 
 
 def baseline(parts, size, seed):
@@ -50,3 +52,51 @@ def test_a_baseline_that_runs_out_of_draws_is_not_topped_up_with_unusual_traces(
     drawn = set(baseline([entries(traffic)], 100, seed=0))
     selected = Selected(traffic, 10, share=0.5, exclude=drawn)
     assert [pick.kind for pick in selected.picks] == ["diverse"] * 10
+
+
+def restarted(before, after, *, released=False):
+    """The baseline of 2,000 turns, one in twenty of them rare, with a restart after the last but 100."""
+    rng = random.Random(0)
+    offered = entries(sentence(n) if n % 20 == 0 else request_about("rent", rng) for n in range(1, 2001))
+    stored, sampler = offer(new_sampler(**before), offered[:1900]), new_sampler(**after)
+    if released:
+        for candidate in stored.values():
+            candidate.ClearField("drawn")
+            candidate.ClearField("complete_to")
+    sampler.restore(AGENT, stored.values(), b"")
+    offer(sampler, offered[1900:], stored)
+    quota = split_budget(after["budget"], after["share"])
+    decisions = choose([sampler.drain(AGENT)], b"", quota, seed=after.get("seed", 0)).decisions
+    assert sum(bool(decision.kind) for decision in decisions) == after["budget"]
+    return [decision.turn_id for decision in decisions if decision.kind == "baseline"]
+
+
+@pytest.mark.parametrize(
+    ("share", "seed", "released", "least"),
+    [(0.2, 0, False, 9), (0.2, 0, True, 9), (0.2, 7, False, 9), (0, 0, False, 0)],
+)
+def test_a_restart_with_a_larger_budget_or_another_seed_adds_no_contender_to_the_baseline(
+    share, seed, released, least
+):
+    drawn = restarted(
+        {"budget": 10, "share": share}, {"budget": 80, "share": 0.5, "seed": seed}, released=released
+    )
+    numbers = {n.to_bytes(16): draw(n.to_bytes(16), seed if n > 1900 else 0) for n in range(1, 2001)}
+    assert drawn == sorted(numbers, key=numbers.get)[: len(drawn)]
+    assert len(drawn) >= least
+
+
+def test_a_requested_turn_is_drawn_as_any_other_and_is_no_diverse_pick():
+    traffic = requests(100, random.Random(0))
+    free = [pick.turn_id for pick in Selected(traffic, 10, share=0.5).picks]
+    picks = [pick.turn_id for pick in Selected(traffic, 10, share=0.5, requested=set(free)).picks]
+    assert (picks[:5], len(picks)) == (free[:5], 10)
+    assert not set(picks[5:]) & set(free)
+
+
+def test_a_withdrawn_turn_can_be_offered_again_and_is_no_duplicate_of_itself():
+    sampler, offered = new_sampler(5, share=0.2), entries(["my boiler is cold", "where can I park"])
+    sampler.offer(AGENT, offered)
+    sampler.withdraw(AGENT, offered[0].summary.turn_id)
+    admission = sampler.offer(AGENT, offered[:1])
+    assert (admission.duplicates, len(admission.admitted), sampler.drain(AGENT).learned.valid) == ({}, 1, 2)

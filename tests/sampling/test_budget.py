@@ -17,6 +17,7 @@ TRACES = st.fixed_dictionaries(
     {"user_text": TEXTS},
     optional={
         "earlier_text": TEXTS,
+        "answer": TEXTS,
         "tools": st.sampled_from([("search",), ("search", "book")]),
         "tool_error": st.just(True),
         "steps": st.just(40),
@@ -39,7 +40,8 @@ def test_the_budget_is_never_exceeded_and_is_filled_while_distinct_traces_remain
 ):
     selected = Selected(traffic, budget, share=share, replicas=replicas)
     kinds = {
-        turn_id: frozenset(one.items()) for turn_id, one in zip(selected.summaries, traffic, strict=True)
+        turn_id: frozenset((one | {"answer": ""}).items())
+        for turn_id, one in zip(selected.summaries, traffic, strict=True)
     }
     picked = [kinds[pick.turn_id] for pick in selected.picks]
     baseline = min(len(traffic), split_budget(budget, share).baseline)

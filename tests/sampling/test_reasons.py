@@ -1,4 +1,5 @@
 import random
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,9 @@ def test_a_duplicate_has_the_same_text_context_and_path_within_one_agents_window
     same = {"user_text": BOILER}
     offered = entries([same, same, same | {"tool_error": True}, same | {"earlier_text": "hello"}])
     sampler = new_sampler(5)
-    assert sampler.offer(AGENT, offered).duplicates == {offered[1].summary.turn_id}
+    assert sampler.offer(AGENT, offered).duplicates == {
+        offered[1].summary.turn_id: offered[0].summary.turn_id
+    }
     assert not sampler.offer("another", offered[:1]).duplicates
     sampler.drain(AGENT)
     assert not sampler.offer(AGENT, offered[:1]).duplicates
@@ -52,8 +55,14 @@ def test_a_spare_draw_that_copies_a_pick_is_called_a_duplicate():
 def test_picks_stand_for_the_traffic_that_is_nearest_to_them():
     rng = random.Random(0)
     selected = Selected([request_about("rent", rng) for _ in range(900)] + [PARKING] * 100, 2)
-    assert sum(pick.stands_for for pick in selected.picks) == pytest.approx(1000)
+    assert 500 < sum(pick.stands_for for pick in selected.picks) <= 1000
     assert 50 < selected.decision_on(PARKING).stands_for < 300
+
+
+def test_a_pick_stands_for_no_turn_that_it_has_nothing_in_common_with():
+    words = ["".join(letters) for letters in product("bcdfghklmn", "aeiou", "prstvwxyz")]
+    traffic = [" ".join(words[start : start + 3]) for start in range(0, 450, 3)]
+    assert [pick.stands_for for pick in Selected(traffic, 15, share=0.2).picks] == [1] * 15
 
 
 def test_a_least_distance_leaves_repeats_and_junk_unpicked():

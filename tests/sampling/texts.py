@@ -58,6 +58,17 @@ def requests(count, rng):
     return [request_about(topic, rng) for topic in skewed_topics(TOPICS, count, rng)]
 
 
+def answered(count, rng, topics=TOPICS):
+    """Turns whose answers keep to their requests' topics."""
+    return [
+        {
+            "user_text": request_about(topic, rng),
+            "answer": f"As to {' '.join(rng.sample(TOPICS[topic].split(), 4))}.",
+        }
+        for topic in skewed_topics(topics, count, rng)
+    ]
+
+
 def topics_in(texts):
     words = {word for text in texts for word in text.split()}
     return {topic for topic, own in TOPICS.items() if words & set(own.split())}
