@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 from time import time
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
 from otel_eval_forwarder import state
@@ -18,13 +18,15 @@ from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.judging.evaluators import EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.client import Foundry, connect, project_endpoint
-from otel_eval_forwarder.judging.foundry.credential import Credential
 from otel_eval_forwarder.judging.judge import JudgeError
 from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.judging.local.scoring import can_judge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.results import events
 from otel_eval_forwarder.settings import PREFIX, Settings
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.judging.foundry.credential import Credential
 
 Status = Literal["ok", "warning", "skipped", "failed"]
 _Said = tuple[Status, str]
@@ -79,7 +81,9 @@ class Checks:
         ]
 
     @cached_property
-    def _credential(self) -> Credential:
+    def _credential(self) -> "Credential":
+        from otel_eval_forwarder.judging.foundry.credential import Credential  # Not for the local judge.
+
         return Credential()
 
     @cached_property

@@ -5,18 +5,17 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.arrival import NEVER_INGESTED
 from otel_eval_forwarder.judging.foundry import sources
 from otel_eval_forwarder.judging.foundry.client import Foundry
-from otel_eval_forwarder.judging.foundry.credential import Credential
 from otel_eval_forwarder.judging.foundry.one_off import OneOff
 from otel_eval_forwarder.judging.judge import Case
 from otel_eval_forwarder.judging.now import judge_now
@@ -25,6 +24,9 @@ from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.selection.budget.day import refuse_if_paused
 from otel_eval_forwarder.settings import Settings
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.judging.foundry.credential import Credential
 
 AGENT = "otel-eval-forwarder-check"
 _RUN_SECONDS = 900  # One trace takes minutes at most. A run that lacks a role can hang for ever.
@@ -42,9 +44,15 @@ def prove_directly(settings: Settings, tell: Callable[[str], None]) -> str:
 
 
 def prove_trace_run(
-    settings: Settings, ledger: Ledger, foundry: Foundry, credential: Credential, tell: Callable[[str], None]
+    settings: Settings,
+    ledger: Ledger,
+    foundry: Foundry,
+    credential: "Credential",
+    tell: Callable[[str], None],
 ) -> str:
     """Foundry reads Application Insights as the project's own identity, so nothing else shows its roles."""
+    from otel_eval_forwarder.appinsights.delivery import Deliverer  # It loads Azure Monitor's libraries.
+
     with ledger.read() as db:
         refuse_if_paused(db)
     trace_id, began = secrets.token_hex(16), time.time()

@@ -71,10 +71,11 @@ def backfill(
             judges.authenticate()
         wanted = max_traces or settings.budget_for(agent)
         with ledger.read() as db:
-            refuse_if_paused(db)
+            if sending:
+                refuse_if_paused(db)
             total = min(wanted, left_today(db, settings, time.time()))
         if total < wanted:
-            note(f"The daily limit leaves room for {total} of {wanted} traces today.")
+            note(f"The daily limit leaves room for {total} of {wanted} turns today.")
         bundles = _read(logs, ledger, settings, agent, hours, max_read) if total else {}
         turns = _turns(ledger, judges.redaction.bundles(bundles), settings)
         sampled = choose_among(ledger, turns, settings, total)
@@ -83,7 +84,7 @@ def backfill(
         if not sending:
             note("This was a dry run: nothing was sent or stored.")
             return
-        chosen = sum(bool(trace.chosen) for selection in sampled for trace in selection.traces)
+        chosen = sum(len(selection.picks) for selection in sampled)
         if left_out := chosen - record(ledger, settings, sampled, turns):
             note(f"{left_out} pick(s) are left out: a sidecar has just taken them or their room.")
         _forward(ledger, settings, judges, started_at, wait=wait)
@@ -188,8 +189,8 @@ def _forward(ledger: "Ledger", settings: Settings, judges: "Judges", since: floa
     for (state, cause), count in reached.notes.most_common():
         note(f"{count} {state}: {cause}")
     if running := reached.count(PickState.SUBMITTED):
-        note(f"{running} trace(s) are being judged. `serve` or the next `backfill` collects their scores.")
+        note(f"{running} turn(s) are being judged. `serve` or the next `backfill` collects their scores.")
     if scored := reached.count(PickState.SCORED):
-        note(f"{scored} of {total} trace(s) were scored. `results` shows the pass rates.")
+        note(f"{scored} of {total} turn(s) were scored. `results` shows the pass rates.")
     if not scored and not running:
-        raise ForwarderError("No trace was scored.")
+        raise ForwarderError("No turn was scored.")

@@ -117,16 +117,20 @@ def _account(today: "Today", settings: Settings) -> list[str]:
         lines.append("Half of the limit is used, so the rest is spread over the day's remaining windows.")
     if today.unconfirmed:
         lines.append(
-            f"{today.unconfirmed} more are in requests that got no answer. They count until that is clear."
+            f"{today.unconfirmed} more count against the limit, but the judge may not have taken them."
         )
     if today.manual:
         lines.append(f"Your own commands had {today.manual} more judged, outside the limit on turns.")
     if settings.daily_token_limit is not None:
         lines.append(f"Tokens: {today.tokens:,} of {settings.daily_token_limit:,}.")
+    if today.unreported:
+        lines.append(
+            f"The judge reported no tokens for {today.unreported} turns, so these figures lack them."
+        )
     if today.cost is not None:
         limit = (
             "" if settings.daily_cost_limit is None else f" of {settings.money(settings.daily_cost_limit)}"
         )
-        to_come = f", and about {settings.money(today.open_cost)} for open runs" if today.open_cost else ""
+        to_come = f", and about {settings.money(today.open_cost)} not yet reported" if today.open_cost else ""
         lines.append(f"Cost: {settings.money(today.cost)}{limit}{to_come}.")
     return [line for line in lines if line]

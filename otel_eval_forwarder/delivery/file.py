@@ -35,7 +35,8 @@ _FORMATS = (
     CREATE INDEX exports_in_order ON exports (destination, due_at, id, size);
     CREATE INDEX exports_by_key ON exports (key);
     CREATE INDEX exports_by_age ON exports (queued_at);
-    CREATE TABLE sent_spans (id INTEGER PRIMARY KEY, digest INTEGER NOT NULL UNIQUE);
+    CREATE TABLE sent_spans (id INTEGER PRIMARY KEY, digest INTEGER NOT NULL UNIQUE, agent_of BLOB);
+    CREATE INDEX agent_spans ON sent_spans (agent_of) WHERE agent_of IS NOT NULL;
     CREATE TABLE receipts (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, failure TEXT NOT NULL)
     """,
 )

@@ -18,9 +18,16 @@ class SentSpans:
             row[0] for row in self._file.among("SELECT digest FROM sent_spans WHERE digest IN ({})", digests)
         }
 
-    def add(self, digests: Iterable[int]) -> None:
+    def with_many_agents(self, keys: Sequence[bytes]) -> set[bytes]:
+        """The traces of which several agent spans were sent. A run that names one judges them all."""
+        query = "SELECT agent_of FROM sent_spans WHERE agent_of IN ({}) GROUP BY 1 HAVING count(*) > 1"
+        return {row[0] for row in self._file.among(query, keys)}
+
+    def add(self, digests: Iterable[int], agents: Mapping[int, bytes]) -> None:
+        """`agents` has the trace ID of each agent span, by its digest."""
         with self._file.transaction() as db:
-            db.executemany("INSERT OR IGNORE INTO sent_spans VALUES (NULL, ?)", zip(digests))
+            rows = ((digest, agents.get(digest)) for digest in digests)
+            db.executemany("INSERT OR IGNORE INTO sent_spans VALUES (NULL, ?, ?)", rows)
             db.execute(
                 "DELETE FROM sent_spans WHERE id <= (SELECT max(id) FROM sent_spans) - ?", (_REMEMBERED,)
             )

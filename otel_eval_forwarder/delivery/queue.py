@@ -108,9 +108,9 @@ class Queue:
         )
 
     def delivered(self, keys: Sequence[bytes]) -> set[bytes]:
-        """The agent traces of which this replica has delivered all that it was given."""
-        waiting = self.queued(keys)
-        return {key for key, failure in self.receipts.of(keys).items() if not failure and key not in waiting}
+        """The traces of which this replica has delivered all that it was given, and that was one turn."""
+        unfit = self.queued(keys).keys() | self.sent_spans.with_many_agents(keys)
+        return {key for key, failure in self.receipts.of(keys).items() if not failure and key not in unfit}
 
     def due(self, destination: str, now: float, most: int, room: int) -> list[Queued]:
         """The next rows, up to `room` packed bytes but at least one. Those that were postponed come last."""

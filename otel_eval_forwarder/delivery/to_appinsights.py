@@ -10,6 +10,7 @@ from otel_eval_forwarder.appinsights.delivery import Deliverer, Errors, failure_
 from otel_eval_forwarder.appinsights.failures import DeliveryError
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
+from otel_eval_forwarder.delivery.excluded import EXCLUDED, is_excluded
 from otel_eval_forwarder.delivery.exporter import Attempt, Result
 from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Queue, Queued
 from otel_eval_forwarder.metrics import Metrics
@@ -41,7 +42,10 @@ class ToAppInsights:
         traces: _Traces = {}
         for row in self._queue.due(self.name, now, self._batch, _BATCH_BYTES):
             try:
-                traces[row] = self._spans(row)
+                if row.turn_id and is_excluded(row.turn_id, row.packed, self._rules):
+                    attempts[row] = Attempt(Result.REJECTED, EXCLUDED)
+                else:
+                    traces[row] = self._spans(row)
             except Exception as error:  # noqa: BLE001 (Whatever is wrong with one trace, the others must go.)
                 cause = f"Its stored spans cannot be read ({type(error).__name__})."
                 attempts[row] = Attempt(Result.REJECTED, cause)
@@ -66,7 +70,9 @@ class ToAppInsights:
         copy = judged_copy(row.turn_id, bundle, self._rules)
         for group in copy.resource_spans:
             for span in (span for scope in group.scope_spans for span in scope.spans):
-                span.trace_id = row.key  # Its trace may have gained other turns since it was stored.
+                if span.trace_id != row.key:  # Its trace has gained other turns since it was stored.
+                    span.links.add(trace_id=span.trace_id, span_id=span.span_id)
+                    span.trace_id = row.key
         return outgoing(copy, self._rules.max_content)
 
     def _look_for(self, doubted: _Traces) -> dict[Queued, Attempt]:
@@ -82,7 +88,7 @@ class ToAppInsights:
         except QueryError as error:
             return dict.fromkeys(agents, Attempt(Result.RETRY, str(error), error.retry_after))
         found = [row for row in agents if row.key.hex() in arrived.found]
-        self._queue.sent_spans.add(one.digest for row in found for one in agents[row])
+        self._queue.sent_spans.add((one.digest for row in found for one in agents[row]), _agent_spans(agents))
         partial = Attempt(Result.RETRY, "Application Insights gave only part of a query's result.")
         return {} if arrived.complete else {row: partial for row in agents if row not in found}
 
@@ -103,11 +109,8 @@ class ToAppInsights:
         errors: dict[int, DeliveryError | None] = {}
         for reply in self._deliverer.send(unsent.values()):
             errors |= reply
-            self._queue.sent_spans.add(
-                digest
-                for digest, error in reply.items()
-                if not error or (error.in_doubt and digest in never_twice)
-            )
+            sent = (d for d, error in reply.items() if not error or (error.in_doubt and d in never_twice))
+            self._queue.sent_spans.add(sent, _agent_spans(traces))
         done = {row: Attempt(Result.SENT if row in fresh else Result.DUPLICATE) for row in traces}
         return {row: _failed(spans, errors) or done[row] for row, spans in traces.items()}
 
@@ -130,6 +133,10 @@ class ToAppInsights:
             wait = self._settings.ingestion_delay_seconds if in_doubt else 0
             self._queue.postpone(rows, now + wait, cause, in_doubt=in_doubt)
         self._batch = max(1, len(attempts) // 2) if attempts and not final else _BATCH_TRACES
+
+
+def _agent_spans(traces: _Traces) -> dict[int, bytes]:
+    return {one.digest: row.key for row, spans in traces.items() for one in spans if one.is_agent}
 
 
 def _has_agent(spans: Sequence[Outgoing]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from otel_eval_forwarder.appinsights.queries import Arrived, Logs, QueryError
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
-from otel_eval_forwarder.ledger import arrivals
+from otel_eval_forwarder.ledger import arrivals, pause
 from otel_eval_forwarder.ledger.arrivals import Arriving
 from otel_eval_forwarder.ledger.backfills import BACKFILL
 from otel_eval_forwarder.ledger.database import Ledger
@@ -30,7 +30,7 @@ _SOONEST_LOOK = 0.5  # Azure Monitor allows 200 queries in 30 s.
 _MARGIN_SECONDS = 3600  # Of a query's time range, for clocks that differ.
 
 _NO_COPY = f"Its trace holds other turns, which a run would judge with it. Set {PREFIX}DELIVER=chosen."
-_EXPIRED = "It had not reached Application Insights two days after it was chosen."
+_EXPIRED = "It did not reach Application Insights within two days."
 _NEVER_ARRIVED = (
     "It never reached Application Insights. The application may sample its traces, as Azure Monitor's "
     f"distro does by default: set OTEL_TRACES_SAMPLER=always_on there, or {PREFIX}DELIVER=chosen here."
@@ -62,10 +62,14 @@ class Arrivals:
         now = self._clock()
         with self._ledger.read() as db:
             due = arrivals.due(db, now, only_selections)
-        self._finish(
-            [pick for pick in due if now - pick.chosen_at > _OLDEST_SECONDS], PickState.EXPIRED, _EXPIRED
-        )
-        due = [pick for pick in due if now - pick.chosen_at <= _OLDEST_SECONDS]
+            paused = pause.current(db) if due and self._delivery else None
+        if paused:  # Ingestion is billed too, and these may yet be discarded.
+            if untold := [pick for pick in due if not pick.note]:
+                with self._ledger.write() as db:
+                    arrivals.postpone(db, untold, now, paused.note)
+            return
+        self._finish([p for p in due if now - p.changed_at > _OLDEST_SECONDS], PickState.EXPIRED, _EXPIRED)
+        due = [pick for pick in due if now - pick.changed_at <= _OLDEST_SECONDS]
         self._release([pick for pick in due if pick.source == BACKFILL], delay=0)
         chosen, delivered = (
             [pick for pick in due if pick.source != BACKFILL and pick.state == state]

@@ -16,7 +16,7 @@ from otel_eval_forwarder.judging.outbox import BATCHES_A_STEP, HOUR_SECONDS, Hol
 from otel_eval_forwarder.ledger import batches, scores
 from otel_eval_forwarder.ledger.batches import Batch
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage
-from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.states import MANUAL, PickState
 from otel_eval_forwarder.ledger.waiting import Only
 
 log = logging.getLogger(__name__)
@@ -135,7 +135,10 @@ class Follower:
                 and (batch.note != _PROVISIONAL_NOTE or now < batch.unclear_until)
             ):
                 batches.update(db, batch, note=_PROVISIONAL_NOTE)
+            elif ending and batch.kind == MANUAL:
+                batches.forget(db, batch)
             elif ending:
+                batches.refund_uncalled(db, batch)
                 self._finish(db, batch, ending, now)
         if used.tokens:
             outbox.metrics.tokens.labels(batch.agent).inc(used.tokens)

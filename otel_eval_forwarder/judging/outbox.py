@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from otel_eval_forwarder.delivery.excluded import is_excluded
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.judge import Case, Job, JudgeError
 from otel_eval_forwarder.judging.judges import Judges
@@ -18,9 +19,7 @@ from otel_eval_forwarder.ledger.waiting import PickedTurn
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.stored import read_stored
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +50,8 @@ class Outbox:
         return Job(batch.key, batch.agent, batch.criteria, cases, batch.created_at, journal, labels or {})
 
     def is_excluded(self, turn_id: str) -> bool:
-        """Whether today's settings would have kept the turn out, as after a restart that denies its agent."""
-        settings = self.settings
-        if not (settings.allow_agents or settings.deny_agents or settings.exclude_attributes):
-            return False
         packed = self._stored(turn_id)
-        summary = read_stored(bytes.fromhex(turn_id), packed, rules_from(settings)) if packed else None
-        return summary is not None and summary.outcome == Outcome.FILTERED
+        return packed is not None and is_excluded(bytes.fromhex(turn_id), packed, rules_from(self.settings))
 
     def _content(self, turn_id: str) -> bytes | None:
         return None if self.is_excluded(turn_id) else self._stored(turn_id)

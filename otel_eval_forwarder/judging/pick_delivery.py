@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from otel_eval_forwarder.delivery.queue import Item, Queue
 from otel_eval_forwarder.ledger import arrivals, waiting
 from otel_eval_forwarder.ledger.arrivals import Arriving
+from otel_eval_forwarder.ledger.backfills import BACKFILL
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.states import UNSENT, PickState
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.rules import rules_from
@@ -30,9 +31,11 @@ class PickDelivery:
 
     def report(self) -> None:
         """Write into the ledger what this replica's queue knows of the picks. Every replica does."""
+        # With `all`, a delivered trace can still gain turns while its pick waits.
+        states = UNSENT if self._settings.deliver == "all" else [PickState.CHOSEN]
         with self._ledger.read() as db:
-            chosen = arrivals.undelivered(db)
-        self._report(chosen)
+            unsent = arrivals.in_states(db, states)
+        self._report(unsent)
 
     def enqueue(self, due: Sequence[Arriving]) -> list[Arriving]:
         """Queue those that no replica holds. Returns those that are left to the application's exporter."""
@@ -54,8 +57,18 @@ class PickDelivery:
                 )
         return left
 
-    def _report(self, chosen: Sequence[Arriving]) -> list[Arriving]:
-        """Returns those of which the queue knows nothing."""
+    def _separate(self, unsent: Sequence[Arriving]) -> list[Arriving]:
+        """Keeps a run from judging a whole session for its first turn. Returns the other picks."""
+        alone = [pick for pick in unsent if not pick.many_turns and pick.source != BACKFILL]
+        grown = self._queue.sent_spans.with_many_agents([pick.key for pick in alone])
+        if grown:
+            with self._ledger.write() as db:
+                arrivals.separate(db, [pick for pick in alone if pick.key in grown], self._clock())
+        return [pick for pick in unsent if pick.key not in grown]
+
+    def _report(self, unsent: Sequence[Arriving]) -> list[Arriving]:
+        """Returns the undelivered ones of which the queue knows nothing."""
+        chosen = [pick for pick in self._separate(unsent) if pick.state == PickState.CHOSEN]
         keys, now = [pick.key for pick in chosen], self._clock()
         queued = self._queue.queued(keys)  # First, since a row gets its receipt before it leaves.
         receipts = self._queue.receipts.of(keys)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection
 
+from otel_eval_forwarder.delivery.excluded import EXCLUDED
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.judging.judge import Cause, Job, Judge, JudgeError
 from otel_eval_forwarder.judging.outbox import BATCHES_A_STEP, HOUR_SECONDS, Holdoff, Outbox
@@ -24,9 +25,6 @@ log = logging.getLogger(__name__)
 _REDATED_SECONDS = 48 * HOUR_SECONDS  # Application Insights dates anything older by its arrival.
 _STOPPED_SECONDS = 2  # How often a stopped sender looks for room, and so how soon `resume` works.
 _JUDGED_NOTE = "Not sent, because `evaluate` has already had it judged."
-_EXCLUDED_NOTE = (
-    f"Not sent, because {PREFIX}DENY_AGENTS, ALLOW_AGENTS or EXCLUDE_ATTRIBUTES has excluded it since."
-)
 _HELD_NOTE = "The run may exist, so the turns are held until a listing of runs shows whether it does."
 
 
@@ -41,7 +39,7 @@ class RunSender:
 
     def step(self, only: Only) -> None:
         outbox = self._outbox
-        self._bring_forward()
+        self._put_in_place(only)
         with outbox.ledger.read() as db:
             if self._holdoff.active or not waiting.any_due(db, outbox.clock(), only) or self._is_busy(db):
                 return
@@ -50,13 +48,13 @@ class RunSender:
                 return
             self._send(group)
 
-    def _bring_forward(self) -> None:
+    def _put_in_place(self, only: Only) -> None:
         outbox, arriving = self._outbox, self._judge.reads_insights
         with outbox.ledger.read() as db:
-            if not waiting.any_held_up(db, outbox.clock(), arriving=arriving):
+            if not waiting.any_misplaced(db, outbox.clock(), only, arriving=arriving):
                 return
         with outbox.ledger.write() as db:
-            waiting.bring_forward(db, outbox.clock(), arriving=arriving)
+            waiting.put_in_place(db, outbox.clock(), only, arriving=arriving)
 
     def _is_busy(self, db: Connection) -> bool:
         most = self._judge.capacity.open_runs
@@ -118,7 +116,7 @@ class RunSender:
         left = self._judge.capacity.request_bytes
         for pick in picks:
             if outbox.is_excluded(pick.turn_id):
-                self._give_up(pick, PickState.EXPIRED, _EXCLUDED_NOTE)
+                self._give_up(pick, PickState.EXPIRED, EXCLUDED)
                 continue
             try:
                 left -= self._judge.weigh(outbox.case(pick))

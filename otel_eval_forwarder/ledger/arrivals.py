@@ -32,8 +32,8 @@ class Arriving(PickedTurn):
         return bytes.fromhex(self.delivered_id)
 
 
-def undelivered(db: Connection) -> list[Arriving]:
-    return _read(db, picks.c.state == PickState.CHOSEN)
+def in_states(db: Connection, states: Collection[PickState]) -> list[Arriving]:
+    return _read(db, picks.c.state.in_(states))
 
 
 def due(db: Connection, now: float, only: Only) -> list[Arriving]:
@@ -71,6 +71,12 @@ def move_on(
         move(db, which, state, note, now, due_at=due_at)
 
 
+def separate(db: Connection, some: Sequence[Arriving], now: float) -> None:
+    """Their traces have turned out to hold other turns, so each needs a copy under an ID of its own."""
+    for which in _as_read(some):
+        move(db, which, PickState.CHOSEN, "", now, due_at=now, many_turns=True)
+
+
 def _read(db: Connection, *which: ColumnElement[bool], most: int | None = None) -> list[Arriving]:
     own = [picks.c[field.name] for field in fields(Arriving) if field.name != "source"]
     query = (
@@ -84,6 +90,6 @@ def _read(db: Connection, *which: ColumnElement[bool], most: int | None = None) 
 
 
 def _as_read(some: Sequence[Arriving]) -> Iterator[ColumnElement[bool]]:
-    for state in {pick.state for pick in some}:
-        for turn_ids in chunks([pick.turn_id for pick in some if pick.state == state]):
-            yield picks.c.turn_id.in_(turn_ids) & (picks.c.state == state)
+    for state, many in {(pick.state, pick.many_turns) for pick in some}:
+        for turn_ids in chunks([p.turn_id for p in some if (p.state, p.many_turns) == (state, many)]):
+            yield picks.c.turn_id.in_(turn_ids) & (picks.c.state == state) & (picks.c.many_turns == many)

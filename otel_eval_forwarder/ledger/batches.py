@@ -69,11 +69,15 @@ def members(db: Connection, batch: Batch) -> list[PickedTurn]:
     return picked_turns(db, picks_of(batch))
 
 
+def add(db: Connection, batch: Batch, **values: Any) -> None:
+    row = asdict(batch)
+    row |= row.pop("criteria") | values
+    db.execute(batches.insert().values(row))
+
+
 def claim(db: Connection, batch: Batch, turn_ids: Sequence[str], due_at: float) -> None:
     """The caller has seen, in this transaction, that the picks are waiting and the limit has room."""
-    row = asdict(batch)
-    row |= row.pop("criteria") | {"due_at": due_at, "run_id": None}
-    db.execute(batches.insert().values(row))
+    add(db, batch, due_at=due_at, run_id=None)
     spend(db, batch.created_at, traces=batch.size)
     for some in chunks(turn_ids):
         claimed = {"batch_key": batch.key, "attempts": picks.c.attempts + 1}
@@ -95,7 +99,7 @@ def hold(db: Connection, batch: Batch, note: str, unclear_until: float, due_at: 
 
 def release(db: Connection, batch: Batch, state: PickState, note: str, now: float, due_at: float) -> bool:
     """No run exists, so the batch is forgotten and its day gets the turns back."""
-    if released := bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount):
+    if released := forget(db, batch):
         spend(db, batch.created_at, traces=-batch.size)
         move(
             db,
@@ -110,6 +114,10 @@ def release(db: Connection, batch: Batch, state: PickState, note: str, now: floa
     return released
 
 
+def forget(db: Connection, batch: Batch) -> bool:
+    return bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount)
+
+
 def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
     """Stores the run's use so far. Returns the part that is new, which the day's account gets."""
     columns = batches.c["input_tokens", "output_tokens", "tokens"]
@@ -118,6 +126,15 @@ def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
         update(db, batch, **asdict(known + new))
         spend(db, now, tokens=new.tokens, output_tokens=new.output_tokens)
     return new
+
+
+def refund_uncalled(db: Connection, batch: Batch) -> None:
+    """At the end of a local run, its day gets back the turns that the model was never asked about."""
+    if batch.judge == "local":
+        called = select(func.count(calls.c.turn_id.distinct())).where(calls.c.batch_key == batch.key)
+        size = db.scalar(called) or 0
+        update(db, batch, size=size)
+        spend(db, batch.created_at, traces=size - batch.size)
 
 
 def retry(db: Connection, batch: Batch, retries: int, seconds: float, note: str, now: float) -> None:

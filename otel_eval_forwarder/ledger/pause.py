@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.ledger.database import storable
-from otel_eval_forwarder.ledger.picks import move
+from otel_eval_forwarder.ledger.picks import UNCALLED, move
 from otel_eval_forwarder.ledger.tables import UNSENT, PickState, pauses, picks
 
 _DISCARDED = "Discarded by `resume --discard`, so it is never sent."
@@ -40,7 +40,9 @@ def pause(db: Connection, reason: str, now: float) -> Pause:
 
 def resume(db: Connection, now: float, *, discard: bool) -> int:
     """Returns how many picks were discarded."""
-    was_paused = db.execute(pauses.delete()).rowcount
-    if discard and was_paused:
-        return move(db, picks.c.state.in_(UNSENT), PickState.EXPIRED, _DISCARDED, now)
+    if not db.execute(pauses.delete()).rowcount:
+        return 0
+    if discard:
+        return move(db, picks.c.state.in_(UNSENT) | UNCALLED, PickState.EXPIRED, _DISCARDED, now)
+    move(db, picks.c.state == PickState.CHOSEN, PickState.CHOSEN, "", now)  # Their time starts anew.
     return 0

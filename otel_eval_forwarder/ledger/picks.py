@@ -2,6 +2,7 @@
 
 - A pick is in a run at most once at a time, and goes back to `waiting` only when it is known that the
   judge did not judge it.
+- It goes back to `chosen` when Application Insights turns out to lack the copy that a trace run needs.
 - `move` changes only picks whose state allows it. Under the ledger's write lock, that makes each step
   happen once, however many replicas try.
 """
@@ -9,21 +10,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select, true, union
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, true, union
 
-from otel_eval_forwarder.ledger.tables import UNFINISHED, UNSENT, PickState, evaluated, picks
+from otel_eval_forwarder.ledger.states import IN_A_RUN, UNFINISHED, UNSENT, PickState
+from otel_eval_forwarder.ledger.tables import batches, evaluated, picks
+from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.summary import Summary
 
 REQUESTED = "requested"
 
+UNCALLED = and_(
+    picks.c.state.in_(IN_A_RUN),
+    exists().where(batches.c.key == picks.c.batch_key, batches.c.judge == "local"),
+    ~exists().where(calls.c.turn_id == picks.c.turn_id),
+)
+"""The picks in a run of the local judge that the model has not been asked about."""
+
 _S = PickState
 _UNJUDGED = {_S.MISSING, _S.FAILED, _S.EXPIRED}
 
 TRANSITIONS: dict[PickState, set[PickState]] = {
-    _S.CHOSEN: {_S.DELIVERED, _S.WAITING, *_UNJUDGED},
-    _S.DELIVERED: {_S.WAITING, *_UNJUDGED},
-    _S.WAITING: {_S.WAITING, _S.SUBMITTING, _S.FAILED, _S.EXPIRED},
+    _S.CHOSEN: {_S.CHOSEN, _S.DELIVERED, _S.WAITING, *_UNJUDGED},
+    _S.DELIVERED: {_S.CHOSEN, _S.WAITING, *_UNJUDGED},
+    _S.WAITING: {_S.CHOSEN, _S.WAITING, _S.SUBMITTING, _S.FAILED, _S.EXPIRED},
     _S.SUBMITTING: {_S.SUBMITTED, _S.WAITING, _S.FAILED, _S.EXPIRED},
     _S.SUBMITTED: {_S.SCORED, _S.WAITING, *_UNJUDGED},
     _S.SCORED: set(),

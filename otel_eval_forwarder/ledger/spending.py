@@ -2,11 +2,13 @@
 
 from dataclasses import asdict, dataclass, fields
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import PickState, batches, spending
+from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, PickState, Verdict
+from otel_eval_forwarder.ledger.tables import batches, picks, scores, spending
+from otel_eval_forwarder.ledger.tables.judging import calls
 
 _RECENT_RUNS = 50
 
@@ -54,20 +56,40 @@ def spend(db: Connection, at: float, *, dry_run: bool = False, **amounts: int) -
 
 
 def unconfirmed(db: Connection, now: float) -> int:
-    """Today's turns in requests of which it is not known whether the judge took them."""
-    today = batches.c.created_at >= now - now % DAY_SECONDS
-    return int(
-        db.scalar(select(func.sum(batches.c.size)).where(today, batches.c.state == PickState.SUBMITTING)) or 0
+    """Today's turns that count against the limit, though the judge is not known to have taken them."""
+    today, local = _today(now), batches.c.judge == "local"
+    unanswered = ~local & (batches.c.state == PickState.SUBMITTING)
+    begun = today & (unanswered | local & batches.c.state.in_(IN_A_RUN))
+    called = select(func.count(calls.c.turn_id.distinct())).where(calls.c.batch_key == batches.c.key, begun)
+    return _turns(db, begun) - (db.scalar(called) or 0)
+
+
+def unreported(db: Connection, now: float) -> int:
+    """Today's turns in runs that ended with no word of their tokens, and may have been billed."""
+    judged = exists().where(
+        picks.c.batch_key == batches.c.key,
+        scores.c.turn_id == picks.c.turn_id,
+        scores.c.verdict.in_((Verdict.PASS, Verdict.FAIL)),
     )
+    billed = (batches.c.state == PickState.EXPIRED) | judged
+    return _turns(db, _today(now) & (batches.c.tokens == 0) & billed)
 
 
-def open_runs(db: Connection) -> list[Spent]:
-    """What each run that has not ended has reported so far."""
-    query = select(*_RUN).where(batches.c.state.in_((PickState.SUBMITTING, PickState.SUBMITTED)))
-    return [Spent(*row) for row in db.execute(query)]
+def open_runs(db: Connection, now: float) -> list[Spent]:
+    """What each run that has not ended has reported so far. Without `serve`, a manual one never ends."""
+    current = (batches.c.kind != MANUAL) | _today(now)
+    return [Spent(*row) for row in db.execute(select(*_RUN).where(batches.c.state.in_(IN_A_RUN), current))]
 
 
 def recent_runs(db: Connection) -> list[Spent]:
     """The latest that were scored and reported their tokens."""
     query = select(*_RUN).where(batches.c.state == PickState.SCORED, batches.c.tokens > 0)
     return [Spent(*row) for row in db.execute(query.order_by(batches.c.due_at.desc()).limit(_RECENT_RUNS))]
+
+
+def _today(now: float) -> ColumnElement[bool]:
+    return batches.c.created_at >= now - now % DAY_SECONDS
+
+
+def _turns(db: Connection, which: ColumnElement[bool]) -> int:
+    return int(db.scalar(select(func.sum(batches.c.size)).where(which)) or 0)

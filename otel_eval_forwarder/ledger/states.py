@@ -8,6 +8,10 @@ class Kind(StrEnum):
     DIVERSE = "diverse"
 
 
+MANUAL = "manual"
+"""The kind of a run that a user's own command began. It has no picks."""
+
+
 class PickState(StrEnum):
     CHOSEN = "chosen"
     DELIVERED = "delivered"

@@ -23,6 +23,7 @@ Only = Collection[str] | None
 """The selections to act on, or None for all."""
 
 ARRIVING = picks.c.state.in_((PickState.CHOSEN, PickState.DELIVERED))
+_NEVER_DELIVERED = (picks.c.state == PickState.WAITING) & picks.c.skipped_delivery
 _JUDGED = exists().where(evaluated.c.turn_id == picks.c.turn_id)
 
 
@@ -58,16 +59,18 @@ def any_due(db: Connection, now: float, only: Only) -> bool:
     return bool(db.scalar(select(exists().where(_due(now), among(only)))))
 
 
-def any_held_up(db: Connection, now: float, *, arriving: bool) -> bool:
-    """Whether `bring_forward` has anything to do."""
-    return bool(db.scalar(select(exists().where(or_(_misdated(now), and_(ARRIVING, not arriving))))))
+def any_misplaced(db: Connection, now: float, only: Only, *, arriving: bool) -> bool:
+    """Whether `put_in_place` has anything to do."""
+    misplaced = or_(_misdated(now), _NEVER_DELIVERED if arriving else ARRIVING)
+    return bool(db.scalar(select(exists().where(misplaced, among(only)))))
 
 
-def bring_forward(db: Connection, now: float, *, arriving: bool) -> None:
-    """Makes due what has nothing to wait for. `arriving` is whether picks need Application Insights."""
+def put_in_place(db: Connection, now: float, only: Only, *, arriving: bool) -> None:
+    """Has each pick wait for just what today's judge needs. `arriving` is whether that is delivery."""
     db.execute(picks.update().where(_misdated(now)).values(chosen_at=now, changed_at=now, due_at=now))
-    if not arriving:
-        move(db, ARRIVING, PickState.WAITING, "", now, due_at=now)
+    which, state = (_NEVER_DELIVERED, PickState.CHOSEN) if arriving else (ARRIVING, PickState.WAITING)
+    skipped = picks.c.state == PickState.CHOSEN
+    move(db, which & among(only), state, "", now, due_at=now, skipped_delivery=skipped)
 
 
 def ready(db: Connection, now: float, only: Only, patience: float) -> list[PickGroup]:

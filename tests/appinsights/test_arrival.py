@@ -13,6 +13,7 @@ from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
+from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.arrivals import never_delivered
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
@@ -22,7 +23,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Summary, own_trace_id
-from tests.appinsights.spans import AGENT_SPAN, INPUT, Credential, trace, trace_id
+from tests.appinsights.spans import AGENT_SPAN, INPUT, Credential, spans_of, trace, trace_id
 from tests.delivery.rig import delivering
 
 DELAY = 300
@@ -213,6 +214,50 @@ def test_a_turn_among_many_is_delivered_and_confirmed_under_its_own_id(outbox, i
     own = own_trace_id(trace_id(1), AGENT_SPAN)
     assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1, int.from_bytes(own): 1})
     assert own.hex() in insights.queries[-1]
+
+
+@pytest.mark.parametrize("picked_first", [False, True])
+def test_a_first_turn_gets_its_own_id_once_its_trace_has_gained_another(outbox, insights, picked_first):
+    arrivals, second = outbox.arrivals(deliver="all"), trace(1, "And the invoice?")
+    del spans_of(second)[1]
+    spans_of(second)[0].span_id = b"\xbb" * 8
+    arrivals.queue.deliver([(trace_id(1), pack(trace(1).SerializeToString()))])
+    if picked_first:
+        outbox.choose(1)
+        arrivals.step()
+        assert outbox.states() == ["waiting"]
+    arrivals.queue.deliver([(trace_id(1), pack(second.SerializeToString()))])
+    arrivals.follow()
+    if not picked_first:
+        outbox.choose(1, delivered=trace_id(1) in arrivals.queue.delivered([trace_id(1)]))
+    outbox.run(arrivals, 10)
+    assert [(pick.state, pick.many_turns) for pick in outbox.picks()] == [("waiting", True)]
+    assert copies(insights) == {1: 2, int.from_bytes(own_trace_id(trace_id(1), AGENT_SPAN)): 1}
+
+
+@pytest.mark.parametrize("queued_before", [False, True])
+def test_a_pick_whose_agent_is_denied_at_a_restart_is_not_delivered(outbox, insights, queued_before):
+    outbox.choose(1, agent="denied")
+    outbox.choose(2)
+    if queued_before:
+        outbox.arrivals().lead()
+    outbox.arrivals(deny_agents="denied").step()
+    assert (outbox.states(), copies(insights)) == (["failed", "waiting"], {2: 1})
+    assert "DENY_AGENTS" in outbox.picks()[0].note
+
+
+def test_a_pause_holds_back_delivery_however_long_it_lasts(outbox, insights):
+    outbox.choose(1)
+    arrivals = outbox.arrivals()
+    with outbox.ledger.write() as db:
+        pause.pause(db, "The bill", outbox.now)
+    outbox.run(arrivals, 3 * 86_400, every=86_400)
+    assert (outbox.states(), copies(insights)) == (["chosen"], {})
+    assert "The bill" in outbox.picks()[0].note
+    with outbox.ledger.write() as db:
+        pause.resume(db, outbox.now, discard=False)
+    arrivals.step()
+    assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1})
 
 
 def test_without_delivery_a_turn_among_many_buys_no_run(outbox):

@@ -112,7 +112,7 @@ def test_it_judges_its_picks_once_and_delivers_nothing(insights, past, foundry, 
     first, said = backfill("support", "--max-traces", "5")
     assert (len(first), foundry.billed()) == (5, dict.fromkeys(first, 1))
     assert sorted(run.metadata["kind"] for run in foundry.runs) == ["baseline", "diverse"]
-    assert "5 of 5 trace(s) were scored" in said
+    assert "5 of 5 turn(s) were scored" in said
     second, said = backfill("support")
     assert foundry.billed() == {trace_id(n).hex(): 1 for n in range(1, 13)}
     assert (len(second), len(insights.rows())) == (7, rows)

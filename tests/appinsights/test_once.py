@@ -77,7 +77,7 @@ def test_spans_that_come_again_are_not_sent_again_however_they_are_batched(insig
 def test_only_the_newest_spans_and_receipts_are_remembered(start, monkeypatch):
     monkeypatch.setattr(memory, "_REMEMBERED", 2)
     queue = start().queue
-    queue.sent_spans.add([1, 2, 3])
+    queue.sent_spans.add([1, 2, 3], {})
     queue.receipts.add(dict.fromkeys([b"a", b"b", b"c"], ""))
     assert (queue.sent_spans.among([1, 2, 3]), queue.delivered([b"a", b"b", b"c"])) == ({2, 3}, {b"b", b"c"})
 

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -169,3 +171,8 @@ def test_a_local_judge_that_is_not_there_fails_its_check(check, setenv):
     assert "JUDGE_URL" in failures(check()[1])["endpoint"]
     setenv(judge_url=f"http://127.0.0.1:{free_port()}/v1")
     assert list(failures(check()[1])) == ["judge"]
+
+
+def test_the_checks_load_no_azure_library_until_one_needs_it():
+    script = "import sys, otel_eval_forwarder.app.checks; sys.exit('azure' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -11,6 +11,7 @@ from otel_eval_forwarder.judging.dispatch import Dispatcher
 from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.spending import spent_on
+from otel_eval_forwarder.selection.budget.day import today
 from otel_eval_forwarder.settings import Settings
 from tests.support.replica import Replica
 from tests.support.traffic import trace_id, traces
@@ -80,3 +81,8 @@ class Forwarder(Replica):
     def spent(self):
         with self.ledger.read() as db:
             return spent_on(db, self.time.now)
+
+    @property
+    def today(self):
+        with self.ledger.read() as db:
+            return today(db, self.settings, self.time.now)

@@ -1,12 +1,15 @@
 """What all three judges promise about results, limits and crashes."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.errors import StoreUnavailableError
+from otel_eval_forwarder.judging.local.model import ChatModel
 from otel_eval_forwarder.ledger import batches, pause, scores, tables
+from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.tables.judging import calls
 from tests.judging.forwarder import POLL, RECONCILE
 from tests.support.replica import DAY, HOUR
@@ -105,11 +108,10 @@ def test_an_outage_only_delays_and_what_waits_is_not_counted_as_sent(sidecar, se
     services.outage(status)
     sent = sidecar.choose()
     sidecar.forward_for(3 * POLL)
-    taken = sidecar.spent.traces  # The local judge learns of an outage from its first call.
-    assert taken == (3 if sidecar.settings.judge == "local" else 0)
+    assert sidecar.today.sent == 0
     services.outage(None)
     sidecar.forward_for(HOUR, every=RECONCILE)
-    assert (services.billed, sidecar.states) == (sent, {"scored": 3})
+    assert (services.billed, sidecar.states, sidecar.today.sent) == (sent, {"scored": 3}, 3)
 
 
 def test_the_daily_limit_holds_across_restarts(sidecar, services):
@@ -181,3 +183,55 @@ def test_a_run_whose_judge_has_lost_its_settings_ends_with_a_note_and_is_not_rep
     sidecar.forward_for(4 * POLL)
     assert (services.billed, sidecar.states) == (billed, {"failed": 3})
     assert "can no longer follow it" in sidecar.notes
+
+
+@pytest.fixture
+def local(services, start):
+    return start(judge="local", judge_url=services.model.url, judge_model=MODEL)
+
+
+def test_turns_that_a_dead_model_never_took_use_the_limit_only_once(local, services):
+    local.restart(run_timeout_seconds=HOUR)
+    services.outage(401)
+    sent = local.choose()
+    local.forward_for(2 * POLL)
+    services.outage(None)
+    local.forward(HOUR)
+    local.forward_for(HOUR // 2, every=5 * POLL)
+    assert (services.billed, local.spent.traces) == (sent, 3)
+
+
+def test_discarding_covers_the_turns_of_an_open_run_that_the_model_has_not_seen(local, services):
+    local.choose()
+    local.forward()
+    with local.ledger.write() as db:
+        pause.pause(db, "", local.time.now)
+        assert pause.resume(db, local.time.now, discard=True) == 3
+    local.forward_for(3 * POLL)
+    assert (services.billed, local.states, local.spent.traces) == ([], {"expired": 3}, 0)
+
+
+def test_a_judge_that_reports_no_tokens_still_meets_the_limit_in_money(local, services, monkeypatch):
+    complete = ChatModel.complete
+    monkeypatch.setattr(ChatModel, "complete", lambda *given: replace(complete(*given), usage=Usage()))
+    local.choose(3)
+    local.restart(input_price=100, output_price=100, daily_cost_limit=3.5)  # 1.5 a turn, at a first guess.
+    local.forward_for(6 * POLL)
+    assert (len(services.billed), local.today.unreported, local.today.stopped_by) == (2, 2, "cost_limit")
+
+
+def test_picks_that_waited_for_another_judge_are_delivered_before_a_trace_run(local, services):
+    local.choose()
+    local.restart(daily_limit=0)
+    local.forward()
+    local.restart(judge="traces", daily_limit=10)
+    local.dispatcher.step()
+    assert (local.states, services.foundry.runs) == ({"chosen": 3}, [])
+    local.forward_for(3 * POLL)
+    assert local.states == {"scored": 3}
+
+
+def test_a_backfill_with_another_judge_leaves_the_sidecar_s_picks_to_be_delivered(local):
+    local.choose()
+    local.dispatcher.step(["the backfill's selection"])
+    assert local.states == {"chosen": 3}

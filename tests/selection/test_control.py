@@ -7,16 +7,10 @@ from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.results import spending
 from otel_eval_forwarder.results.scope import EVERYTHING
-from otel_eval_forwarder.selection.budget.day import today
 from tests.support.commands import invoke
 from tests.support.replica import DAY
 
 PRICES = {"input_price": 1e6 / TOKENS_PER_JUDGEMENT, "output_price": 1e6 / TOKENS_PER_JUDGEMENT}  # 1 a turn.
-
-
-def figures(sidecar):
-    with sidecar.ledger.read() as db:
-        return today(db, sidecar.settings, sidecar.time.now)
 
 
 def test_a_pause_outlasts_a_restart_and_resume_sends_what_waited_within_the_limit(sidecar, foundry, capfd):
@@ -25,7 +19,7 @@ def test_a_pause_outlasts_a_restart_and_resume_sends_what_waited_within_the_limi
     sidecar.choose(3)
     sidecar.restart(daily_limit=5)
     sidecar.forward_for(120)
-    assert (foundry.runs, sidecar.states, figures(sidecar).stopped_by) == ([], {"waiting": 6}, "pause")
+    assert (foundry.runs, sidecar.states, sidecar.today.stopped_by) == ([], {"waiting": 6}, "pause")
     assert "the judge is wrong" in sidecar.notes
     assert invoke(capfd, "resume", "--json").rows[0]["waiting"] == 6
     sidecar.forward_for(120)
@@ -63,11 +57,11 @@ def test_the_limit_in_money_counts_open_runs(start, foundry):
     sidecar.choose(4, agents="abc")
     sidecar.restart(daily_cost_limit=7.5)
     sidecar.forward_for(120)
-    shown = figures(sidecar)
+    shown = sidecar.today
     assert (shown.sent, shown.left, shown.stopped_by) == (7, 0, "cost_limit")
     assert (shown.cost, shown.open_cost) == pytest.approx((2, 5))
     sidecar.forward_for(900)
-    assert (foundry.billed().total(), figures(sidecar).cost) == (7, pytest.approx(7))
+    assert (foundry.billed().total(), sidecar.today.cost) == (7, pytest.approx(7))
     sidecar.forward(DAY)
     assert foundry.billed().total() == 14
 
@@ -76,15 +70,15 @@ def test_what_foundry_did_not_answer_is_not_shown_as_sent(sidecar, foundry):
     sidecar.choose(3)
     foundry.inject("create_run", 500)
     sidecar.forward()
-    assert (figures(sidecar).sent, figures(sidecar).unconfirmed, figures(sidecar).left) == (0, 3, 997)
+    assert (sidecar.today.sent, sidecar.today.unconfirmed, sidecar.today.left) == (0, 3, 997)
 
 
 def test_pacing_and_the_token_limit_show(start):
     sidecar = start(daily_limit=10, daily_token_limit=5 * TOKENS_PER_JUDGEMENT)
     sidecar.choose(5)
-    assert (figures(sidecar).paced, figures(sidecar).left, figures(sidecar).stopped) == (True, 5, "")
+    assert (sidecar.today.paced, sidecar.today.left, sidecar.today.stopped) == (True, 5, "")
     sidecar.forward_for(90)
-    assert (figures(sidecar).left, figures(sidecar).stopped_by) == (0, "token_limit")
+    assert (sidecar.today.left, sidecar.today.stopped_by) == (0, "token_limit")
 
 
 def test_a_dry_run_hides_no_spending_and_its_picks_are_not_shown_as_bought(start, foundry):

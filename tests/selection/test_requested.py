@@ -3,6 +3,8 @@
 from collections import Counter
 
 from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.results.scope import EVERYTHING
+from otel_eval_forwarder.results.spending import by_agent
 from otel_eval_forwarder.selection.requests import Answer, Requests
 from otel_eval_forwarder.traces.rules import rules_from
 from otel_eval_forwarder.traces.stored import read_stored
@@ -45,3 +47,5 @@ def test_the_baseline_is_the_same_with_requests_and_none_is_bought_twice(start, 
     assert both
     sidecar.forward_for(90)
     assert Counter(foundry.billed().values()) == {1: 20 + 10 - len(both)}
+    with sidecar.ledger.read() as db:
+        assert by_agent(db, sidecar.settings, EVERYTHING)[0].picks == foundry.billed().total()

@@ -74,7 +74,9 @@ class FoundryJudge(ABC):
         ending = None
         with self._true_cause():
             run = self._foundry.run(job.criteria.eval_id, run_id)
-            if run.final:
+            if run.final and not job.cases:  # It is followed only for its tokens.
+                ending = Ending({})
+            elif run.final:
                 ending = self._ending(job, run, self._foundry.items(job.criteria.eval_id, run))
             elif self._clock() >= job.created_at + self._settings.run_timeout_seconds:
                 note = f"It did not end within {PREFIX}RUN_TIMEOUT_SECONDS. {failures.STUCK}"

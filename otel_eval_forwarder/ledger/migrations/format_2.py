@@ -29,7 +29,14 @@ _TEXT, _COUNT, _FLAG = (sa.Text, ""), (sa.BigInteger, "0"), (sa.Boolean, sa.fals
 _ADDED: dict[str, dict[str, tuple[Any, Any]]] = {
     "offers": {"user_id": _TEXT, "offered_at": (sa.Double, "0")},
     "selections": {"dry_run": _FLAG},
-    "picks": {"trace_id": _TEXT, "many_turns": _FLAG, "reason": _TEXT, "version": _TEXT, "user_id": _TEXT},
+    "picks": {
+        "trace_id": _TEXT,
+        "many_turns": _FLAG,
+        "skipped_delivery": _FLAG,
+        "reason": _TEXT,
+        "version": _TEXT,
+        "user_id": _TEXT,
+    },
     "spending": {"manual": _COUNT, "output_tokens": _COUNT},
     "batches": {
         "judge": (sa.Text, "traces"),

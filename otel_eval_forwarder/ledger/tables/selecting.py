@@ -116,6 +116,7 @@ picks = Table(
     Column("turn_id", Text, primary_key=True),
     Column("trace_id", Text, nullable=False, index=True),
     Column("many_turns", Boolean, nullable=False, default=False),  # Whether its trace holds others.
+    Column("skipped_delivery", Boolean, nullable=False, default=False),  # Its judge then needed none.
     Column("selection_id", Text, nullable=False, index=True),
     Column("agent", Text, nullable=False),
     Column("kind", Text, nullable=False),
