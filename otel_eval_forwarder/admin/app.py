@@ -24,6 +24,7 @@ from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import unsent
+from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
 
@@ -182,7 +183,7 @@ def create_app(
             web.post("/pause", switch.pause),
             web.post("/resume", switch.resume),
             *Pages(settings, ledger, metrics, pages, clock, token).routes(),
-            *Forms(ledger, pages, clock, token).routes(),
+            *Forms(ledger, redaction_for(settings, ledger), pages, clock, token).routes(),
         ]
     )
     return app

@@ -18,4 +18,4 @@ class Control(Protocol):
         """Pick a trace's turns now. It takes 32 hex digits. May block."""
 
     def purge(self, kind: str, value: str) -> Mapping[str, object]:
-        """Erase the stored content of a trace, a conversation or an agent. May block."""
+        """Erase the stored content of a trace, a conversation, a user or an agent. May block."""

@@ -18,6 +18,7 @@ from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.database import Ledger, storable
 from otel_eval_forwarder.ledger.findings import dismiss
+from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.results import reviews
 from otel_eval_forwarder.results.findings import finding_by_id
 
@@ -47,6 +48,7 @@ class Forms:
     """A form is posted with its page's parameters in the address, and leads back to that page."""
 
     ledger: Ledger
+    redaction: Redaction
     pages: Worker
     clock: Callable[[], float]
     token: str
@@ -87,6 +89,7 @@ class Forms:
             span_id=form.span_id,
             note=form.note,
             answer=form.answer,
+            redaction=self.redaction,
             now=self.clock(),
         )
 

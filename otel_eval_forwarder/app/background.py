@@ -4,7 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
+
+import msgspec
 
 from otel_eval_forwarder.app.delivery import Exporters
 from otel_eval_forwarder.app.loops import Loop
@@ -15,7 +18,7 @@ from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger.retention import prune
 from otel_eval_forwarder.selection.choosing import Chooser
 from otel_eval_forwarder.selection.learning import Trainer
-from otel_eval_forwarder.selection.purging import Subject
+from otel_eval_forwarder.selection.subjects import Subject
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +80,8 @@ class Background:
         return {"turns": replies, "dry_run": not self._runtime.settings.sending}
 
     def purge(self, kind: str, value: str) -> Mapping[str, object]:
-        return {"erased": self._chooser.purge(Subject(kind, value))}
+        subject = Subject(kind, value)
+        return msgspec.structs.asdict(self._chooser.eraser.receipt(self._chooser.purge(subject), subject))
 
     def _steps(self) -> Iterator[Step]:
         runtime, chooser = self._runtime, self._chooser
@@ -92,12 +96,17 @@ class Background:
         yield Step("prune", self._prune, 2 * _CHORE_SECONDS)
         if runtime.ledger.shared:
             yield Step("lease", chooser.poll, _POLL_SECONDS, leader_only=False)
-        yield from self._exporters.steps
+        for step in self._exporters.steps:
+            yield replace(step, run=partial(self._once_caught_up, step))
         yield from results_steps(runtime)
         if runtime.settings.sending:  # A judge's libraries are loaded only if the settings call for them.
             from otel_eval_forwarder.app.judging import judging_steps
 
             yield from judging_steps(runtime)
+
+    def _once_caught_up(self, step: Step) -> None:
+        if self._chooser.eraser.caught_up.is_set():
+            step.run()
 
     def _settle(self) -> None:
         while self._intake.settle() and not self.stopping.is_set():

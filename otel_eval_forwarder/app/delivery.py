@@ -85,7 +85,7 @@ class Exporters:
         )
 
     def _expire(self) -> None:
-        self._runtime.queue.expire(time.time() - self._runtime.settings.retention_days * DAY_SECONDS)
+        self._runtime.queue.expire(time.time() - self._runtime.settings.content_days * DAY_SECONDS)
 
 
 def _pick_delivery(runtime: Runtime) -> PickDelivery | None:

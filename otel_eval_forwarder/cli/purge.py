@@ -1,49 +1,91 @@
 """`purge`"""
 
+import time
+from collections.abc import Iterator
 from contextlib import closing
-from typing import Annotated
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, start
-from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry.identifiers import trace_id
-from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.settings import PREFIX, Settings
+
+if TYPE_CHECKING:
+    from otel_eval_forwarder.selection.receipts import Receipt
+    from otel_eval_forwarder.selection.subjects import Subject
 
 
 def purge(
     trace: Annotated[str | None, typer.Option(metavar="TRACE_ID", help="One trace.")] = None,
     conversation: Annotated[
-        str | None, typer.Option(metavar="ID", help="Every trace with this gen_ai.conversation.id.")
+        str | None, typer.Option(metavar="ID", help="Every turn of this conversation or session.")
+    ] = None,
+    user: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Every turn with this user.id or enduser.id, or a library's own."),
     ] = None,
     agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Every trace of an agent. A name covers every version.")
+        str | None, typer.Option(metavar="NAME", help="Every turn of an agent. A name covers every version.")
     ] = None,
+    receipts: Annotated[
+        bool, typer.Option("--receipts", help="Erase nothing, and print the receipts of earlier purges.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Erase a trace's, conversation's or agent's stored content.
+    """Erase a trace's, conversation's, user's or agent's stored content.
 
-    Prompts, answers and judges' reasons go. Counts and verdicts stay. It works whether or not the sidecar
-    runs. In a fleet, run it on each replica.
+    Prompts, answers, judges' reasons and reviewers' notes go, from every store, queue and replica. Counts
+    and verdicts stay. It works whether or not the sidecar runs.
 
-    What has already gone to Application Insights, Foundry or the relay's queue is not touched.
+    The receipt lists what has already gone to Application Insights or a judge, and must be erased there.
     """
     settings = start()
-    given = {"trace": trace, "conversation": conversation, "agent": agent}
+    given = {"trace": trace, "conversation": conversation, "user": user, "agent": agent}
     asked = [(kind, value.strip()) for kind, value in given.items() if value is not None]
-    if len(asked) != 1 or not asked[0][1]:
-        raise UsageError("Give exactly one of --trace, --conversation and --agent.")
-    kind, value = asked[0]
-    erased = _erase(settings, kind, trace_id(value) if kind == "trace" else value)
-    if as_json:
-        print_json({"erased": erased})
-    else:
-        typer.echo(f"Erased the content of {erased} trace{'' if erased == 1 else 's'}.")
-    if not erased:
-        note(f"No content of that {kind} is stored in {settings.state_dir}, or it was already erased.")
+    if len(asked) + receipts != 1 or not all(value for _, value in asked):
+        raise UsageError("Give exactly one of --trace, --conversation, --user, --agent and --receipts.")
+    from otel_eval_forwarder.selection.subjects import Subject
+
+    _refuse_if_unused(settings)
+    subjects = [Subject(kind, trace_id(value) if kind == "trace" else value) for kind, value in asked]
+    for receipt in _earlier(settings) if receipts else [_erase(settings, *subjects)]:
+        if as_json:
+            print_json(receipt)
+        else:
+            typer.echo("\n".join(_lines(receipt)))
+        if subjects and not receipt.erased:
+            note(f"No content of that {receipt.kind} was found. Check the ID, unless it was already erased.")
 
 
-def _erase(settings: Settings, kind: str, value: str) -> int:
+def _has_intake(settings: Settings) -> bool:
+    from otel_eval_forwarder.intake.file import FILE_NAME
+
+    return (settings.state_dir / FILE_NAME).is_file()
+
+
+def _refuse_if_unused(settings: Settings) -> None:
+    """Or a script that names the wrong place would record success."""
+    from otel_eval_forwarder.ledger.database import Ledger, is_stored
+    from otel_eval_forwarder.ledger.erasures import has_served
+
+    if _has_intake(settings):
+        return
+    if is_stored(settings):
+        with closing(Ledger(settings)) as ledger, ledger.read() as db:
+            if has_served(db):
+                return
+    place = "that database" if settings.database_url else settings.state_dir
+    raise ForwarderError(
+        f"Nothing was erased: no sidecar has used {place}. "
+        f"Set {PREFIX}STATE_DIR, or {PREFIX}DATABASE_URL, as for `serve`."
+    )
+
+
+def _erase(settings: Settings, subject: "Subject") -> "Receipt":
     from otel_eval_forwarder import state
     from otel_eval_forwarder.admin.client import post
     from otel_eval_forwarder.delivery.queue import Queue
@@ -51,8 +93,13 @@ def _erase(settings: Settings, kind: str, value: str) -> int:
     from otel_eval_forwarder.intake.windows import Clock
     from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.metrics import Metrics
-    from otel_eval_forwarder.selection import purging
+    from otel_eval_forwarder.selection.purging import LedgerEraser, ReplicaEraser
+    from otel_eval_forwarder.selection.receipts import Receipt
 
+    if not _has_intake(settings):  # As on an operator's own machine, with a fleet's database.
+        with closing(Ledger(settings)) as ledger:
+            eraser = LedgerEraser(settings, ledger, time.time)
+            return eraser.receipt(eraser.begin(subject), subject)
     try:
         with (
             state.exclusive(settings.state_dir),
@@ -60,6 +107,42 @@ def _erase(settings: Settings, kind: str, value: str) -> int:
             closing(Queue(settings, metrics := Metrics())) as queue,
             closing(Intake(settings, metrics, Clock(), queue)) as intake,
         ):
-            return purging.purge(intake, ledger, purging.Subject(kind, value))
+            eraser = ReplicaEraser(settings, intake, queue, ledger, time.time)
+            return eraser.receipt(eraser.purge(subject), subject)
     except state.StateInUseError:
-        return int(post(settings, "/purge", {"kind": kind, "value": value})["erased"])
+        reply = post(settings, "/purge", {"kind": subject.kind, "value": subject.value})
+    try:
+        return msgspec.convert(reply, Receipt)
+    except msgspec.ValidationError:
+        raise ForwarderError(
+            "The sidecar is older and gave no receipt. Upgrade it, and purge again."
+        ) from None
+
+
+def _earlier(settings: Settings) -> list["Receipt"]:
+    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.ledger.erasures import recorded
+    from otel_eval_forwarder.selection.receipts import receipt_for
+
+    with closing(Ledger(settings)) as ledger, ledger.read() as db:
+        return [receipt_for(db, settings, erasure) for erasure in recorded(db)]
+
+
+def _lines(receipt: "Receipt") -> Iterator[str]:
+    yield f"Erased the content of {receipt.erased} trace{'' if receipt.erased == 1 else 's'}."
+    yield from (f"  {one}" for one in receipt.trace_ids)
+    yield f"Receipt {receipt.erasure_id}: by {receipt.kind}, at {_time(receipt.at)}."
+    yield from (f"  Replica {one.replica} carried it out at {_time(one.at)}." for one in receipt.replicas)
+    if receipt.delivered_trace_ids:
+        yield "Already in Application Insights, where these traces must be erased too:"
+        yield from (f"  {one}" for one in receipt.delivered_trace_ids)
+    if receipt.runs:
+        yield "Already sent to a judge, where they must be erased too:"
+    for run in receipt.runs:
+        place = f"Foundry's run {run.run_id or '(not confirmed)'} of eval {run.eval_id}"
+        yield f"  {'The model at JUDGE_URL' if run.judge == 'local' else place}: {', '.join(run.trace_ids)}"
+    yield from receipt.notes
+
+
+def _time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -144,7 +144,7 @@ class Queue:
             else:
                 self._metrics.relayed.labels(destination, "dropped").inc()
         if dropped:
-            log.warning("Dropped %d queued item(s) older than %sRETENTION_DAYS.", len(dropped), PREFIX)
+            log.warning("Dropped %d queued item(s) older than content is kept.", len(dropped))
         self._file.release_space()
 
     def erase(self, covered: Callable[[bytes, bytes], bool]) -> set[bytes]:

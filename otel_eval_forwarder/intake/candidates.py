@@ -4,8 +4,8 @@ A candidate is first in a pool, and then in a shortlist on its way to the ledger
 """
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.pooling import Pooled, Pools
@@ -33,6 +33,22 @@ class Owner(NamedTuple):
     @classmethod
     def of(cls, turn: Summary) -> "Owner":
         return cls(turn.turn_id, turn.trace_id, turn.agent, turn.conversation_id, turn.user_id)
+
+    @classmethod
+    def unread(cls, trace_id: bytes) -> "Owner":
+        return cls(trace_id, trace_id, "", "", "")
+
+
+class Covering(Protocol):
+    """What an erasure is about."""
+
+    def turn(self, owner: Owner, bundle: bytes) -> bool: ...
+
+    def agent(self, key: str) -> bool:
+        """Whether all that was learned of this agent goes."""
+
+    def learned(self, turn: Candidate) -> bool:
+        """For a turn of which only the sampler's record is left."""
 
 
 class StoredCandidate(NamedTuple):
@@ -94,16 +110,22 @@ class Candidates:
         self.size -= self._file.delete("candidates", "turn_id", turn_ids)
         self._file.among("DELETE FROM shortlisted WHERE turn_id IN ({})", turn_ids)
 
-    def erase(self, covers: Callable[[Owner], bool], covers_agent: Callable[[str], bool]) -> list[Owner]:
-        found = list(filter(covers, map(Owner._make, self._file.run(f"SELECT {_OWNER} {_DECIDED}"))))
+    def erase(self, covering: Covering, trace_ids: Container[bytes], now: float) -> list[Owner]:
+        """The covered turns, and all of these traces."""
+        rows = self._file.run(f"SELECT {_OWNER}, content {_DECIDED}")
+        stored = ((Owner(*owner), unpack(content)) for *owner, content in rows)
+        found = [one for one, bundle in stored if one.trace_id in trace_ids or covering.turn(one, bundle)]
         self.delete([owner.turn_id for owner in found])
+        sampler, turn_ids = self.pools.sampler, {owner.turn_id for owner in found}
+        sampler.forget(lambda turn: turn.turn_id in turn_ids or covering.learned(turn))
+        self.save_learned(now, self.pools.agents)
         touched = {owner.agent for owner in found}
         whole = set(
-            filter(covers_agent, touched.union(a for (a,) in self._file.run("SELECT agent FROM learned")))
+            filter(covering.agent, touched.union(a for (a,) in self._file.run("SELECT agent FROM learned")))
         )
         self._file.among("DELETE FROM learned WHERE agent IN ({})", whole)
         for agent in touched | whole:
-            self._restore(agent, b"" if agent in whole else self.pools.sampler.learned(agent))
+            self._restore(agent, b"" if agent in whole else sampler.learned(agent))
         return found
 
     def shortlist(self, shortlist: Shortlist) -> tuple[list[bytes], list[bytes]]:

@@ -8,13 +8,13 @@ truth: when a change fails halfway, memory is rebuilt from it, exactly as after 
 import math
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.intake import view
-from otel_eval_forwarder.intake.candidates import Owner, StoredCandidate
+from otel_eval_forwarder.intake.candidates import Covering, Owner, StoredCandidate
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.matching import Matcher
 from otel_eval_forwarder.intake.migrations import migrations
@@ -48,6 +48,7 @@ class Intake:
         self._failure: str | None = None
         self._swept_at = clock.elapsed()
         with self._file.transaction():
+            self.is_new = self._file.one("SELECT id FROM replica") is None
             self._file.run(
                 "INSERT INTO replica SELECT ? WHERE NOT EXISTS (SELECT * FROM replica)", uuid.uuid4().hex
             )
@@ -170,12 +171,18 @@ class Intake:
     def is_open(self, trace_id: bytes) -> bool:
         return trace_id in self._pipeline.open
 
-    def erase(self, covers: Callable[[Owner], bool], covers_agent: Callable[[str], bool]) -> set[bytes]:
-        """Erase the content of the covered turns, here and in the queue. Returns their traces' IDs."""
+    def erase(self, covering: Covering, known: set[bytes]) -> set[bytes]:
+        """Erase the covered turns, here and in the queue. Returns their traces' IDs.
+
+        The queue also loses the `known` traces, whose queued parts may not say whose they are.
+        """
         with self._changing() as pipeline:
-            erased = pipeline.erase(covers, covers_agent)
+            erased = pipeline.erase(covering)
             self._file.release_space()
-        return erased | self._queue.erase(lambda *part: any(map(covers, pipeline.owners_in(*part))))
+        known = known | erased
+        return erased | self._queue.erase(
+            lambda t, bundle: t in known or covering.turn(Owner.unread(t), bundle)
+        )
 
     def use_models(self, models: Mapping[str, Screen]) -> None:
         with self._locked():

@@ -1,10 +1,11 @@
 """A trace's way through the intake. `Intake` calls all this under its lock, inside a transaction."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from otel_eval_forwarder.delivery.queue import Queue
-from otel_eval_forwarder.intake.candidates import Owner
+from otel_eval_forwarder.intake.candidates import Covering, Owner
 from otel_eval_forwarder.intake.decider import Decider
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
@@ -180,31 +181,25 @@ class Pipeline:
         self.decider.candidates.forget_learned(before)
         self._count_unmet("not_seen", self.requests.expire(self._clock.now(), self.open))
 
-    def owners_in(self, trace_id: bytes, bundle: bytes) -> list[Owner]:
-        return [Owner.of(turn.summary) for turn in read_turns(trace_id, bundle, self._rules)]
-
-    def erase(self, covers: Callable[[Owner], bool], covers_agent: Callable[[str], bool]) -> set[bytes]:
+    def erase(self, covering: Covering) -> set[bytes]:
         """An open trace is decided first, so that it is counted, and spans that come late are not stored."""
-        parts = (part for row in self.open.rows() for part in self.open.fragments_in(row))
-        were_open = {
-            part.trace_id for part in parts if any(map(covers, self.owners_in(part.trace_id, part.bundle)))
-        }
+        open_parts = (part for row in self.open.rows() for part in self.open.fragments_in(row))
+        parts = chain(open_parts, self.plain.fragments())
+        named = {one.trace_id for one in parts if covering.turn(Owner.unread(one.trace_id), one.bundle)}
+        were_open = self.open.among(named)
         for trace_id in were_open & self.open.dormant.keys():
             self.open.wake(trace_id, self._clock.elapsed())
         left = list(were_open)
         while left:
             self.settle_some(left, Urgency.FOR_GOOD)
-        were_plain = {t for t in self.plain.waiting if covers(Owner(t, t, "", "", ""))}
         self.count_plain(everything=True)
-
-        def goes(owner: Owner) -> bool:
-            return owner.trace_id in were_open or covers(owner)
-
-        held = list(filter(goes, self.held.owners()))
+        held = [
+            one for one, bundle in self.held.turns() if one.trace_id in named or covering.turn(one, bundle)
+        ]
         self.held.delete([owner.turn_id for owner in held])
-        found = held + self.decider.candidates.erase(goes, covers_agent)
+        found = held + self.decider.candidates.erase(covering, named, self._clock.now())
         self.decider.decisions.set_reason(were_open.union(owner.turn_id for owner in found), Reason.PURGED)
-        return were_open.union(were_plain, (owner.trace_id for owner in found))
+        return named.union(owner.trace_id for owner in found)
 
     def _settle(self, traces: Sequence[OpenTrace], urgency: Urgency) -> None:
         if not traces:

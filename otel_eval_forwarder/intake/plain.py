@@ -6,13 +6,13 @@ are counted, and only their IDs stay, many to a row.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.matching import Matcher
 from otel_eval_forwarder.intake.pooling import Disposition
-from otel_eval_forwarder.otlp.bundles import SpanBatch, batches_in, encode, partition
+from otel_eval_forwarder.otlp.bundles import Fragment, SpanBatch, batches_in, encode, fragments, partition
 from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
@@ -61,6 +61,10 @@ class PlainTraces:
         return [
             one for (content,) in contents for one in partition(batches_in(unpack(content)), trace_ids)[0]
         ]
+
+    def fragments(self) -> Iterator[Fragment]:
+        for (content,) in self._file.run("SELECT content FROM plain_spans"):
+            yield from fragments(batches_in(unpack(content)))
 
     def is_due(self, now: float, room: int) -> bool:
         """Whether the oldest row must go."""

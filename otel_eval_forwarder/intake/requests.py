@@ -10,7 +10,7 @@ from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.open_traces import OpenTraces
 from otel_eval_forwarder.otlp.bundles import KEY_BYTES, SpanBatch, keys_in
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.dialects import may_matter
@@ -110,9 +110,9 @@ class HeldTurns:
         content: bytes | None = self._file.one("SELECT content FROM held WHERE turn_id = ?", turn_id)
         return content
 
-    def owners(self) -> list[Owner]:
-        query = "SELECT turn_id, trace_id, agent, conversation_id, user_id FROM held"
-        return list(map(Owner._make, self._file.run(query)))
+    def turns(self) -> Iterator[tuple[Owner, bytes]]:
+        query = "SELECT turn_id, trace_id, agent, conversation_id, user_id, content FROM held"
+        return ((Owner(*owner), unpack(content)) for *owner, content in self._file.run(query))
 
     def delete(self, turn_ids: list[bytes]) -> None:
         self.size -= self._file.delete("held", "turn_id", turn_ids)

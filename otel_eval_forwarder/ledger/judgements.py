@@ -44,7 +44,7 @@ class Judgement:
     usage: Usage | None = None
     """None if the judge reports only a whole run's."""
 
-    def masked(self, redaction: Redaction, trace_id: str) -> "Judgement":
+    def masked(self, redaction: Redaction, trace_id: str = "") -> "Judgement":
         return replace(self, reason=redaction.text(self.reason, bytes.fromhex(trace_id)))
 
 

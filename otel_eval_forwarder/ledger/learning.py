@@ -10,7 +10,6 @@ from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.tables import Verdict
 from otel_eval_forwarder.ledger.tables.sampling import examples, memories, reference_samples
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
-from otel_eval_forwarder.sampling.aggregation import subject_hash
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled
@@ -98,13 +97,7 @@ def _record_reference(
     db.execute(table.insert().values(selection_id=selection_id, agent=agent, **values))
 
 
-def erase(db: Connection, *, turn_ids: Collection[str], subject: str) -> None:
-    """Unlearn these turns, and every turn of the trace, conversation or user with that ID."""
-    hashed, named = subject_hash(subject), set(map(bytes.fromhex, turn_ids))
-
-    def erased(turn: Candidate) -> bool:
-        return turn.turn_id in named or hashed in turn.subjects
-
+def erase(db: Connection, erased: Callable[[Candidate], bool]) -> None:
     with db.execute(select(examples.c.turn_id, examples.c.record).execution_options(yield_per=500)) as rows:
         found = [turn_id for turn_id, record in rows if erased(Candidate.FromString(record))]
     for some in chunks(found):

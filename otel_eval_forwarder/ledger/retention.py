@@ -1,10 +1,13 @@
 """Keeps the ledger level: what is past its age or a cap goes, a slice at a time."""
 
-from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
+from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, or_, select
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger, insert
+from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, prune_erasures
+from otel_eval_forwarder.ledger.findings import erase_labels
+from otel_eval_forwarder.ledger.purge import erase_text
 from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
 from otel_eval_forwarder.ledger.tables import (
     UNFINISHED,
@@ -34,6 +37,7 @@ _SPENDING_DAYS = 31  # For the month's cost.
 def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
     """Returns whether there may be more to do."""
     before = now - settings.retention_days * DAY_SECONDS
+    content_before = now - settings.content_days * DAY_SECONDS
     accounts_before = min(before, now - _ACCOUNT_DAYS * DAY_SECONDS)
     billed_days = max(_BILLED_DAYS, settings.max_lookback_hours / 24 + 1)
     with ledger.read() as db:
@@ -45,21 +49,26 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
     with ledger.write() as db:
         deleted = [
             _picks(db, before, now),
+            _old_texts(db, content_before),
             _oldest_decisions(db, min(extra_decisions, _SLICE)),
             _delete(db, decisions, decisions.c.decided_at < before),
             _oldest_contents(db, extra_bytes),
             _selections(db, accounts_before),
             _delete(db, shortlists, shortlists.c.merged & (shortlists.c.published_at < accounts_before)),
             _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
-            _delete(db, examples, examples.c.chosen_at < before),
-            _delete(db, reference_samples, reference_samples.c.chosen_at < before),
-            _delete(db, tables.memories, tables.memories.c.updated_at < before),
+            _delete(db, examples, examples.c.chosen_at < content_before),
+            _delete(db, reference_samples, reference_samples.c.chosen_at < content_before),
+            _delete(db, tables.memories, tables.memories.c.updated_at < content_before),
         ]
         # A replica that was lost halfway through publishing left these.
         unpublished = ~exists().where(shortlists.c.id == offers.c.shortlist_id)
-        db.execute(offers.delete().where(offers.c.offered_at < before, unpublished))
+        db.execute(offers.delete().where(offers.c.offered_at < content_before, unpublished))
         first_day = min(before, now - _SPENDING_DAYS * DAY_SECONDS) // DAY_SECONDS
         db.execute(tables.spending.delete().where(tables.spending.c.day < first_day))
+        erase_labels(db)
+        prune_erasures(db, min(before, now - KEPT_DAYS * DAY_SECONDS))
+    if any(deleted):
+        ledger.scrub()
     return max(deleted) >= _SLICE
 
 
@@ -78,6 +87,20 @@ def _picks(db: Connection, before: float, now: float) -> int:
         db.execute(insert(db, evaluated).from_select(["turn_id", "at"], sent).on_conflict_do_nothing())
         for table in (reviews, tables.scores, contents, picks):
             db.execute(table.delete().where(table.c.turn_id.in_(some)))
+    return len(turn_ids)
+
+
+def _old_texts(db: Connection, before: float) -> int:
+    has_text = or_(
+        exists().where(contents.c.turn_id == picks.c.turn_id),
+        exists().where(tables.scores.c.turn_id == picks.c.turn_id, tables.scores.c.reason != ""),
+    )
+    old = select(picks.c.turn_id).where(
+        picks.c.chosen_at < before, picks.c.state.not_in(UNFINISHED), has_text
+    )
+    turn_ids = db.scalars(old.limit(_SLICE)).all()
+    for some in chunks(turn_ids):
+        erase_text(db, some)
     return len(turn_ids)
 
 

@@ -33,7 +33,7 @@ _ITEM_TYPES: dict[Signal, type[Message]] = {
 }
 _LARGE_INTEGER_SIGN = r"\x18[\x80-\xff]{3}"  # An AnyValue's `int_value` of 2**21 or more.
 # Attributes that group turns get the same placeholder in every trace.
-_GROUPING = re.compile(r"(?:agent|conversation|session|thread)[._]?(?:id|name)$", re.IGNORECASE)
+_GROUPING = r"(?i:.*(?:agent|conversation|session|thread)[._]?(?:id|name|version))"
 _UNMASKABLE = "What is not valid protobuf, or has text that is not UTF-8, cannot be masked."
 
 
@@ -50,6 +50,7 @@ class Redactor(Redaction):
         self._texts = TextMasker(built_in, team.detectors, Placeholders(key), [_LARGE_INTEGER_SIGN, *signs])
         names = (".*".join(map(re.escape, name.split("*"))) for name in dropped)
         self._dropped = re.compile("|".join(names) or "(?!)", re.IGNORECASE | re.DOTALL)
+        self._grouping = re.compile("|".join([_GROUPING, *map(re.escape, settings.agent_key_attributes)]))
 
     def text(self, text: str, trace_id: bytes = b"") -> str:
         return self._texts.mask(text, "", trace_id)
@@ -64,7 +65,7 @@ class Redactor(Redaction):
             request = Bundle.FromString(export)
         except DecodeError:
             raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
-        walk = _Walk(self._texts, self._dropped, rejections)
+        walk = _Walk(self._texts, self._dropped, self._grouping, rejections)
         walk.groups(request.spans, _ITEM_TYPES[signal])
         walk.groups(request.logs, LogRecord)
         walk.discard_unknown(request)
@@ -74,8 +75,10 @@ class Redactor(Redaction):
 class _Walk:
     """One pass over one export, which it changes in place."""
 
-    def __init__(self, texts: TextMasker, dropped: re.Pattern[str], rejections: Rejections) -> None:
-        self._texts, self._dropped, self._rejections = texts, dropped, rejections
+    def __init__(
+        self, texts: TextMasker, dropped: re.Pattern[str], grouping: re.Pattern[str], rejections: Rejections
+    ) -> None:
+        self._texts, self._dropped, self._grouping, self._rejections = texts, dropped, grouping, rejections
         self._mask = cache(texts.mask)  # A turn's spans repeat its messages.
         self.changes = 0
 
@@ -152,7 +155,7 @@ class _Walk:
                 self.changes += 1
                 continue
             attribute.key = self._text(key, "", trace_id)
-            self._message(attribute.value, key, b"" if _GROUPING.search(key) else trace_id)
+            self._message(attribute.value, key, b"" if self._grouping.fullmatch(key) else trace_id)
 
     def _scalar(self, value: AnyValue, field: str, key: str, trace_id: bytes) -> None:
         if field == "bytes_value":

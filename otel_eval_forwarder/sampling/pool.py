@@ -9,7 +9,7 @@ the contenders have doubled, farthest-first decides which stay.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
@@ -129,9 +129,9 @@ class Pool:
                 del self._contenders[fingerprint]
             self._release(turn_id, Changes())
 
-    def forget(self, subject: int) -> None:
+    def forget(self, erased: Callable[[Candidate], bool]) -> None:
         for turn in list(self._reference.members.values()):
-            if subject in turn.subjects:
+            if erased(turn):
                 self._reference.remove(turn.turn_id)
 
     def squeeze(self, changes: Changes) -> bool:

@@ -7,7 +7,7 @@ from itertools import count
 import msgspec
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
-from otel_eval_forwarder.sampling.aggregation import aggregate, chunks, subject_hash
+from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
 from otel_eval_forwarder.sampling.choice import split_budget
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import Screen
@@ -92,11 +92,11 @@ class Sampler:
             pool.withdraw(turn_id)
             self._account(pool, +1)
 
-    def forget(self, subject: str) -> None:
-        """Drop a trace's, conversation's or user's turns from the reference samples."""
+    def forget(self, erased: Callable[[Candidate], bool]) -> None:
+        """Drop turns from the reference samples."""
         for pool in self._pools.values():
             self._account(pool, -1)
-            pool.forget(subject_hash(subject))
+            pool.forget(erased)
             self._account(pool, +1)
 
     def learned(self, agent: str) -> bytes:

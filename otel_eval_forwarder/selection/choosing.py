@@ -13,12 +13,14 @@ from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import shortlists
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
 from otel_eval_forwarder.ledger.tables import selections
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.selection.asking import Reply, RequestForwarder
 from otel_eval_forwarder.selection.merge import Merger
-from otel_eval_forwarder.selection.purging import Subject, purge
+from otel_eval_forwarder.selection.purging import ReplicaEraser
+from otel_eval_forwarder.selection.subjects import Subject
 from otel_eval_forwarder.settings import Settings
 
 _FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle.
@@ -56,11 +58,13 @@ class Chooser:
             settings, ledger, metrics, replica=intake.replica, clock=clock.now, stopping=stopping
         )
         self._requests = RequestForwarder(settings, intake, ledger, metrics, clock.now)
+        self.eraser = ReplicaEraser(settings, intake, queue, ledger, clock.now)
         # Keeps a purge apart from content that is on its way from the intake to the ledger, or to a pick.
         self._lock = threading.Lock()
 
     def publish(self) -> None:
         with self._lock:
+            self.eraser.catch_up()
             self._requests.forward()
             while shortlist := self._intake.oldest_shortlist():
                 while some := self._intake.candidates_of(shortlist, _SLICE_BYTES):
@@ -111,11 +115,12 @@ class Chooser:
 
     def judge(self, turn_or_trace_id: bytes) -> list[Reply]:
         with self._lock:
+            self.eraser.catch_up()
             return self._requests.ask(turn_or_trace_id)
 
-    def purge(self, subject: Subject) -> int:
+    def purge(self, subject: Subject) -> Erasure:
         with self._lock:
-            return purge(self._intake, self._ledger, subject)
+            return self.eraser.purge(subject)
 
     def hand_over(self, drain: Callable[[], bool]) -> bool:
         """At a stop, since the disk may go with the process. Returns whether all was done in time.
@@ -132,7 +137,7 @@ class Chooser:
                 in_time &= _run(work, until=lambda: self._clock.elapsed() > latest)
         if in_fleet:
             intake.close_window(flushed=False)
-        drained = drain()
+        drained = self.eraser.caught_up.is_set() and drain()
         if in_fleet:
             self.publish()
             self.lease.release()

@@ -1,78 +1,112 @@
-"""Erases the stored content of a trace, a conversation or an agent. Counts and verdicts stay."""
+"""Carries out erasures.
 
-from dataclasses import dataclass
+The ledger's part is done in the transaction that records the erasure. Each replica then does its own, before
+it publishes anything more. So neither a crash nor a replica that was down leaves one half done.
+"""
 
-from sqlalchemy import Connection, select
+import threading
+import time
+from collections.abc import Callable, Sequence
 
-from otel_eval_forwarder.errors import UsageError
+from sqlalchemy import Connection
+
+from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.ledger import erasures, learning
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import (
-    PickState,
-    batches,
-    contents,
-    memories,
-    offers,
-    picks,
-    scores,
-    shortlists,
-)
-from otel_eval_forwarder.settings import agent_names
-from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.ledger.erasures import CLOCK_SKEW_SECONDS, LEDGER, Erased, Erasure
+from otel_eval_forwarder.ledger.purge import erase_turns, stored_turns
+from otel_eval_forwarder.ledger.redaction_key import known_keys
+from otel_eval_forwarder.selection.receipts import Receipt, receipt_for
+from otel_eval_forwarder.selection.subjects import Coverage, Subject
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.traces.rules import rules_from
 
-KINDS = ("trace", "conversation", "agent")
-_PURGED_NOTE = "The cause was erased by a purge, since it may have quoted a trace."
+_REPORTING_SECONDS = 2  # Each replica looks for erasures twice a second.
+_PUBLISHING_SECONDS = 600  # How long a replica may go on with a publication that it had begun.
 
 
-@dataclass(frozen=True)
-class Subject:
-    kind: str
-    value: str
+class LedgerEraser:
+    def __init__(self, settings: Settings, ledger: Ledger, clock: Callable[[], float]) -> None:
+        self._settings, self._ledger, self._clock = settings, ledger, clock
 
-    def __post_init__(self) -> None:
-        if self.kind not in KINDS or not self.value:
-            raise UsageError(f"A purge takes a kind ({', '.join(KINDS)}) and a value.")
+    def begin(self, subject: Subject) -> Erasure:
+        """Erase it in the ledger, and record it for the replicas."""
+        erasure = subject.erasure(self._settings, known_keys(self._settings, self._ledger), self._clock())
+        coverage = self._coverage(erasure)
+        owners = [owner for owner, bundle in stored_turns(self._ledger) if coverage.turn(owner, bundle)]
+        with self._ledger.write() as db:
+            erasures.record(db, erasure)
+            erasures.report(db, erasure, LEDGER, self._erase(db, coverage, owners), self._clock())
+            learning.erase_agents(db, coverage.agent)
+        self._ledger.scrub()
+        return erasure
 
-    def covers(self, trace_id: str, agent: str, conversation_id: str) -> bool:
-        if self.kind == "agent":
-            return self.value in agent_names(agent)
-        return (
-            self.value == conversation_id if self.kind == "conversation" else self.value.lower() == trace_id
+    def receipt(self, erasure: Erasure, subject: Subject) -> Receipt:
+        """In a fleet, it first gives the other running replicas time to report."""
+        time.sleep(_REPORTING_SECONDS if self._ledger.shared else 0)
+        with self._ledger.read() as db:
+            return receipt_for(db, self._settings, erasure, subject)
+
+    def _coverage(self, erasure: Erasure) -> Coverage:
+        return Coverage(erasure, known_keys(self._settings, self._ledger), rules_from(self._settings))
+
+    def _erase(self, db: Connection, coverage: Coverage, owners: Sequence[Owner]) -> Erased:
+        turn_ids = {owner.turn_id for owner in owners}
+        learning.erase(db, lambda turn: turn.turn_id in turn_ids or coverage.learned(turn))
+        return erase_turns(db, owners, self._clock(), delivering=self._settings.judge == "traces")
+
+
+class ReplicaEraser(LedgerEraser):
+    """Nothing may be published during a call."""
+
+    def __init__(
+        self, settings: Settings, intake: Intake, queue: Queue, ledger: Ledger, clock: Callable[[], float]
+    ) -> None:
+        super().__init__(settings, ledger, clock)
+        self._intake, self._queue = intake, queue
+        self._new_at = clock() if intake.is_new else None
+        self.caught_up = threading.Event()
+        """Until it is set, what this replica had queued may have been purged, and must not be sent."""
+        if intake.is_new:
+            self.caught_up.set()
+
+    def purge(self, subject: Subject) -> Erasure:
+        erasure = self.begin(subject)
+        self.catch_up()
+        return erasure
+
+    def catch_up(self) -> None:
+        replica = self._intake.replica
+        if self._new_at is not None:
+            with self._ledger.write() as db:
+                erasures.register_new(db, replica, self._new_at)
+            self._new_at = None
+        with self._ledger.read() as db:
+            pending = erasures.pending(db, replica)
+        if pending:
+            self.caught_up.clear()
+        for erasure in pending:
+            self._carry_out(erasure)
+        self.caught_up.set()
+
+    def _carry_out(self, erasure: Erasure) -> None:
+        coverage = self._coverage(erasure)
+        with self._ledger.read() as db:
+            reports = erasures.reports_of(db, erasure)
+        known = {bytes.fromhex(one) for r in reports for one in r.found.with_content | r.found.picked}
+        trace_ids = self._intake.erase(coverage, known)
+        delivered = [
+            key for key, failure in self._queue.receipts.of([*trace_ids, *known]).items() if not failure
+        ]
+        found = Erased(with_content=set(map(bytes.hex, trace_ids)), delivered=set(map(bytes.hex, delivered)))
+        # This replica may have published some of it while the ledger was being searched.
+        meanwhile = stored_turns(
+            self._ledger, erasure.at - CLOCK_SKEW_SECONDS, erasure.at + _PUBLISHING_SECONDS
         )
-
-
-def purge(intake: Intake, ledger: Ledger, subject: Subject) -> int:
-    """Returns how many traces had content. Nothing may be published meanwhile."""
-
-    def covers(owner: Owner) -> bool:
-        ids = {owner.trace_id.hex(), owner.turn_id.hex()}
-        return any(subject.covers(one, owner.agent, owner.conversation_id) for one in ids)
-
-    erased = {one.hex() for one in intake.erase(covers, lambda agent: subject.covers("", agent, ""))}
-    with ledger.write() as db:
-        erased |= _purge_ledger(db, subject)
-    ledger.scrub()
-    return len(erased)
-
-
-def _purge_ledger(db: Connection, subject: Subject) -> set[str]:
-    offered = select(offers.c.turn_id, shortlists.c.agent, offers.c.conversation_id).join(
-        shortlists, shortlists.c.id == offers.c.shortlist_id
-    )
-    picked = select(picks.c.turn_id, picks.c.agent, picks.c.conversation_id)
-    found = [row[0] for query in (offered, picked) for row in db.execute(query) if subject.covers(*row)]
-    erased: set[str] = set()
-    for some in chunks(found):
-        for table in (offers, contents):
-            erased.update(db.scalars(select(table.c.turn_id).where(table.c.turn_id.in_(some))))
-            db.execute(table.delete().where(table.c.turn_id.in_(some)))
-        db.execute(scores.update().where(scores.c.turn_id.in_(some)).values(reason=""))
-        # A refusal may quote any trace of its batch.
-        lost = picks.c.turn_id.in_(some) & (picks.c.state == PickState.FAILED) & (picks.c.note != "")
-        notes = db.scalars(select(picks.c.note).where(lost).distinct()).all()
-        for table in (picks, batches):
-            db.execute(table.update().where(table.c.note.in_(notes)).values(note=_PURGED_NOTE))
-    agents = [agent for agent in db.scalars(select(memories.c.agent)) if subject.covers("", agent, "")]
-    db.execute(memories.delete().where(memories.c.agent.in_(agents)))
-    return erased
+        owners = [owner for owner, bundle in meanwhile if bundle and coverage.turn(owner, bundle)]
+        with self._ledger.write() as db:
+            found |= self._erase(db, coverage, owners) if owners else Erased()
+            erasures.report(db, erasure, self._intake.replica, found, self._clock())
+        self._ledger.scrub()

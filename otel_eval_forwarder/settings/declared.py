@@ -48,6 +48,10 @@ class Settings(
         endpoint = self.judge_url if self.judge == "local" else self.foundry_endpoint
         return endpoint is not None and not self.dry_run
 
+    @property
+    def content_days(self) -> float:
+        return min(self.content_retention_days or self.retention_days, self.retention_days)
+
     def budget_for(self, agent: str) -> int:
         return next(
             (self.agent_budgets[n] for n in agent_names(agent) if n in self.agent_budgets), self.budget

@@ -32,12 +32,20 @@ class Reopened(msgspec.Struct, frozen=True, gc=False):
         return full_turn(self.trace, self.runs[0]) if self.runs else None
 
 
+def trace_id_of(turn_id: bytes, bundle: bytes) -> bytes:
+    return _mark(bundle).trace_id or turn_id
+
+
+def _mark(bundle: bytes) -> TurnMark.Turn:
+    try:
+        return TurnMark.FromString(bundle).turn
+    except DecodeError:
+        return TurnMark.Turn()
+
+
 def reopen(turn_id: bytes, bundle: bytes, *, model_calls: bool) -> Reopened:
     """A bundle without a mark is a whole trace, and stands for its first turn."""
-    try:
-        mark = TurnMark.FromString(bundle).turn
-    except DecodeError:
-        mark = TurnMark.Turn()
+    mark = _mark(bundle)
     trace = load(mark.trace_id or turn_id, bundle)
     agents, wrappers = (
         [trace.spans[i] for i in ids if i in trace.spans] for ids in (mark.agents, mark.wrappers)

@@ -14,7 +14,7 @@ from otel_eval_forwarder.ledger.lease import LEASE_SECONDS
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.selection import merge
 from otel_eval_forwarder.selection.learning import select as choose
-from otel_eval_forwarder.selection.purging import Subject
+from otel_eval_forwarder.selection.subjects import Subject
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.stored import read_stored
 from tests.support.postgres import new_database, postgres_server

@@ -5,7 +5,6 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.selection.purging import Subject
 from otel_eval_forwarder.selection.requests import Requests
 from tests.intake.test_turns import session_turn
 from tests.support.sidecar import Sidecar, fetch, rows
@@ -117,7 +116,7 @@ def test_held_turns_are_bounded_in_bytes_and_can_be_purged(replica):
     for number in range(30):
         sidecar.take(traces([number]))
     assert 2_000 < sidecar.gauge("held_bytes") <= 3_000
-    assert sidecar.chooser.purge(Subject("trace", trace_id(28).hex())) == 1
+    assert sidecar.purge("trace", trace_id(28).hex()).erased == 1
     assert [results(sidecar, number) for number in (0, 28, 29)] == [["content_gone"]] * 2 + [["requested"]]
 
 

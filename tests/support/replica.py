@@ -15,6 +15,8 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.selection.choosing import Chooser
+from otel_eval_forwarder.selection.receipts import receipt_for
+from otel_eval_forwarder.selection.subjects import Subject
 from otel_eval_forwarder.settings import Settings
 
 HOUR, DAY = 3_600, 86_400
@@ -84,6 +86,12 @@ class Replica:
         """Send it, and let it settle."""
         self.send(export)
         self.wait(self.settings.settle_seconds)
+
+    def purge(self, kind, value):
+        """Returns the receipt, without waiting for other replicas."""
+        erasure = self.chooser.purge(subject := Subject(kind, value))
+        with self.ledger.read() as db:
+            return receipt_for(db, self.settings, erasure, subject)
 
     def close_window(self):
         self.wait(self.settings.window_seconds - self.time.now % self.settings.window_seconds)

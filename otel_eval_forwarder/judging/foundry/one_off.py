@@ -23,6 +23,7 @@ from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.ledger import evals
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage
+from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.selection.budget.day import refuse_if_paused
@@ -61,7 +62,7 @@ class OneOff:
         tell: Callable[[str], None],
     ) -> None:
         self._settings, self._ledger, self._foundry = settings, ledger, foundry
-        self._source, self._tell = source, tell
+        self._source, self._tell, self._redaction = source, tell, redaction_for(settings, ledger)
         self._evals = Evals(ledger, foundry, Definitions(settings, source.material), time.time)
         self._interval = min(settings.poll_seconds, _LONGEST_POLL_SECONDS)
         self._backoff = Backoff(random.Random(), self._interval)
@@ -90,7 +91,7 @@ class OneOff:
                     self._tell(f"{error} Trying again in {seconds:.0f} s.")
                     time.sleep(seconds)
                 elif error.cause not in _MENDABLE or causes.count(error.cause) > 1:
-                    raise ForwarderError(error.in_full) from None
+                    raise ForwarderError(self._redaction.text(error.in_full)) from None
 
     def wait(
         self, run: EvalRun, seconds: float, show: Callable[[EvalRun], None] = lambda run: None
@@ -184,6 +185,7 @@ class OneOff:
             )
         if source.agent and failures.NO_TRACE_DATA in advice:
             advice.insert(0, failures.NO_AGENT_DATA)
+        judged = {id_: [each.masked(self._redaction) for each in some] for id_, some in judged.items()}
         return OneOffResult(run, subject, judged, missing, list(dict.fromkeys(filter(None, advice))))
 
     def _book(self, usage: Usage) -> None:
