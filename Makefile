@@ -29,6 +29,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.scoreboard --corpora "$(CORPORA)"
 	$(BIN)/python -m benchmarks.failures --corpora "$(CORPORA)"
 	$(BIN)/python -m benchmarks.throughput --corpora "$(CORPORA)"
+	$(BIN)/python -m benchmarks.redaction --corpora "$(CORPORA)"
 
 docs: .venv/.installed-dev
 	$(BIN)/python -m tests.docs.reference

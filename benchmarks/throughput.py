@@ -77,10 +77,10 @@ def as_in_production(wholes: Iterable[bytes]) -> Iterator[bytes]:
     yield from map(export, later)
 
 
-def measure(bodies: list[bytes], count: int, *, textbook: bool = False) -> Usage:
+def measure(bodies: list[bytes], count: int, *, textbook: bool = False, **settings: object) -> Usage:
     """CPU is counted until a window has closed after the last export, so that deferred work counts."""
     with tempfile.TemporaryDirectory() as folder:
-        server = Sidecar(folder, window_seconds=WINDOW_SECONDS, settle_seconds=1, budget=BUDGET)
+        server = Sidecar(folder, window_seconds=WINDOW_SECONDS, settle_seconds=1, budget=BUDGET, **settings)
         if textbook:
             arguments = server.grpc, str(WINDOW_SECONDS), str(BUDGET)
             server.command = [sys.executable, "-m", "benchmarks.textbook", *arguments]
