@@ -9,8 +9,9 @@ from xxhash import xxh32_hexdigest
 
 from otel_eval_forwarder.settings.declared import agent_names
 from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import AGENT, WORKFLOW, resource_of, service_of
+from otel_eval_forwarder.traces.trace import resource_of, service_of
 from otel_eval_forwarder.traces.turns import Run
 from otel_eval_forwarder.traces.values import Attributes, text_of
 

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from otel_eval_forwarder.traces.conversation import Message, Turn
 from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.kinds import TOOL
 from otel_eval_forwarder.traces.requests import own_words, request_index
 from otel_eval_forwarder.traces.steps import speakers
 from otel_eval_forwarder.traces.summing import failure_of
 from otel_eval_forwarder.traces.tool_spans import error_of, with_tool_spans
-from otel_eval_forwarder.traces.trace import TOOL, Trace
+from otel_eval_forwarder.traces.trace import Trace
 from otel_eval_forwarder.traces.turns import Run, find_turn
 from otel_eval_forwarder.traces.values import UnreadableError
 

@@ -8,7 +8,8 @@ import msgspec
 
 from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in
 from otel_eval_forwarder.traces.dialects import Span
-from otel_eval_forwarder.traces.trace import MODEL, TOOL, by_end
+from otel_eval_forwarder.traces.kinds import MODEL, TOOL
+from otel_eval_forwarder.traces.trace import by_end
 from otel_eval_forwarder.traces.values import as_text
 
 _name = attrgetter("name")

@@ -25,11 +25,12 @@ from otel_eval_forwarder.traces.dialects.conventions import (
     INVOKE_AGENT,
     OPERATION,
 )
+from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.stored import reopen
 from otel_eval_forwarder.traces.summary import Rules, Summary, own_trace_id
 from otel_eval_forwarder.traces.summing import sum_up
-from otel_eval_forwarder.traces.trace import AGENT, WORKFLOW, Trace, is_served
+from otel_eval_forwarder.traces.trace import Trace, is_served
 from otel_eval_forwarder.traces.turns import Run, find_turn
 from otel_eval_forwarder.traces.values import UnreadableError, parsed
 from otel_eval_forwarder.traces.writing import content_attributes

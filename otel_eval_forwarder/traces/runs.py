@@ -10,8 +10,9 @@ import msgspec
 
 from otel_eval_forwarder.traces.conversation import ToolResult, calls_in
 from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL, WORKFLOW
 from otel_eval_forwarder.traces.requests import request_index
-from otel_eval_forwarder.traces.trace import AGENT, MODEL, NO_PARENT, TOOL, WORKFLOW, Trace
+from otel_eval_forwarder.traces.trace import NO_PARENT, Trace
 from otel_eval_forwarder.traces.turns import FoundTurn, Run, find_turn
 from otel_eval_forwarder.traces.values import UnreadableError
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in
 from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.requests import request_index
-from otel_eval_forwarder.traces.trace import AGENT, MODEL, TOOL
 from otel_eval_forwarder.traces.values import UnreadableError
 
 _MOST_PARALLEL = 64  # Calls that are searched for a match, which keeps a huge run linear.

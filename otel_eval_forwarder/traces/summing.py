@@ -8,10 +8,11 @@ from otel_eval_forwarder.traces import validation
 from otel_eval_forwarder.traces.agents import UNKNOWN, agent_key, label, naming_span, service_name
 from otel_eval_forwarder.traces.conversation import Message, Turn
 from otel_eval_forwarder.traces.dialects import Span
+from otel_eval_forwarder.traces.kinds import MODEL, TOOL
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.steps import speakers
 from otel_eval_forwarder.traces.summary import Rules, Summary, own_trace_id
-from otel_eval_forwarder.traces.trace import MODEL, TOOL, Trace, by_end, service_of
+from otel_eval_forwarder.traces.trace import Trace, by_end, service_of
 from otel_eval_forwarder.traces.turns import FoundTurn, Run
 from otel_eval_forwarder.traces.values import MAX_CONTENT, as_text
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from otel_eval_forwarder.traces.conversation import Message, Part, ToolCall, ToolResult, Turn, calls_in
 from otel_eval_forwarder.traces.dialects import Span, ToolRun
-from otel_eval_forwarder.traces.trace import TOOL
+from otel_eval_forwarder.traces.kinds import TOOL
 from otel_eval_forwarder.traces.values import as_text
 
 _MATCHING: tuple[Callable[[ToolCall | ToolRun], str], ...] = (

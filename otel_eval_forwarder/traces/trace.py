@@ -12,10 +12,10 @@ from google.protobuf.message import DecodeError
 
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView
-from otel_eval_forwarder.traces.dialects import Kind, Span, read_span
+from otel_eval_forwarder.traces.dialects import Span, read_span
+from otel_eval_forwarder.traces.kinds import AGENT, TOOL, WORKFLOW
 from otel_eval_forwarder.traces.values import Attributes, text_of
 
-AGENT, WORKFLOW, MODEL, TOOL = Kind.AGENT, Kind.WORKFLOW, Kind.MODEL, Kind.TOOL
 NO_PARENT = (b"", bytes(8))
 
 _KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from otel_eval_forwarder.traces.conversation import Message, Turn, calls_in, last_reply
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.endings import Response, conclude
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL
 from otel_eval_forwarder.traces.overlaps import counted, joined, unseen, without_echoes
 from otel_eval_forwarder.traces.requests import own_words, request_index
 from otel_eval_forwarder.traces.steps import Steps, speakers
-from otel_eval_forwarder.traces.trace import AGENT, MODEL, Trace, by_end
+from otel_eval_forwarder.traces.trace import Trace, by_end
 from otel_eval_forwarder.traces.values import UnreadableError
 
 

@@ -9,10 +9,11 @@ from otel_eval_forwarder.traces.agents import excluding_list, has_attribute
 from otel_eval_forwarder.traces.conversation import WITHHELD, Turn
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.dialects.conventions import DEFINITIONS, INPUT, OUTPUT
+from otel_eval_forwarder.traces.kinds import MODEL
 from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome, crash_hint
 from otel_eval_forwarder.traces.steps import speakers
 from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import MODEL, Trace
+from otel_eval_forwarder.traces.trace import Trace
 from otel_eval_forwarder.traces.turns import FoundTurn, Run
 from otel_eval_forwarder.traces.values import UnreadableError, is_placeholder, parsed
 

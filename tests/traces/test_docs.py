@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from otel_eval_forwarder.traces.conversation import calls_in
-from otel_eval_forwarder.traces.dialects import Kind
 from otel_eval_forwarder.traces.frameworks import SWITCHES
+from otel_eval_forwarder.traces.kinds import AGENT
 from otel_eval_forwarder.traces.outcomes import Outcome
 from tests.traces import instrumentations
 from tests.traces.builders import ANSWER, QUESTION, spans_of, summary
@@ -34,7 +34,7 @@ every_row = pytest.mark.parametrize("framework", ROWS)
 
 
 def agent_spans(capture):
-    return [span for span in capture.trace.spans.values() if span.kind is Kind.AGENT]
+    return [span for span in capture.trace.spans.values() if span.kind is AGENT]
 
 
 def switch_of(framework):

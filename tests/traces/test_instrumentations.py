@@ -8,7 +8,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.conversation import ToolResult
-from otel_eval_forwarder.traces.dialects import Kind, may_matter
+from otel_eval_forwarder.traces.dialects import may_matter
+from otel_eval_forwarder.traces.kinds import OTHER
 from otel_eval_forwarder.traces.outcomes import PAUSED
 from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.repair import judged_copy
@@ -140,8 +141,8 @@ def test_the_judged_copy_has_one_agent_span_with_the_whole_turn(recording):
 @each(ALL)
 def test_the_cheap_test_misses_no_span_that_matters(recording):
     spans = recording.trace.spans.values()
-    assert all(may_matter(span.item) for span in spans if span.kind is not Kind.OTHER)
-    assert any(span.kind is not Kind.OTHER for span in spans)
+    assert all(may_matter(span.item) for span in spans if span.kind is not OTHER)
+    assert any(span.kind is not OTHER for span in spans)
 
 
 @each([r for r in ANSWERED if r.expected.get("agent_span_name") == "POST /chat"], "plain")

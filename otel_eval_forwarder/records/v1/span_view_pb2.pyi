@@ -37,49 +37,6 @@ class SpanView(_message.Message):
     flags: int
     def __init__(self, span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., name: _Optional[str] = ..., kind: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ..., events: _Optional[_Iterable[_Union[EventView, _Mapping]]] = ..., status: _Optional[_Union[StatusView, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
 
-class FlatBundle(_message.Message):
-    __slots__ = ("group", "overflowed")
-    class Group(_message.Message):
-        __slots__ = ("resources", "scope")
-        RESOURCES_FIELD_NUMBER: _ClassVar[int]
-        SCOPE_FIELD_NUMBER: _ClassVar[int]
-        resources: _containers.RepeatedCompositeFieldContainer[ResourceView]
-        scope: FlatBundle.Scope
-        def __init__(self, resources: _Optional[_Iterable[_Union[ResourceView, _Mapping]]] = ..., scope: _Optional[_Union[FlatBundle.Scope, _Mapping]] = ...) -> None: ...
-    class Scope(_message.Message):
-        __slots__ = ("spans",)
-        SPANS_FIELD_NUMBER: _ClassVar[int]
-        spans: _containers.RepeatedCompositeFieldContainer[FlatSpan]
-        def __init__(self, spans: _Optional[_Iterable[_Union[FlatSpan, _Mapping]]] = ...) -> None: ...
-    GROUP_FIELD_NUMBER: _ClassVar[int]
-    OVERFLOWED_FIELD_NUMBER: _ClassVar[int]
-    group: FlatBundle.Group
-    overflowed: bool
-    def __init__(self, group: _Optional[_Union[FlatBundle.Group, _Mapping]] = ..., overflowed: _Optional[bool] = ...) -> None: ...
-
-class FlatSpan(_message.Message):
-    __slots__ = ("span_id", "parent_span_id", "start", "end", "attributes", "status")
-    class AttributesEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: bytes
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-    SPAN_ID_FIELD_NUMBER: _ClassVar[int]
-    PARENT_SPAN_ID_FIELD_NUMBER: _ClassVar[int]
-    START_FIELD_NUMBER: _ClassVar[int]
-    END_FIELD_NUMBER: _ClassVar[int]
-    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
-    STATUS_FIELD_NUMBER: _ClassVar[int]
-    span_id: bytes
-    parent_span_id: bytes
-    start: int
-    end: int
-    attributes: _containers.ScalarMap[str, bytes]
-    status: bytes
-    def __init__(self, span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, bytes]] = ..., status: _Optional[bytes] = ...) -> None: ...
-
 class EventView(_message.Message):
     __slots__ = ("name", "attributes")
     class AttributesEntry(_message.Message):

@@ -22,8 +22,10 @@ from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
 from otel_eval_forwarder.traces.dialects.openllmetry import OpenLlmetrySpan
 from otel_eval_forwarder.traces.dialects.pydantic_ai import PydanticAiSpan
 from otel_eval_forwarder.traces.dialects.smolagents import SmolagentsSpan
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun, library_of
+from otel_eval_forwarder.traces.dialects.span import Span, ToolRun, library_of
 from otel_eval_forwarder.traces.dialects.vercel_ai import VercelAiSpan
+from otel_eval_forwarder.traces.kinds import AGENT
+from otel_eval_forwarder.traces.kinds import GenAiKind as Kind
 
 __all__ = ["Kind", "Span", "ToolRun", "is_content", "may_matter", "read_span"]
 
@@ -49,7 +51,6 @@ DIALECTS: tuple[type[Span], ...] = (
 )
 """A span's dialect is the first that it has a mark of."""
 
-_AGENT = Kind.AGENT
 _MARKS = frozenset(mark for dialect in DIALECTS for mark in dialect.MARKS)
 _CONTENT = tuple(start for dialect in DIALECTS for start in dialect.CONTENT)
 
@@ -90,7 +91,7 @@ def read_span(item: bytes, group: ResourceGroup, scope: ScopeGroup) -> Span:
     operation = attributes[OPERATION].text if OPERATION in marks else ""
     dialect = _dialect(marks, scope.scope)
     span = dialect(view.span_id, view.parent_span_id, attributes, names, view, item, group, scope, operation)
-    span.kind = _AGENT if operation == INVOKE_AGENT else span.classify()
+    span.kind = AGENT if operation == INVOKE_AGENT else span.classify()
     return span
 
 

@@ -7,7 +7,8 @@ from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects import conventions, langchain
 from otel_eval_forwarder.traces.dialects.parts import tool_result
 from otel_eval_forwarder.traces.dialects.payloads import arguments_in, request_in, response_in
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.dialects.span import Span, ToolRun
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, OTHER, TOOL, WORKFLOW, GenAiKind
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.values import (
     UnreadableError,
@@ -37,16 +38,16 @@ _UNRECOGNISED = (
 class FunctionSpan(Span):
     TYPE: ClassVar[str]
     """The attribute that says what kind of span it is."""
-    KINDS: ClassVar[dict[str, Kind]]
+    KINDS: ClassVar[dict[str, GenAiKind]]
     """By that attribute's value, in lower case."""
     GIVEN: ClassVar[str]
     RETURNED: ClassVar[str]
     METADATA: ClassVar[str] = ""
     """The prefix of its attributes of metadata. Without one, they are JSON in the attribute `metadata`."""
 
-    def classify(self) -> Kind:
+    def classify(self) -> GenAiKind:
         kind = self.KINDS.get(self.text(self.TYPE).strip('"').lower()) or super().classify()
-        return Kind.OTHER if kind in (Kind.AGENT, Kind.WORKFLOW) and self.is_step() else kind
+        return OTHER if kind in (AGENT, WORKFLOW) and self.is_step() else kind
 
     def is_step(self) -> bool:
         """Whether it is surely part of a larger run, as a graph's node is, whatever its type says."""
@@ -61,7 +62,7 @@ class FunctionSpan(Span):
 
     def agent_name(self) -> str:
         name = super().agent_name() if self.invokes_agent else ""
-        name = name or (self.title() if self.kind in (Kind.AGENT, Kind.WORKFLOW) else "")
+        name = name or (self.title() if self.kind in (AGENT, WORKFLOW) else "")
         return "" if _UNNAMED.fullmatch(name) else name
 
     def title(self) -> str:
@@ -88,7 +89,7 @@ class FunctionSpan(Span):
         try:
             return None if value == "null" else shallow(decoded(value))
         except UnreadableError as error:
-            if error.outcome is Outcome.TRUNCATED and self.kind is not Kind.TOOL:
+            if error.outcome is Outcome.TRUNCATED and self.kind is not TOOL:
                 raise
             return value if isinstance(value, str) else None
 
@@ -99,17 +100,13 @@ class FunctionSpan(Span):
         if self.failed:  # Its output, if any, is the error.
             return []
         returned = self.returned()
-        if (
-            isinstance(returned, dict)
-            and self.kind is not Kind.MODEL
-            and isinstance(given := self.given(), dict)
-        ):
+        if isinstance(returned, dict) and self.kind is not MODEL and isinstance(given := self.given(), dict):
             # A graph's state comes back with all that it was given.
             returned = {key: value for key, value in returned.items() if given.get(key) != value}
         return response_in(returned)
 
     def own_tools(self) -> Any:
-        given = self.given() if self.kind is Kind.MODEL else None
+        given = self.given() if self.kind is MODEL else None
         return given.get("tools") if isinstance(given, dict) else super().own_tools()
 
     def tool_name(self) -> str:
@@ -127,7 +124,7 @@ class FunctionSpan(Span):
 
     @property
     def failed(self) -> bool:
-        message = langchain.tool_message(self.returned()) if self.kind is Kind.TOOL else None
+        message = langchain.tool_message(self.returned()) if self.kind is TOOL else None
         return super().failed or (message is not None and message.get("status") == "error")
 
     def paused(self) -> bool:

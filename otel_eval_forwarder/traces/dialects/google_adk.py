@@ -4,7 +4,8 @@ from typing import Any
 
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.messages import messages_from
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.dialects.span import Span, ToolRun
+from otel_eval_forwarder.traces.kinds import MODEL, GenAiKind
 from otel_eval_forwarder.traces.values import UnreadableError, leniently, parsed
 
 _REQUEST, _RESPONSE = "gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"
@@ -16,8 +17,8 @@ class AdkSpan(Span):
     MARKS = (_REQUEST, _ARGUMENTS)
     CONTENT = (_REQUEST, _RESPONSE, _ARGUMENTS, _RESULT, "gcp.vertex.agent.data")
 
-    def classify(self) -> Kind:
-        return super().classify() if self.operation else Kind.MODEL
+    def classify(self) -> GenAiKind:
+        return super().classify() if self.operation else MODEL
 
     def own_inputs(self) -> list[Message]:
         match self._payload(_REQUEST):

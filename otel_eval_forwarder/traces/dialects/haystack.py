@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
-from otel_eval_forwarder.traces.dialects.span import Kind
+from otel_eval_forwarder.traces.kinds import AGENT, GenAiKind
 from otel_eval_forwarder.traces.values import from_repr
 
 _MESSAGE = re.compile(r"ChatMessage\(_role=<ChatRole\.(\w+): '\w+'>, _content=(\[.*\]), _name=", re.DOTALL)
@@ -13,8 +13,8 @@ _MESSAGE = re.compile(r"ChatMessage\(_role=<ChatRole\.(\w+): '\w+'>, _content=(\
 class HaystackSpan(OpenInferenceSpan):
     SCOPE = "openinference.instrumentation.haystack"
 
-    def classify(self) -> Kind:
-        return Kind.AGENT if self.function_name() == "Agent" else super().classify()
+    def classify(self) -> GenAiKind:
+        return AGENT if self.function_name() == "Agent" else super().classify()
 
     def given(self) -> Any:
         return _decoded(super().given())

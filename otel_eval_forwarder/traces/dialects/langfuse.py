@@ -3,15 +3,16 @@
 from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
-from otel_eval_forwarder.traces.dialects.span import Kind, Span
+from otel_eval_forwarder.traces.dialects.span import Span
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL, WORKFLOW
 
 _OBSERVATION = "langfuse.observation."
 
 
 class LangfuseSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = _OBSERVATION + "type", _OBSERVATION + "input", _OBSERVATION + "output"
-    KINDS: ClassVar = {"agent": Kind.AGENT, "generation": Kind.MODEL, "tool": Kind.TOOL}
-    KINDS |= dict.fromkeys(("chain", "span"), Kind.WORKFLOW)
+    KINDS: ClassVar = {"agent": AGENT, "generation": MODEL, "tool": TOOL}
+    KINDS |= dict.fromkeys(("chain", "span"), WORKFLOW)
     MARKS = (TYPE,)
     CONTENT = (GIVEN, RETURNED, "langfuse.trace.input", "langfuse.trace.output")
     LIBRARY = "langfuse"
@@ -22,7 +23,7 @@ class LangfuseSpan(FunctionSpan):
     def given(self) -> Any:
         """The handler for LangChain appends each tool's definition to the messages, as if it were one."""
         given = self._of_trace("input") if (given := super().given()) is None else given
-        if self.kind is not Kind.MODEL or not isinstance(given, list):
+        if self.kind is not MODEL or not isinstance(given, list):
             return given
         tools = [message["content"] for message in given if _is_definition(message)]
         return {"messages": [message for message in given if not _is_definition(message)], "tools": tools}
@@ -32,7 +33,7 @@ class LangfuseSpan(FunctionSpan):
 
     def _of_trace(self, side: str) -> Any:
         """An application may set its input and output on the trace, and none on the span."""
-        return self.payload(f"langfuse.trace.{side}") if self.kind in (Kind.AGENT, Kind.WORKFLOW) else None
+        return self.payload(f"langfuse.trace.{side}") if self.kind in (AGENT, WORKFLOW) else None
 
     @property
     def failed(self) -> bool:

@@ -6,13 +6,13 @@ from otel_eval_forwarder.traces.conversation import WITHHELD, Message
 from otel_eval_forwarder.traces.dialects import langchain
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.traces.dialects.older import COMPLETION, PROMPT
-from otel_eval_forwarder.traces.dialects.span import Kind
+from otel_eval_forwarder.traces.kinds import MODEL, OTHER, TOOL, WORKFLOW
 
 
 class LangSmithSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "langsmith.span.kind", PROMPT, COMPLETION
-    KINDS: ClassVar = {"chain": Kind.WORKFLOW, "llm": Kind.MODEL, "tool": Kind.TOOL}
-    KINDS |= dict.fromkeys(("prompt", "parser", "retriever", "embedding"), Kind.OTHER)
+    KINDS: ClassVar = {"chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
+    KINDS |= dict.fromkeys(("prompt", "parser", "retriever", "embedding"), OTHER)
     MARKS = (TYPE,)
     CONTENT = ()
     LIBRARY = "langsmith"
@@ -33,7 +33,7 @@ class LangSmithSpan(FunctionSpan):
         return super().is_recorded(key) and self.text(key) != "{}"
 
     def own_outputs(self) -> list[Message]:
-        is_hidden = self.kind is Kind.MODEL and self.text(self.RETURNED) == "{}" and not self.failed
+        is_hidden = self.kind is MODEL and self.text(self.RETURNED) == "{}" and not self.failed
         return [Message.of("assistant", [WITHHELD])] if is_hidden else super().own_outputs()
 
     def returned(self) -> Any:

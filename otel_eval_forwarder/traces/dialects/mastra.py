@@ -5,14 +5,15 @@ from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.conversation import Message, ToolResult
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.dialects.span import Span, ToolRun
+from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW
 
 _TOOL_MENTION = re.compile(r"(\[tool(-result)?: [^\]\n]*\]\s*)+")
 
 
 class MastraSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "mastra.span.type", "mastra.agent_run.input", "mastra.agent_run.output"
-    KINDS: ClassVar = {"agent_run": Kind.AGENT, "workflow_run": Kind.WORKFLOW}
+    KINDS: ClassVar = {"agent_run": AGENT, "workflow_run": WORKFLOW}
     MARKS = (TYPE,)
     CONTENT = tuple(
         f"mastra.{kind}"

@@ -3,13 +3,14 @@
 from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
-from otel_eval_forwarder.traces.dialects.span import Kind, Span
+from otel_eval_forwarder.traces.dialects.span import Span
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL, WORKFLOW
 
 
 class MlflowSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "mlflow.spanType", "mlflow.spanInputs", "mlflow.spanOutputs"
-    KINDS: ClassVar = {"agent": Kind.AGENT, "chat_model": Kind.MODEL, "llm": Kind.MODEL, "tool": Kind.TOOL}
-    KINDS |= dict.fromkeys(("chain", "workflow", "unknown"), Kind.WORKFLOW)
+    KINDS: ClassVar = {"agent": AGENT, "chat_model": MODEL, "llm": MODEL, "tool": TOOL}
+    KINDS |= dict.fromkeys(("chain", "workflow", "unknown"), WORKFLOW)
     MARKS = (TYPE,)
     CONTENT = (
         GIVEN,

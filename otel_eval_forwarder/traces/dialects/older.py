@@ -6,7 +6,8 @@ from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.messages import messages_from, said
 from otel_eval_forwarder.traces.dialects.numbered import numbered
 from otel_eval_forwarder.traces.dialects.payloads import request_in, response_in
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.dialects.span import Span, ToolRun
+from otel_eval_forwarder.traces.kinds import MODEL, OTHER, GenAiKind
 from otel_eval_forwarder.traces.values import as_text, decoded, leniently
 
 PROMPT, COMPLETION = "gen_ai.prompt", "gen_ai.completion"
@@ -27,12 +28,10 @@ class OlderSpan(Span):
         *("gen_ai.content.", "llm.request.functions"),
     )
 
-    def classify(self) -> Kind:
+    def classify(self) -> GenAiKind:
         if self.operation and self.operation not in ("completion", "acompletion"):
             return super().classify()
-        return (
-            Kind.OTHER if self.text(_REQUEST_TYPE).startswith(("embed", "aembed", "rerank")) else Kind.MODEL
-        )
+        return OTHER if self.text(_REQUEST_TYPE).startswith(("embed", "aembed", "rerank")) else MODEL
 
     def own_inputs(self) -> list[Message]:
         return self._numbered(PROMPT, "user") or request_in(decoded(self._first(_INPUTS)))

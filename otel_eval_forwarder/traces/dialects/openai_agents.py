@@ -1,15 +1,15 @@
 """OpenAI's Agents SDK under OpenInference. An empty workflow holds one span for each agent that took over."""
 
 from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
-from otel_eval_forwarder.traces.dialects.span import Kind
+from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW, GenAiKind
 
 
 class OpenAiAgentsSpan(OpenInferenceSpan):
     SCOPE = "openinference.instrumentation.openai_agents"
 
-    def classify(self) -> Kind:
+    def classify(self) -> GenAiKind:
         kind = super().classify()
-        return Kind.WORKFLOW if kind is Kind.AGENT and not self.title() else kind
+        return WORKFLOW if kind is AGENT and not self.title() else kind
 
     def is_step(self) -> bool:
         return self.text(self.TYPE) == "CHAIN"

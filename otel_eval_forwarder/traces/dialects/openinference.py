@@ -7,14 +7,14 @@ from otel_eval_forwarder.traces.dialects.conventions import AGENT_NAME
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.traces.dialects.messages import messages_from
 from otel_eval_forwarder.traces.dialects.numbered import numbered
-from otel_eval_forwarder.traces.dialects.span import Kind
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL, WORKFLOW, GenAiKind
 from otel_eval_forwarder.traces.requests import request_index
 from otel_eval_forwarder.traces.values import leniently
 
 
 class OpenInferenceSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "openinference.span.kind", "input.value", "output.value"
-    KINDS: ClassVar = {"agent": Kind.AGENT, "chain": Kind.WORKFLOW, "llm": Kind.MODEL, "tool": Kind.TOOL}
+    KINDS: ClassVar = {"agent": AGENT, "chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
     MARKS = (TYPE,)
     CONTENT: ClassVar[tuple[str, ...]] = (
         *(GIVEN, RETURNED, "llm.input_messages", "llm.output_messages", "llm.prompt", "llm.choices"),
@@ -23,10 +23,10 @@ class OpenInferenceSpan(FunctionSpan):
     )
     LIBRARY = "openinference"
 
-    def classify(self) -> Kind:
+    def classify(self) -> GenAiKind:
         # For LangChain, any span with "agent" in its name has the type AGENT.
         if self.text(self.TYPE) == "AGENT" and "tool.name" in self.names:
-            return Kind.TOOL
+            return TOOL
         return super().classify()
 
     def title(self) -> str:
@@ -41,11 +41,11 @@ class OpenInferenceSpan(FunctionSpan):
 
     def listed(self, name: str) -> list[Message]:
         """Other spans list only the first of their messages."""
-        entries = _inner(numbered(self.attributes, name), "message") if self.kind is Kind.MODEL else []
+        entries = _inner(numbered(self.attributes, name), "message") if self.kind is MODEL else []
         return [message for fields in entries if "role" in fields for message in messages_from(_chat(fields))]
 
     def own_tools(self) -> Any:
-        if self.kind is Kind.TOOL:
+        if self.kind is TOOL:
             schema = leniently(self.content("tool.parameters"))  # Some put the call's arguments here.
             is_schema = isinstance(schema, dict) and "properties" in schema
             described = {

@@ -4,14 +4,14 @@ from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.dialects.conventions import AGENT_NAME
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
-from otel_eval_forwarder.traces.dialects.span import Kind
+from otel_eval_forwarder.traces.kinds import AGENT, OTHER, TOOL, WORKFLOW
 
 _CREW_RESULT = "crewai.crew.result"
 
 
 class OpenLlmetrySpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "traceloop.span.kind", "traceloop.entity.input", "traceloop.entity.output"
-    KINDS: ClassVar = {"agent": Kind.AGENT, "workflow": Kind.WORKFLOW, "tool": Kind.TOOL, "task": Kind.OTHER}
+    KINDS: ClassVar = {"agent": AGENT, "workflow": WORKFLOW, "tool": TOOL, "task": OTHER}
     MARKS = (TYPE, "gen_ai.workflow.nodes", _CREW_RESULT)
     CONTENT = (GIVEN, RETURNED, "gen_ai.task.input", "gen_ai.task.output", "crewai.", "traceloop.prompt.")
     LIBRARY = "traceloop"
@@ -29,7 +29,7 @@ class OpenLlmetrySpan(FunctionSpan):
 
     def given(self) -> Any:
         match given := super().given():
-            case {"inputs": inputs, "tags": _} if self.kind is not Kind.TOOL:
+            case {"inputs": inputs, "tags": _} if self.kind is not TOOL:
                 return inputs
         return given
 

@@ -4,7 +4,6 @@ A dialect is a subclass that overrides what its library records in another way.
 """
 
 from collections.abc import Callable
-from enum import Enum
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -20,6 +19,7 @@ from otel_eval_forwarder.traces.dialects.conventions import INPUT, INVOKE_AGENT,
 from otel_eval_forwarder.traces.dialects.definitions import definitions_from
 from otel_eval_forwarder.traces.dialects.messages import messages_from, messages_in
 from otel_eval_forwarder.traces.frameworks import switch_for
+from otel_eval_forwarder.traces.kinds import MODEL, OTHER, TOOL, WORKFLOW, GenAiKind
 from otel_eval_forwarder.traces.values import (
     Attributes,
     decoded,
@@ -38,15 +38,6 @@ _UPLOADED = (
 )
 
 
-class Kind(Enum):
-    AGENT = "agent"
-    WORKFLOW = "workflow"
-    """A chain, graph or crew. The outermost stands for a turn, and the others are its steps."""
-    MODEL = "model call"
-    TOOL = "tool"
-    OTHER = "other"
-
-
 class ToolRun(msgspec.Struct, frozen=True, gc=False):
     """What a tool's span recorded. None stands for what it didn't."""
 
@@ -56,9 +47,9 @@ class ToolRun(msgspec.Struct, frozen=True, gc=False):
 
 
 _OPERATIONS = {
-    "invoke_workflow": Kind.WORKFLOW,
-    "execute_tool": Kind.TOOL,
-    **dict.fromkeys(("chat", "generate_content", "text_completion", "call_llm"), Kind.MODEL),
+    "invoke_workflow": WORKFLOW,
+    "execute_tool": TOOL,
+    **dict.fromkeys(("chat", "generate_content", "text_completion", "call_llm"), MODEL),
 }
 
 
@@ -85,11 +76,11 @@ class Span(msgspec.Struct, gc=False, eq=False):
     group: ResourceGroup
     scope: ScopeGroup
     operation: str = ""
-    kind: Kind = Kind.OTHER
+    kind: GenAiKind = OTHER
     logs: list[LogView] | None = None
     """Its log records, in order of time."""
 
-    def classify(self) -> Kind:
+    def classify(self) -> GenAiKind:
         """Not asked of a span whose operation is invoke_agent, which is an agent's in every dialect."""
         return _OPERATIONS.get(self.operation, self.kind)
 
@@ -202,7 +193,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return list(definitions_from(shallow(declared)))
 
     def own_tools(self) -> Any:
-        description = self.kind is Kind.TOOL and self.text("gen_ai.tool.description")
+        description = self.kind is TOOL and self.text("gen_ai.tool.description")
         return (
             {"name": self.tool_name(), "description": description}
             if description and self.tool_name()

@@ -5,15 +5,16 @@ from typing import Any
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.messages import messages_from
 from otel_eval_forwarder.traces.dialects.payloads import request_in
-from otel_eval_forwarder.traces.dialects.span import Kind, Span, ToolRun
+from otel_eval_forwarder.traces.dialects.span import Span, ToolRun
+from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL, GenAiKind
 from otel_eval_forwarder.traces.values import decoded, leniently
 
 _OPERATION, _METADATA = "ai.operationId", "ai.telemetry.metadata."
 _RUNS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
 _KINDS = {
-    **dict.fromkeys(_RUNS, Kind.AGENT),
-    **{f"{run}.{call}": Kind.MODEL for run in _RUNS for call in ("doGenerate", "doStream")},
-    "ai.toolCall": Kind.TOOL,
+    **dict.fromkeys(_RUNS, AGENT),
+    **{f"{run}.{call}": MODEL for run in _RUNS for call in ("doGenerate", "doStream")},
+    "ai.toolCall": TOOL,
 }
 
 
@@ -36,7 +37,7 @@ class VercelAiSpan(Span):
     )
     USERS = (_METADATA + "userId", _METADATA + "user_id", *Span.USERS)
 
-    def classify(self) -> Kind:
+    def classify(self) -> GenAiKind:
         return _KINDS.get(self.text(_OPERATION)) or super().classify()
 
     def agent_name(self) -> str:
@@ -47,7 +48,7 @@ class VercelAiSpan(Span):
 
     def own_outputs(self) -> list[Message]:
         calls = decoded(self.text("ai.response.toolCalls", "ai.result.toolCalls"))
-        if calls and self.kind is Kind.AGENT:  # They are those of the last step alone.
+        if calls and self.kind is AGENT:  # They are those of the last step alone.
             return []
         text = self.text("ai.response.text", "ai.response.object", "ai.result.text", "ai.result.object")
         return messages_from({"role": "assistant", "content": text or None, "tool_calls": calls})
