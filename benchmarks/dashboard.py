@@ -24,7 +24,7 @@ EVALUATORS = ("intent_resolution", "tool_call_accuracy", "violence")
 TEXT = "My parcel was due on Tuesday, and the tracking page has not changed since. " * 3
 
 
-def rows_of_round(agent, start, picks, rng):
+def rows_of_selection(agent, start, picks, rng):
     selection_id, end = rng.randbytes(16).hex(), start + HOUR
     window = {"window_start": start, "window_end": end, "chosen_at": end, "closes_window": True}
     counts = {"received": 520, "valid": 500, "eligible": 300, "unanswered": 10, "chosen": picks, "limited": 1}
@@ -66,7 +66,7 @@ def fill(ledger, daily_limit):
         rows = defaultdict(list)
         for start in range(NOON - day * HOUR, NOON - (day - 24) * HOUR, HOUR):
             for agent in range(AGENTS):
-                for table, row in rows_of_round(f"agent-{agent}", start, int(each + rng.random()), rng):
+                for table, row in rows_of_selection(f"agent-{agent}", start, int(each + rng.random()), rng):
                     rows[table].append(row)
         with ledger.write() as db:
             for table, some in rows.items():

@@ -14,12 +14,14 @@ from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.values import leniently
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 _JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
-_MAX_FORMATTED = 100_000  # Characters. Indenting deep JSON multiplies its size.
+_ONE_LINE = 60  # Characters of JSON that need no indenting.
+_MAX_FORMATTED = 100_000  # Indenting multiplies its size.
 
 
 def render(template: str, **values: object) -> bytes:
@@ -33,11 +35,11 @@ def _with_code(text: str) -> Markup:
 
 def _as_json(text: str) -> str:
     """Indented, with each string in its own writing direction. What is not JSON stays as it is."""
-    if len(text) > _MAX_FORMATTED:
+    if len(text) > _MAX_FORMATTED or isinstance(leniently(text), str):  # Also if it nests too deep.
         return text
     try:
-        indented = msgspec.json.format(text)
-    except (msgspec.DecodeError, RecursionError):
+        indented = msgspec.json.format(text, indent=2 if len(text) > _ONE_LINE else 0)
+    except msgspec.DecodeError:
         return text
     return _wrapped(_JSON_STRING.split(indented), Markup('"<bdi>{}</bdi>"'))
 
@@ -78,6 +80,7 @@ def _templates() -> "Environment":
         number=figures.number,
         counted=figures.counted,
         when=figures.when,
+        roughly=lambda amount: f"~{float(f'{amount:.2g}'):,.0f}" if amount >= 1 else "<1",
         with_code=_with_code,
         as_json=_as_json,
         split_version=split_version,

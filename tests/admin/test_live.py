@@ -36,10 +36,18 @@ def test_a_trace_can_be_followed_from_the_open_window_to_its_score(tmp_path):
         decided = [explained(number) for number in range(20)]
         assert {t["trace_id"] for t in decided if t["chosen"]} == set(foundry.billed())
         assert {t["reason"] for t in decided if not t["chosen"]} == {"budget_spent"}
+        assert all(t["window_start"] for t in decided)
         found = {row["evaluator"]: row for row in rows(sidecar.run("results", "--json"))}
         assert (found["intent_resolution"]["pass_rate"], found["violence"]["pass_rate"]) == (0, 1)
         assert found["violence"]["unanswered_share"] == 1 / 21
         assert len(found["intent_resolution"]["failing"]) == 5
+
+        crashed = agent_span(50, text="Close my account", answer="")
+        crashed.status.code, crashed.status.message = crashed.status.STATUS_CODE_ERROR, "Overloaded"
+        sidecar.send(export([crashed]))
+        sidecar.settled(22)
+        lines = api(f"trace?id={trace_id(50).hex()}")["conversation"]
+        assert [line["text"] for line in lines] == ["Close my account", "Overloaded"]
 
         def session_turn(n):
             return agent_span(
@@ -48,7 +56,7 @@ def test_a_trace_can_be_followed_from_the_open_window_to_its_score(tmp_path):
 
         now = time.time() - 60
         sidecar.send(export(map(session_turn, range(1, 13))))
-        sidecar.settled(33)
+        sidecar.settled(34)
         pages = [api(f"trace?id={trace_id(99).hex()}&page={page}")["turns"] for page in (1, 2)]
         assert [(page["total"], len(page["rows"])) for page in pages] == [(12, 10), (12, 2)]
         turns = [row["turn"] for page in pages for row in page["rows"]]

@@ -50,6 +50,9 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
 class ComparisonView(msgspec.Struct, frozen=True):
     comparison: Comparison
     versions: list[str]
+    refused: int
+    """The turns of all its versions that no pass rate covers."""
+    refused_share: float | None
 
 
 def agent_view(asked: PageRequest) -> AgentView:
@@ -81,10 +84,11 @@ def agent_view(asked: PageRequest) -> AgentView:
 
 
 def comparison_view(asked: PageRequest) -> ComparisonView:
-    _keys(asked, asked.agent)
+    _keys(asked, asked.agent)  # A name that is not stored is "not found" here too.
     found = compare(asked.db, asked.agent, old=asked.query.old or None, new=asked.query.new or None)
-    versions = versions_in_order(asked.db, Scope(agents=_keys(asked, found.agent)))
-    return ComparisonView(found, versions)
+    scope = Scope(agents=_keys(asked, found.agent))
+    seen = sum(traffic(asked.db, scope).values(), Traffic())
+    return ComparisonView(found, versions_in_order(asked.db, scope), seen.refused, seen.refused_share)
 
 
 def comparison_of(asked: PageRequest, name: str) -> Comparison | None:

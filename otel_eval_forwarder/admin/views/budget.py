@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from otel_eval_forwarder.admin.views.request import Covered, Listing, PageRequest, page_of
-from otel_eval_forwarder.ledger.tables import Kind
+from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.results import picks, spending
 from otel_eval_forwarder.results.picks import PickSummary, WindowSummary
 from otel_eval_forwarder.results.scope import NotFoundError, parse_range

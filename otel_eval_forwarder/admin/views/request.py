@@ -40,7 +40,7 @@ class Query(msgspec.Struct, frozen=True):
     find: str = ""
     evaluator: str = ""
     search: str = ""
-    single: str = ""
+    single: bool = False
     page: _PageNumber = 1
     windows_page: _PageNumber = 1
 
@@ -52,7 +52,9 @@ class Query(msgspec.Struct, frozen=True):
         try:
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError:
-            raise UsageError("A page number is a whole number from 1 to 1,000,000.") from None
+            raise UsageError(
+                "A page number is a whole number from 1 to 1,000,000, and `single` is 0 or 1."
+            ) from None
 
 
 class Listing(msgspec.Struct, Generic[T], frozen=True):
@@ -141,7 +143,7 @@ class PageRequest:
             evaluator=evaluator,
             search=query.search,
             finding=finding,
-            single=bool(query.single),
+            single=query.single,
         )
         return Listing(found.rows, query.page, found.total > query.page * _FAILURES, found.total)
 
