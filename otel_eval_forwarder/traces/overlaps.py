@@ -36,14 +36,20 @@ def without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[M
     """Some frameworks repeat earlier turns' answers, or the whole conversation, in the output."""
     if outputs[0].role in ("system", "user") and (index := request_index(outputs)) < len(outputs) - 1:
         return outputs[index + 1 :]
-    earlier = counted(history)
+    if not any(message.text for message in outputs[:-1]):
+        return outputs
+    earlier = _keys(history)
     start = 0
-    while start < len(outputs) - 1 and counted([outputs[start]]).keys() <= earlier.keys():
+    while start < len(outputs) - 1 and _keys([outputs[start]]) <= earlier:
         start += 1
     # The same call may be made again in a new turn, so an echo ends with an answer.
     while start and not outputs[start - 1].text:
         start -= 1
     return outputs[start:]
+
+
+def _keys(messages: Iterable[Message]) -> set[Hashable]:
+    return {_key(message, part) for message in messages for part in message.parts}
 
 
 def _key(message: Message, part: Part) -> Hashable:

@@ -117,7 +117,8 @@ def identities(agent: Span, spans: Collection[Span]) -> tuple[str, str]:
     """The IDs of the conversation and the user: the agent span's own, or else any other's."""
     session, user = agent.session(), agent.user()
     for span in () if session and user else sorted(spans, key=_id):
-        session, user = session or span.session(), user or span.user()
+        if span is not agent:
+            session, user = session or span.session(), user or span.user()
     return session and label(session), user and label(user)
 
 

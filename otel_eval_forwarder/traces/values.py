@@ -21,6 +21,7 @@ MAX_CONTENT = 262_144
 # Far above any tool's data, and low enough that every later encoder has stack to spare.
 MAX_DEPTH = 200
 
+_NESTING = frozenset({dict, list})
 _decode = msgspec.json.Decoder().decode
 _NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number that is cut.
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
@@ -145,15 +146,15 @@ def first_of(fields: Mapping[str, Any], *keys: str) -> Any:
 
 def shallow(value: Any) -> Any:
     """The value itself, unless it nests too deep."""
-    if type(value) is str or value is None:
+    if type(value) not in _NESTING:
         return value
     level = [value]
     for _ in range(MAX_DEPTH):
         level = [
             inner
             for outer in level
-            if isinstance(outer, dict | list)
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) in _NESTING
         ]
         if not level:
             return value

@@ -31,6 +31,8 @@ def attribute_of(view: SpanView, logs: list[LogView] | None, key: str) -> Any:
 
 def messages_of(view: SpanView, logs: list[LogView] | None, key: str) -> list[Message]:
     """What belongs in the attribute `key`. Events and log records repeat each other, so only one is read."""
+    if not logs and not view.events:
+        return []
     role, roles = ("user", _INPUT_ROLES) if key == INPUT else ("assistant", _OUTPUT_ROLES)
     events: list[_Event] = [(event.name, event.attributes, None) for event in view.events[:]]
     records: list[_Event] = [
@@ -38,7 +40,9 @@ def messages_of(view: SpanView, logs: list[LogView] | None, key: str) -> list[Me
         for record in logs or ()
     ]
     for source in filter(None, (events, records)):
-        messages = [m for _, found, _ in source for m in messages_in(plain(found.get(key)), role)[0]]
+        messages = [
+            m for _, found, _ in source if key in found for m in messages_in(plain(found[key]), role)[0]
+        ]
         messages = messages or [
             message
             for name, attributes, body in source

@@ -57,7 +57,8 @@ class FunctionSpan(Span):
         """The first of these in the metadata that the application or LangChain gave the run."""
         if self.METADATA:
             return self.text(*(self.METADATA + key for key in keys)).strip('"')
-        fields = leniently(self.text("metadata"))
+        text = self.text("metadata")
+        fields = leniently(text) if any(map(text.__contains__, keys)) else None
         return as_text(first_of(fields, *keys)) if isinstance(fields, dict) else ""
 
     def agent_name(self) -> str:
@@ -124,7 +125,8 @@ class FunctionSpan(Span):
 
     @property
     def failed(self) -> bool:
-        message = langchain.tool_message(self.returned()) if self.kind is TOOL else None
+        may_be = self.kind is TOOL and "error" in self.text(self.RETURNED)
+        message = langchain.tool_message(self.returned()) if may_be else None
         return super().failed or (message is not None and message.get("status") == "error")
 
     def paused(self) -> bool:

@@ -46,5 +46,5 @@ class LiteLlmSpan(OlderSpan):
         return self._raw("tools").get("tools") or super().own_tools()
 
     def _raw(self, *fields: str) -> dict[str, Any]:
-        keys = {key.rpartition(".")[2]: key for key in sorted(self.attributes) if key.startswith(_PREFIXES)}
+        keys = {key.rpartition(".")[2]: key for key in sorted(self.names) if key.startswith(_PREFIXES)}
         return {field: decoded(text_of(self.attributes, keys[field])) for field in fields if field in keys}

@@ -83,10 +83,12 @@ def messages_from(fields: Any) -> list[Message]:
         role = _ROLES.get(role, role)
     parts = _parts(fields, role)
     reason = as_text(fields["finish_reason"]) if "finish_reason" in fields else ""
-    if len(parts) == 1 and type(only := parts[0]) is Text:  # Nearly every message.
-        message = Message(role, (only,), only.content.strip(), reason)
-        return [users_own(message) if role == "user" else message]
-    return _split(role, parts, reason)
+    if len(parts) != 1:
+        return _split(role, parts, reason)
+    if type(only := parts[0]) is not Text:
+        return [Message("tool" if type(only) is ToolResult else role, (only,), "", reason)]
+    message = Message(role, (only,), only.content.strip(), reason)
+    return [users_own(message) if role == "user" else message]
 
 
 def _with_role(fields: dict[str, Any]) -> dict[str, Any] | None:
@@ -124,7 +126,7 @@ def _parts(fields: dict[str, Any], role: str) -> list[Part]:
 def _results(fields: dict[str, Any], blocks: list[Any]) -> list[Part]:
     """A tool's message has results among its parts, or is itself one result."""
     parts = [part for block in blocks if type(block) is dict for part in parts_from(block, "tool")]
-    if any(type(part) is ToolResult for part in parts):
+    if ToolResult in map(type, parts):
         return parts
     if "parts" not in fields:
         return [tool_result(fields)]

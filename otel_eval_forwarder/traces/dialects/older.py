@@ -51,11 +51,7 @@ class OlderSpan(Span):
         return messages + messages_from({"role": "assistant", "tool_calls": calls})
 
     def own_tools(self) -> Any:
-        return (
-            numbered(self.attributes, "llm.request.functions")
-            or decoded(self.content(_TOOLS))
-            or super().own_tools()
-        )
+        return numbered(self, "llm.request.functions") or decoded(self.content(_TOOLS)) or super().own_tools()
 
     def tool_run(self) -> ToolRun:
         run = super().tool_run()
@@ -66,7 +62,7 @@ class OlderSpan(Span):
         return super().finish_reason() or self.text(f"{COMPLETION}.0.finish_reason")
 
     def _numbered(self, name: str, role: str) -> list[Message]:
-        entries = numbered(self.attributes, name)
+        entries = numbered(self, name)
         return [m for fields in entries for m in messages_from(fields | {"role": fields.get("role") or role})]
 
     def _first(self, keys: tuple[str, ...]) -> Any:

@@ -41,7 +41,7 @@ class OpenInferenceSpan(FunctionSpan):
 
     def listed(self, name: str) -> list[Message]:
         """Other spans list only the first of their messages."""
-        entries = _inner(numbered(self.attributes, name), "message") if self.kind is MODEL else []
+        entries = _inner(numbered(self, name), "message") if self.kind is MODEL else []
         return [message for fields in entries if "role" in fields for message in messages_from(_chat(fields))]
 
     def own_tools(self) -> Any:
@@ -57,7 +57,7 @@ class OpenInferenceSpan(FunctionSpan):
                 if self.tool_name() and any(described.values())
                 else None
             )
-        tools = _inner(numbered(self.attributes, "llm.tools"), "tool")
+        tools = _inner(numbered(self, "llm.tools"), "tool")
         return [tool.get("json_schema") for tool in tools] or super().own_tools()
 
     def tool_name(self) -> str:

@@ -41,7 +41,7 @@ def request_in(payload: Any, depth: int = _DEPTH) -> list[Message]:
         return messages
     if not isinstance(payload, dict) or not depth or langchain.is_command(payload):
         return []
-    earlier = next(filter(None, (_conversation(payload.get(key)) for key in _CONVERSATIONS)), [])
+    earlier = next(filter(None, (_conversation(payload[k]) for k in _CONVERSATIONS if k in payload)), [])
     if earlier and earlier[-1].role != "assistant" and request_index(earlier) >= 0:
         return _system(payload) + earlier
     found = next(filter(None, (request_in(value, depth - 1) for value in _candidates(payload))), [])
@@ -98,7 +98,9 @@ def _conversation(value: Any) -> list[Message]:
             value = batch
         case dict() | ["user" | "human", str()]:
             value = [value]
-    elements = [_unpaired(element) for element in value] if isinstance(value, list) else []
+    if not isinstance(value, list):
+        return []
+    elements = list(map(_unpaired, value))
     if not all(map(is_message, elements)):
         return []
     return [message for element in elements for message in messages_from(element)]

@@ -79,6 +79,8 @@ class Span(msgspec.Struct, gc=False, eq=False):
     kind: GenAiKind = OTHER
     logs: list[LogView] | None = None
     """Its log records, in order of time."""
+    _inputs: tuple[list[Message], bool] | None = None
+    """Kept, since dividing a trace into runs reads them before the turn does."""
 
     def classify(self) -> GenAiKind:
         """Not asked of a span whose operation is invoke_agent, which is an agent's in every dialect."""
@@ -110,7 +112,8 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def inputs(self) -> tuple[list[Message], bool]:
         """What the span was given, and whether Foundry can read that as it was sent."""
-        return self._messages(INPUT, "user", self.own_inputs)
+        self._inputs = self._inputs or self._messages(INPUT, "user", self.own_inputs)
+        return self._inputs
 
     def outputs(self) -> tuple[list[Message], bool]:
         """What the span produced, and whether Foundry can read that as it was sent."""
@@ -167,7 +170,10 @@ class Span(msgspec.Struct, gc=False, eq=False):
         )
 
     def exception(self, key: str) -> str:
-        return next(filter(None, (text_of(event.attributes, key) for event in self.view.events[:])), "")
+        for event in self.view.events[:]:
+            if text := text_of(event.attributes, key):
+                return text
+        return ""
 
     def paused(self) -> bool:
         """Whether the run stopped here to wait for a person or an outside tool."""
@@ -233,4 +239,4 @@ def library_of(scope: bytes) -> str:
 
 
 def _is_blank(messages: list[Message]) -> bool:
-    return all(part is WITHHELD for message in messages for part in message.parts)
+    return not messages or all(part is WITHHELD for message in messages for part in message.parts)
