@@ -72,7 +72,7 @@ def carry_out(settings: Settings, source: Source, options: Options) -> None:
         one_off = OneOff(settings, ledger, foundry, source, note)
         run = one_off.create(name, options.evaluators)
         if options.no_wait:
-            note("Nothing waits for this run, so its tokens stay out of the day's figures.")
+            one_off.leave(run)
             _print_run(run, one_off.eval_id, options)
             return
         note(f"Created run {run.id}. It goes on in Foundry if you stop waiting. {run.report_url}")

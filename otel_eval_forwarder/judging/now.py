@@ -1,38 +1,29 @@
 """Has some turns judged while the user waits, for `sample --judge` and `check --end-to-end`.
 
-It is outside the budget and the daily limit, but counts in the day's figures, and a pause stops it.
 No turn and no score is stored.
 """
 
 import time
-import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import TypeVar
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.evaluators import EvaluatorCatalog
-from otel_eval_forwarder.judging.judge import Case, Cause, Ending, Job, JudgeError
+from otel_eval_forwarder.judging.judge import Case, Cause, Ending, Job, JudgeError, Started
 from otel_eval_forwarder.judging.judges import Judges, check_settings
 from otel_eval_forwarder.judging.local.judge import LocalJudge
+from otel_eval_forwarder.judging.manual import SEARCH_SECONDS, Bill, Waiter
 from otel_eval_forwarder.judging.watched import MemoryJournal, WatchedRun
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage
-from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.selection.budget.day import refuse_if_paused
+from otel_eval_forwarder.ledger.states import MANUAL
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.summary import Summary
 
-T = TypeVar("T")
 Cases = Mapping[str, Sequence[Case]]
 """By agent."""
 
-_LONGEST_POLL_SECONDS = 10  # Someone is watching.
-_LONGEST_WAIT_SECONDS = 300
-_SEARCH_SECONDS = 30  # How long they wait for a run whose reply was lost.
-_TRIES = {Cause.THROTTLED: 10, Cause.UNCLEAR: 5}  # With no new score between them. Any other cause gets two.
 _NO_TRACE_RUN = (
     "A trace run reads Application Insights, not a file. For scores now, set "
     f"{PREFIX}JUDGE=local with {PREFIX}JUDGE_URL and {PREFIX}JUDGE_MODEL, or {PREFIX}JUDGE=inline with "
@@ -65,8 +56,7 @@ class ImmediateJudging:
     ) -> None:
         self._settings, self._ledger, self._judge, self._tell = settings, ledger, judges.current, tell
         self._redaction = judges.redaction
-        self._told: set[str] = set()
-        self._failures: Counter[Cause] = Counter()
+        self._waiter = Waiter(self._judge.poll_seconds, judges.redaction, tell)
         self.usage = Usage()
         self.failure: BaseException | None = None
         """What ended the judging early. Nothing more is sent after it."""
@@ -127,106 +117,72 @@ class ImmediateJudging:
             yield batch
 
     def _start(self, agent: str, cases: Sequence[Case]) -> WatchedRun:
-        def attempt() -> WatchedRun:
-            criteria, journal = self._judge.prepare(agent), MemoryJournal(self._ledger)
-            job = Job(uuid.uuid4().hex, agent, criteria, cases, time.time(), journal, {"kind": "manual"})
-            with self._ledger.write() as db:  # First, so that they count if this process dies.
-                refuse_if_paused(db)
-                spend(db, job.created_at, manual=len(cases))
-            try:
-                return WatchedRun(job, self._judge.submit(job).run_id)
-            except JudgeError as error:
-                if error.cause is Cause.UNCLEAR:
-                    return WatchedRun(job, self._search(job, error))
-                self._refund(job, len(cases))
-                raise
+        judge, waiter = self._judge, self._waiter
 
-        run = self._patiently(attempt)
-        self._failures.clear()
+        def attempt() -> WatchedRun:
+            bill, journal = Bill(self._ledger, judge.prepare(agent), len(cases)), MemoryJournal(self._ledger)
+            job = Job(bill.key, agent, bill.criteria, cases, bill.at, journal, {"kind": MANUAL})
+            with self._ledger.write() as db:
+                bill.charge(db)
+            try:
+                started = judge.submit(job)
+            except JudgeError as error:
+                if error.cause is not Cause.UNCLEAR:
+                    bill.refund(bill.turns)
+                    raise
+                started = waiter.search(
+                    partial(self._find, job), bill, error, self._settings.reconcile_seconds
+                )
+            return WatchedRun(job, started.run_id, bill)
+
+        run = waiter.patiently(attempt)
+        waiter.progressed()
         return run
 
-    def _search(self, job: Job, cause: JudgeError) -> str:
-        self._tell(f"{cause} Looking for the run, in case it was created.")
-        for _ in self._ticks(min(self._settings.reconcile_seconds, _SEARCH_SECONDS)):
-            newest = self._patiently(lambda: next(self._judge.find(job.criteria.eval_id, [job.key]), ()))
-            if newest:
-                return newest[0].run_id
-        raise ForwarderError(
-            f"{cause} The run is not listed, but may yet be. Before trying again, look in the portal under "
-            f"eval {job.criteria.eval_id} for a run with the key {job.key}."
-        )
+    def _find(self, job: Job) -> Started | None:
+        newest = next(self._judge.find(job.criteria.eval_id, [job.key]), ())
+        return newest[0] if newest else None
 
     def _watch(self, runs: Sequence[WatchedRun], advance: Callable[[int], None]) -> None:
         shown, left = 0, list(runs)
         give_up: dict[str, float] = {}
-        for _ in self._ticks(float("inf")):
+        for _ in self._waiter.ticks(float("inf")):
             for run in left.copy():
-                report = self._patiently(partial(self._judge.poll, run.job, run.run_id))
+                report = self._waiter.patiently(partial(self._judge.poll, run.job, run.run_id))
                 self._book(run, report.usage)
                 run.ending = report.ending
                 if report.ending and report.ending.provisional:
                     now = time.monotonic()
-                    if now < give_up.setdefault(run.job.key, now + _SEARCH_SECONDS):
+                    if now < give_up.setdefault(run.job.key, now + SEARCH_SECONDS):
                         continue
                 if report.ending:
                     left.remove(run)
-                    self._conclude(run.job, report.ending)
+                    self._conclude(run, report.ending)
             done = sum(run.turns_done for run in runs)
             advance(done - shown)
             shown = done
             if not left:
                 return
 
-    def _conclude(self, job: Job, ending: Ending) -> None:
-        if unjudged := len(job.cases) - len(ending.judged):
+    def _conclude(self, run: WatchedRun, ending: Ending) -> None:
+        if unjudged := run.bill.turns - len(ending.judged):
             self._tell(f"{unjudged} of the picks got no scores. {ending.note}")
-            self._refund(job, unjudged if ending.rest == "missing" else 0)
+            run.bill.refund(unjudged if ending.rest == "missing" else 0)
         for advice in ending.advice.values():
-            self._tell_once(advice)
+            self._waiter.tell_once(advice)
 
     def _abandon(self, run: WatchedRun) -> None:
-        if not isinstance(self._judge, LocalJudge):
-            self._tell_once("" if run.ending else f"Run {run.run_id} goes on in Foundry.")
-        elif not run.ending:
+        if run.ending:
+            return
+        if isinstance(self._judge, LocalJudge):
             calls = run.job.journal.read()
             self._book(run, sum((each.usage for each in calls.values() if each and each.usage), Usage()))
-            self._refund(run.job, len(run.job.cases) - len({turn_id for turn_id, _ in calls}))
-
-    def _patiently(self, request: Callable[[], T]) -> T:
-        while True:
-            try:
-                return request()
-            except JudgeError as error:
-                self._failures[error.cause] += 1
-                if self._failures[error.cause] >= _TRIES.get(error.cause, 2):
-                    raise ForwarderError(self._redaction.text(error.in_full)) from None
-                if error.cause in _TRIES:
-                    self._tell_once(f"{error} Waiting to go on.")
-                time.sleep(
-                    min(error.retry_after, _LONGEST_WAIT_SECONDS)
-                    or min(self._judge.poll_seconds, _LONGEST_POLL_SECONDS)
-                )
-
-    def _ticks(self, seconds: float) -> Iterator[None]:
-        """At once, and then ever less often."""
-        deadline, pause = time.monotonic() + seconds, 0.02
-        yield
-        while time.monotonic() < deadline:
-            time.sleep(pause := min(1.5 * pause, self._judge.poll_seconds, _LONGEST_POLL_SECONDS))
-            yield
+            run.bill.refund(run.bill.turns - len({turn_id for turn_id, _ in calls}))
+        else:
+            self._tell(f"Run {run.run_id} goes on in Foundry.")
+            run.bill.hand_over(self._judge.name, run.run_id)
 
     def _book(self, run: WatchedRun, usage: Usage) -> None:
-        if (new := usage.beyond(run.booked)).tokens:
-            with self._ledger.write() as db:
-                spend(db, time.time(), tokens=new.tokens, output_tokens=new.output_tokens)
-            run.booked, self.usage = run.booked + new, self.usage + new
-            self._failures.clear()
-
-    def _refund(self, job: Job, turns: int) -> None:
-        with self._ledger.write() as db:
-            spend(db, job.created_at, manual=-turns)
-
-    def _tell_once(self, line: str) -> None:
-        if line and line not in self._told:
-            self._told.add(line)
-            self._tell(line)
+        if (new := run.bill.book(usage)).tokens:
+            self.usage += new
+            self._waiter.progressed()

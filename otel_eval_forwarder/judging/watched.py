@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from otel_eval_forwarder.judging.judge import Ending, Job
+from otel_eval_forwarder.judging.manual import Bill
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.judgements import Judgement, Usage
+from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.selection.budget.day import refuse_if_paused
 
 
@@ -38,7 +39,7 @@ class MemoryJournal:
 class WatchedRun:
     job: Job
     run_id: str
-    booked: Usage = field(default_factory=Usage)
+    bill: Bill
     ending: Ending | None = None
 
     @property

@@ -1,10 +1,13 @@
 """The pause, the limit in money, and the figures that show them."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from otel_eval_forwarder.demo.standin.foundry_project import TOKENS_PER_JUDGEMENT
 from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.tables import batches
 from otel_eval_forwarder.results import spending
 from otel_eval_forwarder.results.scope import EVERYTHING
 from tests.support.commands import invoke
@@ -71,6 +74,18 @@ def test_what_foundry_did_not_answer_is_not_shown_as_sent(sidecar, foundry):
     foundry.inject("create_run", 500)
     sidecar.forward()
     assert (sidecar.today.sent, sidecar.today.unconfirmed, sidecar.today.left) == (0, 3, 997)
+
+
+@pytest.mark.parametrize("how", [["--no-wait"], ["--timeout", "0"]], ids=lambda how: how[0])
+def test_the_sidecar_books_the_tokens_of_a_run_that_evaluate_left(sidecar, foundry, capfd, monkeypatch, how):
+    monkeypatch.setattr(
+        "otel_eval_forwarder.judging.manual.time", SimpleNamespace(time=lambda: sidecar.time.now)
+    )
+    foundry.run_seconds = 60
+    invoke(capfd, "evaluate", "traces", "a" * 32, "--evaluators", "coherence", *how)
+    sidecar.forward_for(180)
+    assert (sidecar.today.manual, sidecar.today.sent, sidecar.today.tokens) == (1, 0, TOKENS_PER_JUDGEMENT)
+    assert not sidecar.rows(batches)
 
 
 def test_pacing_and_the_token_limit_show(start):
