@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sqlalchemy import func, select
-
 from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
@@ -15,7 +13,7 @@ from otel_eval_forwarder.ledger import shortlists
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
-from otel_eval_forwarder.ledger.tables import selections
+from otel_eval_forwarder.ledger.selections import chosen_since
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.selection.asking import Reply, RequestForwarder
 from otel_eval_forwarder.selection.merge import Merger
@@ -102,9 +100,8 @@ class Chooser:
         self.lease.ask_for_flush()
         valid = intake.close_window(flushed=True)
         self.step()
-        sums = (func.coalesce(func.sum(column), 0) for column in (selections.c.chosen, selections.c.limited))
         with self._ledger.read() as db:
-            chosen, limited = db.execute(select(*sums).where(selections.c.chosen_at >= began)).one()
+            chosen, limited = chosen_since(db, began)
         return Flushed(
             valid=valid,
             chosen=None if self._ledger.shared else chosen,
