@@ -58,10 +58,11 @@ def backfill(
     agent, hours = _scope(settings, agent_id, lookback_hours)
     from otel_eval_forwarder.appinsights.queries import Logs
     from otel_eval_forwarder.judging.judges import Judges, check_settings
-    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.ledger.database import Ledger, refuse_if_left_behind
     from otel_eval_forwarder.selection.backfill import choose_among, record
     from otel_eval_forwarder.selection.budget.day import left_today, refuse_if_paused
 
+    refuse_if_left_behind(settings)
     ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
     judges = Judges(settings, ledger, time.time)
     logs = Logs(settings, judges.credential, patient=True)

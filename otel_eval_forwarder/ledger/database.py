@@ -161,6 +161,15 @@ def storable(text: str) -> str:
     return text.replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
+def refuse_if_left_behind(settings: Settings) -> None:
+    """For a command that spends within the limits, which it could not without the day's account."""
+    if settings.database_url and _has_content(path := settings.state_dir / FILE_NAME):
+        raise ForwarderError(
+            f"The database lacks what {path} has spent and picked. Start `serve` once with these settings, "
+            f"which carries it over, or use another {PREFIX}STATE_DIR."
+        )
+
+
 def is_stored(settings: Settings) -> bool:
     """False where opening the ledger would only create an empty file."""
     return bool(settings.database_url) or _has_content(settings.state_dir / FILE_NAME)

@@ -9,6 +9,7 @@ from otel_eval_forwarder.appinsights.history import HistoryReader
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.pause import pause
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import evaluated, selections
 from otel_eval_forwarder.otlp.packing import unpack
@@ -18,6 +19,7 @@ from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import load
 from tests.appinsights.spans import Credential, trace, trace_id
 from tests.support.commands import invoke
+from tests.support.environment import free_port
 from tests.support.traffic import agent_span, request
 
 TOPICS = "refund invoice password delivery warranty voucher address upgrade receipt battery language printer"
@@ -127,6 +129,18 @@ def test_a_dry_run_stores_nothing_and_skips_what_evaluate_judged(past, foundry, 
     assert chosen == {trace_id(n).hex() for n in range(2, 13)}
     with stored.read() as db:
         assert (db.scalar(select(func.count()).select_from(selections)), foundry.runs) == (0, [])
+
+
+def test_a_pause_stops_it_but_not_its_dry_run(past, foundry, stored, backfill):
+    with stored.write() as db:
+        pause(db, "The bill", time.time())
+    assert "The bill" in backfill("support", status=1)[1]
+    assert (len(backfill("support", "--dry-run")[0]), foundry.runs) == (12, [])
+
+
+def test_it_spends_nothing_from_a_database_that_lacks_the_old_ledger(foundry, stored, monkeypatch, backfill):
+    monkeypatch.setenv("EVAL_FORWARDER_DATABASE_URL", f"postgresql://test@127.0.0.1:{free_port()}/new")
+    assert "Start `serve` once" in backfill("support", status=1)[1]
 
 
 def test_it_shares_the_daily_limit(past, foundry, stored, monkeypatch, backfill):

@@ -186,8 +186,8 @@ def test_a_run_whose_judge_has_lost_its_settings_ends_with_a_note_and_is_not_rep
 
 
 @pytest.fixture
-def local(services, start):
-    return start(judge="local", judge_url=services.model.url, judge_model=MODEL)
+def local(services, start, store_settings):
+    return start(**store_settings, judge="local", judge_url=services.model.url, judge_model=MODEL)
 
 
 def test_turns_that_a_dead_model_never_took_use_the_limit_only_once(local, services):
