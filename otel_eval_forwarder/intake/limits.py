@@ -11,7 +11,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.dialects import Kind, read_span
+from otel_eval_forwarder.traces.dialects import read_span
+from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW
 
 _BARE_SPANS = 8  # Enough to say whose trace it was.
 _ATTRIBUTES = 128
@@ -58,7 +59,7 @@ def _agent_spans(bundle: Bundle, most: int, room: int) -> Bundle:
         for group in reversed(bundle.spans)
         for scope in reversed(group.scopes)
         for item in reversed(scope.items)
-        if read_span(item, group, scope).kind in (Kind.AGENT, Kind.WORKFLOW)
+        if read_span(item, group, scope).kind in (AGENT, WORKFLOW)
     )
     outline, bare = Bundle(overflowed=True), 0
     for group, scope, item in islice(found, most):

@@ -94,8 +94,10 @@ DROP TABLE publications;
 
 CREATE TABLE held (
     id INTEGER PRIMARY KEY, turn_id BLOB NOT NULL UNIQUE, trace_id BLOB NOT NULL, agent TEXT NOT NULL,
-    conversation_id TEXT NOT NULL, user_id TEXT NOT NULL, at REAL NOT NULL, content BLOB NOT NULL
+    conversation_id TEXT NOT NULL, user_id TEXT NOT NULL, at REAL NOT NULL, crashed INTEGER NOT NULL,
+    content BLOB NOT NULL
 );
+CREATE INDEX held_by_kind ON held (crashed);
 CREATE TABLE requests (
     trace_id BLOB NOT NULL, span_ids BLOB NOT NULL, at REAL NOT NULL, UNIQUE (trace_id, span_ids)
 )

@@ -9,9 +9,10 @@ from otel_eval_forwarder.intake.candidates import Covering, Owner
 from otel_eval_forwarder.intake.decider import Decider
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
+from otel_eval_forwarder.intake.held import HeldTurns
 from otel_eval_forwarder.intake.open_traces import OpenTraces
 from otel_eval_forwarder.intake.plain import PlainTraces
-from otel_eval_forwarder.intake.requests import HeldTurns, PendingRequests, RequestedTurn, TurnRequest
+from otel_eval_forwarder.intake.requests import PendingRequests, RequestedTurn, TurnRequest
 from otel_eval_forwarder.intake.schedule import OpenTrace
 from otel_eval_forwarder.intake.settling import Look, Urgency, as_one_of_many, look
 from otel_eval_forwarder.intake.windows import Clock
@@ -22,7 +23,7 @@ from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.agents import UNKNOWN
 from otel_eval_forwarder.traces.dialects import may_matter
-from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.traces.outcomes import PAUSED, VALID, Outcome
 from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.rules import rules_from
 
@@ -237,8 +238,14 @@ class Pipeline:
     def _hold(self, looks: dict[bytes, Look], now: float) -> None:
         requested = self.requests.traces & looks.keys()
         self.requests.changed |= requested
+        new = [read for found in looks.values() for read in found.new]
+        self.held.delete([old.turn_id for read in new for old in read.replaces])
+        unanswered = (read for read in new if read.summary.outcome is Outcome.NO_RESPONSE)
+        crashed = [
+            (Owner.of(read.summary), read.bundle) for read in unanswered if read.summary.hint != PAUSED
+        ]
+        self.held.add(crashed, now, crashed=True)
         wanted = looks.keys() if self._settings.hold_seconds else requested
-        self.held.delete([old.turn_id for t in wanted for read in looks[t].new for old in read.replaces])
         reads = (read for trace_id in wanted for read in (*looks[trace_id].new, *looks[trace_id].confirmed))
         self.held.add(((Owner.of(r.summary), r.bundle) for r in reads if r.summary.outcome in VALID), now)
 

@@ -1,23 +1,20 @@
-"""Requests to judge a turn, until the ledger has them, and the turns that are held so that one can be met."""
+"""Requests to judge a turn, until the ledger has them."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.open_traces import OpenTraces
 from otel_eval_forwarder.otlp.bundles import KEY_BYTES, SpanBatch, keys_in
-from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.dialects import may_matter
 from otel_eval_forwarder.traces.outcomes import VALID
 
 ALL_TURNS = b""
-_UNREQUESTED = "trace_id NOT IN (SELECT trace_id FROM requests)"
 _LINKS = 8
 
 
@@ -90,45 +87,6 @@ class PendingRequests:
         expired = [one for one in old if one.trace_id not in still_open and one.trace_id not in self.changed]
         self.finish(expired)
         return len(expired)
-
-
-class HeldTurns:
-    """Valid turns, for HOLD_SECONDS, and for as long as a request for their trace is pending."""
-
-    def __init__(self, file: IntakeFile, settings: Settings) -> None:
-        self._file, self._settings = file, settings
-        self.size = file.content_bytes("held")
-
-    def add(self, turns: Iterable[tuple[Owner, bytes]], now: float) -> None:
-        """Takes each with its bundle."""
-        if rows := [(*owner, now, pack(bundle)) for owner, bundle in turns]:
-            self.delete([row[0] for row in rows])
-            self._file.run_each("INSERT INTO held VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows)
-            self.size += sum(len(row[-1]) for row in rows)
-
-    def content(self, turn_id: bytes) -> bytes | None:
-        content: bytes | None = self._file.one("SELECT content FROM held WHERE turn_id = ?", turn_id)
-        return content
-
-    def turns(self) -> Iterator[tuple[Owner, bytes]]:
-        query = "SELECT turn_id, trace_id, agent, conversation_id, user_id, content FROM held"
-        return ((Owner(*owner), unpack(content)) for *owner, content in self._file.run(query))
-
-    def delete(self, turn_ids: list[bytes]) -> None:
-        self.size -= self._file.delete("held", "turn_id", turn_ids)
-
-    def expire(self, now: float, room: int) -> None:
-        """Past the bound in bytes the oldest go early, and requested ones last."""
-        most_bytes = min(self._settings.max_hold_bytes, (room + self.size) // 4)
-        for among, seconds in ((_UNREQUESTED, self._settings.hold_seconds), ("true", float("inf"))):
-            expired, size = [], self.size
-            query = f"SELECT turn_id, at, length(content) FROM held WHERE {among} ORDER BY id"
-            for turn_id, at, length in self._file.run(query) if size else ():
-                if size <= most_bytes and abs(now - at) < seconds:
-                    break
-                expired.append(turn_id)
-                size -= length
-            self.delete(expired)
 
 
 def _may_be_corrected(turn: SettledTurn) -> bool:

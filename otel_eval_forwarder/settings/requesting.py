@@ -16,5 +16,7 @@ class Requesting(Group):
     request_budget: int = setting(25, "Requested turns to judge for each agent and window.", ge=0, le=10_000)
     hold_seconds: float = setting(0, "How long an unchosen turn can still be requested.", ge=0)
     max_hold_bytes: ByteSize = setting(
-        "256MiB", "Stored spans of those turns. Past it, the oldest go early.", gt=0
+        "256MiB",
+        "Stored spans of those turns, and of a day's crashed ones. Past it, the oldest go early.",
+        gt=0,
     )

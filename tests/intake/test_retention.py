@@ -1,5 +1,6 @@
 import pytest
 
+from otel_eval_forwarder.intake.view import find_decisions
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.retention import prune
@@ -72,3 +73,12 @@ def test_a_judged_trace_is_remembered_for_as_long_as_a_backfill_can_look_back(re
         with sidecar.ledger.read() as db:
             remembered.append(bool(taken(db, [trace_id(1)], dry_run=False)))
     assert remembered == [True, True, False]
+
+
+def test_a_crashed_turn_keeps_its_spans_for_a_day(replica):
+    sidecar, kept = replica(), []
+    sidecar.take(traces([1], answer=""))
+    for seconds in (DAY - 1, 1):
+        sidecar.wait(seconds)
+        kept += [bool(one.content) for one in find_decisions(sidecar.settings.state_dir, trace_id(1))]
+    assert kept == [True, False]
