@@ -48,7 +48,6 @@ _IN_CONTEXT = (
     r"(?:[Bb]earer|BEARER) +(?P<value>[\w.~+/-]{16,}=*)",
     r"[?&]sig=(?P<value>[\w+/=]{20,})",  # An Azure shared access signature.
 )
-_FORMATS = [compile_re2(pattern) for pattern in (rf"\b(?:{'|'.join(_KEYS)})[\w-]*", *_IN_CONTEXT)]
 
 _NAMES = (
     r"pass(?:word|wd|phrase|code)|pwd|secret|authorization|cookie"
@@ -65,12 +64,9 @@ _ASSIGNED = re.compile(
 _TOKEN = re.compile(r"(?=.*\d)[\w.~+/=-]{16,}")  # A bare `token` is more often a piece of a word.
 
 
-def _secrets(text: str, key: str) -> Iterator[Match]:
+def _by_name(text: str, key: str) -> Iterator[Match]:
     if text.strip() and (_SECRET_KEY.search(key) or (key.endswith("token") and _TOKEN.fullmatch(text))):
         yield 0, len(text), text
-        return
-    for regex in _FORMATS:
-        yield from matches_of(regex, text, "secret")
     for match in _ASSIGNED.finditer(text):
         group = "quoted" if match["quote"] else "bare"
         value = match[group]
@@ -80,20 +76,23 @@ def _secrets(text: str, key: str) -> Iterator[Match]:
             yield *match.span(group), value
 
 
-def _loosened(pattern: str) -> str:
-    """Matches all that the pattern does. Long counts would make the automaton too large to keep."""
-    return re.sub(r"\{\d{2,}(?:,\d*)?\}", "{6,}", pattern)
+def _by_format(pattern: str) -> Detector:
+    regex = compile_re2(pattern)
+    # Long counts would make the automaton too large to keep.
+    sign = re.sub(r"\{\d{2,}(?:,\d*)?\}", "{6,}", pattern.removeprefix(r"\b").partition("-----(")[0])
+    return Detector("secret", sign, lambda text, key: matches_of(regex, text, "secret"))
 
 
 def _as_bytes(word: str) -> str:
     return "".join(rf"\x{byte:02x}" for byte in word.encode()) + "|" + ascii(word)[1:-1].replace("\\", r"\\+")
 
 
-_SIGNS = (
-    *map(_loosened, (*_KEYS, *_IN_CONTEXT[1:])),
-    "PRIVATE KEY",
-    # 0x12 ends an attribute's key.
-    rf"(?i:{_NAMES}|token)(?:\\*[\"']? ?[:=]| (?i:is)|[\x12\xe3]|\\+u306[fF])",
-    f"(?i:{_as_bytes('パスワード')})",
+# 0x12 ends an attribute's key.
+_NAME_SIGN = (
+    rf"(?i:{_NAMES}|token)(?:\\*[\"']? ?[:=]| (?i:is)|[\x12\xe3]|\\+u306[fF])"
+    rf"|(?i:{_as_bytes('パスワード')})"
 )
-SECRET = Detector("secret", "|".join(_SIGNS), _secrets)
+SECRETS = (
+    Detector("secret", _NAME_SIGN, _by_name),
+    *map(_by_format, (rf"\b(?:{'|'.join(_KEYS)})[\w-]*", *_IN_CONTEXT)),
+)

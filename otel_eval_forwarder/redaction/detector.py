@@ -15,24 +15,32 @@ from otel_eval_forwarder.otlp.bundles import TooLargeError
 _LABEL_REACH = 40  # Characters before a value in which a word may say what it is.
 _MAX_PATTERN_SECONDS = 2  # Each search is linear, but a text can hold as many matches as characters.
 _MAX_AUTOMATON_BYTES = 32 * 2**20
+_NUMBER = re.compile(r"\d\d")
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[_.-]")
 
 Match = tuple[int, int, str]
 """A value's start and end, and a form of it that is the same however it was written."""
 
 
-class Sign:
-    """A quick test of raw bytes, which rules most of them out."""
+class Signs:
+    """Quick tests of raw bytes, all made in one pass. They rule most bytes out."""
 
-    def __init__(self, *patterns: str, utf8: bool = False) -> None:
-        self._regex = compile_re2("|".join(f"(?:{p})" for p in patterns).encode(), utf8=utf8, capture=False)
+    def __init__(self, patterns: Sequence[str], *, utf8: bool = False) -> None:
+        options = _options(utf8=utf8, capture=False)
+        self._any = re2.compile("|".join(f"(?:{pattern})" for pattern in patterns).encode(), options)
+        self._each = re2.Set.SearchSet(options)
+        for pattern in patterns:
+            self._each.Add(pattern.encode())
+        self._each.Compile()
 
-    def is_in(self, data: bytes) -> bool:
-        return self._regex.search(data) is not None
+    def found_in(self, data: bytes) -> Sequence[int]:
+        """The indices of the patterns."""
+        return self._each.Match(data) or ()
 
     def among(self, parts: Sequence[bytes]) -> Iterator[int]:
-        """The indices of those that may have it. One search passes over all that don't."""
+        """The indices of the parts that may have one. One search passes over all that don't."""
         joined, ends, index = b"".join(parts), [0, *accumulate(map(len, parts))], 0
-        while index < len(parts) and (match := self._regex.search(joined, ends[index])):
+        while index < len(parts) and (match := self._any.search(joined, ends[index])):
             index = min(bisect_right(ends, match.start()), len(parts))
             yield index - 1
 
@@ -46,11 +54,15 @@ class Detector:
     """Takes a text and the key that it is the value of, in lower-case words."""
 
 
-def compile_re2(pattern: str | bytes, *, utf8: bool = True, capture: bool = True) -> Any:
+def compile_re2(pattern: str) -> Any:
+    return re2.compile(pattern, _options(utf8=True, capture=True))
+
+
+def _options(*, utf8: bool, capture: bool) -> Any:
     options = re2.Options()
     options.log_errors, options.never_capture, options.max_mem = False, not capture, _MAX_AUTOMATON_BYTES
     options.encoding = re2.Options.Encoding.UTF8 if utf8 else re2.Options.Encoding.LATIN1
-    return re2.compile(pattern, options)
+    return options
 
 
 def matches_of(regex: Any, text: str, kind: str) -> Iterator[Match]:
@@ -65,10 +77,10 @@ def matches_of(regex: Any, text: str, kind: str) -> Iterator[Match]:
 
 def is_labelled(label: re.Pattern[str], text: str, start: int, key: str) -> bool:
     """Whether its key, or the words since the last number, say what the value at `start` is."""
-    before = re.split(r"\d\d", text[max(0, start - _LABEL_REACH) : start])[-1]
+    before = _NUMBER.split(text[max(0, start - _LABEL_REACH) : start])[-1]
     return bool(label.search(key) or label.search(words(before)))
 
 
 def words(name: str) -> str:
     """`homePhone` and `home_phone` both give `home phone`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", name).lower()
+    return _WORD_BREAK.sub(" ", name).lower()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from string import hexdigits
 
 import phonenumbers
@@ -44,6 +44,7 @@ _PHONE_LABEL = re.compile(
     r"|\b(?:call|text|reach|ring)(?: \w+){0,2} (?:at|on)\b|電話|携帯|电话|手机|전화|телефон"
 )
 _PHONE_DIGITS = range(7, 18)  # With a prefix for dialling abroad.
+_NATIONAL = phonenumbers.PhoneNumberFormat.NATIONAL
 _NATIONAL_DIGITS = range(9, 13)
 _NORTH_AMERICAN = re.compile(r"(?:(?:00)?1[ .-]?)?(?:\([2-9]\d\d\) ?|[2-9]\d\d[.-])\d{3}[ .-]\d{4}")
 _DATE_OR_DECIMAL = re.compile(
@@ -156,12 +157,25 @@ def _is_phone(regions: Sequence[str], text: str, start: int, end: int, key: str)
 
 def _is_national(written: str, region: str) -> bool:
     """Whether it is in use there, with the prefix or the grouping that it has there."""
+    digits = _digits(written)
+    if digits[0] != "0" and len(digits) not in _unprefixed_lengths(region):  # Parsing is slow.
+        return False
     number = _parse(written, region)
     if number is None or not phonenumbers.is_valid_number(number):
         return False
-    usual = phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.NATIONAL)
-    is_grouped_so = _DIGITS.findall(usual) == _DIGITS.findall(written)
-    return _digits(usual) == _digits(written) and (is_grouped_so or _digits(usual)[0] == "0")
+    usual = phonenumbers.format_number(number, _NATIONAL)
+    return _digits(usual) == digits and (
+        digits[0] == "0" or _DIGITS.findall(usual) == _DIGITS.findall(written)
+    )
+
+
+@cache
+def _unprefixed_lengths(region: str) -> set[int]:
+    """Of its landline and mobile numbers, if they are written without a leading 0."""
+    kinds = (phonenumbers.PhoneNumberType.FIXED_LINE, phonenumbers.PhoneNumberType.MOBILE)
+    examples = filter(None, (phonenumbers.example_number_for_type(region, kind) for kind in kinds))
+    written = (_digits(phonenumbers.format_number(one, _NATIONAL)) for one in examples)
+    return {len(digits) for digits in written if digits[0] != "0"}
 
 
 def _parse(written: str, region: str | None) -> phonenumbers.PhoneNumber | None:

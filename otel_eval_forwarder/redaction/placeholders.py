@@ -23,12 +23,11 @@ class Placeholders:
         self._key = hashlib.blake2b(key).digest()
 
     def of(self, kind: str, value: str, trace_id: bytes) -> str:
-        return self.in_trace(self._make(kind.upper(), value.encode()), trace_id)
+        lasting = self._make(name := kind.upper(), value.encode())
+        return self._make(name, trace_id + lasting.encode()) if trace_id else lasting
 
     def in_trace(self, masked: str, trace_id: bytes) -> str:
         """A text that was masked outside any trace, as it would have been masked in this one."""
-        if not trace_id:
-            return masked
         return PLACEHOLDER.sub(lambda match: self._make(match[1], trace_id + match[0].encode()), masked)
 
     def _make(self, name: str, data: bytes) -> str:

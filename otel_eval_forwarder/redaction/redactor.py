@@ -19,7 +19,7 @@ from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.redaction.addresses import EMAIL, IP
-from otel_eval_forwarder.redaction.credentials import SECRET
+from otel_eval_forwarder.redaction.credentials import SECRETS
 from otel_eval_forwarder.redaction.numbers import CARD, IBAN, SSN, phone_detector
 from otel_eval_forwarder.redaction.placeholders import Placeholders
 from otel_eval_forwarder.redaction.team_file import load_team_rules
@@ -31,7 +31,7 @@ _ITEM_TYPES: dict[Signal, type[Message]] = {
     Signal.LOGS: LogRecord,
     Signal.METRICS: Metric,
 }
-_LARGE_INTEGER_SIGN = r"\x18[\x80-\xff]{3}"  # An AnyValue's `int_value` of 2**21 or more.
+_LARGE_INTEGER_SIGN = r"[\x05-\x0b]\x18[\x80-\xff]{3}"  # An AnyValue's `int_value` of 2**21 or more.
 # Attributes that group turns get the same placeholder in every trace.
 _GROUPING = r"(?i:.*(?:agent|conversation|session|thread)[._]?(?:id|name|version))"
 _UNMASKABLE = "What is not valid protobuf, or has text that is not UTF-8, cannot be masked."
@@ -41,7 +41,7 @@ class Redactor(Redaction):
     """Any thread may use it."""
 
     def __init__(self, settings: Settings, key: bytes) -> None:
-        known = (SECRET, EMAIL, IBAN, CARD, SSN, IP, phone_detector(settings.redact_phone_regions))
+        known = (*SECRETS, EMAIL, IP, IBAN, CARD, SSN, phone_detector(settings.redact_phone_regions))
         built_in = [detector for detector in known if detector.kind in settings.redact]
         team = load_team_rules(settings.redact_file)
         dropped = team.dropped
@@ -68,8 +68,10 @@ class Redactor(Redaction):
         walk = _Walk(self._texts, self._dropped, self._grouping, rejections)
         walk.groups(request.spans, _ITEM_TYPES[signal])
         walk.groups(request.logs, LogRecord)
-        walk.discard_unknown(request)
-        return request.SerializeToString() if walk.changes else export
+        request.DiscardUnknownFields()
+        masked = request.SerializeToString()
+        is_partly_unread = len(masked) < len(export) and self._texts.is_suspect(export)
+        return masked if walk.changes or is_partly_unread else export
 
 
 class _Walk:
@@ -80,6 +82,7 @@ class _Walk:
     ) -> None:
         self._texts, self._dropped, self._grouping, self._rejections = texts, dropped, grouping, rejections
         self._mask = cache(texts.mask)  # A turn's spans repeat its messages.
+        self._clean: set[bytes | str] = set()  # Attributes and names, which spans share.
         self.changes = 0
 
     def groups(self, groups: Sequence[ResourceGroup], item_type: type[Message]) -> None:
@@ -92,15 +95,9 @@ class _Walk:
                     self._rejections.add(_UNMASKABLE, len(scope.items))
                     scope.ClearField("items")
 
-    def discard_unknown(self, message: Message) -> None:
-        """Fields of a later OTLP cannot be walked."""
-        size = message.ByteSize()
-        message.DiscardUnknownFields()
-        self.changes += message.ByteSize() != size
-
     def _header(self, group: ResourceGroup | ScopeGroup, field: str, kind: type[Message]) -> bool:
         header = getattr(group, field)
-        if not self._texts.suspects([header, group.schema_url]):
+        if not self._texts.is_suspect(header + group.schema_url):
             return True
         group.schema_url = self._bytes(group.schema_url, "", b"")
         masked = self._encoded(header, kind)
@@ -123,48 +120,69 @@ class _Walk:
         except DecodeError:
             self.changes += 1
             return None
-        self._message(message, "", getattr(message, "trace_id", b""))
+        self._message(message, getattr(message, "trace_id", b""))
         message.DiscardUnknownFields()
         masked = message.SerializeToString()
-        # It also shrinks if a field was sent twice, and the first could hold anything.
+        # A field of a later OTLP was not walked, nor was the first of two copies of a field.
         self.changes += len(masked) < len(data)
         return masked if self.changes > before else data
 
-    def _message(self, message: Message, key: str, trace_id: bytes) -> None:
-        fields = message.ListFields()
-        texts = [(field, value) for field, value in fields if field.type == FieldDescriptor.TYPE_STRING]
-        for field, value in texts:
-            if field.is_repeated:
-                value[:] = [self._text(one, key, trace_id) for one in value]
-            else:
-                setattr(message, field.name, self._text(value, key, trace_id))
-        for field, value in fields:
-            if field.message_type is KeyValue.DESCRIPTOR:
+    def _message(self, message: Message, trace_id: bytes) -> None:
+        for field, value in message.ListFields():
+            if field.type == FieldDescriptor.TYPE_STRING:
+                if field.is_repeated:
+                    value[:] = [self._name(one, trace_id) for one in value]
+                elif value not in self._clean:
+                    setattr(message, field.name, self._name(value, trace_id))
+            elif not (kind := field.message_type):
+                continue
+            elif kind is KeyValue.DESCRIPTOR:
                 self._attributes(value, trace_id)
-            elif field.message_type:
+            elif kind is AnyValue.DESCRIPTOR:
+                self._value(value, "", trace_id)
+            else:
                 for child in value if field.is_repeated else [value]:
-                    self._message(child, key, trace_id)
-            elif isinstance(message, AnyValue):
-                self._scalar(message, field.name, key, trace_id)
+                    self._message(child, trace_id)
 
     def _attributes(self, attributes: Any, trace_id: bytes) -> None:
-        for index in reversed(self._texts.suspects([one.SerializeToString() for one in attributes[:]])):
-            attribute = attributes[index]
-            if self._dropped.fullmatch(key := attribute.key):
-                del attributes[index]
-                self.changes += 1
+        for attribute in attributes[:]:
+            if (data := attribute.SerializeToString()) in self._clean:
                 continue
-            attribute.key = self._text(key, "", trace_id)
-            self._message(attribute.value, key, b"" if self._grouping.fullmatch(key) else trace_id)
-
-    def _scalar(self, value: AnyValue, field: str, key: str, trace_id: bytes) -> None:
-        if field == "bytes_value":
-            value.bytes_value = self._bytes(value.bytes_value, key, trace_id)
-        elif field == "int_value":
-            number = str(value.int_value)
-            if (masked := self._texts.mask_number(number, key, trace_id)) != number:
-                value.string_value = masked
+            if not self._texts.is_suspect(data):
+                self._clean.add(data)
+            elif self._dropped.fullmatch(key := attribute.key):
+                attributes.remove(attribute)
                 self.changes += 1
+            else:
+                before = self.changes
+                attribute.key = self._name(key, trace_id)
+                self._value(attribute.value, key, b"" if self._grouping.fullmatch(key) else trace_id)
+                if self.changes == before:
+                    self._clean.add(data)
+
+    def _value(self, value: AnyValue, key: str, trace_id: bytes) -> None:
+        match value.WhichOneof("value"):
+            case "string_value":
+                value.string_value = self._text(value.string_value, key, trace_id)
+            case "bytes_value":
+                value.bytes_value = self._bytes(value.bytes_value, key, trace_id)
+            case "kvlist_value":
+                self._attributes(value.kvlist_value.values, trace_id)
+            case "array_value":
+                for one in value.array_value.values:
+                    self._value(one, key, trace_id)
+            case "int_value":
+                number = str(value.int_value)
+                if (masked := self._texts.mask_number(number, key, trace_id)) != number:
+                    value.string_value = masked
+                    self.changes += 1
+
+    def _name(self, name: str, trace_id: bytes) -> str:
+        if name in self._clean:
+            return name
+        if (masked := self._text(name, "", trace_id)) == name:
+            self._clean.add(name)
+        return masked
 
     def _bytes(self, data: bytes, key: str, trace_id: bytes) -> bytes:
         text = data.decode(errors="surrogateescape")

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from otel_eval_forwarder.redaction.detector import Detector, Sign, words
+from otel_eval_forwarder.redaction.detector import Detector, Signs, words
 from otel_eval_forwarder.redaction.disguises import (
     ANY_DISGUISE_SIGN,
     DISGUISE_SIGN,
@@ -37,17 +37,19 @@ class TextMasker:
     ) -> None:
         """`own` are a team's, whose signs are written for text and can be hidden by any escape."""
         self._placeholders = placeholders
-        self._detectors = [
-            *((detector, Sign(detector.sign, utf8=True)) for detector in own),
-            *((detector, Sign(detector.sign)) for detector in built_in),
-        ]
-        self._signs = [Sign(DISGUISE_SIGN, *(detector.sign for detector in built_in), *other_signs)]
+        self._built_in, self._own = built_in, own
+        disguises = [DISGUISE_SIGN, ANY_DISGUISE_SIGN] if own else [DISGUISE_SIGN]
+        self._signs = [Signs([*(detector.sign for detector in built_in), *disguises, *other_signs])]
         if own:
-            self._signs += [Sign(ANY_DISGUISE_SIGN), Sign(*(detector.sign for detector in own), utf8=True)]
+            self._signs.append(Signs([detector.sign for detector in own], utf8=True))
+
+    def is_suspect(self, data: bytes) -> bool:
+        """Whether protobuf or text may hold something to mask."""
+        return any(signs.found_in(data) for signs in self._signs)
 
     def suspects(self, parts: Sequence[bytes]) -> list[int]:
-        """The indices of the parts, protobuf or text, that may hold something to mask."""
-        return sorted({index for sign in self._signs for index in sign.among(parts)})
+        """Their indices."""
+        return sorted({index for signs in self._signs for index in signs.among(parts)})
 
     def mask(self, text: str, key: str, trace_id: bytes) -> str:
         """`key` names the attribute or member that the text is the value of."""
@@ -90,11 +92,18 @@ class TextMasker:
 
     def _find_in(self, view: Undisguised, key: str) -> Iterator[_Found]:
         with_key = _encode(f"{key}:{view.text}")
-        for detector, sign in self._detectors:
-            if sign.is_in(with_key):
-                for start, end, value in detector.find(view.text, key):
-                    if value.strip(_BLANK):
-                        yield *view.written_range(start, end), detector.kind, value
+        called_for = [
+            detectors[index]
+            for detectors, signs in zip((self._built_in, self._own), self._signs, strict=False)
+            for index in sorted(signs.found_in(with_key))
+            if index < len(detectors)
+        ]
+        for detector in called_for:
+            for start, end, value in detector.find(view.text, key):
+                if value.strip(_BLANK):
+                    yield *view.written_range(start, end), detector.kind, value
+                    if end - start == len(view.text):
+                        return
 
 
 _key_words = lru_cache(maxsize=1024)(words)
