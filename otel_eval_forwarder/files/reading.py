@@ -132,12 +132,10 @@ class FileReader:
         if "batches" in names or (wrapped and signal is Signal.TRACES):  # Tempo does not keep to hex IDs.
             export = {"resourceSpans": fields["batches"]} if "batches" in names else fields
             return [(Signal.TRACES, fields_to_protobuf(Signal.TRACES, export, self.rejections, read_id))]
+        if signal is Signal.METRICS:
+            return []
         if signal:
-            return (
-                []
-                if signal is Signal.METRICS
-                else [(signal, fields_to_protobuf(signal, fields, self.rejections))]
-            )
+            return [(signal, fields_to_protobuf(signal, fields, self.rejections))]
         if "spans" in names and names & {"traceID", "processes"}:
             return [read_jaeger(fields, self.rejections)]
         if names >= {"context", "start_time"}:
