@@ -22,7 +22,6 @@ from otel_eval_forwarder.selection.subjects import Subject
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 0.25
 _POLL_SECONDS = 1  # Each replica reads one small table this often.
 _CHORE_SECONDS = 30
 _STUCK_SECONDS = 120
@@ -86,7 +85,10 @@ class Background:
     def _steps(self) -> Iterator[Step]:
         runtime, chooser = self._runtime, self._chooser
         trainer = Trainer(runtime.settings, runtime.ledger)
-        yield Step("settle", self._settle, _SETTLE_SECONDS, leader_only=False)
+        # Larger batches cost less for each trace.
+        yield Step(
+            "settle", self._settle, min(1, max(0.25, runtime.settings.settle_seconds / 2)), leader_only=False
+        )
         yield Step("publish", chooser.publish, leader_only=False)
         yield Step("choose", chooser.merge)
         yield Step(

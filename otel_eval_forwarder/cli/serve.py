@@ -1,5 +1,7 @@
 """`serve`"""
 
+import os
+
 from otel_eval_forwarder.cli.output import start
 
 
@@ -18,6 +20,8 @@ def serve() -> None:
     (3600), up to EVAL_FORWARDER_DAILY_LIMIT (1000) a day.
     """
     settings = start()
+    # NumPy and SciPy would each start a thread for every core of the node, and those spin while they wait.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from otel_eval_forwarder.app import serving
     from otel_eval_forwarder.intake.windows import Clock
 

@@ -30,6 +30,7 @@ from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.dialects import may_matter
+from otel_eval_forwarder.traces.outcomes import VALID
 
 _LOCK_SECONDS = 3  # After that, a refusal still leaves the exporter time to try again.
 _MAX_LAG_SECONDS = 5  # Further behind than this, storing more would only grow the backlog.
@@ -217,7 +218,7 @@ class Intake:
             return str(error)
         left = {
             "open trace(s)": self.open_traces,
-            "turn(s) of the open window": sum(max(0, tally.traces) for tally in tallies),
+            "valid turn(s) of the open window": sum(max(0, t.traces) for t in tallies if t.outcome in VALID),
             "unpublished shortlist(s)": self._pipeline.decider.candidates.unpublished,
         }
         return ", ".join(f"{count} {what}" for what, count in left.items() if count)

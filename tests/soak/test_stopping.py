@@ -40,7 +40,7 @@ def test_a_stop_delivers_what_has_not_settled_and_says_what_it_leaves(tmp_path, 
         rows = insights.rows()
     assert sorted(row.trace_id for row in rows) == sorted(trace_id(number).hex() for number in range(22))
     assert "Stopping, on SIGHUP." in sidecar.log
-    assert "1 open trace(s), 21 turn(s) of the open window" in sidecar.log
+    assert "1 open trace(s), 1 valid turn(s) of the open window" in sidecar.log
 
 
 def test_a_replica_that_cannot_hand_over_exits_with_1(tmp_path, long):
