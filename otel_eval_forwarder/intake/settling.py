@@ -23,6 +23,7 @@ from otel_eval_forwarder.traces.summary import Rules, Summary
 
 log = logging.getLogger(__name__)
 
+_CLOCK_SKEW = 60  # The seconds by which an application's clock may be ahead.
 _FAULT = "The sidecar failed to read it. Please report the line that it logged."
 
 
@@ -197,6 +198,6 @@ class _Earlier:
         if read.replaces:  # A wrapper without content must not cost a valid turn its place.
             stands = any(not t.reading and t.disposition.outcome in VALID for t in read.replaces)
             return stands and read.summary.outcome not in VALID
-        if self._first.agent_span_id is None and read.summary.started_at <= self._first.at:
+        if self._first.agent_span_id is None and read.summary.started_at <= self._first.at + _CLOCK_SKEW:
             return True  # Format 1 kept no span IDs, so only its time tells that it is no new turn.
         return read.line.parent_id in self._settled_spans

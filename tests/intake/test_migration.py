@@ -63,5 +63,5 @@ def test_nothing_is_lost_or_counted_again(state, replica, monkeypatch, time, int
 
 def test_a_session_goes_on_across_the_upgrade(state, replica):
     sidecar = replica(budget=100)
-    sidecar.take(export([agent_span(10, text="And then?", span_id=b"2" * 8, end=MIDNIGHT + 60)]))
+    sidecar.take(export([agent_span(10, text="And then?", span_id=b"2" * 8, end=MIDNIGHT + 600)]))
     assert len(find_decisions(state, trace_id(10))) == 2
