@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from sqlalchemy import Connection, exists, func, select
 
@@ -55,7 +56,7 @@ def save_findings(
 
 
 def _save(db: Connection, found: FindingRecord, horizon: float, now: float) -> None:
-    values = asdict(found) | {"label": storable(found.label)}
+    values: dict[str, Any] = asdict(found) | {"label": storable(found.label)}
     members, is_open = values.pop("members"), values.pop("is_open")
     before = db.execute(select(findings).where(findings.c.id == found.id)).first()
     own, recent = finding_turns.c.finding_id == found.id, finding_turns.c.at >= horizon

@@ -67,7 +67,7 @@ def _bases(db: Connection) -> dict[str, tuple[list[str], str]]:
     judged = select(picks.c.agent, func.count(), func.max(verdicts.c.changed_at))
     judged = judged.join_from(picks, verdicts, verdicts.c.turn_id == picks.c.turn_id).group_by(picks.c.agent)
     by_key = {key: rest for key, *rest in db.execute(judged)}
-    keys, sums = defaultdict(list), defaultdict(list)
+    keys, sums = defaultdict(list), defaultdict[str, list[object]](list)
     chosen = select(selections.c.agent, func.count(), func.max(selections.c.chosen_at))
     for key, *rest in db.execute(chosen.group_by(selections.c.agent).order_by(selections.c.agent)):
         keys[split_version(key)[0]].append(key)

@@ -114,7 +114,7 @@ def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explan
     if not known:
         raise NotFoundError(_unknown(settings, turn_id))
     code = known.get("reason") or known["outcome"]
-    defaults = {"trace_id": turn_id, "why": (_MEANINGS | _REASONS).get(code, code)}
+    defaults: dict[str, Any] = {"trace_id": turn_id, "why": (_MEANINGS | _REASONS).get(code, code)}
     content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
     content = content or (local.content if local else None)
     turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
@@ -161,7 +161,7 @@ def _as_copy(db: Connection, original: str) -> dict[str, Any]:
 
 def _as_pick(db: Connection, turn_id: str) -> dict[str, Any]:
     row = db.execute(
-        select(picks.c["trace_id", "agent_span_id", "decision", "state", "note"], *_WINDOW)
+        select(picks, *_WINDOW[1:])
         .add_columns(batches.c.judge, batches.c.run_id, batches.c.report_url)
         .join_from(picks, selections, selections.c.id == picks.c.selection_id)
         .outerjoin(batches, batches.c.key == picks.c.batch_key)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, Select, exists, func, select
@@ -83,7 +82,7 @@ def failures(
     return Failures(len(turn_ids), [f for t in turn_ids[skip : skip + most] for f in _rows(db, t, failed[t])])
 
 
-def safety_failures(scope: Scope) -> Select[Any]:
+def safety_failures(scope: Scope) -> Select[str, str, int]:
     """Counts by agent and evaluator."""
     names = [name for name, evaluator in BUILT_IN.items() if not evaluator.needs_model]
     return (

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, and_, exists, func, or_, select
@@ -127,7 +128,7 @@ def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> 
         .where(*scope.conditions())
         .subquery()
     )
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         (*row[:3], int(row.total), row.example) for row in db.execute(select(each).where(each.c.age == 1))
     ]
     rows += [

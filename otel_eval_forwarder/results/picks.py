@@ -87,7 +87,7 @@ def picks_asking(db: Connection, scope: Scope, search: str) -> list[PickSummary]
 def _picks(scope: Scope) -> Select[Any]:
     own = picks.c["trace_id", "agent_span_id", "turn_id", "kind", "state", "decision"]
     return (
-        select(own, contents.c.user_text)
+        select(*own, contents.c.user_text)
         .select_from(PICKED)
         .outerjoin(contents, contents.c.turn_id == picks.c.turn_id)
         .where(*scope.conditions())

@@ -39,7 +39,8 @@ def size_to_decide(old: Observed, new: Observed, risk: float, margin: float) -> 
     size = min(old.size, new.size)
     while size < _MOST_VERDICTS:
         size = 1.15 * size + 1
-        low, high = difference(*(replace(one, size=max(one.size, size)) for one in (old, new)), risk)
+        old, new = (replace(one, size=max(one.size, size)) for one in (old, new))
+        low, high = difference(old, new, risk)
         if high < 0 or low > -margin:
             break
     return size

@@ -12,6 +12,9 @@ from otel_eval_forwarder.results.webhook import Webhook, message
 from otel_eval_forwarder.settings import Settings
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round
 from tests.support.replica import NEVER_CALLED
+from tests.support.sidecar import Sidecar, rows, until
+from tests.support.sidecar import run as run_command
+from tests.support.traffic import traces
 
 sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 
@@ -163,3 +166,14 @@ def test_a_wrong_url_is_refused_without_being_shown(command, monkeypatch, url):
     monkeypatch.setenv("EVAL_FORWARDER_WEBHOOK_URL", url)
     ran = command("findings")
     assert (ran.status, "WEBHOOK_URL" in ran.err, "SECRET" in ran.err) == (2, True, False)
+
+
+def test_a_real_sidecar_tells_of_a_jump_and_lists_its_finding(tmp_path, hook):
+    with Sidecar(tmp_path, webhook_url=f"http://127.0.0.1:{hook.server_port}/") as sidecar:
+        for numbers, answer in ((range(60), "Here."), (range(60, 120), "")):
+            sidecar.send(traces(numbers, answer=answer))
+            assert run_command("flush", env=sidecar.env).returncode == 0
+        (text,) = until(lambda: hook.texts)
+        (row,) = rows(run_command("findings", "--json", env=sidecar.env))
+    assert f"http://{sidecar.admin}/agent?agent=support#refusals" in text
+    assert (row["evaluator"], row["failed"], row["traffic_share"]) == (None, 60, 0.5)

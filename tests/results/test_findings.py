@@ -86,9 +86,10 @@ def test_suspects_that_fail_whatever_they_ask_make_no_finding(shop, command):
 def test_one_answer_to_many_requests_is_labelled_by_the_answer(shop, command):
     for _ in range(4):
         topics = shop.rng.sample(list(TOPICS), 4)
-        shop.window(extra=[shop.turn(topic, "fail", answer="Upstream timeout.") for topic in topics])
+        shop.window(extra=[shop.turn(topic, "fail", answer="Sorry, can't help.") for topic in topics])
     (row,) = command("findings", "--json").rows
-    assert row["label"] == "answers with: upstream timeout"
+    assert row["label"].startswith("answers with: ")
+    assert "can't help" in row["label"]
 
 
 @sqlite_only

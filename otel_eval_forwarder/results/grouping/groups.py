@@ -185,7 +185,7 @@ def _episode(failed: Flags, usual: float) -> tuple[int | None, bool]:
         : max(0, failed.sum() - 1)
     ]  # Unlike the mean, a mended stretch spares it.
     rate = max((again.sum() + 1) / (len(again) + 2), (1 + usual) / 2)
-    steps = np.where(failed, np.log(rate / usual), np.log((1 - rate) / (1 - usual)))
+    steps = np.where(failed, np.log(rate / usual), np.log((1 - rate) / (1 - usual))).tolist()
     began, is_open, total, since = None, False, 0.0, 0
     for place, step in enumerate(steps):
         total += -step if is_open else step

@@ -48,7 +48,7 @@ def _runs(ranked: Sequence[int], text: str) -> list[tuple[str, frozenset[int]]]:
     words, places = words_by_hash(folded), []
     for word in (word for word in ranked if word in words):
         pattern = re.escape(words[word])
-        whole = re.search(rf"(?<![\w'’]){pattern}\b", folded)
+        whole = re.search(rf"(?<![\w'’]){pattern}(['’]\w+)?\b", folded)
         if match := whole or (None if folded.isascii() else re.search(pattern, folded)):
             places.append((*match.span(), word))
     runs: list[tuple[int, int, frozenset[int]]] = []

@@ -34,7 +34,8 @@ class Verdicts:
         plain, suspects = among & self.judged & ~self.suspected, among & self.judged & self.suspected
         usual = (self.failed[plain].sum() + 1) / (plain.sum() + 2)
         raised = (self.failed[suspects].sum() + _PRIOR_PICKS * usual) / (suspects.sum() + _PRIOR_PICKS)
-        return np.where(self.suspected, max(usual, raised), usual)
+        rates: Floats = np.where(self.suspected, max(usual, raised), usual)
+        return rates
 
 
 def new_groups(similarity: Similarity, verdicts: Verdicts, free: Flags) -> list[Indices]:
@@ -75,7 +76,7 @@ def _grow(
     """The turns from the seed on, in the order that they joined, up to where the evidence is greatest."""
     left = free & (np.arange(len(free)) > seed)
     total = similarity.to(seed)[: len(free)].copy()
-    path, joined_at = [seed], []
+    path, joined_at = [seed], list[float]()
     best, length = 0.0, 1
     while left.any():
         turn = int(np.where(left, total, -np.inf).argmax())

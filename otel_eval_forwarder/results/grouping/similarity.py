@@ -11,6 +11,7 @@ from otel_eval_forwarder.sampling.rows import Floats, Indices, Rows
 
 _REQUEST = 1 / 3  # Of a turn's weight. The rest is the answer's and the tools', which say more of a failure.
 _LEAST_LIFT = 2
+_TELLING = 0.8  # The best word must do as well as one that half of them have, at five times its usual rate.
 _MOST_WORDS = 30  # A phrase in a script without spaces takes one for each character.
 
 
@@ -72,6 +73,8 @@ def distinctive(some: Sequence[bytes], every: Sequence[bytes]) -> list[int]:
     share = counts / len(some)
     lift = share * (len(every) + 1) / totals[known.searchsorted(words)]
     scores = np.where((counts > 1) & (share >= 0.25) & (lift >= _LEAST_LIFT), share * np.log(lift), 0)
+    if scores.max(initial=0) < _TELLING:
+        return []
     best = np.argsort(-scores, kind="stable")[:_MOST_WORDS]
     return [int(words[i]) for i in best if scores[i] > scores[best[0]] / 3]
 
