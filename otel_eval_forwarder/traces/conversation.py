@@ -99,7 +99,7 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def results(self) -> list[ToolResult]:
-        return [part for message in self.response for part in message.parts if type(part) is ToolResult]
+        return results_in(self.response)
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -108,6 +108,10 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
 
 def calls_in(messages: Iterable[Message]) -> list[ToolCall]:
     return [part for message in messages for part in message.parts if type(part) is ToolCall]
+
+
+def results_in(messages: Iterable[Message]) -> list[ToolResult]:
+    return [part for message in messages for part in message.parts if type(part) is ToolResult]
 
 
 def last_reply(messages: Sequence[Message]) -> Message | None:

@@ -1,18 +1,19 @@
 """How a run ended: on an answer, on a tool that stands for one, in a pause or in a crash."""
 
+import re
 from collections.abc import Sequence
-from itertools import takewhile
 from operator import attrgetter
 
 import msgspec
 
-from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in
+from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in, results_in
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.kinds import MODEL, TOOL
 from otel_eval_forwarder.traces.trace import by_end
 from otel_eval_forwarder.traces.values import as_text
 
 _name = attrgetter("name")
+_ERROR = re.compile(r"\W*error\b", re.IGNORECASE)  # How a model is told to try a call again.
 
 
 class Response(msgspec.Struct, gc=False):
@@ -84,23 +85,34 @@ def _end_on_tool(response: Response, agent: Span, work: list[Span], call: ToolCa
     result = response.messages[-1].parts[-1]
     if _has_waiting_call(response.messages, work):
         response.paused = True
-    elif not (type(result) is ToolResult and result.failed) and not _was_asked_again(step, work):
+    elif not (
+        (type(result) is ToolResult and result.failed)
+        or _was_asked_again(step, work)
+        or agent.cut_off()
+        or _went_on_before(response.messages, work)
+    ):
         given = _last_result(response.messages)
         said = _saying(as_text(given)) or words or _saying(_payload(call))
         # Either may be a mere acknowledgement of the other.
         response.reply = max(filter(None, (said, words)), key=lambda reply: len(reply.text), default=None)
 
 
+def _last_step(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The messages before the last calls, and those from these calls on."""
+    start = len(messages)
+    while start and messages[start - 1].role == "tool":
+        start -= 1
+    while start and messages[start - 1].role != "tool":
+        start -= 1
+    return messages[:start], messages[start:]
+
+
 def _has_waiting_call(messages: list[Message], work: list[Span]) -> bool:
     """Whether one of the last calls has no result, and no tool's span."""
-    results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
-    asking = takewhile(
-        lambda message: message.role != "tool", reversed(messages[: len(messages) - len(results)])
-    )
-    answered = sum(type(part) is ToolResult for message in results for part in message.parts)
+    last = _last_step(messages)[1]
     asked_at = max((span.view.start for span in work if span.kind is MODEL), default=0)
     ran = sum(span.kind is TOOL and span.view.start >= asked_at for span in work)
-    return len(calls_in(asking)) > max(answered, ran)
+    return len(calls_in(last)) > max(len(results_in(last)), ran)
 
 
 def _was_asked_again(step: Span | None, work: list[Span]) -> bool:
@@ -108,6 +120,16 @@ def _was_asked_again(step: Span | None, work: list[Span]) -> bool:
     if step is None or step.kind is TOOL:
         return False
     return any(span.kind in (MODEL, TOOL) and span.view.end <= step.view.start for span in work)
+
+
+def _went_on_before(messages: list[Message], work: list[Span]) -> bool:
+    """Whether the last tools had all worked earlier in the run. A tool that gives the answer would have
+    ended it then, so a limit on its steps did."""
+    earlier, last = _last_step(messages)
+    failed = {r.id for r in results_in(earlier) if r.failed or _ERROR.match(as_text(r.response))}
+    worked = {call.name for call in calls_in(earlier) if call.id not in failed}
+    worked -= {span.tool_name() for span in work if span.kind is TOOL and span.failed}
+    return bool(worked) and all(call.name in worked for call in calls_in(last))
 
 
 def _last_result(messages: list[Message]) -> object:

@@ -37,7 +37,7 @@ def request_index(messages: Sequence[Message]) -> int:
             generated = max(generated, index if message.text else -1)
         elif not message.text and WITHHELD not in message.parts:  # A picture belongs to the text before it.
             doubtful = max(doubtful, index)
-        elif (doubtful >= 0 or before in ("user", "tool", "context")) and _looks_supplied(message.text):
+        elif (doubtful >= 0 or before in ("user", "tool", "context")) and looks_supplied(message.text):
             doubtful = doubtful if doubtful >= 0 and messages[doubtful].text else index
         else:
             return index
@@ -53,7 +53,7 @@ def own_words(request: Message) -> tuple[Message, list[str]]:
     for part in request.parts:
         if type(part) is not Text:
             parts.append(part)
-        elif len(request.parts) > 1 and _looks_supplied(part.content.strip()):
+        elif len(request.parts) > 1 and looks_supplied(part.content.strip()):
             supplied.append(part.content)
         else:
             rest, reminders = _without_reminders(part.content)
@@ -82,7 +82,7 @@ def _without_reminders(text: str) -> tuple[str, list[str]]:
     return "".join(kept) + text[start:], reminders
 
 
-def _looks_supplied(text: str) -> bool:
+def looks_supplied(text: str) -> bool:
     """Whether it opens as inserted material does: with markup, or with a heading that names such material."""
     first, _, rest = text[: _FIRST_LINE + 1].partition("\n")
     if text.endswith(("?", "\uff1f")):

@@ -6,7 +6,7 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
-from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in
+from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in, results_in
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL
 from otel_eval_forwarder.traces.outcomes import Outcome
@@ -94,12 +94,7 @@ class Steps(msgspec.Struct, gc=False):
         except UnreadableError:
             return []
         # The last of each ID, since IDs may be reused.
-        results = {
-            part.id: part
-            for message in inputs[request_index(inputs) + 1 :]
-            for part in message.parts
-            if type(part) is ToolResult
-        }
+        results = {result.id: result for result in results_in(inputs[request_index(inputs) + 1 :])}
         matched = {call_id: result for call_id, result in results.items() if call_id in self._unanswered}
         new = [result for call_id, result in results.items() if call_id not in self._answered]
         if not matched and len(new) == len(self._unanswered):  # Some libraries give a call another ID.

@@ -28,6 +28,10 @@ CHECKING = text("assistant", "Checking.")
 TIMED_OUT = {"status": Status(code=Status.STATUS_CODE_ERROR, message="No reply in 5 s")}
 
 
+def step(n, response="shipped", **fields):
+    return chat(2 * n, ASKED, [call(call_id=f"c{n}")]), tool(2 * n + 1, response=response, **fields)
+
+
 def parts(turn, kind):
     return [part for message in tied(turn.response) for part in message.parts if isinstance(part, kind)]
 
@@ -42,6 +46,9 @@ def parts(turn, kind):
         [agent(ASKED, None), chat(2, ASKED, [CHECKING, call()]), tool(3, response=ANSWER)],
         [agent(ASKED, None), chat(2, ASKED, [call("reply", {"text": ANSWER})]), tool(3, "reply")],
         [agent(ASKED, [call("final_answer", {"answer": ANSWER})])],
+        [agent(ASKED, [call(), result(), call("reply", call_id="c2"), result(ANSWER, "c2")])],
+        [agent(ASKED, [call(), result("Error: no such order"), call(call_id="c2"), result(ANSWER, "c2")])],
+        [agent(ASKED, None), *step(1, status=FAILED), *step(2, ANSWER)],
     ],
 )
 def test_a_run_may_rightly_end_on_a_tool(spans):
@@ -56,8 +63,19 @@ def test_a_run_may_rightly_end_on_a_tool(spans):
         [agent(ASKED, None), chat(2, ASKED, [call()]), tool(3, response="Error", status=FAILED)],
         [agent(ASKED, None), chat(2, ASKED, [CHECKING, call()]), tool(3, response="ok"), chat(4)],
         [agent(ASKED, None), chat(2, ASKED, [call()]), tool(3, response="ok"), chat(4, status=FAILED)],
+        [agent(ASKED, [call(), result(), call(call_id="c2"), result(call_id="c2")])],
+        [agent(ASKED, None), *step(1), *step(2), *step(3)],
+        [agent(ASKED, [call(), result()], {"gen_ai.response.finish_reasons": ["max_turns"]})],
     ],
-    ids=["agent failed", "tool failed", "model said nothing", "model failed"],
+    ids=[
+        "agent failed",
+        "tool failed",
+        "model said nothing",
+        "model failed",
+        "loop",
+        "loop in spans",
+        "limit",
+    ],
 )
 def test_a_run_that_breaks_off_after_a_tool_is_unanswered(spans):
     found = summary(*spans, delivering=True)

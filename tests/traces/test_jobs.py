@@ -40,12 +40,12 @@ def gist(found):
     return found.agent, found.outcome, found.user_text, found.answer, found.tools, found.conversation_id
 
 
-# AutoGen records no messages. Bare model calls under a workflow span are that workflow's one turn.
+# AutoGen records no messages.
 JOBS = [
     (library, operation)
-    for library, captures in BY_LIBRARY.items()
+    for library in BY_LIBRARY
     for operation in (None, "invoke_workflow")
-    if library != "autogen" and (not operation or captures[0].trace.agents)
+    if library != "autogen"
 ]
 
 

@@ -286,3 +286,42 @@ def test_model_calls_make_a_turn_with_an_agent_span_added():
 def test_unrelated_model_calls_are_turns_each():
     calls = [chat(n + 1, asked(n), answered(n)) for n in range(1, 4)]
     assert pairs(span(1), *calls, model_calls_as_turns=True) == right_pairs(3)
+
+
+@pytest.mark.parametrize("system", [[], [text("system", "Be brief.")]])
+@pytest.mark.parametrize("model_calls", [False, True])
+def test_a_workflow_of_unrelated_model_calls_is_a_job(system, model_calls):
+    calls = [chat(n + 1, system + asked(n), answered(n)) for n in range(1, 4)]
+    read = turns(ROOTS["workflow"], *calls, delivering=True, model_calls_as_turns=model_calls)
+    assert [(one.summary.user_text, one.summary.answer) for one in read] == right_pairs(3)
+    for one in read:
+        assert read_stored(one.summary.turn_id, pack(one.bundle()), RULES) == one.summary
+        assert summary(judged_span(judged_copy(one.summary.turn_id, one.bundle(), RULES))).answer == (
+            one.summary.answer
+        )
+
+
+def test_a_chat_in_one_workflow_has_a_turn_for_each_request():
+    calls = chat(2, asked(1), answered(1)), chat(3, asked(1) + answered(1) + asked(2), answered(2))
+    assert pairs(ROOTS["workflow"], *calls) == right_pairs(2)
+
+
+DRAFT = "A first draft, of some length."
+
+
+@pytest.mark.parametrize(
+    ("recorded", "last"),
+    [
+        ({}, [text("system", "Now answer."), *asked(2)]),
+        ({}, [text("user", f"Shorten this: {DRAFT}")]),
+        ({}, [*ASKED, text("assistant", DRAFT), text("user", "Observation: shipped")]),
+        ({}, [*ASKED, call(), result()]),
+        ({INPUT: ASKED}, asked(2)),
+        ({OUTPUT: ANSWERED}, asked(2)),
+    ],
+    ids=["another step", "passed on", "loop in text", "tool loop", "own request", "own answer"],
+)
+def test_a_chain_of_model_calls_is_one_turn(recorded, last):
+    first = [call()] if call() in last else [text("assistant", DRAFT)]
+    spans = span(1, "invoke_workflow", recorded, time=(0, 9)), chat(2, ASKED, first), chat(3, last, ANSWERED)
+    assert pairs(*spans) == [(QUESTION, ANSWER)]

@@ -180,7 +180,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return bool(self.view.events or self.view.status.message) and self.raised(langchain.INTERRUPTS)
 
     def cut_off(self) -> bool:
-        """Whether the model stopped at its limit of output tokens."""
+        """Whether it stopped at a limit: a model's of output tokens, or an agent's of steps."""
         reason = self.finish_reason().lower()
         return "length" in reason or "max_" in reason
 
