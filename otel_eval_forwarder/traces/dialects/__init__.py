@@ -25,9 +25,8 @@ from otel_eval_forwarder.traces.dialects.smolagents import SmolagentsSpan
 from otel_eval_forwarder.traces.dialects.span import Span, ToolRun, library_of
 from otel_eval_forwarder.traces.dialects.vercel_ai import VercelAiSpan
 from otel_eval_forwarder.traces.kinds import AGENT
-from otel_eval_forwarder.traces.kinds import GenAiKind as Kind
 
-__all__ = ["Kind", "Span", "ToolRun", "is_content", "may_matter", "read_span"]
+__all__ = ["Span", "ToolRun", "is_content", "may_matter", "read_span"]
 
 DIALECTS: tuple[type[Span], ...] = (
     PydanticAiSpan,
