@@ -104,15 +104,19 @@ def _strict(messages: Sequence[Message]) -> list[Message]:
     kept = []
     for message in messages:
         parts: list[Part] = []
+        strays: list[Part] = []  # Only the assistant may call a tool.
         for part in message.parts:
             if isinstance(part, ToolCall):
-                parts.append(replace(part, name=part.name or "unnamed", arguments=_object(part.arguments)))
+                call = replace(part, name=part.name or "unnamed", arguments=_object(part.arguments))
+                (parts if message.role == "assistant" else strays).append(call)
             elif isinstance(part, ToolResult):
                 parts += [replace(part, response=_response(part))] if part.id in called else []
             elif message.role in ("user", "assistant") and _is_shown(part):
                 parts.append(Text(in_words(part)))
         if parts:
             kept.append(Message.of(message.role, parts, message.finish_reason))
+        if strays:
+            kept.append(Message.of("assistant", strays))
     return kept
 
 

@@ -186,3 +186,13 @@ def test_the_samplers_signals():
     )
     plain = summary(agent())
     assert (plain.loops, plain.cut_off, plain.repeated) == (0, False, 0)
+
+
+def test_a_call_in_a_users_message_is_judged_as_the_assistants():
+    mixed = {"role": "user", "parts": text("user", "Hello")["parts"] + call()["parts"]}
+    query = agent_row(turn_of(agent([mixed, result(), *ANSWERED, *ASKED])))["query"]
+    assert [(m["role"], item["type"]) for m in query[:3] for item in m["content"]] == [
+        ("user", "text"),
+        ("assistant", "tool_call"),
+        ("tool", "tool_result"),
+    ]
