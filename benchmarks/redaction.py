@@ -31,18 +31,6 @@ LOCALES = ("en_US", "en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pl_PL
 CORPORA = ("banking77", "clinc150", "jsquad", "halueval")
 # None of them says what the value is.
 SENTENCES = ("Use {} from now on.", "{}", "It was ({}), I think", "それは{}です。", "one\n{}\ntwo")
-ISSUERS = (
-    "visa",
-    "visa13",
-    "visa19",
-    "mastercard",
-    "amex",
-    "discover",
-    "diners",
-    "jcb15",
-    "jcb16",
-    "maestro",
-)
 KEYS = {"sk-": 48, "sk-proj-": 120, "sk-ant-api03-": 95, "ghp_": 36, "glpat-": 20, "AIza": 35, "sk_live_": 24}
 
 _REDACTION = open_redaction(Settings(redact="all"), lambda: b"key")
@@ -63,7 +51,7 @@ def key(fake: Faker) -> str:
 
 MAKERS: dict[str, Callable[[Faker], str]] = {
     "email": lambda fake: any_case(fake, fake.email(safe=False)),
-    "card": lambda fake: grouped(fake, fake.credit_card_number(fake.random.choice(ISSUERS))),
+    "card": lambda fake: grouped(fake, fake.credit_card_number()),
     "iban": lambda fake: any_case(fake, grouped(fake, fake.iban())),
     "ssn": lambda fake: fake.ssn().replace("-", fake.random.choice("- ")),
     "ip": lambda fake: any_case(fake, fake.random.choice([fake.ipv4, fake.ipv6])()),

@@ -6,7 +6,8 @@ from functools import cache, partial
 from string import hexdigits
 
 import phonenumbers
-from stdnum import iban, luhn, numdb
+from stdnum import luhn, numdb
+from stdnum.iso7064 import mod_97_10
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.redaction.detector import Detector, Match, is_labelled
@@ -31,12 +32,19 @@ _IBAN_LENGTHS = {
     for _, country, _, facts, _ in numdb.get("iban").prefixes
 }
 _IBAN_START = re.compile(rf"([A-Za-z]{{2}})[ {_DASH}]?[0-9]{{2}}")
-_IBAN_REST = {n: re.compile(rf"(?:[ .{_DASH}]{{0,3}}[0-9A-Za-z]){{{n - 4}}}") for n in _IBAN_LENGTHS.values()}
+_IBAN_GAP = rf"[ .{_DASH}]{{0,3}}"
+_IBAN_REST = {
+    country: re.compile(rf"(?:{_IBAN_GAP}[0-9A-Za-z]){{{n - 4}}}") for country, n in _IBAN_LENGTHS.items()
+}
+# Some thirty countries use IBANs that are not in the registry.
+_UNREGISTERED_REST = re.compile(rf"(?:{_IBAN_GAP}[A-Za-z]){{0,4}}(?:{_IBAN_GAP}[0-9]){{11,26}}")
 
 _SSN = re.compile(rf"(?<![0-9])([0-9]{{3}})([ .{_DASH}]{{0,3}})([0-9]{{2}})([ .{_DASH}]{{0,3}})([0-9]{{4}})")
 _SSN_LABEL = re.compile(r"\bssns?\b|\bss ?#|social ?sec|\bsocial\b|\btax ?(?:payer )?id|\bi?tin\b|社会保障")
 
-_PHONE_RUN = re.compile(rf"(?:\(?\+ ?|\()?[0-9]+(?:(?:\)?[ ./{_DASH}]?\(?| - )[0-9]+)*+")
+_PHONE_RUN = re.compile(
+    rf"(?:\((?=\+?[0-9]{{1,5}}\)))?(?:\+ ?)?[0-9]+(?:(?:\)?[ ./{_DASH}]?\(?| - )[0-9]+)*+"
+)
 _LATER_PHONE = re.compile(r" (?=\(|0[1-9]|[2-9]\d\d[.-]\d{3}[.-])")
 _EXTENSION = re.compile(r"x\d{1,5}\b")
 _PHONE_LABEL = re.compile(
@@ -104,11 +112,14 @@ def _card_at(text: str, groups: list[re.Match[str]], first: int) -> list[re.Matc
 
 def _ibans(text: str, key: str) -> Iterator[Match]:
     for start in _IBAN_START.finditer(text):
-        length = _IBAN_LENGTHS.get(start[1].upper())
-        if length and (rest := _IBAN_REST[length].match(text, start.end())):
-            number = re.sub("[^0-9A-Z]", "", text[start.start() : rest.end()].upper())
-            if iban.is_valid(number, check_country=False) and _stands_alone(text, start.start(), rest.end()):
-                yield start.start(), rest.end(), number
+        if (country := start[1].upper()) not in phonenumbers.SUPPORTED_REGIONS:
+            continue
+        for form in filter(None, (_IBAN_REST.get(country), _UNREGISTERED_REST)):
+            if (rest := form.match(text, start.end())) and _stands_alone(text, start.start(), rest.end()):
+                number = re.sub("[^0-9A-Z]", "", text[start.start() : rest.end()].upper())
+                if mod_97_10.is_valid(number[4:] + number[:4]):
+                    yield start.start(), rest.end(), number
+                    break
 
 
 def _ssns(text: str, key: str) -> Iterator[Match]:
