@@ -11,6 +11,7 @@ from hashlib import sha256
 
 from otel_eval_forwarder.appinsights.queries import (
     IS_AGENT_SPAN,
+    MARGIN_SECONDS,
     TRACE_ID,
     Logs,
     QueryError,
@@ -23,7 +24,6 @@ from otel_eval_forwarder.otlp.packing import pack
 _TRACES_A_QUERY = 100  # At a few hundred kilobytes each, well under the limit of about 100 MiB.
 _HELD_BYTES = 512 * 2**20  # Packed, in memory.
 _MOST_HALVINGS = 8
-_MARGIN_SECONDS = 3600  # Around the range, for the spans of a trace at its edge.
 # The table's documented name, then its name in the classic schema, each with its trace ID column.
 _CONTENT_TABLES = (("AppGenAIContent", "TraceId"), ("genAIContent", "operation_Id"))
 
@@ -120,7 +120,7 @@ class HistoryReader:
 
     def _by_trace(self, query: str, column: str) -> dict[str, list[Record]] | None:
         """None if the result is partial."""
-        answer = self._logs.query(query, self._start - _MARGIN_SECONDS, self._end + _MARGIN_SECONDS)
+        answer = self._logs.query(query, self._start - MARGIN_SECONDS, self._end + MARGIN_SECONDS)
         rows: defaultdict[str, list[Record]] = defaultdict(list)
         for row in answer.rows:
             rows[str(row.get(column))].append(row)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 TRACE_ID = re.compile(r"[0-9a-f]{32}")
 IS_AGENT_SPAN = 'tostring(customDimensions["gen_ai.operation.name"]) == "invoke_agent"'
 
+MARGIN_SECONDS = 3600  # Around a query's time range, for clocks that differ and for a trace at its edge.
 _SKEW_SECONDS = 86_400  # An application's clock may be ahead of ours.
 _FIXES = {
     401: f"The token is for another tenant, or {PREFIX}LOGS_ENDPOINT is another cloud's.",

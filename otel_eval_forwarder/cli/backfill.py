@@ -51,7 +51,7 @@ def backfill(
     """Sample an agent's past traces and have them judged.
 
     It reads the Application Insights resource that APPINSIGHTS_RESOURCE_ID names. It shares the daily limit
-    with `serve`, which may be running, and skips traces that were already picked or judged. It prints the
+    with `serve`, which may be running, and skips turns that were already picked or judged. It prints the
     picks; `results` shows the scores.
     """
     settings, started_at = start(), time.time()
@@ -116,7 +116,7 @@ def _read(
     from otel_eval_forwarder.appinsights.history import HistoryReader
     from otel_eval_forwarder.ledger.backfills import worth_reading
 
-    # The outbox expires a trace in the last hour of a run's lookback. The newest may still be arriving.
+    # The outbox expires a pick in the last hour of a run's lookback. The newest may still be arriving.
     now, hours_back = time.time(), min(hours, settings.max_lookback_hours - 1.25)
     history = HistoryReader(logs, now - hours_back * 3600, now - min(settings.ingestion_delay_seconds, 1800))
     with progress() as bar:

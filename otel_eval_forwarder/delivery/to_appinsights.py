@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from otel_eval_forwarder.appinsights.delivery import Deliverer, Errors, failure_of
 from otel_eval_forwarder.appinsights.failures import DeliveryError
-from otel_eval_forwarder.appinsights.queries import Logs, QueryError
+from otel_eval_forwarder.appinsights.queries import MARGIN_SECONDS, Logs, QueryError
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
 from otel_eval_forwarder.delivery.excluded import EXCLUDED, is_excluded
 from otel_eval_forwarder.delivery.exporter import Attempt, Result
@@ -20,7 +20,6 @@ from otel_eval_forwarder.traces.repair import delivered_copy, judged_copy
 from otel_eval_forwarder.traces.rules import rules_from
 
 _BATCH_TRACES, _BATCH_BYTES = 128, 2**20
-_MARGIN_SECONDS = 3600  # Of a query's time range, for clocks that differ.
 
 _Traces = dict[Queued, list[Outgoing]]
 
@@ -83,7 +82,7 @@ class ToAppInsights:
         since = min(one.span.start_time or 0 for spans in agents.values() for one in spans) / 1e9
         try:
             arrived = self._logs.arrived(
-                [row.key.hex() for row in agents], since - _MARGIN_SECONDS, delivered=True
+                [row.key.hex() for row in agents], since - MARGIN_SECONDS, delivered=True
             )
         except QueryError as error:
             return dict.fromkeys(agents, Attempt(Result.RETRY, str(error), error.retry_after))

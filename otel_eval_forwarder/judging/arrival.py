@@ -8,7 +8,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from otel_eval_forwarder.appinsights.queries import Arrived, Logs, QueryError
+from otel_eval_forwarder.appinsights.queries import MARGIN_SECONDS, Arrived, Logs, QueryError
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
 from otel_eval_forwarder.ledger import arrivals, pause
 from otel_eval_forwarder.ledger.arrivals import Arriving
@@ -27,7 +27,6 @@ _LONGEST_PAUSE = 60
 _OLDEST_SECONDS = 2 * 86_400  # Application Insights gives an older span the time of its arrival.
 _LOOKS_A_POLL = 3  # The dispatcher holds a selection's run for one poll, so a straggler can still join it.
 _SOONEST_LOOK = 0.5  # Azure Monitor allows 200 queries in 30 s.
-_MARGIN_SECONDS = 3600  # Of a query's time range, for clocks that differ.
 
 _NO_COPY = f"Its trace holds other turns, which a run would judge with it. Set {PREFIX}DELIVER=chosen."
 _EXPIRED = "It did not reach Application Insights within two days."
@@ -91,7 +90,7 @@ class Arrivals:
 
     def _look_for(self, logs: Logs, some: Sequence[Arriving]) -> list[Arriving]:
         """Takes picks in one state. Returns those that may go on."""
-        since = min(min(pick.started_at, pick.chosen_at) for pick in some) - _MARGIN_SECONDS
+        since = min(min(pick.started_at, pick.chosen_at) for pick in some) - MARGIN_SECONDS
         now, note, delivered = self._clock(), "", some[0].state == PickState.DELIVERED
         try:
             # The application's own copy must not vouch for the repaired one.

@@ -86,7 +86,7 @@ def _read(db: Connection, *which: ColumnElement[bool], most: int | None = None) 
         .order_by(picks.c.due_at, picks.c.selection_id, picks.c.turn_id)
         .limit(most)
     )
-    return [Arriving(*row) for row in db.execute(query)]
+    return [Arriving(**row) for row in db.execute(query).mappings()]
 
 
 def _as_read(some: Sequence[Arriving]) -> Iterator[ColumnElement[bool]]:

@@ -121,7 +121,7 @@ def forget(db: Connection, batch: Batch) -> bool:
 def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
     """Stores the run's use so far. Returns the part that is new, which the day's account gets."""
     columns = batches.c["input_tokens", "output_tokens", "tokens"]
-    known = Usage(*db.execute(select(columns).where(batches.c.key == batch.key)).one())
+    known = Usage(*db.execute(select(*columns).where(batches.c.key == batch.key)).one())
     if (new := usage.beyond(known)) != Usage():
         update(db, batch, **asdict(known + new))
         spend(db, now, tokens=new.tokens, output_tokens=new.output_tokens)

@@ -1,7 +1,7 @@
 """What replicas tell one another through the ledger: who leads, and when to flush.
 
 The lease only spares the database, and Azure, from every replica doing the same work. Nothing rests
-on it: two replicas that both believe they hold it still cannot choose or send a trace twice.
+on it: two replicas that both believe they hold it still cannot choose or send a turn twice.
 """
 
 from collections.abc import Callable

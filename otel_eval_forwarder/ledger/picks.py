@@ -75,7 +75,7 @@ def requested(db: Connection, turn_ids: Sequence[bytes], *, dry_run: bool) -> se
 def picked_as_another(db: Connection, summaries: Sequence[Summary], *, dry_run: bool) -> set[bytes]:
     """Those already picked under another ID. Replicas that saw different parts of a trace can differ on
     which of its turns is the first."""
-    query = select(picks.c["trace_id", "agent_span_id", "turn_id"]).where(_counts(dry_run))
+    query = select(*picks.c["trace_id", "agent_span_id", "turn_id"]).where(_counts(dry_run))
     known = {
         (trace_id, span_id): turn_id
         for some in chunks([summary.trace_id.hex() for summary in summaries])

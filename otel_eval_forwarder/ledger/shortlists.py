@@ -96,7 +96,7 @@ def defer_latecomers(db: Connection, window: Window, following: Window) -> None:
 def waiting(db: Connection, window: Window) -> dict[str, Waiting]:
     """The window's unmerged shortlists, by agent."""
     found: defaultdict[str, Waiting] = defaultdict(Waiting)
-    query = select(shortlists.c["agent", "id", "valid", "candidates"]).where(
+    query = select(*shortlists.c["agent", "id", "valid", "candidates"]).where(
         _UNMERGED, _in(shortlists, window)
     )
     for agent, shortlist_id, valid, candidates in db.execute(query):
@@ -119,7 +119,7 @@ def offered(db: Connection, ids: Collection[str]) -> set[bytes]:
 
 def spans(db: Connection, ids: Collection[str], turn_ids: Iterable[bytes]) -> dict[bytes, tuple[bytes, bool]]:
     """Each turn's packed bundle, and whether it has been delivered."""
-    query = select(offers.c["turn_id", "content", "delivered"]).where(offers.c.shortlist_id.in_(ids))
+    query = select(*offers.c["turn_id", "content", "delivered"]).where(offers.c.shortlist_id.in_(ids))
     return {
         bytes.fromhex(turn_id): (content, delivered)
         for some in chunks([turn_id.hex() for turn_id in turn_ids])
@@ -128,7 +128,7 @@ def spans(db: Connection, ids: Collection[str], turn_ids: Iterable[bytes]) -> di
 
 
 def are_waiting(db: Connection, ids: Collection[str], window: Window) -> bool:
-    query = select(shortlists.c["merged", "window_start", "window_end"]).where(shortlists.c.id.in_(ids))
+    query = select(*shortlists.c["merged", "window_start", "window_end"]).where(shortlists.c.id.in_(ids))
     return list(map(tuple, db.execute(query))) == [(False, *window)] * len(ids)
 
 
@@ -140,11 +140,10 @@ def drop_merged_offers(ledger: Ledger) -> None:
     """A slice at a time, since deleting also writes, and the disk may be nearly full."""
     is_merged = exists().where(shortlists.c.id == offers.c.shortlist_id, shortlists.c.merged)
     with ledger.read() as db:
-        rows = db.execute(
-            select(offers.c.shortlist_id, offers.c.turn_id, func.length(offers.c.content)).where(is_merged)
-        ).all()
+        sizes = select(offers.c.shortlist_id, offers.c.turn_id, func.length(offers.c.content))
+        rows = list(db.execute(sizes.where(is_merged)))
     while rows:
-        keys, size = [], 0
+        keys, size = list[list[str]](), 0
         while rows and size < _SLICE_BYTES and len(keys) < _SLICE_ROWS:
             *key, length = rows.pop()
             keys.append(key)

@@ -91,7 +91,7 @@ def members(db: Connection, group: PickGroup, now: float, most: int) -> list[Pic
 
 
 def picked_turns(db: Connection, which: ColumnElement[bool], most: int | None = None) -> list[PickedTurn]:
-    query = select(picks.c["turn_id", "trace_id", "many_turns", "agent_span_id", "started_at"]).where(which)
+    query = select(*picks.c["turn_id", "trace_id", "many_turns", "agent_span_id", "started_at"]).where(which)
     return [PickedTurn(*row) for row in db.execute(query.order_by(picks.c.turn_id).limit(most))]
 
 

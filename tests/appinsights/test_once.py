@@ -128,7 +128,7 @@ def test_an_unanswered_request_without_an_agent_span_is_simply_repeated(insights
 def test_a_crash_before_the_reply_leaves_no_second_copy_where_arrival_is_confirmed(
     insights, start, monkeypatch
 ):
-    def killed(_):
+    def killed(*_):
         raise KilledError
 
     put(rig := start(confirm=True), trace(1))
