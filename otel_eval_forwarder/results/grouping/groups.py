@@ -1,5 +1,6 @@
 """The kinds of request that fail clearly more often than an agent's others, and whether they still do."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,9 @@ from otel_eval_forwarder.sampling.rows import Flags, Floats, Indices
 
 MOST_JUDGED, MOST_TRAFFIC = 1000, 2048  # The newest. They bound the work for one agent.
 _HALFWAY = 0.5  # A turn is of a kind if it is more like the kind's failures than like any turn.
-_SWITCH = np.log(1000)  # The evidence that opens or closes a group. Four passes close one that always failed.
+_SWITCH = math.log(
+    1000
+)  # The evidence that opens or closes a group. Four passes close one that always failed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +188,8 @@ def _episode(failed: Flags, usual: float) -> tuple[int | None, bool]:
         : max(0, failed.sum() - 1)
     ]  # Unlike the mean, a mended stretch spares it.
     rate = max((again.sum() + 1) / (len(again) + 2), (1 + usual) / 2)
-    steps = np.where(failed, np.log(rate / usual), np.log((1 - rate) / (1 - usual))).tolist()
+    fail, passing = math.log(rate / usual), math.log((1 - rate) / (1 - usual))
+    steps = [fail if one else passing for one in failed]
     began, is_open, total, since = None, False, 0.0, 0
     for place, step in enumerate(steps):
         total += -step if is_open else step
