@@ -86,21 +86,28 @@ def probe(admin):
 
 def measure(admin, clock):
     agent = admin.get("/api/agent", agent="agent-7", since="30d").json
-    admin.get("/")  # Compiles the templates.
     window = agent["windows"]["rows"][0]
+    singles = {
+        "/window": {"agent": "agent-7", "start": window["start"], "end": window["end"]},
+        "/trace": {"id": agent["failing"]["rows"][0]["trace_id"]},
+    }
+    for path, parameters in {"/": {}, **singles}.items():  # Compiles the templates.
+        admin.get(path, **parameters, run="first")
     print("| Page | 24 hours | 30 days |\n|---|---|---|")
-    for path, parameters in (("/", {}), ("/agent", {"agent": "agent-7"}), ("/budget", {})):
+    for path, parameters in (
+        ("/", {}),
+        ("/agent", {"agent": "agent-7"}),
+        ("/agent", {"agent": "agent-7", "search": "parcel"}),
+        ("/budget", {}),
+    ):
         # A parameter that differs each time keeps an earlier reply from being reused.
         costs = (
             statistics.median(seconds(clock, admin, path, since=since, run=n, **parameters) for n in range(3))
             for since in ("24h", "30d")
         )
-        print(f"| `{path}` |", *(f"{1000 * cost:.0f} ms |" for cost in costs))
-    for path, parameters in (
-        ("/window", {"agent": "agent-7", "since": window["start"], "until": window["end"]}),
-        ("/trace", {"id": agent["failing"]["rows"][0]["trace_id"]}),
-        ("/metrics", {}),
-    ):
+        label = f"`{path}`, with a search" if "search" in parameters else f"`{path}`"
+        print(f"| {label} |", *(f"{1000 * cost:.0f} ms |" for cost in costs))
+    for path, parameters in (singles | {"/metrics": {}}).items():
         print(f"| `{path}` | {1000 * seconds(clock, admin, path, **parameters):.0f} ms | |")
     idle, busy = [probe(admin) for _ in range(100)], []
     with ThreadPoolExecutor(1) as pool:
