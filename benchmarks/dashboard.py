@@ -1,6 +1,6 @@
-"""What each page costs with a month of hourly windows from 200 agents.
+"""What each page costs with days of hourly windows from 200 agents.
 
-Run it from the repository's root: python -m benchmarks.dashboard [--daily-limit N] [--database-url URL]
+Run it from the repository's root: python -m benchmarks.dashboard [--days N] [--database-url URL]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from otel_eval_forwarder.settings import Settings
 from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, export_request
 
-AGENTS, HOURS = 200, 30 * 24
+AGENTS = 200
 EVALUATORS = ("intent_resolution", "tool_call_accuracy", "violence")
 TEXT = "My parcel was due on Tuesday, and the tracking page has not changed since. " * 3
 
@@ -60,9 +60,9 @@ def rows_of_selection(agent, start, picks, rng):
             yield tables.scores, trace | score | {"reason": TEXT, "scored_at": end}
 
 
-def fill(ledger, daily_limit):
+def fill(ledger, days, daily_limit):
     rng, each = random.Random(1), daily_limit / 24 / AGENTS
-    for day in range(HOURS, 0, -24):
+    for day in range(24 * days, 0, -24):
         rows = defaultdict(list)
         for start in range(NOON - day * HOUR, NOON - (day - 24) * HOUR, HOUR):
             for agent in range(AGENTS):
@@ -84,8 +84,9 @@ def probe(admin):
     return seconds(time.perf_counter, admin, "/healthz")
 
 
-def measure(admin, clock):
-    agent = admin.get("/api/agent", agent="agent-7", since="30d").json
+def measure(admin, days, clock):
+    everything = f"{days + 1}d"
+    agent = admin.get("/api/agent", agent="agent-7", since=everything).json
     window = agent["windows"]["rows"][0]
     singles = {
         "/window": {"agent": "agent-7", "start": window["start"], "end": window["end"]},
@@ -93,7 +94,7 @@ def measure(admin, clock):
     }
     for path, parameters in {"/": {}, **singles}.items():  # Compiles the templates.
         admin.get(path, **parameters, run="first")
-    print("| Page | 24 hours | 30 days |\n|---|---|---|")
+    print(f"| Page | 24 hours | {days} days |\n|---|---|---|")
     for path, parameters in (
         ("/", {}),
         ("/agent", {"agent": "agent-7"}),
@@ -103,7 +104,7 @@ def measure(admin, clock):
         # A parameter that differs each time keeps an earlier reply from being reused.
         costs = (
             statistics.median(seconds(clock, admin, path, since=since, run=n, **parameters) for n in range(3))
-            for since in ("24h", "30d")
+            for since in ("24h", everything)
         )
         label = f"`{path}`, with a search" if "search" in parameters else f"`{path}`"
         print(f"| {label} |", *(f"{1000 * cost:.0f} ms |" for cost in costs))
@@ -111,24 +112,26 @@ def measure(admin, clock):
         print(f"| `{path}` | {1000 * seconds(clock, admin, path, **parameters):.0f} ms | |")
     idle, busy = [probe(admin) for _ in range(100)], []
     with ThreadPoolExecutor(1) as pool:
-        pages = pool.submit(lambda: [admin.get("/", since="30d", again=n) for n in range(3)])
+        pages = pool.submit(lambda: [admin.get("/", since=everything, again=n) for n in range(3)])
         while not pages.done():
             busy.append(probe(admin))
-    for name, waits in (("idle", idle), ("while the 30-day overview is prepared", busy)):
+    for name, waits in (("idle", idle), ("while the longer overview is prepared", busy)):
         print(f"A request on the same event loop, {name}: median {1000 * statistics.median(waits):.1f} ms")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--days", type=int, default=7)
     parser.add_argument("--daily-limit", type=int, default=1000)
     parser.add_argument("--database-url", help="An empty PostgreSQL database. Times are then wall times.")
-    arguments = parser.parse_args()
+    arguments = vars(parser.parse_args())
+    days = arguments.pop("days")
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(state_dir=folder, **vars(arguments))
+        settings = Settings(state_dir=folder, **arguments)
         ledger = Ledger(settings)
-        fill(ledger, settings.daily_limit)
+        fill(ledger, days, settings.daily_limit)
         with serving(settings, ledger) as admin:
-            measure(admin, time.perf_counter if ledger.shared else time.process_time)
+            measure(admin, days, time.perf_counter if ledger.shared else time.process_time)
 
 
 if __name__ == "__main__":
