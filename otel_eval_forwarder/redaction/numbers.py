@@ -6,7 +6,7 @@ from functools import cache, partial
 from string import hexdigits
 
 import phonenumbers
-from stdnum import luhn, numdb
+from stdnum import iban, luhn, numdb
 from stdnum.iso7064 import mod_97_10
 
 from otel_eval_forwarder.errors import UsageError
@@ -114,12 +114,24 @@ def _ibans(text: str, key: str) -> Iterator[Match]:
     for start in _IBAN_START.finditer(text):
         if (country := start[1].upper()) not in phonenumbers.SUPPORTED_REGIONS:
             continue
-        for form in filter(None, (_IBAN_REST.get(country), _UNREGISTERED_REST)):
-            if (rest := form.match(text, start.end())) and _stands_alone(text, start.start(), rest.end()):
-                number = re.sub("[^0-9A-Z]", "", text[start.start() : rest.end()].upper())
-                if mod_97_10.is_valid(number[4:] + number[:4]):
-                    yield start.start(), rest.end(), number
-                    break
+        number = _iban_at(text, start, _IBAN_REST.get(country))
+        if number and iban.is_valid(number[2], check_country=False):
+            yield number
+            continue
+        # With a gap after the country, any "to 12..." would be tried.
+        number = _iban_at(text, start, _UNREGISTERED_REST) if start[0].isalnum() else None
+        if number and mod_97_10.is_valid(number[2][4:] + number[2][:4]):
+            yield number
+
+
+def _iban_at(text: str, start: re.Match[str], form: re.Pattern[str] | None) -> Match | None:
+    """It is in one case, as base64 is not."""
+    rest = form.match(text, start.end()) if form else None
+    if not rest or rest[0] not in (rest[0].upper(), rest[0].lower()):
+        return None
+    if not _stands_alone(text, start.start(), rest.end()):
+        return None
+    return start.start(), rest.end(), re.sub("[^0-9A-Z]", "", (start[0] + rest[0]).upper())
 
 
 def _ssns(text: str, key: str) -> Iterator[Match]:

@@ -186,6 +186,8 @@ class _Walk:
 
     def _bytes(self, data: bytes, key: str, trace_id: bytes) -> bytes:
         text = data.decode(errors="surrogateescape")
+        if "\0" in text and text.encode(errors="replace") != data:
+            return data  # A picture or the like, in which a chance match would only do damage.
         return self._text(text, key, trace_id).encode(errors="surrogateescape")
 
     def _text(self, text: str, key: str, trace_id: bytes) -> str:

@@ -1,4 +1,6 @@
+import base64
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -84,6 +86,13 @@ def test_a_value_has_one_placeholder_in_a_trace_and_a_conversation_s_id_in_all()
         {m[0] for m in PLACEHOLDER.finditer(str(s.attributes[:-1]))} for s in (first, second)
     )
     assert in_first == {EVERYTHING.text(email, trace_id(1))} != in_second
+
+
+def test_a_picture_stays_whole_as_bytes_or_in_base64():
+    picture, sent = random.Random(0).randbytes(200_000) + b" a@b.com ", span(1)
+    sent.attributes.add(key="bytes").value.bytes_value = picture
+    sent.attributes.add(key="text").value.string_value = base64.b64encode(picture).decode()
+    assert masked_span(sent) == sent
 
 
 def test_what_cannot_be_walked_is_left_out():
