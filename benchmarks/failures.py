@@ -192,9 +192,7 @@ def main() -> int:
     if not chosen:
         parser.error(f"No kind of traffic has {args.only!r} in its name.")
 
-    print(
-        "| Traffic | Random | Sampler | Factor | Target | Factor without verdicts | Topics kept | With noise |"
-    )
+    print("| Traffic | Random | Sampler | Factor | Target | Without verdicts | Topics kept | With noise |")
     print("|---" * 8 + "|")
     met = 0
     for trial in chosen:

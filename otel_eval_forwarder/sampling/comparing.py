@@ -50,7 +50,7 @@ def comparisons(
 ) -> dict[Feature, Floats]:
     """For the first `count` turns. The rest are only there to be compared with."""
     own_requests, own_answers = requests[:count], answers[:count]
-    _, in_answers, in_requests = np.intersect1d(*features.hashes[:2], assume_unique=True, return_indices=True)
+    _, in_answers, in_requests = np.intersect1d(features.hashes[0], features.hashes[1], return_indices=True)
     wordings = np.array([turn.wording for turn in turns], np.uint32)
     others = np.unique(wordings, return_index=True)[1]
     neighbours = nearest(own_requests, requests[others], (wordings, wordings[others])).power(2)

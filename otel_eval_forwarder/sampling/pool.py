@@ -141,7 +141,7 @@ class Pool:
         self._squeezed *= 2
         self.vocabulary.limit(_WORDS // self._squeezed)
         self._reference.resize(self._reference.size // 2)
-        self._screen_fewer(changes)
+        self._screen_only(self._screened.size // 2, changes)
         self._room = min(self._room, max(self._budget, self._room // 2))
         self._thin(2 * self._room if self._squeezed < _TIGHTEST else self._room, changes)
         return True
@@ -153,7 +153,7 @@ class Pool:
         # The budget's worth goes last. Before that, the large and redundant go first.
         spare.sort(key=lambda c: (places[c.turn_id] >= self._budget, c.size * (places[c.turn_id] + 1)))
         target, able = self.stored * 3 // 4, bool(spare or self._screened.members)
-        self._screen_fewer(changes)
+        self._screen_only(self._screened.size * 3 // 4, changes)
         while spare and self.stored > target:
             loser = spare.pop()
             del self._contenders[loser.fingerprint]
@@ -208,8 +208,8 @@ class Pool:
             losers += self._screened.enter(_rank(candidate.screened), candidate)
         return losers
 
-    def _screen_fewer(self, changes: Changes) -> None:
-        for loser in self._screened.resize(self._screened.size // 2):
+    def _screen_only(self, size: int, changes: Changes) -> None:
+        for loser in self._screened.resize(size):
             self._release(loser, changes)
 
     def _hold(self, candidate: Candidate) -> None:

@@ -1,5 +1,6 @@
 """Every agent's pool for the current window, within one bound on memory and one on disk."""
 
+import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -65,10 +66,10 @@ class Sampler:
         self._next_salt = count()
         self._recent: dict[int, bytes] = {}
         self._older: dict[int, bytes] = {}
-        self._memory = self._stored = 0
+        self._memory = self._stored = self._idle_bytes = 0
 
     def offer(self, agent: str, entries: Sequence[Entry]) -> Admission:
-        pool = self._pools.get(agent) or self._open(agent, self._idle.pop(agent, Vocabulary()))
+        pool = self._pools.get(agent) or self._open(agent, self._wake(agent))
         summaries = [entry.summary for entry in entries]
         changes = Changes()
         duplicates: dict[bytes, bytes] = {}
@@ -108,7 +109,7 @@ class Sampler:
     def restore(self, agent: str, candidates: Iterable[Candidate], learned: bytes) -> None:
         """Replace whatever is held for the agent."""
         self._close(agent)
-        self._idle.pop(agent, None)
+        self._wake(agent)
         record, stored = Learned.FromString(learned), list(candidates)
         vocabulary = Vocabulary([record])
         if not stored:
@@ -147,9 +148,16 @@ class Sampler:
 
     def _rest(self, agent: str, vocabulary: Vocabulary) -> None:
         self._idle[agent] = vocabulary
-        excess = sum(idle.nbytes for idle in self._idle.values()) - _IDLE_BYTES
-        while excess > 0:
-            excess -= self._idle.pop(next(iter(self._idle))).nbytes
+        self._idle_bytes += vocabulary.nbytes
+        while self._idle_bytes > _IDLE_BYTES:
+            self._wake(next(iter(self._idle)))
+
+    def _wake(self, agent: str) -> Vocabulary:
+        """Take its vocabulary from among the idle ones, or make one."""
+        if agent not in self._idle:
+            return Vocabulary()
+        self._idle_bytes -= self._idle[agent].nbytes
+        return self._idle.pop(agent)
 
     def _account(self, pool: Pool, sign: int) -> None:
         self._memory += sign * pool.nbytes
@@ -177,10 +185,10 @@ class Sampler:
         changes: Changes,
     ) -> None:
         """Reduce the largest pools until the bound is met, or none can give more."""
-        able = list(self._pools.values()) if over() else []
+        able = sorted((-size(pool), agent) for agent, pool in self._pools.items()) if over() else []
         while able and over():
-            largest = max(able, key=size)
-            self._account(largest, -1)
-            if not reduce(largest, changes):
-                able.remove(largest)
+            _, agent = heapq.heappop(able)
+            self._account(largest := self._pools[agent], -1)
+            if reduce(largest, changes):
+                heapq.heappush(able, (-size(largest), agent))
             self._account(largest, +1)
