@@ -25,7 +25,6 @@ CHANNELS = (Feature.ANSWER_WORDS, Feature.REQUEST_WORDS, Feature.TOOLS)
 _GATE_WORDS = 2048
 # A warning is rare, so its own standard deviation would make it weigh more than any word.
 _WARNING_SPREAD = 1 / 3
-_PRIOR = {Feature.ODD_ANSWER: TUNING.odd_answer_prior} | dict.fromkeys(WARNINGS, TUNING.warning_prior)
 _DIFFICULTY = (Feature.RARE_REQUEST, Feature.REQUEST_LENGTH, Feature.FIGURES)
 
 
@@ -100,7 +99,10 @@ def fit(features: FeatureTable, failed: Floats) -> Fit:
     wanted, recent = failed / (failed.max(initial=0) or 1), recency(count)
     mean = float(wanted @ recent / (recent.sum() or 1))
     # Where little fails, the numbers have little to explain, and a lone failure's words must stand out.
-    prior = np.array([_PRIOR.get(c, mean * TUNING.difficulty_prior * (c in _DIFFICULTY)) for c in causes])
+    priors = dict.fromkeys(WARNINGS, TUNING.warning_prior)
+    priors |= dict.fromkeys(_DIFFICULTY, mean * TUNING.difficulty_prior)
+    priors[Feature.ODD_ANSWER] = (mean if count else TUNING.assumed_failures) * TUNING.odd_answer_prior
+    prior = np.array([priors.get(cause, 0) for cause in causes])
     numbers_weight = mean * TUNING.numbers_weight
 
     words = [matrix[:count] for matrix in features.words]

@@ -44,12 +44,15 @@ class Tuning:
     ridge: float = 0.5
     half_life: int = 250
     """A verdict counts half once so many newer ones have come."""
-    odd_answer_prior: float = 0.025
-    """What a standard deviation of it adds to a score before any verdict."""
     warning_prior: float = 0.05
+    """What a standard deviation of a warning adds to a score, until verdicts say otherwise."""
+    odd_answer_prior: float = 0.1
+    """The same for an odd answer, in proportion to the failure rate."""
     difficulty_prior: float = 0.08
-    """The same for a rare or long request and an answer with figures, in proportion to the failure rate."""
-    least_lift: float = 0.02
+    """The same for a rare or long request and an answer with figures, once there are verdicts."""
+    assumed_failures: float = 0.25
+    """The failure rate before any verdict."""
+    least_lift: float = 0.04
     """A suspect's score is at least this far above the agent's usual one."""
     repeat_discount: float = 0.3
     """What a failure is worth on a request that was judged before."""
