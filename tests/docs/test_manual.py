@@ -14,6 +14,7 @@ from otel_eval_forwarder import metrics
 from otel_eval_forwarder.cli import app
 from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.settings import load_settings
 from otel_eval_forwarder.settings.environment import KNOWN
 from tests.docs.reference import DOCS, PAGES, metrics_page
@@ -88,6 +89,18 @@ def test_commands_parse(path):
 
 def test_no_summary_in_the_help_is_cut(capfd):
     assert not re.search(r"\w\.\.\.$", invoke(capfd, "--help").out, re.MULTILINE)
+
+
+def test_the_readme_s_way_to_a_score_without_azure(capfd, monkeypatch):
+    section = MANUAL[ROOT / "README.md"].partition("## Get a real score")[2].partition("\n## ")[0]
+    *exports, command = map(shlex.split, shell_lines(section))
+    monkeypatch.chdir(ROOT)
+    with ModelStandIn() as model:
+        for _, pair in exports:
+            monkeypatch.setenv(*pair.split("=", 1))
+        monkeypatch.setenv("EVAL_FORWARDER_JUDGE_URL", model.url)
+        monkeypatch.setenv("EVAL_FORWARDER_JUDGE_MODEL", MODEL)
+        assert re.search(r"intent_resolution\b.*\bpass", invoke(capfd, *command[1:]).out)
 
 
 def test_the_readme_s_way_to_a_first_score(tmp_path):
