@@ -1,4 +1,4 @@
-"""An OTLP sidecar that spends a fixed evaluation budget on the agent traces that differ most.
+"""An OTLP sidecar that spends a fixed evaluation budget on the agent turns that show what is broken.
 
 The public interface is the command, its settings, its routes and its metrics. Of the Python
 package only `__version__` is public; every module is internal and may change in any release.

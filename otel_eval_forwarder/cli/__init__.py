@@ -66,10 +66,11 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Spend a fixed Microsoft Foundry evaluation budget on the agent traces that differ most.
+    """Spend a fixed evaluation budget on the agent turns that show what is broken.
 
     Settings are environment variables that start with EVAL_FORWARDER_, and Azure's own.
-    Exit status: 0 success, 1 failure, 2 a wrong call or setting, 3 a pass rate under --fail-under.
+    Exit status: 0 success, 1 failure, 2 a wrong call or setting, 3 a pass rate under --fail-under,
+    or a worse version.
     """
 
 
