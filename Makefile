@@ -28,6 +28,7 @@ bench: .venv/.installed-dev
 	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
 	$(BIN)/python -m benchmarks.scoreboard --corpora "$(CORPORA)"
 	$(BIN)/python -m benchmarks.failures --corpora "$(CORPORA)"
+	$(BIN)/python -m benchmarks.findings --corpora "$(CORPORA)"
 	$(BIN)/python -m benchmarks.throughput --corpora "$(CORPORA)"
 	$(BIN)/python -m benchmarks.redaction --corpora "$(CORPORA)"
 

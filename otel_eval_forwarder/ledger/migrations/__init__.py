@@ -32,7 +32,8 @@ def migrate(db: Connection) -> None:
         for number in range(found + 1, VERSION + 1):
             import_module(f"{__name__}.format_{number}").upgrade(Operations(MigrationContext.configure(db)))
             kill_point("migrating the ledger")
-    metadata.create_all(db)
+    else:
+        metadata.create_all(db)
     db.execute(schema_version.delete())
     db.execute(schema_version.insert().values(version=VERSION))
     if not db.scalar(select(lineage.c.id)):

@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic.operations import Operations
 
+from otel_eval_forwarder.ledger.migrations import format_2_tables
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 
 _RENAMED = {
@@ -72,6 +73,7 @@ def upgrade(op: Operations) -> None:
         "WHERE id IN (SELECT selection_id FROM batches WHERE state = 'dry_run')"
     )
     _fill_picks(op)
+    format_2_tables.metadata.create_all(op.get_bind())
     _key_refusals_by_hint(op)
 
 
