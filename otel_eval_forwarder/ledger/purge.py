@@ -38,13 +38,15 @@ def stored_turns(ledger: Ledger, since: float = 0, until: float = math.inf) -> I
     Offers come first, so that one that is picked meanwhile is still seen.
     """
     offered = (
-        select(offers.c["turn_id", "conversation_id", "user_id", "content"], shortlists.c.agent)
+        select(*offers.c["turn_id", "conversation_id", "user_id", "content"], shortlists.c.agent)
         .outerjoin_from(offers, shortlists, shortlists.c.id == offers.c.shortlist_id)
         .where(offers.c.offered_at.between(since, until))
     )
     picked = (
         select(
-            picks.c["turn_id", "conversation_id", "user_id"], contents.c.content, picks.c["agent", "trace_id"]
+            *picks.c["turn_id", "conversation_id", "user_id"],
+            contents.c.content,
+            *picks.c["agent", "trace_id"],
         )
         .outerjoin_from(picks, contents, contents.c.turn_id == picks.c.turn_id)
         .where(picks.c.chosen_at.between(since, until))
@@ -69,7 +71,7 @@ def erase_turns(db: Connection, owners: Collection[Owner], now: float, *, delive
             held = db.scalars(select(table.c.turn_id).where(table.c.turn_id.in_(some)))
             erased.with_content.update(trace_ids[turn_id] for turn_id in held)
         theirs = picks.c.turn_id.in_(some)
-        query = select(picks, batches.c["judge", "eval_id", "run_id", "report_url"]).where(theirs)
+        query = select(picks, *batches.c["judge", "eval_id", "run_id", "report_url"]).where(theirs)
         for pick in db.execute(query.outerjoin_from(picks, batches, batches.c.key == picks.c.batch_key)):
             _note_copies(erased, pick, delivering=delivering)
         db.execute(offers.delete().where(offers.c.turn_id.in_(some)))

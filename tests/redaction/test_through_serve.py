@@ -105,7 +105,7 @@ def test_no_planted_value_gets_anywhere(judge, store, tmp_path, request, capfd, 
             **settings | {"judge": judge, "judge_url": model.url, "judge_model": MODEL},
             relay_endpoint=relay.url,
             relay_protocol=relay.protocol,
-            budget=1,
+            budget=3,
         ) as sidecar,
     ):
         foundry.flaw = lambda request, answer: ALL
