@@ -34,5 +34,5 @@ class Assembling(Group):
     deny_agents: Items = setting((), "Agents that are never sampled. `*` and `?` are wildcards.")
     exclude_attributes: Pairs = setting(
         (),
-        "`NAME=PATTERN` pairs, such as `url.path=/health*`. A match on any span of a turn, or above it, excludes the turn.",
+        "`NAME=PATTERN` pairs, such as `url.path=/health*`. A match in a turn, or above it, excludes it.",
     )
