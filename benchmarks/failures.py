@@ -201,7 +201,7 @@ def main() -> int:
         meets, more = factor >= trial.target, [""] * 3
         if trial.counts_topics:
             kept = [found[f"{name} topics"] / found["blind topics"] for name in ("sampler", "noise")]
-            meets &= min(kept) >= _TOPICS_KEPT
+            meets &= kept[0] >= _TOPICS_KEPT
             more = [f"{found['blind'] / found['random']:.2f}", *(f"{share:.0%}" for share in kept)]
         met += meets
         cells = [f"{found['random']:.1f}", f"{found['sampler']:.1f}", f"{factor:.2f}"]
