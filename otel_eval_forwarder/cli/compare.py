@@ -33,7 +33,7 @@ def compare(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Say whether an agent's newest version is worse than the one before.
+    """Say whether an agent's newest version is worse than the last.
 
     Exits with 3 if it is, so that a canary can roll back. It may be asked after every window: equal versions
     are ever called different at most 5% of the time.

@@ -24,7 +24,7 @@ def explain(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Show why each turn of a trace was or wasn't chosen, and what became of it.
+    """Show why each turn of a trace was or wasn't chosen.
 
     Knows every trace that has settled within retention, and works while `serve` runs. Exits with 1 if
     nothing is stored about the trace.

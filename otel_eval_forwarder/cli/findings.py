@@ -35,10 +35,10 @@ def findings(
     restore: Annotated[str | None, typer.Option(metavar="ID", help="Take a dismissal back.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Show the kinds of request that fail, and the errors that leave turns unanswered.
+    """Show the kinds of request that fail.
 
-    Those that hurt the most traffic come first. A finding keeps its ID, and closes when its kind passes
-    again. Works while `serve` runs.
+    Those that hurt the most traffic come first, and unanswered turns are grouped by their error. A finding
+    keeps its ID, and closes when its kind passes again. Works while `serve` runs.
     """
     settings = start()
     from otel_eval_forwarder.ledger import findings as stored

@@ -36,7 +36,7 @@ def purge(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Erase a trace's, conversation's, user's or agent's stored content.
+    """Erase the content of a trace, conversation, user or agent.
 
     Prompts, answers, judges' reasons and reviewers' notes go, from every store, queue and replica. Counts
     and verdicts stay. It works whether or not the sidecar runs.

@@ -19,7 +19,10 @@ def spending(
     ] = 7,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what is left today, and the cost by day, agent, evaluator, failure and month."""
+    """Show what is left today, and what the judge has cost.
+
+    Costs are by day, agent, evaluator and failure found, and are projected for the month.
+    """
     settings = start()
     from otel_eval_forwarder.intake.windows import DAY_SECONDS
     from otel_eval_forwarder.ledger.database import Ledger

@@ -31,6 +31,8 @@ before each name. No label holds a prompt, and `{PREFIX}MAX_AGENTS` bounds the `
 def _shown(default):
     if default in (None, (), {}, "{}") or repr(default) == "PydanticUndefined":
         return ""
+    if isinstance(default, tuple):
+        return f"`{','.join(default)}`"
     return f"`{str(default).lower() if isinstance(default, bool) else default}`"
 
 

@@ -44,7 +44,8 @@ def test_the_reference_is_that_of_the_declarations(name):
 
 @every_page
 def test_links_lead_somewhere(path):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", MANUAL[path]):
+    prose = re.sub(r"`[^`\n]*`", "", MANUAL[path])
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         linked = (path.parent / target).resolve() if target else path
         assert linked.exists(), target
         assert not anchor or anchor in anchors(linked), anchor

@@ -92,7 +92,7 @@ def test_the_lookback_covers_a_pick_that_has_waited(sidecar, foundry):
 def test_a_turn_of_a_many_turn_trace_is_named_by_its_own_trace_id(sidecar, foundry):
     (turn_id,) = sidecar.choose(1)
     with sidecar.ledger.write() as db:
-        db.execute(picks.update().values(many_turns=True))
+        db.execute(picks.update().values(many_turns=True, state="delivered"))
     sidecar.forward_for(2 * POLL)
     assert foundry.runs[0].trace_ids == [own_trace_id(bytes.fromhex(turn_id), ROOT).hex()]
     assert sidecar.verdicts == {(turn_id, "coherence"): "pass"}

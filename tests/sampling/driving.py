@@ -53,9 +53,8 @@ class Selected:
             sampler = new_sampler(budget, share, seed)
             offer(sampler, offered[replica::replicas])
             self.shortlists.append(sampler.drain(AGENT, shortlist=replicas > 1))
-        choice = choose(
-            self.shortlists, memory, split_budget(budget, share), seed=seed, suspect_share=0.4, **options
-        )
+        options = {"suspect_share": 0.4} | options
+        choice = choose(self.shortlists, memory, split_budget(budget, share), seed=seed, **options)
         self.memory, self.decisions = choice.memory, choice.decisions
         self.summaries = {entry.summary.turn_id: entry.summary for entry in offered}
         self.picks = [decision for decision in self.decisions if decision.kind]

@@ -93,17 +93,17 @@ def test_a_common_text_is_picked_for_an_unusual_path(odd, rng):
     usual = {"tools": ("search",), "steps": 3}
     common = usual | {"user_text": request_about("heating", rng)}
     traffic = [usual | {"user_text": text} for text in requests(2000, rng)] + [common] * 500
-    selected = Selected([*traffic, common | odd], 10, share=0.2)
+    selected = Selected([*traffic, common | odd], 10, share=0.2, suspect_share=0)
     reasons = {pick.turn_id: pick.reason for pick in selected.picks}
     assert reasons[list(selected.summaries)[-1]] == Reason.NEW_PATH
 
 
-def test_tool_errors_take_at_most_a_quarter_of_the_picks_however_many_tools_fail(rng):
+def test_tool_errors_take_at_most_a_quarter_of_farthest_first_however_many_tools_fail(rng):
     traffic = [
         {"user_text": request_about(topic, rng), "tools": (topic,), "tool_error": rng.random() < 0.05}
         for topic in rng.choices(list(TOPICS), k=2000)
     ]
-    assert 1 <= sum(summary.tool_error for summary in Selected(traffic, 12).picked) <= 3
+    assert 1 <= sum(summary.tool_error for summary in Selected(traffic, 12, suspect_share=0).picked) <= 3
 
 
 def test_a_bare_consent_is_told_apart_by_what_came_before(rng):

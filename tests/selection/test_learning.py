@@ -86,8 +86,8 @@ def test_an_erased_users_turns_are_unlearned_everywhere(sidecar):
     score(sidecar, "a", {0: "fail", 5: "pass"})
     trainer = Trainer(sidecar.settings, sidecar.ledger)
     assert trainer.models()["support"].reads_words
-    with sidecar.ledger.write() as db:
-        learning.erase(db, turn_ids=[], subject="user 0")
+    sidecar.purge("user", "user 0")
+    with sidecar.ledger.read() as db:
         past = experience(db, "support:1")
     [remembered] = Memory.FromString(past.memory).selections
     assert (len(past.labelled), len(past.traffic), len(remembered.picks)) == (1, 19, 19)

@@ -59,8 +59,11 @@ class _JsonHandler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         url = urlsplit(self.path)
+        length = int(self.headers.get("Content-Length", 0))
+        if len(sent := self.rfile.read(length)) < length:
+            return  # The client died while sending.
         try:
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            body = json.loads(sent or "{}")
         except ValueError:
             self.send_error(400, "The body is not JSON.")
             return
