@@ -8,11 +8,16 @@ from otel_eval_forwarder.redaction.detector import Detector, Match
 
 # Latin, Greek and Cyrillic. Scripts without spaces run up to an address, and are no part of it.
 _LETTER = "A-Za-z\u00c0-\u024f\u0300-\u052f\u1e00-\u1eff"
-_DOMAIN = re.compile(rf"@(?!\dx\.)(?:[\w-]{{1,63}}\.){{1,8}}(?:xn--[a-z0-9]+|[{_LETTER}]{{2,24}})")
-_MAILBOX_BACKWARDS = re.compile(rf"(?:[{_LETTER}0-9._+-]|'(?=[ODLodl]))*[{_LETTER}0-9_]|\w{{1,16}}")
+_DOMAIN = re.compile(
+    rf"@(?!\dx\.(?:png|jpe?g|gif|webp|svg))(?:[\w-]{{1,63}}\.){{1,8}}(?:xn--[a-z0-9]+|[{_LETTER}]{{2,24}})"
+)
+# `=`, `/`, `?` and `|` far more often come before an address, as does the quote of Python's `b'...'`.
+_MAILBOX_BACKWARDS = re.compile(
+    rf"(?:[{_LETTER}0-9._+%&#$!*~^-]|['\u2019](?=\w)(?![bfru]\b))*[{_LETTER}0-9_]|\w{{1,16}}"
+)
 _MAX_MAILBOX = 128
 
-_IPV4 = re.compile(r"(?<![0-9])(?<![0-9]\.)(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?!\.?[0-9])")
+_IPV4 = re.compile(r"[0-9](?<![0-9]{2})(?<![0-9]\.[0-9])[0-9]{0,2}(?:\.[0-9]{1,3}){3}(?!\.?[0-9])")
 _IPV6 = re.compile(
     r"(?<![0-9a-z])(?:[0-9a-f]{1,4}|(?=::))(?::[0-9a-f]{0,4}){2,8}(?:(?:\.[0-9]{1,3}){3})?(?![0-9a-z])",
     re.IGNORECASE | re.ASCII,
@@ -33,11 +38,14 @@ def _emails(text: str, key: str) -> Iterator[Match]:
             yield start, domain.end(), text[start : domain.end()].lower()
 
 
-def _ips(text: str, key: str) -> Iterator[Match]:
+def _ipv4s(text: str, key: str) -> Iterator[Match]:
     for match in () if "version" in key else _IPV4.finditer(text):
         octets, start = list(map(int, match[0].split("."))), match.start()
         if max(octets) < 256 and not _BEFORE_VERSION.search(text, max(0, start - _VERSION_REACH), start):
             yield *match.span(), ".".join(map(str, octets))
+
+
+def _ipv6s(text: str, key: str) -> Iterator[Match]:
     for match in _IPV6.finditer(text):
         for written in (match[0], match[0].rpartition(":")[0]):  # A colon or a port may follow.
             if address := _ipv6(written):
@@ -56,4 +64,5 @@ def _ipv6(written: str) -> str | None:
 
 
 EMAIL = Detector("email", r"@[\w\x80-\xff\\%-]+\.", _emails)
-IP = Detector("ip", r"\d\.\d{1,3}\.\d{1,3}\.\d|[[:xdigit:]]::|::[[:xdigit:]]|(?::[[:xdigit:]]{1,4}){6}", _ips)
+IPV4 = Detector("ip", r"\d\.\d{1,3}\.\d{1,3}\.\d", _ipv4s)
+IPV6 = Detector("ip", r"[[:xdigit:]]::|::[[:xdigit:]]|(?::[[:xdigit:]]{1,4}){6}", _ipv6s)

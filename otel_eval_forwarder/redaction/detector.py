@@ -12,7 +12,7 @@ import re2
 
 from otel_eval_forwarder.otlp.bundles import TooLargeError
 
-_LABEL_REACH = 40  # Characters before a value in which a word may say what it is.
+_LABEL_REACH = 64  # Characters before a value in which a word may say what it is.
 _MAX_PATTERN_SECONDS = 2  # Each search is linear, but a text can hold as many matches as characters.
 _MAX_AUTOMATON_BYTES = 32 * 2**20
 _NUMBER = re.compile(r"\d\d")
@@ -25,9 +25,13 @@ Match = tuple[int, int, str]
 class Signs:
     """Quick tests of raw bytes, all made in one pass. They rule most bytes out."""
 
-    def __init__(self, patterns: Sequence[str], *, utf8: bool = False) -> None:
+    def __init__(self, patterns: Sequence[str], *, harmless: str = "", utf8: bool = False) -> None:
+        """What is `harmless` is passed over, though it has a sign."""
         options = _options(utf8=utf8, capture=False)
-        self._any = re2.compile("|".join(f"(?:{pattern})" for pattern in patterns).encode(), options)
+        self._any = re2.compile(
+            "|".join(f"(?:{one})" for one in (harmless, *patterns) if one).encode(), options
+        )
+        self._harmless = re.compile(rf"{harmless}(?![-./:]?\d)".encode() if harmless else b"(?!)")
         self._each = re2.Set.SearchSet(options)
         for pattern in patterns:
             self._each.Add(pattern.encode())
@@ -39,10 +43,14 @@ class Signs:
 
     def among(self, parts: Sequence[bytes]) -> Iterator[int]:
         """The indices of the parts that may have one. One search passes over all that don't."""
-        joined, ends, index = b"".join(parts), [0, *accumulate(map(len, parts))], 0
-        while index < len(parts) and (match := self._any.search(joined, ends[index])):
-            index = min(bisect_right(ends, match.start()), len(parts))
-            yield index - 1
+        joined, ends, place = b"".join(parts), list(accumulate(map(len, parts))), 0
+        while place < len(joined) and (match := self._any.search(joined, place)):
+            index = min(bisect_right(ends, start := match.start()), len(parts) - 1)
+            if harmless := self._harmless.match(joined, start, ends[index]):
+                place = harmless.end()
+            else:
+                place = ends[index]
+                yield index
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ class Undisguised:
 
     def __init__(self, written: str, disguises: re.Pattern[str]) -> None:
         self._places, self._written_places = [0], [0]
-        self.text = disguises.sub(self._undo, written)
+        is_plain = written.isascii() and "\\" not in written and "%" not in written
+        self.text = written if is_plain else disguises.sub(self._undo, written)
 
     def written_range(self, start: int, end: int) -> tuple[int, int]:
         return self._written_place(start), self._written_place(end)

@@ -16,15 +16,28 @@ from otel_eval_forwarder.settings import PREFIX
 _DASH = "\\-\u30fc"  # Japanese keyboards give the long vowel mark for a dash.
 _GAP_SIGN = r"(?:[ ()./+-]|\xe3\x83\xbc|\\+u30[fF][cC]){0,3}"
 _DIGITS = re.compile("[0-9]+")
-_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_UUID_FORM = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_UUID = re.compile(_UUID_FORM)
 _UUID_LENGTH = 36
 _ALPHANUMERICS = re.compile("[0-9A-Za-z]*")
 
+_NUMBERS = re.compile(rf"[0-9][0-9 ()./+{_DASH}]{{6,}}")
+_OPENING = len("(+ ")
+
+HARMLESS = rf"(?:{_UUID_FORM}|(?:19|20)\d\d-[01]\d-[0-3]\d|\d+\.\d{{5,}})"
+"""A UUID, a date or a fraction. They are in most traffic, and no value is within one."""
+
 _CARD_RUN = re.compile(
-    rf"[0-9]{{4}}(?:\.[0-9]{{4}}){{2,3}}(?:\.?[0-9]{{1,3}})?|[0-9]+(?:[ +{_DASH}]{{1,3}}[0-9]+)*"
+    rf"[0-9]{{4}}(?:\.[0-9]{{4}}){{2,3}}(?:\.?[0-9]{{1,3}})?|[0-9]+(?:(?:[ {_DASH}]{{1,3}}|\+)[0-9]+)*"
 )
 # By issuer. No card starts as a Unix time of 13, 16 or 19 digits does, or as a date.
-_CARD = re.compile(r"[3-6]\d{11,18}|0604\d{8,15}|(?:1\d{3}|2131)\d{11}|2[2-7]\d{14,17}|[7-9]\d{15}")
+_ISSUED = re.compile(
+    r"[3-6]\d{11,18}|0604\d{8,15}|(?:1\d{3}|2131)\d{11}|(?:2[2-7]|81)\d{14,17}|(?!1[5-8]|20)\d{16}"
+)
+_CARD_LABEL = re.compile(
+    r"(?:\b(?:(?:credit|debit|master)?card(?:s|number)?|cc|ccn|pan|visa|amex|maestro)\b|カード|卡号)"
+    r"(?!.*(?:\b(?:id|order|ref\w*|tracking|transaction|time\w*|at)\b|注文))"
+)
 _CARD_DIGITS = range(12, 20)
 
 _IBAN_LENGTHS = {
@@ -32,6 +45,7 @@ _IBAN_LENGTHS = {
     for _, country, _, facts, _ in numdb.get("iban").prefixes
 }
 _IBAN_START = re.compile(rf"([A-Za-z]{{2}})[ {_DASH}]?[0-9]{{2}}")
+_IBAN_LABEL = re.compile(r"\biban")
 _IBAN_GAP = rf"[ .{_DASH}]{{0,3}}"
 _IBAN_REST = {
     country: re.compile(rf"(?:{_IBAN_GAP}[0-9A-Za-z]){{{n - 4}}}") for country, n in _IBAN_LENGTHS.items()
@@ -39,22 +53,31 @@ _IBAN_REST = {
 # Some thirty countries use IBANs that are not in the registry.
 _UNREGISTERED_REST = re.compile(rf"(?:{_IBAN_GAP}[A-Za-z]){{0,4}}(?:{_IBAN_GAP}[0-9]){{11,26}}")
 
-_SSN = re.compile(rf"(?<![0-9])([0-9]{{3}})([ .{_DASH}]{{0,3}})([0-9]{{2}})([ .{_DASH}]{{0,3}})([0-9]{{4}})")
+_SSN_GAP = f"[ .{_DASH}]"
+_SSN = re.compile(
+    rf"(?<![0-9])(?<![0-9]-)[0-9]{{3}}{_SSN_GAP}{{1,3}}[0-9]{{2}}{_SSN_GAP}{{1,3}}[0-9]{{4}}(?!-?[0-9])"
+)
+_LABELLED_SSN = re.compile(rf"(?<![0-9])[0-9](?:{_SSN_GAP}?[0-9]){{8,12}}?(?![.{_DASH}]?[0-9])")
 _SSN_LABEL = re.compile(r"\bssns?\b|\bss ?#|social ?sec|\bsocial\b|\btax ?(?:payer )?id|\bi?tin\b|社会保障")
 
 _PHONE_RUN = re.compile(
     rf"(?:\((?=\+?[0-9]{{1,5}}\)))?(?:\+ ?)?[0-9]+(?:(?:\)?[ ./{_DASH}]?\(?| - )[0-9]+)*+"
 )
-_LATER_PHONE = re.compile(r" (?=\(|0[1-9]|[2-9]\d\d[.-]\d{3}[.-])")
+_LATER_PHONE = re.compile(r" (?=\(|0[1-9]|\d{3}[.-]\d{3}[.-])")
 _EXTENSION = re.compile(r"x\d{1,5}\b")
 _PHONE_LABEL = re.compile(
     r"\b(?:(?:tele|cell)?phones?|t[eé]l[eé]?(?:fon\w*|phone)?|mobile?|cell|fax|whats ?app|msisdn)\b"
-    r"|\b(?:call|text|reach|ring)(?: \w+){0,2} (?:at|on)\b|電話|携帯|电话|手机|전화|телефон"
+    r"|\b(?:call|contact|text|reach|ring)(?:ed)?(?: \w+){0,2} (?:at|on)\b|\b(?:call|dial)\W*$"
+    r"|\b(?:my|contact) number\b|電話|携帯|电话|手机|전화|телефон"
 )
 _PHONE_DIGITS = range(7, 18)  # With a prefix for dialling abroad.
 _NATIONAL = phonenumbers.PhoneNumberFormat.NATIONAL
 _NATIONAL_DIGITS = range(9, 13)
-_NORTH_AMERICAN = re.compile(r"(?:(?:00)?1[ .-]?)?(?:\([2-9]\d\d\) ?|[2-9]\d\d[.-])\d{3}[ .-]\d{4}")
+# As in North America, with an area code in brackets, or in groups after a trunk or international prefix.
+_PHONE_SHAPE = re.compile(
+    r"(?:(?:00)?1[ .-]?)?\d{3}[ .-]\d{3}[ .-]\d{4}|(?:(?:00)?1[ .-]?)?\(\d{2,5}\)(?:[ .-]?\d){5,9}"
+    r"|(?=\d{2,5}[ ./-])(?:0[1-9](?:[ ./-]?\d){7,9}|0(?:0|11 )[1-9](?:[ .-]?\d){9,12})"
+)
 _DATE_OR_DECIMAL = re.compile(
     r"(?:(?:19|20)\d\d([./-])\d\d?\1\d\d?|\d\d?([./-])\d\d?\2(?:19|20)\d\d)(?: .*)?|\+?\d+\.\d+"
     r"|\d{1,3}(?:\.\d{1,3}){3}"
@@ -82,28 +105,37 @@ def _stands_alone(text: str, start: int, end: int) -> bool:
     return not any(uuid.start() < end and start < uuid.end() for uuid in uuids)
 
 
+def _among_numbers(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """As `finditer`, which is slow to pass over words."""
+    for some in _NUMBERS.finditer(text):
+        yield from pattern.finditer(text, max(0, some.start() - _OPENING), some.end())
+
+
 def _cards(text: str, key: str) -> Iterator[Match]:
-    for run in _CARD_RUN.finditer(text):
+    for run in _among_numbers(_CARD_RUN, text):
         if len(run[0]) >= _CARD_DIGITS.start:
             groups, first = list(_DIGITS.finditer(text, *run.span())), 0
             while first < len(groups):
-                if card := _card_at(text, groups, first):
+                if card := _card_at(text, key, groups, first):
                     yield card[0].start(), card[-1].end(), "".join(group[0] for group in card)
                 first += len(card) or 1
 
 
-def _card_at(text: str, groups: list[re.Match[str]], first: int) -> list[re.Match[str]]:
-    """Beside other numbers, such as its expiry date, a card must be grouped as cards are."""
-    digits, usual, found = "", True, []
+def _card_at(text: str, key: str, groups: list[re.Match[str]], first: int) -> list[re.Match[str]]:
+    """Beside other numbers, such as its expiry date, a card must be grouped as cards are.
+
+    After a label, one with a wrong digit is taken too.
+    """
+    digits, usual, start = "", True, groups[first].start()
+    found: list[re.Match[str]] = []
     for last in range(first, min(len(groups), first + _CARD_DIGITS.stop)):
         digits += groups[last][0]
-        if (
-            (usual or (first, last) == (0, len(groups) - 1))
-            and _CARD.fullmatch(digits)
-            and luhn.is_valid(digits)
-            and _stands_alone(text, groups[first].start(), groups[last].end())
-        ):
-            found = groups[first : last + 1]
+        is_grouped = usual or (first, last) == (0, len(groups) - 1)
+        if is_grouped and len(digits) in _CARD_DIGITS and _stands_alone(text, start, groups[last].end()):
+            is_called_so = not first and is_labelled(_CARD_LABEL, text, start, key)
+            is_valid = (is_called_so or _ISSUED.fullmatch(digits)) and luhn.is_valid(digits)
+            if is_valid or (is_called_so and usual and (not found or len(groups[last][0]) > 2)):
+                found = groups[first : last + 1]
         usual &= len(groups[last][0]) >= 4
         if len(digits) >= _CARD_DIGITS.stop or (first and not usual):
             break
@@ -115,7 +147,10 @@ def _ibans(text: str, key: str) -> Iterator[Match]:
         if (country := start[1].upper()) not in phonenumbers.SUPPORTED_REGIONS:
             continue
         number = _iban_at(text, start, _IBAN_REST.get(country))
-        if number and iban.is_valid(number[2], check_country=False):
+        if number and (
+            iban.is_valid(number[2], check_country=False)
+            or (start[0].isalnum() and is_labelled(_IBAN_LABEL, text, start.start(), key))
+        ):
             yield number
             continue
         # With a gap after the country, any "to 12..." would be tried.
@@ -125,9 +160,8 @@ def _ibans(text: str, key: str) -> Iterator[Match]:
 
 
 def _iban_at(text: str, start: re.Match[str], form: re.Pattern[str] | None) -> Match | None:
-    """It is in one case, as base64 is not."""
     rest = form.match(text, start.end()) if form else None
-    if not rest or rest[0] not in (rest[0].upper(), rest[0].lower()):
+    if not rest or rest[0] not in (rest[0].upper(), rest[0].lower(), rest[0].title()):  # As in base64.
         return None
     if not _stands_alone(text, start.start(), rest.end()):
         return None
@@ -135,20 +169,16 @@ def _iban_at(text: str, start: re.Match[str], form: re.Pattern[str] | None) -> M
 
 
 def _ssns(text: str, key: str) -> Iterator[Match]:
-    for match in _SSN.finditer(text):
-        area, gap, group, second_gap, serial = match.groups()
-        start, end = match.span()
-        is_issued = area not in ("000", "666") and group != "00" and serial != "0000"
-        in_longer = re.search(r"[0-9]-$", text[max(0, start - 2) : start]) or re.match(
-            r"-[0-9]", text[end : end + 2]
-        )
-        is_shaped = gap and second_gap and is_issued and not in_longer
-        if (is_shaped or is_labelled(_SSN_LABEL, text, start, key)) and _stands_alone(text, start, end):
-            yield start, end, area + group + serial
+    labelled = (
+        m for m in _among_numbers(_LABELLED_SSN, text) if is_labelled(_SSN_LABEL, text, m.start(), key)
+    )
+    for match in (*_among_numbers(_SSN, text), *labelled):
+        if _stands_alone(text, *match.span()):
+            yield *match.span(), _digits(match[0])
 
 
 def _phones(regions: Sequence[str], text: str, key: str) -> Iterator[Match]:
-    for run in _PHONE_RUN.finditer(text):
+    for run in _among_numbers(_PHONE_RUN, text):
         done, limit = run.span()
         if limit - done < _PHONE_DIGITS.start:
             continue
@@ -168,10 +198,9 @@ def _is_phone(regions: Sequence[str], text: str, start: int, end: int, key: str)
         return False
     if not _stands_alone(text, start, end) and not _EXTENSION.match(text, end):
         return False
-    if "+" in written:
-        number = _parse(written, None)
-        return number is not None and phonenumbers.is_possible_number(number)
-    if _NORTH_AMERICAN.fullmatch(written) or is_labelled(_PHONE_LABEL, text, start, key):
+    if "+" in written and (number := _parse(written, None)) and phonenumbers.is_possible_number(number):
+        return True
+    if _PHONE_SHAPE.fullmatch(written) or is_labelled(_PHONE_LABEL, text, start, key):
         return True
     # Bare digits are more often an order's number, unless they start with a trunk prefix.
     looks_dialled = len(digits) in _NATIONAL_DIGITS and (written != digits or digits[0] == "0")
@@ -210,7 +239,7 @@ def _parse(written: str, region: str | None) -> phonenumbers.PhoneNumber | None:
 
 CARD = Detector("card", _digits_sign(_CARD_DIGITS.start), _cards)
 IBAN = Detector(
-    "iban", rf"(?i:{'|'.join(_IBAN_LENGTHS)}) ?\d\d(?:[ .-]?[0-9A-Za-z]{{4}}){{3}}|{_digits_sign(9)}", _ibans
+    "iban", rf"(?i:{'|'.join(_IBAN_LENGTHS)}) ?\d\d(?:[ .-]?[0-9A-Za-z]{{4}}){{3}}|{_digits_sign(11)}", _ibans
 )
 SSN = Detector("ssn", _digits_sign(9), _ssns)
 

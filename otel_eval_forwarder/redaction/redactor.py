@@ -18,12 +18,12 @@ from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.redaction import Redaction
-from otel_eval_forwarder.redaction.addresses import EMAIL, IP
+from otel_eval_forwarder.redaction.addresses import EMAIL, IPV4, IPV6
 from otel_eval_forwarder.redaction.credentials import SECRETS
 from otel_eval_forwarder.redaction.numbers import CARD, IBAN, SSN, phone_detector
 from otel_eval_forwarder.redaction.placeholders import Placeholders
 from otel_eval_forwarder.redaction.team_file import load_team_rules
-from otel_eval_forwarder.redaction.texts import TextMasker
+from otel_eval_forwarder.redaction.texts import Finder, TextMasker
 from otel_eval_forwarder.settings import Settings
 
 _ITEM_TYPES: dict[Signal, type[Message]] = {
@@ -41,19 +41,20 @@ class Redactor(Redaction):
     """Any thread may use it."""
 
     def __init__(self, settings: Settings, key: bytes) -> None:
-        known = (*SECRETS, EMAIL, IP, IBAN, CARD, SSN, phone_detector(settings.redact_phone_regions))
+        known = (*SECRETS, EMAIL, IPV6, IPV4, IBAN, CARD, SSN, phone_detector(settings.redact_phone_regions))
         built_in = [detector for detector in known if detector.kind in settings.redact]
         team = load_team_rules(settings.redact_file)
         dropped = team.dropped
         longest_parts = (max(name.encode().split(b"*"), key=len) for name in dropped)
         signs = ["(?i)" + "".join(rf"\x{byte:02x}" for byte in part) for part in longest_parts]
-        self._texts = TextMasker(built_in, team.detectors, Placeholders(key), [_LARGE_INTEGER_SIGN, *signs])
+        self._finder = Finder(built_in, team.detectors, [_LARGE_INTEGER_SIGN, *signs])
+        self._placeholders = Placeholders(key)
         names = (".*".join(map(re.escape, name.split("*"))) for name in dropped)
         self._dropped = re.compile("|".join(names) or "(?!)", re.IGNORECASE | re.DOTALL)
         self._grouping = re.compile("|".join([_GROUPING, *map(re.escape, settings.agent_key_attributes)]))
 
     def text(self, text: str, trace_id: bytes = b"") -> str:
-        return self._texts.mask(text, "", trace_id)
+        return TextMasker(self._finder, self._placeholders).mask(text, "", trace_id)
 
     def bundles(self, packed: Mapping[bytes, bytes]) -> Mapping[bytes, bytes]:
         return {
@@ -65,12 +66,12 @@ class Redactor(Redaction):
             request = Bundle.FromString(export)
         except DecodeError:
             raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
-        walk = _Walk(self._texts, self._dropped, self._grouping, rejections)
+        walk = _Walk(self._finder, self._placeholders, self._dropped, self._grouping, rejections)
         walk.groups(request.spans, _ITEM_TYPES[signal])
         walk.groups(request.logs, LogRecord)
         request.DiscardUnknownFields()
         masked = request.SerializeToString()
-        is_partly_unread = len(masked) < len(export) and self._texts.is_suspect(export)
+        is_partly_unread = len(masked) < len(export) and self._finder.is_suspect(export)
         return masked if walk.changes or is_partly_unread else export
 
 
@@ -78,10 +79,16 @@ class _Walk:
     """One pass over one export, which it changes in place."""
 
     def __init__(
-        self, texts: TextMasker, dropped: re.Pattern[str], grouping: re.Pattern[str], rejections: Rejections
+        self,
+        finder: Finder,
+        placeholders: Placeholders,
+        dropped: re.Pattern[str],
+        grouping: re.Pattern[str],
+        rejections: Rejections,
     ) -> None:
-        self._texts, self._dropped, self._grouping, self._rejections = texts, dropped, grouping, rejections
-        self._mask = cache(texts.mask)  # A turn's spans repeat its messages.
+        self._finder, self._dropped, self._grouping, self._rejections = finder, dropped, grouping, rejections
+        self._texts = TextMasker(finder, placeholders)
+        self._mask = cache(self._texts.mask)  # A turn's spans repeat its messages.
         self._clean: set[bytes | str] = set()  # Attributes and names, which spans share.
         self.changes = 0
 
@@ -97,7 +104,7 @@ class _Walk:
 
     def _header(self, group: ResourceGroup | ScopeGroup, field: str, kind: type[Message]) -> bool:
         header = getattr(group, field)
-        if not self._texts.is_suspect(header + group.schema_url):
+        if not self._finder.is_suspect(header + group.schema_url):
             return True
         group.schema_url = self._bytes(group.schema_url, "", b"")
         masked = self._encoded(header, kind)
@@ -106,7 +113,7 @@ class _Walk:
 
     def _items(self, scope: ScopeGroup, item_type: type[Message]) -> None:
         items = scope.items[:]
-        for index in reversed(self._texts.suspects(items)):
+        for index in reversed(self._finder.suspects(items)):
             if (masked := self._encoded(items[index], item_type)) is None:
                 self._rejections.add(_UNMASKABLE)
                 del scope.items[index]
@@ -148,7 +155,7 @@ class _Walk:
         for attribute in attributes[:]:
             if (data := attribute.SerializeToString()) in self._clean:
                 continue
-            if not self._texts.is_suspect(data):
+            if not self._finder.is_suspect(data):
                 self._clean.add(data)
             elif self._dropped.fullmatch(key := attribute.key):
                 attributes.remove(attribute)

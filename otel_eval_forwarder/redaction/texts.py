@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import msgspec
 
@@ -15,10 +15,10 @@ from otel_eval_forwarder.redaction.disguises import (
     ESCAPED_OR_ENCODED,
     Undisguised,
 )
+from otel_eval_forwarder.redaction.numbers import HARMLESS
 from otel_eval_forwarder.redaction.placeholders import PLACEHOLDER, Placeholders
 
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_JSON_TOKEN = re.compile(rf"(?P<key>{_STRING})(?=\s*:)|{_STRING}|-?[0-9][0-9.eE+-]*|(?P<end>[\]{{}}])")
+_JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"(?=(?P<key>\s*:)?)|-?[0-9][0-9.eE+-]*|(?P<end>[\]{}])')
 _MEASURE = re.compile(r"\b(?:time\w*|duration|latency|count|total|size|bytes|tokens|[mnu]s|nanos?|at)$")
 _MAX_KEY = 64  # Of a longer key, only the end says what its value is.
 _BLANK = "\0"
@@ -27,19 +27,16 @@ _Found = tuple[int, int, str, str]
 """Start, end, kind and normalised value."""
 
 
-class TextMasker:
+class Finder:
     def __init__(
-        self,
-        built_in: Sequence[Detector],
-        own: Sequence[Detector],
-        placeholders: Placeholders,
-        other_signs: Sequence[str] = (),
+        self, built_in: Sequence[Detector], own: Sequence[Detector], other_signs: Sequence[str]
     ) -> None:
         """`own` are a team's, whose signs are written for text and can be hidden by any escape."""
-        self._placeholders = placeholders
         self._built_in, self._own = built_in, own
         disguises = [DISGUISE_SIGN, ANY_DISGUISE_SIGN] if own else [DISGUISE_SIGN]
-        self._signs = [Signs([*(detector.sign for detector in built_in), *disguises, *other_signs])]
+        self._signs = [
+            Signs([*(detector.sign for detector in built_in), *disguises, *other_signs], harmless=HARMLESS)
+        ]
         if own:
             self._signs.append(Signs([detector.sign for detector in own], utf8=True))
 
@@ -51,37 +48,7 @@ class TextMasker:
         """Their indices."""
         return sorted({index for signs in self._signs for index in signs.among(parts)})
 
-    def mask(self, text: str, key: str, trace_id: bytes) -> str:
-        """`key` names the attribute or member that the text is the value of."""
-        if _is_json(text):
-            return self._mask_json(text, key, trace_id)
-        pieces, done = [], 0
-        for start, end, kind, value in self._find(text, _key_words(key[-_MAX_KEY:])):
-            if start >= done:
-                pieces += [text[done:start], self._placeholders.of(kind, value, trace_id)]
-            done = max(done, end)  # Values that overlap go together.
-        return "".join(pieces) + text[done:]
-
-    def mask_number(self, number: str, key: str, trace_id: bytes) -> str:
-        is_measure = not number.isdigit() or _MEASURE.search(_key_words(key[-_MAX_KEY:]))
-        return number if is_measure else self.mask(number, key, trace_id)
-
-    def _mask_json(self, text: str, key: str, trace_id: bytes) -> str:
-        tokens = list(_tokens(text, key))
-        pieces, done = [], 0
-        for index in self.suspects([_encode(f"{name}:{token[0]}") for name, token in tokens]):
-            name, token = tokens[index]
-            if token[0][0] == '"':
-                masked = self.mask(value := json.loads(token[0]), name, trace_id)
-            else:
-                masked = self.mask_number(value := token[0], name, trace_id)
-            if masked != value:
-                written = json.dumps(masked, ensure_ascii=token[0].isascii())
-                pieces += [text[done : token.start()], written.encode(errors="backslashreplace").decode()]
-                done = token.end()
-        return "".join(pieces) + text[done:]
-
-    def _find(self, text: str, key: str) -> list[_Found]:
+    def find(self, text: str, key: str) -> list[_Found]:
         text = PLACEHOLDER.sub(lambda match: _BLANK * len(match[0]), text)  # Masking twice changes nothing.
         found = list(self._find_in(Undisguised(text, ESCAPED_OR_ENCODED), key))
         if "%" in text:  # It may encode nothing, as in `LIKE '%4111...'`.
@@ -104,6 +71,43 @@ class TextMasker:
                     yield *view.written_range(start, end), detector.kind, value
                     if end - start == len(view.text):
                         return
+
+
+class TextMasker:
+    """It remembers each text, since turns repeat a system prompt. So it should last for one export."""
+
+    def __init__(self, finder: Finder, placeholders: Placeholders) -> None:
+        self._suspects, self._find, self._placeholders = finder.suspects, cache(finder.find), placeholders
+
+    def mask(self, text: str, key: str, trace_id: bytes) -> str:
+        """`key` names the attribute or member that the text is the value of."""
+        if _is_json(text):
+            return self._mask_json(text, key, trace_id)
+        pieces, done = [], 0
+        for start, end, kind, value in self._find(text, _key_words(key[-_MAX_KEY:])):
+            if start >= done:
+                pieces += [text[done:start], self._placeholders.of(kind, value, trace_id)]
+            done = max(done, end)  # Values that overlap go together.
+        return "".join(pieces) + text[done:]
+
+    def mask_number(self, number: str, key: str, trace_id: bytes) -> str:
+        is_measure = not number.isdigit() or _MEASURE.search(_key_words(key[-_MAX_KEY:]))
+        return number if is_measure else self.mask(number, key, trace_id)
+
+    def _mask_json(self, text: str, key: str, trace_id: bytes) -> str:
+        tokens = list(_tokens(text, key))
+        pieces, done = [], 0
+        for index in self._suspects([_encode(f"{name}:{token[0]}") for name, token in tokens]):
+            name, token = tokens[index]
+            if token[0][0] == '"':
+                masked = self.mask(value := json.loads(token[0]), name, trace_id)
+            else:
+                masked = self.mask_number(value := token[0], name, trace_id)
+            if masked != value:
+                written = json.dumps(masked, ensure_ascii=token[0].isascii())
+                pieces += [text[done : token.start()], written.encode(errors="backslashreplace").decode()]
+                done = token.end()
+        return "".join(pieces) + text[done:]
 
 
 _key_words = lru_cache(maxsize=1024)(words)

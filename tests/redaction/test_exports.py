@@ -15,6 +15,7 @@ from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.redaction import detector
 from otel_eval_forwarder.redaction.placeholders import PLACEHOLDER
+from otel_eval_forwarder.redaction.texts import TextMasker
 from tests.redaction.values import ALL, VALUES, leaked, redactor
 from tests.support.commands import invoke
 from tests.support.traffic import agent_span, export, span, trace_id, traces
@@ -126,6 +127,15 @@ def test_the_quick_test_of_raw_bytes_misses_nothing(value, data):
     for _ in range(data.draw(st.integers(0, 2))):
         text = json.dumps([f"\n{text}"])
     assert PLACEHOLDER.search(masked_span(span(1, attributes={"a": text})).attributes[1].value.string_value)
+
+
+@pytest.mark.parametrize("harmless", ["2026-12-26", "0.1234567", "0e2f1c3a-7712-4345-8456-501800000009"])
+def test_dates_fractions_and_uuids_cost_no_decoding_and_hide_nothing(harmless, monkeypatch):
+    for value in VALUES.values():
+        for text in (f"{harmless} {value}", f"{value}, {harmless}"):
+            assert not leaked(masked_span(span(1, attributes={"a": text})).SerializeToString())
+    monkeypatch.setattr(TextMasker, "mask", lambda *_: pytest.fail("It was decoded."))
+    masked_span(span(1, end=0x7FFF_FFFF, attributes={"a": f"At {harmless} 10:30."}))
 
 
 @pytest.fixture
