@@ -1,5 +1,6 @@
 """Where a call goes, and what it carries."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx2
@@ -80,6 +81,16 @@ def test_a_call_asks_for_json_of_a_bounded_length(settings_with, model, monkeypa
         "response_format": {"type": "json_object"},
         **parameters,
     }
+
+
+def test_a_reply_is_held_to_a_schema_until_the_server_refuses_one(settings_with, model):
+    chat, prompt = ChatModel(settings_with()), replace(PROMPT, schema={"type": "object"})
+    chat.complete(prompt)
+    model.inject(400, message="This response_format type is unavailable now")
+    chat.complete(prompt)
+    chat.complete(prompt)
+    asked = [each.body["response_format"]["type"] for each in model.requests]
+    assert (asked, len(model.billed)) == (["json_schema"] * 2 + ["json_object"] * 2, 3)
 
 
 def test_a_key_that_the_server_repeats_is_not_kept(settings_with, model):

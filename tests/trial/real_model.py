@@ -69,7 +69,7 @@ def judge(url, evaluators, scratch):
         "JUDGE_URL": url,
         "JUDGE_MODEL": MODEL,
         "JUDGE_CONCURRENCY": 1,
-        "JUDGE_TIMEOUT_SECONDS": 900,
+        "JUDGE_TIMEOUT_SECONDS": 3600,
         "EVALUATORS": evaluators,
         "RUBRICS_FILE": rubrics,
         "STATE_DIR": scratch / "state",

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible chat endpoint. Each method sends one request, and says whether it may be billed."""
+"""An OpenAI-compatible chat endpoint. Each failure says whether the call may have been billed."""
 
 import json
 import re
@@ -29,6 +29,7 @@ _REASONING_TOKENS = 60_000  # What Microsoft's library allows a reasoning model.
 _CONNECT_SECONDS = 5
 _MAX_REPLY_BYTES = 4 * 2**20  # Several times the longest output.
 _MAX_DETAIL = 1000
+_NO_SCHEMAS = re.compile(rb"response.format|json.schema", re.IGNORECASE)
 
 _CHECK_URL = f"Check {PREFIX}JUDGE_URL, which usually ends in /v1"
 _BUSY = (Cause.THROTTLED, "The model is busy or still loading.")
@@ -114,6 +115,7 @@ class ChatModel:
             url = url._replace(path="/openai/v1", query="")
         self._url, self._azure = url, bool(azure) or _AZURE_DEPLOYMENT in url.path
         self._scope = f"https://cognitiveservices.azure.{azure[1]}/.default" if azure else ""
+        self._takes_schemas = True
 
     def output_tokens(self, prompt: Prompt) -> int:
         return _REASONING_TOKENS if self._settings.judge_reasoning else prompt.output_tokens
@@ -121,12 +123,19 @@ class ChatModel:
     def complete(self, prompt: Prompt) -> Completion:
         """Raises JudgeError. After any cause but UNCLEAR and REJECTED, nothing was billed."""
         body: dict[str, Any] = {"model": self.name, "messages": prompt.messages}
-        body["response_format"] = {"type": "json_object"}
+        if schema := self._takes_schemas and prompt.schema:
+            wanted = {"name": "verdict", "strict": True, "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": wanted}
+        else:
+            body["response_format"] = {"type": "json_object"}
         if self._settings.judge_reasoning:
             body["max_completion_tokens"] = self.output_tokens(prompt)
         else:
             body |= {"max_tokens": self.output_tokens(prompt), "temperature": prompt.temperature}
         response, content = self._request("chat/completions", body, self._settings.judge_timeout_seconds)
+        if schema and response.status_code in (400, 422) and _NO_SCHEMAS.search(content):
+            self._takes_schemas = False
+            return self.complete(prompt)
         if not response.is_success:
             raise self._failure(response, content)
         try:

@@ -14,7 +14,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from otel_eval_forwarder.judging.rubrics import Rubric
+from otel_eval_forwarder.judging.rubrics import SCALE, Rubric
 from otel_eval_forwarder.traces.rows import Row
 
 LIBRARY = "azure.ai.evaluation"
@@ -22,6 +22,15 @@ LIBRARY = "azure.ai.evaluation"
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")
 _LOADING = threading.Lock()  # Two threads that import the library at once can deadlock.
 _RUBRIC_OUTPUT_TOKENS = 800  # As much as Microsoft's shorter evaluators allow.
+_RUBRIC_REPLY = {
+    "type": "object",
+    "properties": {
+        "reason": {"type": "string"},
+        "result": {"type": "integer", "enum": list(range(SCALE[0], SCALE[1] + 1))},
+    },
+    "required": ["reason", "result"],
+    "additionalProperties": False,
+}
 # The library wants a connection, which it never gets to use.
 _NO_MODEL = {"type": "openai", "base_url": "unused:", "api_key": "unused", "model": "unused"}
 
@@ -32,6 +41,8 @@ class Prompt:
     output_tokens: int
     """The most that the reply may take."""
     temperature: float = 0
+    schema: Mapping[str, Any] | None = None
+    """Of the reply. llama.cpp holds a model to JSON only if it is given one."""
 
 
 class NotApplicableError(Exception):
@@ -53,7 +64,8 @@ def rubric_prompt(rubric: Rubric, row: Row) -> Prompt:
         name: json.dumps(row[name], ensure_ascii=False).replace("</", "<\\/")
         for name in ("query", "response")
     }
-    return Prompt(({"role": "user", "content": _filled(rubric.prompt_text, values)},), _RUBRIC_OUTPUT_TOKENS)
+    message = {"role": "user", "content": _filled(rubric.prompt_text, values)}
+    return Prompt((message,), _RUBRIC_OUTPUT_TOKENS, schema=_RUBRIC_REPLY)
 
 
 def built_in_prompt(name: str, row: Row) -> Prompt:
