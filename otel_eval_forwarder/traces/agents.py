@@ -13,7 +13,7 @@ from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW
 from otel_eval_forwarder.traces.summary import Rules
 from otel_eval_forwarder.traces.trace import resource_of, service_of
 from otel_eval_forwarder.traces.turns import Run
-from otel_eval_forwarder.traces.values import Attributes, text_of
+from otel_eval_forwarder.traces.values import Attributes, as_text, plain, text_of
 
 UNKNOWN = "(unknown)"
 # A key is a metric label, part of an index and a value in a run's metadata, which allows 512 characters.
@@ -121,10 +121,18 @@ def has_attribute(spans: Iterable[Span], patterns: Iterable[tuple[str, str]]) ->
 
 def any_matches(sets: Sequence[Attributes], patterns: Iterable[tuple[str, str]]) -> bool:
     return any(
-        key in attributes and _matches(text_of(attributes, key), pattern)
+        _matches(text, pattern)
         for key, pattern in patterns
         for attributes in sets
+        if key in attributes
+        for text in _spellings(plain(attributes[key]))
     )
+
+
+def _spellings(value: object) -> set[str]:
+    """People write the number 0.0 as `0`, and Python's users write false as `False`."""
+    text = as_text(value)
+    return {text, text.removesuffix(".0"), str(value)} if isinstance(value, int | float) else {text}
 
 
 def _matches(text: str, pattern: str) -> bool:

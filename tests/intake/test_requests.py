@@ -56,6 +56,18 @@ def test_a_match_on_any_of_a_turn_s_spans_is_picked_at_once(replica):
     assert sidecar.gauge("held_bytes") == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "value", "typed"), [("double_value", 0.0, "0"), ("bool_value", False, "False")]
+)
+def test_a_number_or_a_boolean_matches_as_people_type_it(replica, kind, value, typed):
+    sidecar = replica(always_judge=f"liked={typed}", budget=0)
+    spans = [child_span(1), child_span(2)]
+    for span, given in zip(spans, (value, not value), strict=True):
+        setattr(span.attributes.add(key="liked").value, kind, given)
+    sidecar.take(export(spans) + traces([1, 2]))
+    assert requested(sidecar) == hexes(1)
+
+
 @pytest.mark.parametrize("form", ["span", "child", "link", "log"])
 @pytest.mark.parametrize("delay", [-5, 3, 500])
 def test_feedback_that_comes_apart_from_its_turn_survives_a_crash(replica, form, delay):
