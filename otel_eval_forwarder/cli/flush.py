@@ -47,5 +47,6 @@ def _account(done: dict[str, Any], settings: Settings) -> list[str]:
     if done["dry_run"]:
         lines.append("This is a dry run, so no run is created.")
     elif chosen:
-        lines.append("Runs are created after ingestion. `otel-eval-forwarder results` then shows the scores.")
+        when = "after ingestion" if settings.judge == "traces" else "now"
+        lines.append(f"Runs are created {when}. `otel-eval-forwarder results` then shows the scores.")
     return lines

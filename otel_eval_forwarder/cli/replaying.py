@@ -14,9 +14,11 @@ from otel_eval_forwarder.cli.verdicts import VerdictFile
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files.reading import read_files
 from otel_eval_forwarder.intake.collection import Collection
+from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.otlp.packing import unpack
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in
+from otel_eval_forwarder.results.figures import counted
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.offline import SampledWindow, Turns
@@ -42,15 +44,21 @@ def judging_scorer(settings: Settings) -> Iterator[Scorer]:
     """Print within it: if the judge fails, that is raised on leaving, and what was paid for is not lost."""
     from otel_eval_forwarder.judging.now import case_of, judge_now
 
+    def amount(usage: Usage) -> str:
+        cost = settings.cost(usage.tokens, usage.output_tokens)
+        return counted(usage.tokens, "token") + ("" if cost is None else f" ({settings.money(cost)})")
+
     def judge(sampled: Sequence[SampledWindow], turns: Turns) -> Scores:
         cases = {
             one.agent: [case_of(*turns[pick.turn_id]) for pick in one.picked] for one in sampled if one.picked
         }
         if not cases or judging.failure:
             return {}
-        note(judging.ceiling(cases))
+        total, (most, usage) = sum(map(len, cases.values())), judging.ceiling(cases)
+        tokens = f" and {amount(usage)}" if usage else ", whose tokens Foundry decides"
+        note(f"Judging {counted(total, 'turn')}: at most {counted(most, 'judgement')}{tokens}.")
         with progress() as bar:
-            task = bar.add_task("Judging", total=sum(map(len, cases.values())))
+            task = bar.add_task("Judging", total=total)
             judged = judging.judge(cases, lambda done: bar.advance(task, done))
         shown = "evaluator", "verdict", "score", "reason", "model", "rubric_version"
         return {
@@ -60,7 +68,7 @@ def judging_scorer(settings: Settings) -> Iterator[Scorer]:
 
     with judge_now(settings, note) as judging:
         yield judge
-        note(f"Spent {judging.amount(judging.usage)}.")
+        note(f"Spent {amount(judging.usage)}.")
 
 
 def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:

@@ -92,7 +92,8 @@ def _cells(row: Mapping[str, Any]) -> dict[str, object]:
 
 def _score(score: Mapping[str, Any]) -> str:
     number = "" if score["score"] is None else f" {score['score']:g}"
-    reason = f" ({plain(score['reason'], 120)})" if score["reason"] and score["verdict"] != "pass" else ""
+    wrong = score["verdict"] in ("fail", "errored")
+    reason = f" ({plain(score['reason'], 120)})" if score["reason"] and wrong else ""
     return f"{score['evaluator']} {score['verdict']}{number}{reason}"
 
 

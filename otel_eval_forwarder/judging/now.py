@@ -61,21 +61,14 @@ class ImmediateJudging:
         self.failure: BaseException | None = None
         """What ended the judging early. Nothing more is sent after it."""
 
-    def ceiling(self, cases: Cases) -> str:
-        """The most that judging these can spend, as a sentence."""
-        settings, judge = self._settings, self._judge
+    def ceiling(self, cases: Cases) -> tuple[int, Usage | None]:
+        """The most judgements that these need, and the most tokens. Foundry's cannot be known."""
         turns = [(agent, case) for agent, some in cases.items() for case in some]
-        if not isinstance(judge, LocalJudge):
-            catalog = EvaluatorCatalog(settings)
-            most = sum(len(catalog.names(agent)) for agent, _ in turns)
-            return f"Judging {len(turns):,} turns: at most {most:,} judgements. Foundry decides their tokens."
-        calls = [bound for agent, case in turns for bound in judge.most_tokens(agent, case)]
-        most_used = self.amount(sum(calls, Usage()))
-        return f"Judging {len(turns):,} turns: at most {len(calls):,} model calls and {most_used}."
-
-    def amount(self, usage: Usage) -> str:
-        cost = self._settings.cost(usage.tokens, usage.output_tokens)
-        return f"{usage.tokens:,} tokens" + ("" if cost is None else f" ({self._settings.money(cost)})")
+        if isinstance(self._judge, LocalJudge):
+            calls = [bound for agent, case in turns for bound in self._judge.most_tokens(agent, case)]
+            return len(calls), sum(calls, Usage())
+        catalog = EvaluatorCatalog(self._settings)
+        return sum(len(catalog.names(agent)) for agent, _ in turns), None
 
     def judge(
         self, cases: Cases, advance: Callable[[int], None] = lambda _: None
@@ -143,33 +136,45 @@ class ImmediateJudging:
         newest = next(self._judge.find(job.criteria.eval_id, [job.key]), ())
         return newest[0] if newest else None
 
-    def _watch(self, runs: Sequence[WatchedRun], advance: Callable[[int], None]) -> None:
-        shown, left = 0, list(runs)
-        give_up: dict[str, float] = {}
+    def _watch(self, runs: list[WatchedRun], advance: Callable[[int], None]) -> None:
+        """Adds the runs that try missing turns again."""
+        shown, first, left = 0, runs.copy(), runs.copy()
         for _ in self._waiter.ticks(float("inf")):
             for run in left.copy():
-                report = self._waiter.patiently(partial(self._judge.poll, run.job, run.run_id))
-                self._book(run, report.usage)
-                run.ending = report.ending
-                if report.ending and report.ending.provisional:
-                    now = time.monotonic()
-                    if now < give_up.setdefault(run.job.key, now + SEARCH_SECONDS):
-                        continue
-                if report.ending:
+                if ending := self._poll(run):
                     left.remove(run)
-                    self._conclude(run, report.ending)
-            done = sum(run.turns_done for run in runs)
+                    if again := self._conclude(run, ending):
+                        runs.append(self._start(run.job.agent, again))
+                        runs[-1].retries = run.retries + 1
+                        left.append(runs[-1])
+            done = sum(run.turns_done for run in first)
             advance(done - shown)
             shown = done
             if not left:
                 return
 
-    def _conclude(self, run: WatchedRun, ending: Ending) -> None:
-        if unjudged := run.bill.turns - len(ending.judged):
-            self._tell(f"{unjudged} of the picks got no scores. {ending.note}")
-            run.bill.refund(unjudged if ending.rest == "missing" else 0)
+    def _poll(self, run: WatchedRun) -> Ending | None:
+        report = self._waiter.patiently(partial(self._judge.poll, run.job, run.run_id))
+        self._book(run, report.usage)
+        run.ending = report.ending
+        if run.ending and run.ending.provisional:
+            run.listed_by = min(run.listed_by, time.monotonic() + SEARCH_SECONDS)
+            if time.monotonic() < run.listed_by:
+                return None
+        return run.ending
+
+    def _conclude(self, run: WatchedRun, ending: Ending) -> list[Case]:
+        """Returns the turns to try again, which were certainly not billed."""
         for advice in ending.advice.values():
             self._waiter.tell_once(advice)
+        unjudged = [case for case in run.job.cases if case.turn_id not in ending.judged]
+        if ending.rest == "missing":
+            run.bill.refund(len(unjudged))
+            if run.retries < self._settings.missing_retries:
+                return unjudged
+        if unjudged:
+            self._tell(f"{len(unjudged)} of the picks got no scores. {ending.note}")
+        return []
 
     def _abandon(self, run: WatchedRun) -> None:
         if run.ending:

@@ -1,5 +1,6 @@
 """A run that a command waits for, kept in memory where the outbox would use the ledger."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,10 @@ class WatchedRun:
     run_id: str
     bill: Bill
     ending: Ending | None = None
+    retries: int = 0
+    """How many runs before it lacked these turns."""
+    listed_by: float = math.inf
+    """Until when, on the monotonic clock, a provisional ending may yet show more."""
 
     @property
     def judged(self) -> Mapping[str, Sequence[Judgement]]:

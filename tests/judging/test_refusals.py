@@ -66,6 +66,12 @@ def test_a_rubric_that_cannot_be_registered_costs_the_others_nothing(start, foun
     assert verdicts(judge_one(start(rubrics_file=rubrics))) == {"coherence": "pass", "no_advice": "errored"}
 
 
+def test_an_evaluator_that_is_not_found_costs_the_others_nothing(start, foundry):
+    foundry.inject("create_eval", 404, times=math.inf, when=lambda body: "fluency" in json.dumps(body))
+    scores = judge_one(start(evaluators="coherence,fluency"))
+    assert verdicts(scores) == {"coherence": "pass", "fluency": "errored"}
+
+
 def test_a_refused_evaluator_is_left_out_and_is_back_once_the_project_has_it(start, foundry, caplog):
     sidecar = start(evaluators="coherence,tone", custom_evaluators=TONE)
     scores = judge_one(sidecar)

@@ -59,16 +59,26 @@ def test_each_turn_is_scored_and_counts_in_the_day_s_figures(settings, model, fo
     assert spent(settings).tokens == judging.usage.tokens > 0
 
 
+@pytest.mark.parametrize("settings", ["inline"], indirect=True)
+def test_a_run_that_one_evaluator_fails_is_made_again_without_it(settings, foundry):
+    foundry.run_error = "The evaluator 'builtin.tool_call_accuracy' is invalid."
+    foundry.on_run_created = lambda _: setattr(foundry, "run_error", None)
+    with judge_now(settings, print) as judging:
+        judged = judging.judge({"support": CASES["support"]})
+    assert [[score.verdict for score in scores] for scores in judged.values()] == [["pass", "errored"]] * 2
+    assert foundry.billed().total() == spent(settings).manual == 2
+
+
 def test_the_most_that_it_can_spend_is_known_beforehand(settings, model):
     with judge_now(settings, lambda line: None) as judging:
-        ceiling = judging.ceiling(CASES)
+        calls, usage = judging.ceiling(CASES)
         assert model.requests == []
         judging.judge(CASES)
     most = sum(
         each.body["max_tokens"] + sum(len(message["content"].encode()) for message in each.body["messages"])
         for each in model.billed
     )
-    assert ceiling == f"Judging 3 turns: at most 4 model calls and {most:,} tokens."
+    assert (calls, usage.tokens) == (4, most)
 
 
 def test_scores_that_were_paid_for_outlive_a_failure(settings, model):

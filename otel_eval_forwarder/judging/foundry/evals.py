@@ -5,11 +5,12 @@ Foundry refuses a whole eval or run for one evaluator's sake. That one is then l
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from otel_eval_forwarder.judging.foundry.client import Foundry
-from otel_eval_forwarder.judging.foundry.definitions import Definitions, registration
+from otel_eval_forwarder.judging.foundry.definitions import Definitions, Eval, registration
 from otel_eval_forwarder.judging.foundry.replies import EvalRun
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.judging.rubrics import Rubric
@@ -19,7 +20,9 @@ from otel_eval_forwarder.ledger.judgements import Criteria
 
 log = logging.getLogger(__name__)
 
-REFUSED = "Foundry refused an evaluator, so the turns are sent again without it."
+REFUSED = "Foundry refused an evaluator, which the next run leaves out."
+_NO_CUSTOMS = "The project does not let this identity register custom evaluators, which are in preview."
+_UNKNOWN = "The project has no such evaluator, or no such model deployment."
 _LEFT_OUT_SECONDS = 3600  # After that it is offered again, in case the project was mended.
 
 
@@ -102,25 +105,31 @@ class Evals:
         with self._ledger.read() as db:
             if eval_id := evals.known(db, definition.fingerprint):
                 return eval_id
-        if not (found := self._foundry.find_eval(definition)):
-            for name in sorted(self.catalog.rubrics.keys() & names):
-                self._register(self.catalog.rubrics[name])
-            found = self._foundry.create_eval(definition)
+        found = self._foundry.find_eval(definition) or self._create(definition, names)
         with self._ledger.write() as db:
             return evals.remember(db, definition.fingerprint, found)
+
+    def _create(self, definition: Eval, names: Sequence[str]) -> str:
+        for name in sorted(self.catalog.rubrics.keys() & names):
+            with self._as_rejection(_NO_CUSTOMS, Cause.NOT_FOUND, Cause.DENIED):
+                self._register(self.catalog.rubrics[name])
+        with self._as_rejection(_UNKNOWN, Cause.NOT_FOUND):
+            return self._foundry.create_eval(definition)
 
     def _register(self, rubric: Rubric) -> None:
         """Its name in the project holds its version, so the project itself knows whether this was done."""
         body = registration(rubric)
+        if not self._foundry.has_evaluator(body["name"]):
+            self._foundry.create_evaluator(body)
+            log.info("Registered the rubric %s in the project, as %s.", rubric.name, body["name"])
+
+    @contextmanager
+    def _as_rejection(self, message: str, *causes: Cause) -> Iterator[None]:
+        """If the project itself answers, these causes are about an evaluator."""
         try:
-            if not self._foundry.has_evaluator(body["name"]):
-                self._foundry.create_evaluator(body)
-                log.info("Registered the rubric %s in the project, as %s.", rubric.name, body["name"])
+            yield
         except JudgeError as error:
-            if error.cause not in (Cause.NOT_FOUND, Cause.DENIED):
+            if error.cause not in causes:
                 raise
-            self._foundry.probe()  # If the project answers, it is custom evaluators alone that it bars.
-            message = (
-                "The project does not let this identity register custom evaluators, which are in preview."
-            )
+            self._foundry.probe()
             raise JudgeError(Cause.REJECTED, message, detail=error.detail) from None

@@ -150,7 +150,9 @@ def _judgement(result: Mapping[str, Any], item_error: str) -> Judgement:
     error = error_text(_object(result.get("sample")).get("error"))
     if error or words & {"errored", "error"}:
         cause = error or reason or item_error
-        return Judgement(name, "skipped" if _NO_TOOLS.search(cause) else "errored", None, cause)
+        if _NO_TOOLS.search(cause):
+            return Judgement(name, "skipped", None, "Not applicable: no tool was defined or called.")
+        return Judgement(name, "errored", None, cause)
     if words & {"skipped", "not_applicable"}:
         return Judgement(name, "skipped", None, reason)
     verdict = ("pass" if passed else "fail") if isinstance(passed, bool) else _LABELS.get(label)
