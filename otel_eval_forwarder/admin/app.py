@@ -23,7 +23,6 @@ from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.picks import unsent
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
@@ -115,13 +114,11 @@ class _Switch:
 
     def _pause(self, reason: str) -> Mapping[str, object]:
         with self.ledger.write() as db:
-            return {"paused": True, "reason": pause.pause(db, reason, self.clock()).reason}
+            return pause.pause(db, reason, self.clock()).reply
 
     def _resume(self, discard: bool) -> Mapping[str, object]:
         with self.ledger.write() as db:
-            was_paused = pause.current(db) is not None
-            discarded = pause.resume(db, self.clock(), discard=discard)
-            return {"paused": False, "was_paused": was_paused, "waiting": unsent(db), "discarded": discarded}
+            return pause.resume(db, self.clock(), discard=discard)
 
 
 async def _change(action: Callable[[], Mapping[str, object]], pages: Worker) -> web.Response:

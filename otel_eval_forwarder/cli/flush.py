@@ -46,6 +46,8 @@ def _account(done: dict[str, Any], settings: Settings) -> list[str]:
         )
     if done["dry_run"]:
         lines.append("This is a dry run, so no run is created.")
+    elif done.get("paused"):  # An older sidecar does not say.
+        lines.append("Spending is paused, so the picks wait for `otel-eval-forwarder resume`.")
     elif chosen:
         when = "after ingestion" if settings.judge == "traces" else "now"
         lines.append(f"Runs are created {when}. `otel-eval-forwarder results` then shows the scores.")

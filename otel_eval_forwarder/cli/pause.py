@@ -1,17 +1,11 @@
 """`pause` and `resume`"""
 
 import time
-from contextlib import closing
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, start
-from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.settings import PREFIX, Settings
-
-if TYPE_CHECKING:
-    from otel_eval_forwarder.ledger.database import Ledger
 
 _REASON_LENGTH = 500
 
@@ -26,11 +20,12 @@ def pause(
     """
     settings = start()
     from otel_eval_forwarder.ledger import pause as switch
+    from otel_eval_forwarder.ledger.database import ledger_in_use
 
-    with closing(_ledger(settings)) as ledger, ledger.write() as db:
+    with ledger_in_use(settings) as ledger, ledger.write() as db:
         paused = switch.pause(db, plain(reason, _REASON_LENGTH), time.time())
     if as_json:
-        print_json({"paused": True, "reason": paused.reason})
+        print_json(paused.reply)
     else:
         typer.echo(paused.note)
 
@@ -44,28 +39,15 @@ def resume(
     """Restart spending. The picks that have waited are sent, within the daily limits."""
     settings = start()
     from otel_eval_forwarder.ledger import pause as switch
-    from otel_eval_forwarder.ledger.picks import unsent
+    from otel_eval_forwarder.ledger.database import ledger_in_use
 
-    with closing(_ledger(settings)) as ledger, ledger.write() as db:
-        was_paused = switch.current(db) is not None
-        discarded, waiting = switch.resume(db, time.time(), discard=discard), unsent(db)
+    with ledger_in_use(settings) as ledger, ledger.write() as db:
+        resumed = switch.resume(db, time.time(), discard=discard)
     if as_json:
-        print_json({"paused": False, "was_paused": was_paused, "waiting": waiting, "discarded": discarded})
-    elif not was_paused:
+        print_json(resumed)
+    elif not resumed["was_paused"]:
         typer.echo("Spending was not paused. Nothing has changed.")
     elif discard:
-        typer.echo(f"Resumed. {discarded} waiting picks were discarded.")
+        typer.echo(f"Resumed. {resumed['discarded']} waiting picks were discarded.")
     else:
-        typer.echo(f"Resumed. {waiting} waiting picks will be sent, within the daily limits.")
-
-
-def _ledger(settings: Settings) -> "Ledger":
-    """A pause in the wrong place would stop nothing, and look as if it had."""
-    from otel_eval_forwarder.ledger.database import Ledger, is_stored
-
-    if not is_stored(settings):
-        raise ForwarderError(
-            f"{settings.state_dir} holds no ledger. Give this command the sidecar's {PREFIX}STATE_DIR or "
-            f"{PREFIX}DATABASE_URL."
-        )
-    return Ledger(settings)
+        typer.echo(f"Resumed. {resumed['waiting']} waiting picks will be sent, within the daily limits.")

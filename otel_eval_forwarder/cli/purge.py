@@ -12,7 +12,7 @@ import typer
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, start
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry.identifiers import trace_id
-from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.selection.receipts import Receipt
@@ -50,7 +50,6 @@ def purge(
         raise UsageError("Give exactly one of --trace, --conversation, --user, --agent and --receipts.")
     from otel_eval_forwarder.selection.subjects import Subject
 
-    _refuse_if_unused(settings)
     subjects = [Subject(kind, trace_id(value) if kind == "trace" else value) for kind, value in asked]
     for receipt in _earlier(settings) if receipts else [_erase(settings, *subjects)]:
         if as_json:
@@ -61,43 +60,20 @@ def purge(
             note(f"No content of that {receipt.kind} was found. Check the ID, unless it was already erased.")
 
 
-def _has_intake(settings: Settings) -> bool:
-    from otel_eval_forwarder.intake.file import FILE_NAME
-
-    return (settings.state_dir / FILE_NAME).is_file()
-
-
-def _refuse_if_unused(settings: Settings) -> None:
-    """Or a script that names the wrong place would record success."""
-    from otel_eval_forwarder.ledger.database import Ledger, is_stored
-    from otel_eval_forwarder.ledger.erasures import has_served
-
-    if _has_intake(settings):
-        return
-    if is_stored(settings):
-        with closing(Ledger(settings)) as ledger, ledger.read() as db:
-            if has_served(db):
-                return
-    place = "that database" if settings.database_url else settings.state_dir
-    raise ForwarderError(
-        f"Nothing was erased: no sidecar has used {place}. "
-        f"Set {PREFIX}STATE_DIR, or {PREFIX}DATABASE_URL, as for `serve`."
-    )
-
-
 def _erase(settings: Settings, subject: "Subject") -> "Receipt":
     from otel_eval_forwarder import state
     from otel_eval_forwarder.admin.client import post
     from otel_eval_forwarder.delivery.queue import Queue
+    from otel_eval_forwarder.intake.file import FILE_NAME
     from otel_eval_forwarder.intake.intake import Intake
     from otel_eval_forwarder.intake.windows import Clock
-    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.ledger.database import Ledger, ledger_in_use
     from otel_eval_forwarder.metrics import Metrics
     from otel_eval_forwarder.selection.purging import LedgerEraser, ReplicaEraser
     from otel_eval_forwarder.selection.receipts import Receipt
 
-    if not _has_intake(settings):  # As on an operator's own machine, with a fleet's database.
-        with closing(Ledger(settings)) as ledger:
+    if not (settings.state_dir / FILE_NAME).is_file():  # As for an operator with a fleet's database.
+        with ledger_in_use(settings) as ledger:
             eraser = LedgerEraser(settings, ledger, time.time)
             return eraser.receipt(eraser.begin(subject), subject)
     try:
@@ -120,11 +96,11 @@ def _erase(settings: Settings, subject: "Subject") -> "Receipt":
 
 
 def _earlier(settings: Settings) -> list["Receipt"]:
-    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.ledger.database import ledger_in_use
     from otel_eval_forwarder.ledger.erasures import recorded
     from otel_eval_forwarder.selection.receipts import receipt_for
 
-    with closing(Ledger(settings)) as ledger, ledger.read() as db:
+    with ledger_in_use(settings) as ledger, ledger.read() as db:
         return [receipt_for(db, settings, erasure) for erasure in recorded(db)]
 
 

@@ -1,7 +1,6 @@
 """`spending`"""
 
 import time
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,14 +24,14 @@ def spending(
     """
     settings = start()
     from otel_eval_forwarder.intake.windows import DAY_SECONDS
-    from otel_eval_forwarder.ledger.database import Ledger
+    from otel_eval_forwarder.ledger.database import ledger_in_use
     from otel_eval_forwarder.results import spending as spent
     from otel_eval_forwarder.results.scope import Scope
     from otel_eval_forwarder.selection.budget.day import today
 
     now = time.time()
     scope = Scope(since=(now // DAY_SECONDS - days + 1) * DAY_SECONDS)
-    with closing(Ledger(settings)) as ledger, ledger.read() as db:
+    with ledger_in_use(settings) as ledger, ledger.read() as db:
         state, month, by_day = (
             today(db, settings, now),
             spent.month(db, settings, now),
@@ -116,6 +115,8 @@ def _account(today: "Today", settings: Settings) -> list[str]:
     ]
     if not settings.sending:
         lines.append(f"These settings make a dry run, which would have sent {today.dry_run} turns today.")
+    elif today.left and today.left < settings.daily_limit - today.sent - today.unconfirmed - today.waiting:
+        lines.append(f"What is left is what the rest of {PREFIX}DAILY_COST_LIMIT is estimated to buy.")
     if today.paced:
         lines.append("Half of the limit is used, so the rest is spread over the day's remaining windows.")
     if today.unconfirmed:

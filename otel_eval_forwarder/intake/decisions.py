@@ -9,7 +9,6 @@ import msgspec
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.pooling import Disposition
 from otel_eval_forwarder.otlp.bundles import keys_in
-from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.traces.outcomes import Outcome
 
 _REMEMBERED_TURNS = 5_000  # Of one trace. All are read whenever more of it arrives.
@@ -43,7 +42,6 @@ class History:
     def __init__(self, turns: list[SettledTurn]) -> None:
         self.turns = turns
         """The one that goes by the trace's ID comes first."""
-        self.purged = any(turn.disposition.reason == Reason.PURGED for turn in turns)
 
     @cached_property
     def gone(self) -> set[bytes]:
@@ -114,6 +112,11 @@ class Decisions:
         change = "UPDATE decisions SET reading = 0, dropped = span_ids WHERE reading"
         for column in ("turn_id", "later_turn_of"):
             self._file.among(f"{change} AND {column} IN ({{}})", trace_ids)
+
+    def traces_with(self, reason: str) -> set[bytes]:
+        query = """SELECT coalesce(later_turn_of, turn_id) FROM decisions
+            WHERE disposition IN (SELECT id FROM dispositions WHERE reason = ?)"""
+        return {trace_id for (trace_id,) in self._file.run(query, reason)}
 
     def set_reason(self, turn_ids: Iterable[bytes], reason: str) -> None:
         query = f"SELECT d.id, agent, outcome, hint, version {_JOINED} WHERE turn_id IN ({{}})"

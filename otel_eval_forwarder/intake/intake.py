@@ -175,10 +175,10 @@ class Intake:
     def erase(self, covering: Covering, known: set[bytes]) -> set[bytes]:
         """Erase the covered turns, here and in the queue. Returns their traces' IDs.
 
-        The queue also loses the `known` traces, whose queued parts may not say whose they are.
+        The `known` traces go too, since their open or queued parts may not say whose they are.
         """
         with self._changing() as pipeline:
-            erased = pipeline.erase(covering)
+            erased = pipeline.erase(covering, known)
             self._file.release_space()
         known = known | erased
         return erased | self._queue.erase(

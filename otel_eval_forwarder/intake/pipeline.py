@@ -69,9 +69,13 @@ class Pipeline:
         self.plain = PlainTraces(file, settings)
         self.decider = Decider(file, settings)
         self.requests, self.held = PendingRequests(file, settings), HeldTurns(file, settings)
+        self._purged = self.decider.decisions.traces_with(Reason.PURGED)
+        """No more of these traces is stored or delivered."""
 
     def sort(self, batches: Sequence[SpanBatch], marked: set[bytes]) -> Arrival:
         """Changes nothing."""
+        if self._purged:
+            batches, marked = partition(batches, self._purged)[1], marked - self._purged
         is_open = self.open.among(set[bytes]().union(*(batch.trace_ids for batch in batches)))
         trace_ids, new = marked | is_open, marked - is_open
         theirs, others = partition(batches, trace_ids)
@@ -87,9 +91,6 @@ class Pipeline:
     def add(self, arrival: Arrival, rejections: Rejections) -> None:
         theirs, histories = arrival.theirs, arrival.histories
         if histories:
-            _, theirs = partition(
-                theirs, {trace_id for trace_id, history in histories.items() if history.purged}
-            )
             theirs = without(theirs, {trace_id: history.gone for trace_id, history in histories.items()})
         self.open.add(fragments(theirs), rejections, self._clock.elapsed())
         for trace_id in histories:
@@ -150,7 +151,7 @@ class Pipeline:
 
     def deliver(self, parts: Iterable[tuple[bytes, bytes]], *, spare: bool = False) -> None:
         """Takes trace IDs with bundles. Repeating it is harmless: the queue sends each span once."""
-        self._queue.deliver([(trace_id, pack(bundle)) for trace_id, bundle in parts], spare=spare)
+        self._queue.deliver([(t, pack(bundle)) for t, bundle in parts if t not in self._purged], spare=spare)
 
     def request(self, requests: Sequence[TurnRequest]) -> None:
         """A candidate is held from now on, since its pool may drop it before the ledger has the request."""
@@ -182,11 +183,21 @@ class Pipeline:
         self.decider.candidates.forget_learned(before)
         self._count_unmet("not_seen", self.requests.expire(self._clock.now(), self.open))
 
-    def erase(self, covering: Covering) -> set[bytes]:
-        """An open trace is decided first, so that it is counted, and spans that come late are not stored."""
+    def erase(self, covering: Covering, known: set[bytes]) -> set[bytes]:
+        """The covered turns, and what is open of their traces or of the `known` ones. Returns trace IDs."""
         open_parts = (part for row in self.open.rows() for part in self.open.fragments_in(row))
         parts = chain(open_parts, self.plain.fragments())
         named = {one.trace_id for one in parts if covering.turn(Owner.unread(one.trace_id), one.bundle)}
+        erased = self._erase(covering, named | self.open.among(known))
+        if late := self.open.among(erased):
+            erased |= self._erase(covering, late)
+        self._purged |= erased | known
+        self.decider.decisions.set_reason(known, Reason.PURGED)
+        return erased
+
+    def _erase(self, covering: Covering, named: set[bytes]) -> set[bytes]:
+        """An open trace is decided first, so that it is counted."""
+        self._purged |= named
         were_open = self.open.among(named)
         for trace_id in were_open & self.open.dormant.keys():
             self.open.wake(trace_id, self._clock.elapsed())

@@ -14,7 +14,19 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, func, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Table,
+    create_engine,
+    event,
+    exc,
+    exists,
+    func,
+    make_url,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from otel_eval_forwarder import state
@@ -22,6 +34,7 @@ from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError, Us
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import lineage, tables
 from otel_eval_forwarder.ledger.migrations import format_of, migrate
+from otel_eval_forwarder.ledger.tables.erasures import new_replicas
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 log = logging.getLogger(__name__)
@@ -170,9 +183,23 @@ def refuse_if_left_behind(settings: Settings) -> None:
         )
 
 
-def is_stored(settings: Settings) -> bool:
-    """False where opening the ledger would only create an empty file."""
-    return bool(settings.database_url) or _has_content(settings.state_dir / FILE_NAME)
+@contextmanager
+def ledger_in_use(settings: Settings) -> Iterator[Ledger]:
+    """For a command that, in the wrong place, would do nothing and look as if it had worked."""
+    has_intake = _has_content(settings.state_dir / _INTAKE)
+    if has_intake or settings.database_url or _has_content(settings.state_dir / FILE_NAME):
+        with closing(Ledger(settings)) as ledger:
+            with ledger.read() as db:
+                signs = (new_replicas, tables.selections, tables.spending)
+                is_used = has_intake or any(db.scalar(select(exists().select_from(one))) for one in signs)
+            if is_used:
+                yield ledger
+                return
+    place = "that database" if settings.database_url else settings.state_dir
+    raise ForwarderError(
+        f"Nothing was done: no sidecar has used {place}. "
+        f"Set {PREFIX}STATE_DIR, or {PREFIX}DATABASE_URL, as for `serve`."
+    )
 
 
 @contextmanager

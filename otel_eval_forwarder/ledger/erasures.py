@@ -4,7 +4,6 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import selections
 from otel_eval_forwarder.ledger.tables.erasures import erasure_reports, erasures, new_replicas
 
 LEDGER = ""
@@ -91,11 +90,6 @@ def register_new(db: Connection, replica: str, started_at: float) -> None:
     db.execute(
         insert(db, new_replicas).values(replica=replica, started_at=started_at).on_conflict_do_nothing()
     )
-
-
-def has_served(db: Connection) -> bool:
-    """Whether a sidecar or a backfill has used this ledger."""
-    return any(db.scalar(select(exists().select_from(table))) for table in (new_replicas, selections))
 
 
 def prune_erasures(db: Connection, before: float) -> None:

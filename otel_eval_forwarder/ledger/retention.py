@@ -94,6 +94,7 @@ def _old_texts(db: Connection, before: float) -> int:
     has_text = or_(
         exists().where(contents.c.turn_id == picks.c.turn_id),
         exists().where(tables.scores.c.turn_id == picks.c.turn_id, tables.scores.c.reason != ""),
+        exists().where(reviews.c.turn_id == picks.c.turn_id, reviews.c.note + reviews.c.answer != ""),
     )
     old = select(picks.c.turn_id).where(
         picks.c.chosen_at < before, picks.c.state.not_in(UNFINISHED), has_text

@@ -9,7 +9,7 @@ from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.kill_points import kill_point
-from otel_eval_forwarder.ledger import shortlists
+from otel_eval_forwarder.ledger import pause, shortlists
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
@@ -36,6 +36,7 @@ class Flushed:
     limited: int
     open_traces: int
     dry_run: bool
+    paused: bool
 
 
 class Chooser:
@@ -102,12 +103,14 @@ class Chooser:
         self.step()
         with self._ledger.read() as db:
             chosen, limited = chosen_since(db, began)
+            paused = pause.current(db) is not None
         return Flushed(
             valid=valid,
             chosen=None if self._ledger.shared else chosen,
             limited=limited,
             open_traces=intake.open_traces,
             dry_run=not self._settings.sending,
+            paused=paused,
         )
 
     def judge(self, turn_or_trace_id: bytes) -> list[Reply]:

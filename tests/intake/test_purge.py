@@ -3,6 +3,8 @@ import pytest
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.ledger.retention import prune
+from otel_eval_forwarder.ledger.reviews import record_review
+from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables.erasures import erasures
 from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
 from otel_eval_forwarder.otlp.bundles import Rejections
@@ -52,6 +54,26 @@ def test_a_trace_whose_agent_span_is_still_to_come(replica):
     sidecar.send(export([child_span(1, attributes={"gen_ai.conversation.id": "c-1", "prompt": SECRET})]))
     assert sidecar.purge("conversation", "c-1").erased == 1
     assert not on_disk(sidecar.settings.state_dir)
+
+
+@pytest.mark.parametrize("stage", ["open", "pooled", "picked"])
+def test_late_spans_that_name_nobody_go_too_whether_they_come_before_or_after(replica, stage):
+    bring_to(stage, sidecar := replica(deliver="all"), private())
+    sidecar.send(export([child_span(1, attributes={"prompt": SECRET})]))
+    assert sidecar.purge("user", "u-1").erased == 1
+    for _ in range(2):
+        assert not on_disk(sidecar.settings.state_dir)
+        sidecar.send(export([web_span(1, f"/{SECRET}", span_id=b"web span")]))
+        sidecar.send(export([child_span(1, 3, attributes={"prompt": SECRET})]))
+        assert not sidecar.intake.open_traces + sidecar.queue.waiting.total()
+        sidecar.restart()
+
+
+def test_a_purge_delivers_nothing_of_the_open_trace_that_it_settles(replica, monkeypatch):
+    sidecar, queued = replica(deliver="all"), []
+    monkeypatch.setattr(sidecar.queue, "deliver", lambda traces, spare: queued.extend(traces))
+    sidecar.send(private())
+    assert (sidecar.purge("user", "u-1").erased, queued) == (1, [])
 
 
 def test_a_refusal_that_quotes_the_trace_goes_too(replica):
@@ -172,13 +194,19 @@ def test_content_can_expire_before_scores(replica, time):
         assert on_disk(sidecar.settings.state_dir) is kept
     assert [row.verdict for row in sidecar.rows(tables.scores)] == ["fail"]
 
+    with sidecar.ledger.write() as db:  # A note that is written after the content has gone.
+        record_review(db, trace_id(1).hex(), {"e": Verdict.PASS}, SECRET, None, time.now)
+    prune(sidecar.ledger, sidecar.settings, time.now + 3 * DAY)
+    assert not on_disk(sidecar.settings.state_dir)
 
-def test_a_state_directory_that_no_sidecar_has_used_is_refused(tmp_path, capfd):
+
+@pytest.mark.parametrize("command", ["purge --user u-1", "pause", "resume", "spending"])
+def test_a_state_directory_that_no_sidecar_has_used_is_refused(capfd, command):
     for _ in range(2):
-        ran = invoke(capfd, "purge", "--user", "u-1", "--json")
+        ran = invoke(capfd, *command.split(), "--json")
         assert (ran.status, ran.out) == (1, "")
         assert "STATE_DIR" in ran.err
-        invoke(capfd, "pause")  # It leaves an empty ledger.
+        invoke(capfd, "results")  # It leaves an empty ledger.
 
 
 def test_the_command_works_whether_or_not_the_sidecar_runs(tmp_path, capfd):

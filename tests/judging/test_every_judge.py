@@ -206,7 +206,7 @@ def test_discarding_covers_the_turns_of_an_open_run_that_the_model_has_not_seen(
     local.forward()
     with local.ledger.write() as db:
         pause.pause(db, "", local.time.now)
-        assert pause.resume(db, local.time.now, discard=True) == 3
+        assert pause.resume(db, local.time.now, discard=True)["discarded"] == 3
     local.forward_for(3 * POLL)
     assert (services.billed, local.states, local.spent.traces) == ([], {"expired": 3}, 0)
 

@@ -47,11 +47,6 @@ def test_a_pause_holds_for_every_replica(start, foundry, database_url, tmp_path)
     assert foundry.runs == []
 
 
-def test_a_pause_in_a_directory_with_no_ledger_is_an_error(capfd, tmp_path):
-    assert "holds no ledger" in invoke(capfd, "pause").err
-    assert not (tmp_path / "state").exists()
-
-
 def test_the_limit_in_money_counts_open_runs(start, foundry):
     sidecar = start(**PRICES)
     sidecar.choose(2)
