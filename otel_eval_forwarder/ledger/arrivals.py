@@ -10,7 +10,8 @@ from dataclasses import dataclass, fields
 from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.tables import PickState, picks, selections
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.tables import picks, selections
 from otel_eval_forwarder.ledger.waiting import ARRIVING, Only, PickedTurn, among
 from otel_eval_forwarder.state import chunks
 

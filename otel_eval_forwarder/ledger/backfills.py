@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, exists, func, select
 
 from otel_eval_forwarder.ledger.picks import taken
-from otel_eval_forwarder.ledger.tables import UNFINISHED, PickState, picks, selections
+from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
+from otel_eval_forwarder.ledger.tables import picks, selections
 from otel_eval_forwarder.traces.summary import own_trace_id
 
 BACKFILL = "backfill"

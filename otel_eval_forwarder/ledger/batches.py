@@ -19,8 +19,8 @@ from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.states import IN_A_RUN
-from otel_eval_forwarder.ledger.tables import PickState, batches, picks
+from otel_eval_forwarder.ledger.states import IN_A_RUN, PickState
+from otel_eval_forwarder.ledger.tables import batches, picks
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, picked_turns
 from otel_eval_forwarder.state import chunks

@@ -13,7 +13,8 @@ from sqlalchemy import ColumnElement, and_, exists, select
 from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.judgements import Judgement
-from otel_eval_forwarder.ledger.tables import PickState, contents, picks
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.tables import contents, picks
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.redaction import Redaction
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from sqlalchemy import Connection, and_, func, select
 
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import PickState, evals, evaluated, picks, selections
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.tables import evals, evaluated, picks, selections
 from otel_eval_forwarder.ledger.waiting import PickedTurn, picked_turns
 from otel_eval_forwarder.state import chunks
 

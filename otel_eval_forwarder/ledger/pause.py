@@ -8,7 +8,8 @@ from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.ledger.database import storable
 from otel_eval_forwarder.ledger.picks import UNCALLED, move, unsent
-from otel_eval_forwarder.ledger.tables import UNSENT, PickState, pauses, picks
+from otel_eval_forwarder.ledger.states import UNSENT, PickState
+from otel_eval_forwarder.ledger.tables import pauses, picks
 
 _DISCARDED = "Discarded by `resume --discard`, so it is never sent."
 

@@ -9,9 +9,8 @@ from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, prune_erasures
 from otel_eval_forwarder.ledger.findings import erase_labels
 from otel_eval_forwarder.ledger.purge import erase_text
 from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
+from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
 from otel_eval_forwarder.ledger.tables import (
-    UNFINISHED,
-    PickState,
     batches,
     contents,
     decisions,

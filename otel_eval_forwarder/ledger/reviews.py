@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.ledger.database import storable
-from otel_eval_forwarder.ledger.tables import Verdict, scores
+from otel_eval_forwarder.ledger.states import Verdict
+from otel_eval_forwarder.ledger.tables import scores
 from otel_eval_forwarder.ledger.tables.findings import reviews
 
 REVIEW_OF_SCORE = (reviews.c.turn_id == scores.c.turn_id) & (reviews.c.evaluator == scores.c.evaluator)

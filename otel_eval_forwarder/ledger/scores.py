@@ -8,7 +8,8 @@ from otel_eval_forwarder.ledger.batches import Batch, picks_of
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.tables import PickState, contents, picks, scores
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.tables import contents, picks, scores
 from otel_eval_forwarder.redaction import Redaction
 
 

@@ -13,7 +13,8 @@ from otel_eval_forwarder.ledger.counts import record_counts, totals
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.picks import requested
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.tables import PickState, batches, contents, picks, selections
+from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.tables import batches, contents, picks, selections
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.state import chunks

@@ -8,15 +8,8 @@ from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, selec
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.tables import (
-    UNSENT,
-    PickState,
-    batches,
-    contents,
-    evaluated,
-    picks,
-    selections,
-)
+from otel_eval_forwarder.ledger.states import UNSENT, PickState
+from otel_eval_forwarder.ledger.tables import batches, contents, evaluated, picks, selections
 from otel_eval_forwarder.traces.summary import own_trace_id
 
 Only = Collection[str] | None

@@ -17,7 +17,8 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
 from otel_eval_forwarder.ledger.learning import reference_samples_of
 from otel_eval_forwarder.ledger.reviews import verdicts
-from otel_eval_forwarder.ledger.tables import PickState, Verdict, contents, picks, refusals, selections
+from otel_eval_forwarder.ledger.states import PickState, Verdict
+from otel_eval_forwarder.ledger.tables import contents, picks, refusals, selections
 from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turns, findings, reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate

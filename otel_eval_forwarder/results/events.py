@@ -18,7 +18,8 @@ from sqlalchemy import Row, select, tuple_
 
 from otel_eval_forwarder import __version__
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables import Verdict, picks, scores
+from otel_eval_forwarder.ledger.states import Verdict
+from otel_eval_forwarder.ledger.tables import picks, scores
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.otlp.destination import base_url, headers

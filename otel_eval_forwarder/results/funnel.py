@@ -8,16 +8,8 @@ import msgspec
 from sqlalchemy import Connection, and_, exists, func, or_, select
 
 from otel_eval_forwarder.intake.view import OpenTally
-from otel_eval_forwarder.ledger.tables import (
-    UNFINISHED,
-    UNSENT,
-    PickState,
-    Verdict,
-    picks,
-    refusals,
-    scores,
-    selections,
-)
+from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, PickState, Verdict
+from otel_eval_forwarder.ledger.tables import picks, refusals, scores, selections
 from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic

@@ -6,7 +6,8 @@ from sqlalchemy import Connection, func, select
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger.reviews import REVIEW_OF_SCORE, record_review
-from otel_eval_forwarder.ledger.tables import Verdict, contents, picks, scores
+from otel_eval_forwarder.ledger.states import Verdict
+from otel_eval_forwarder.ledger.tables import contents, picks, scores
 from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.redaction import NO_REDACTION, Redaction
 from otel_eval_forwarder.results.rates import JUDGED

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, func, select
 
-from otel_eval_forwarder.ledger.tables import Kind, Verdict, picks, scores, selections
+from otel_eval_forwarder.ledger.states import Kind, Verdict
+from otel_eval_forwarder.ledger.tables import picks, scores, selections
 from otel_eval_forwarder.ledger.tables.selecting import versions as counts
 from otel_eval_forwarder.results.rates import JUDGE, JUDGED
 from otel_eval_forwarder.results.scope import Scope

@@ -5,6 +5,7 @@ import json
 from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.states import UNFINISHED
 from tests.receiver.clients import otlp_json
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import agent_span, export, messages, sentence
@@ -38,7 +39,7 @@ def test_prompts_and_secrets_reach_no_log_error_or_metric(tmp_path):
             replies = [sidecar.post(body.encode(), Content_Type="application/json")[2] for body in bodies]
             replies += [sidecar.post(MARKER.encode())[2], sidecar.send(export(good + bad))]
             sidecar.flush()
-            until(lambda: not any(pick.state in tables.UNFINISHED for pick in sidecar.rows(tables.picks)))
+            until(lambda: not any(pick.state in UNFINISHED for pick in sidecar.rows(tables.picks)))
             assert {pick.state for pick in sidecar.rows(tables.picks)} == {"scored", "failed"}
             notes = [pick.note for pick in sidecar.rows(tables.picks)]
             hints = [refusal.hint for refusal in sidecar.rows(tables.refusals)]

@@ -8,7 +8,7 @@ import pytest
 
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.ledger import batches
-from otel_eval_forwarder.ledger.tables import UNFINISHED
+from otel_eval_forwarder.ledger.states import UNFINISHED
 from tests.judging.forwarder import POLL, RECONCILE
 from tests.support.commands import invoke
 from tests.support.environment import free_port

@@ -8,7 +8,7 @@ from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL
 from otel_eval_forwarder.ledger import learning, tables
 from otel_eval_forwarder.ledger.reviews import record_review
-from otel_eval_forwarder.ledger.tables import Verdict
+from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
 from otel_eval_forwarder.records.v1.sampling_pb2 import Memory
 from otel_eval_forwarder.selection import learning as selecting

@@ -1,6 +1,5 @@
 """The ledger's schema, the same in SQLite and PostgreSQL. Times are Unix seconds; IDs are hex."""
 
-from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, Kind, PickState, Verdict
 from otel_eval_forwarder.ledger.tables import erasures, findings
 from otel_eval_forwarder.ledger.tables.base import metadata, schema_version
 from otel_eval_forwarder.ledger.tables.judging import batches, evals, evaluated, scores
@@ -21,11 +20,6 @@ from otel_eval_forwarder.ledger.tables.selecting import (
 )
 
 __all__ = [
-    "UNFINISHED",
-    "UNSENT",
-    "Kind",
-    "PickState",
-    "Verdict",
     "batches",
     "contents",
     "decisions",
