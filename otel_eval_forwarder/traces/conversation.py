@@ -46,6 +46,9 @@ Part = Text | ToolCall | ToolResult | Other
 WITHHELD = Other({"type": "text"})
 """A text whose content is switched off or redacted."""
 
+APPROVAL_REQUEST = Other({"type": "approval_request"})
+"""The run waits for a person to allow a call."""
+
 
 class Message(msgspec.Struct, frozen=True, gc=False):
     role: str

@@ -6,13 +6,22 @@ from operator import attrgetter
 
 import msgspec
 
-from otel_eval_forwarder.traces.conversation import Message, Text, ToolCall, ToolResult, calls_in, results_in
+from otel_eval_forwarder.traces.conversation import (
+    APPROVAL_REQUEST,
+    Message,
+    Text,
+    ToolCall,
+    ToolResult,
+    calls_in,
+    results_in,
+)
 from otel_eval_forwarder.traces.dialects import Span
 from otel_eval_forwarder.traces.kinds import MODEL, TOOL
 from otel_eval_forwarder.traces.trace import by_end
 from otel_eval_forwarder.traces.values import as_text
 
 _name = attrgetter("name")
+_PAUSES = frozenset({"interrupt", "suspended", "pause_turn", "requires_action", "input_required"})
 _ERROR = re.compile(r"\W*error\b", re.IGNORECASE)  # How a model is told to try a call again.
 
 
@@ -42,7 +51,9 @@ def conclude(response: Response, agent: Span, work: list[Span], unrecorded: Sequ
     response.tools = (*map(_name, calls), *unrecorded) if calls else tuple(unrecorded)
     stops_at_tool = calls and _stops_at_tool(response)
     is_doubtful = stops_at_tool or not (response.declared and response.in_place)
-    if agent.paused() or (is_doubtful and any(span.paused() for span in work)):
+    last = response.messages[-1] if response.messages else None
+    waits = last and (last.finish_reason in _PAUSES or last.parts[-1] is APPROVAL_REQUEST)
+    if waits or agent.paused() or (is_doubtful and any(span.paused() for span in work)):
         response.reply, response.paused, response.on_tool = None, True, True
     elif stops_at_tool:
         _end_on_tool(response, agent, work, calls[-1])

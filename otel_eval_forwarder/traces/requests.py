@@ -9,17 +9,27 @@ from collections.abc import Sequence
 
 from otel_eval_forwarder.traces.conversation import WITHHELD, Message, Part, Text, calls_in
 
-_HARNESS = r"[\w-]{0,30}?(?:reminder|system[_-]|environment|ide_|additional_data)[\w-]{0,30}"
+_HARNESS = r"[\w-]{0,30}?(?:reminder|notification|system[_-]|environment|ide_|additional_data)[\w-]{0,30}"
 _REMINDER = re.compile(rf"<({_HARNESS})(?: [^<>]{{0,200}})?>", re.IGNORECASE)
 _SUPPLIED = re.compile(
     r"\b(?:context|passages?|documents?|docs|sources?|excerpts?|snippets?|chunks?|references?|retrieved"
-    r"|relevant|results?|knowledge|background|memory|memories|reminder|remember|note|observation|system"
-    r"|instructions?|tool (?:output|response)|current (?:date|time))\b",
+    r"|relevant|additional info\w*|results?|knowledge|background|memory|memories|reminder|remember"
+    r"|note|observation|system|instructions?|tool (?:output|response)|current (?:date|time))\b"
+    r"|\b(?:[ck]ontexto?|contexte|contesto|do[ck]ument\w*|quellen?|fuentes?|fontes?|extraits?|контекст|документы)\b"
+    r"|コンテキスト|検索結果|参考|上下文|检索|참고|검색 결과",
     re.IGNORECASE,
 )
+# How a harness speaks of the run, and a user doesn't.
+_ABOUT_THE_RUN = re.compile(
+    r"\bto the user\b|\bthe user's (?:question|request|query|message)|\b(?:question|request) above"
+    r"|\byour final answer|\btool(?:'s)? (?:output|result)|^system (?:note|notice|message)"
+    r"|^use the following",
+    re.IGNORECASE,
+)
+_QUESTION_MARKS, _COLONS = ("?", "\uff1f", "\u061f"), (":", "\uff1a")
 _ASKED = re.compile(r"query|question|task|request|message|prompt|input", re.IGNORECASE)
 _MARKUP = re.compile(r"#+ |<[a-zA-Z]|\[\w|[-=*]{2}")
-_LABEL = re.compile(r"[^\n.?!:]{1,60}:")
+_LABEL = re.compile(r"(?:[^\n.?!:\uff1a]|\.\w){1,60}[:\uff1a]")
 _FIRST_LINE = 200  # Characters.
 
 
@@ -37,7 +47,11 @@ def request_index(messages: Sequence[Message]) -> int:
             generated = max(generated, index if message.text else -1)
         elif not message.text and WITHHELD not in message.parts:  # A picture belongs to the text before it.
             doubtful = max(doubtful, index)
-        elif (doubtful >= 0 or before in ("user", "tool", "context")) and looks_supplied(message.text):
+        elif (
+            _looks_added(message.text, before)
+            if before in ("user", "tool", "context")
+            else doubtful >= 0 and looks_supplied(message.text)
+        ):
             doubtful = doubtful if doubtful >= 0 and messages[doubtful].text else index
         else:
             return index
@@ -82,12 +96,23 @@ def _without_reminders(text: str) -> tuple[str, list[str]]:
     return "".join(kept) + text[start:], reminders
 
 
+def _looks_added(text: str, before: str) -> bool:
+    """Of a whole message beside another that is unanswered. Its form counts, whatever its language."""
+    heading, _, body = text.partition("\n")
+    if before == "tool":
+        has_form = heading.endswith(_COLONS) and not body  # A caption, whose picture wasn't recorded.
+    else:
+        has_form = heading.rstrip().endswith(_COLONS) and len(body) > len(heading)
+    is_told = has_form or _ABOUT_THE_RUN.search(text[: 2 * _FIRST_LINE]) is not None
+    return looks_supplied(text) or (is_told and not text.endswith(_QUESTION_MARKS))
+
+
 def looks_supplied(text: str) -> bool:
     """Whether it opens as inserted material does: with markup, or with a heading that names such material."""
     first, _, rest = text[: _FIRST_LINE + 1].partition("\n")
-    if text.endswith(("?", "\uff1f")):
-        return False
-    if _MARKUP.match(first):
+    if _MARKUP.match(first) and ((_SUPPLIED.search(first) and rest) or not text.endswith(_QUESTION_MARKS)):
         return not _ASKED.search(first[:30])
+    if text.endswith(_QUESTION_MARKS):
+        return False
     heading = first if rest else label[0] if (label := _LABEL.match(first)) else ""
     return "?" not in heading and _SUPPLIED.search(heading) is not None

@@ -210,6 +210,19 @@ def test_every_place_gives_the_same_turn(place):
     assert normal_form(*PLACES[place]) == NORMAL
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"text": ANSWER},
+        {"role": "agent", "contents": [{"kind": "text", "text": ANSWER}]},
+        {"content": json.dumps([{"type": "text", "text": ANSWER}], indent=2)},
+        {"content": json.dumps({"type": "text", "text": ANSWER})},
+    ],
+)
+def test_a_text_is_found_wherever_a_message_has_it(fields):
+    assert summary(agent(ASKED, [{"role": "assistant"} | fields])).answer == ANSWER
+
+
 def test_half_an_emoji_and_nan_are_read():
     found = summary(
         agent(json.dumps([text("user", "Hi \ud83d")]), [call(arguments={"n": float("nan")}), *ANSWERED])
@@ -241,6 +254,8 @@ ATTRIBUTES = {
     "plain text": {INPUT: QUESTION, OUTPUT: ANSWER},
     "lists of texts": {INPUT: [QUESTION], OUTPUT: [ANSWER]},
     "choices": {INPUT: SAID, OUTPUT: [{"index": 0, "message": REPLY}]},
+    "a model's payloads": {INPUT: {"input": QUESTION, "model": "small"}, OUTPUT: {"output": [REPLY]}},
+    "candidates": {INPUT: SAID, OUTPUT: {"candidates": [{"content": {"parts": [{"text": ANSWER}]}}]}},
     "python literals": {INPUT: repr(SAID), OUTPUT: repr([REPLY])},
     "python objects": {
         INPUT: repr(SAID)[:-1] + ", Message(role='system', content='Be kind.')]",

@@ -28,6 +28,10 @@ CHECKING = text("assistant", "Checking.")
 TIMED_OUT = {"status": Status(code=Status.STATUS_CODE_ERROR, message="No reply in 5 s")}
 
 
+def saying(*parts, reason="stop"):
+    return [{"role": "assistant", "parts": [*CHECKING["parts"], *parts], "finish_reason": reason}]
+
+
 def step(n, response="shipped", **fields):
     return chat(2 * n, ASKED, [call(call_id=f"c{n}")]), tool(2 * n + 1, response=response, **fields)
 
@@ -99,11 +103,50 @@ def test_a_run_that_breaks_off_after_a_tool_is_unanswered(spans):
             )
         ],
         [agent(ASKED, None), chat(2, ASKED, [CHECKING, call()])],
+        [agent(ASKED, saying({"type": "function_approval_request", "function_call": {"name": "purge"}}))],
+        [agent(ASKED, saying(*call()["parts"], {"type": "tool-approval-request", "toolCallId": "c1"}))],
+        [
+            agent(
+                ASKED,
+                saying({"type": "mcp_approval_request", "name": "purge"}),
+            )
+        ],
+        [agent(ASKED, saying(reason="suspended"))],
+        [agent(ASKED, None, events=[("gen_ai.choice", {"message": "Wait.", "finish_reason": "interrupt"})])],
     ],
 )
 def test_a_pause_is_neither_an_answer_nor_a_crash(spans):
     found = summary(*spans, delivering=True)
     assert (found.outcome, found.hint, found.error) == ("no_response", PAUSED, "")
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [
+        {"type": "output_image", "url": "https://example.com/a.png"},
+        {"type": "image-url", "url": "https://example.com/a.png"},
+        {"type": "data", "media_type": "image/png", "uri": "data:image/png;base64,iVBORw=="},
+        {"type": "image_generation_call", "status": "completed"},
+        {"type": "server_tool_call_response", "server_tool_call_response": {"type": "image_generation"}},
+    ],
+)
+def test_a_picture_is_an_answer_however_it_is_spelled(picture):
+    turn = turn_of(agent(ASKED, [{"role": "assistant", "parts": [picture]}]))
+    assert agent_row(turn)["response"][-1]["content"][-1]["text"].startswith("[An attachment")
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [
+        ({"type": "server_tool_call", "server_tool_call": {"type": "web_search"}}, "web_search"),
+        ({"type": "mcp_server_tool_call", "tool_name": "docs", "arguments": {"query": "orders"}}, "docs"),
+        ({"executable_code": {"code": "print(7)"}}, "code_execution"),
+        ({"type": "custom_tool_call", "name": "jq", "input": '{"order": .id}'}, "jq"),
+    ],
+)
+def test_hosted_and_free_text_calls_are_kept(part, name):
+    found = summary(agent(ASKED, [{"role": "assistant", "parts": [part]}, *ANSWERED]))
+    assert (found.outcome, found.tools) == ("eligible", (name,))
 
 
 def test_a_resumed_run_has_the_call_that_waited_once():

@@ -17,6 +17,11 @@ SUPPLIED = [
     "[System] You have two steps left.",
     "Reminder: answer in French.",
     "# 参考資料\n注文は月曜日に発送されます。",
+    "## Additional Context\nQ: When do orders ship?",
+    "Source 1 (handbook.pdf): orders ship on Mondays.",
+    "Kontext: Bestellungen gehen montags raus.",
+    "Documentos recuperados:\n1. Los lunes.",
+    "以下は検索結果です。\n注文は月曜日に発送されます。",
 ]
 
 
@@ -59,9 +64,24 @@ def test_the_judge_still_sees_it(inputs):
         [*ASKED, call(), result(), user("This is file 1c8566:", PICTURE)],
         [*ASKED, call(), result(), user(PICTURE)],
         [*ASKED, call(), user({"type": "function_approval_response", "approved": True})],
+        [*ASKED, user("Taustatiedot:\nTilaukset lähetetään maanantaisin.")],
+        [*ASKED, user("You have two steps left. Do not mention this to the user.")],
+        [*ASKED, call(), result(), user("Das Werkzeug lieferte dieses Bild:")],
+        [*ASKED, call(), result(), user("Now give your final answer.")],
         [*ASKED, text("assistant", "May I?"), user({"type": "tool-approval-response", "approved": True})],
     ],
-    ids=["inline reminder", "nudge", "caption", "tool's picture", "approval", "approval after words"],
+    ids=[
+        "inline reminder",
+        "nudge",
+        "caption",
+        "tool's picture",
+        "approval",
+        "heading in any language",
+        "notice",
+        "caption alone",
+        "prompting",
+        "approval after words",
+    ],
 )
 def test_what_a_harness_says_is_not_the_request(inputs):
     assert summary(agent(inputs)).user_text == QUESTION
@@ -77,8 +97,15 @@ def test_what_a_harness_says_is_not_the_request(inputs):
         (ASKED, "Translate this:\nBonjour"),
         (ASKED, "Context: I moved.\nCan you reroute it?"),
         ([user(SUPPLIED[1])], "<user_query>Cancel it</user_query>"),
+        ([*ASKED, call(), result()], "Now add these:\nTwo reams of paper and a stapler."),
         ([*ASKED, call(), result()], "Thanks, now cancel it."),
     ],
 )
 def test_the_users_own_words_are_not_passed_over(earlier, own):
     assert summary(agent([*earlier, user(own)])).user_text == own
+
+
+def test_a_request_with_a_heading_is_kept_beside_a_passage():
+    request = "Shorten this:\nWe regret that your order is late."
+    for inputs in ([user(request), user(SUPPLIED[2])], [user(SUPPLIED[2]), user(request)]):
+        assert summary(agent(inputs)).user_text == request

@@ -72,5 +72,5 @@ def _message(body: dict[str, Any], role: str) -> list[Message]:
         case {"message": dict(fields)} | {"content": {"parts": _} as fields}:
             body = fields
         case {"message": content}:
-            body = {"content": content}
+            body = body | {"content": content}
     return messages_from(body | {"role": body.get("role") or role})

@@ -10,8 +10,11 @@ from otel_eval_forwarder.traces.dialects.parts import parts_from, tool_call, too
 from otel_eval_forwarder.traces.values import UnreadableError, as_text, decoded, first_of, is_placeholder
 
 _USUAL_ROLES = frozenset({"system", "user", "assistant", "tool"})
-_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system", "function": "tool"}
+_ROLES = {"human": "user", "developer": "system", "function": "tool"}
+_ROLES |= dict.fromkeys(("ai", "model", "agent", "bot", "chatbot"), "assistant")
 _ITEM_ENDS = ("_call", "_call_output", "_request", "_response", "reasoning", "_list_tools", "_reference")
+# Where a model API's request or response has its messages.
+_HOLDERS = ("messages", "choices", "contents", "candidates", "input", "output")
 _FINAL_RESULT = "Final result processed."  # With it, Pydantic AI closes the turn before.
 
 
@@ -43,14 +46,17 @@ def _unlisted(content: Any, role: str) -> list[Message]:
             return []
         case str():
             return said(role, content)
-        case list(elements) | {"messages": list(elements)} | {"choices": list(elements)}:
+        case dict() if not is_message(content) and (inner := first_of(content, *_HOLDERS)) is not None:
+            return _unlisted(inner, role) if type(inner) in (list, str) else _listed(content, role)
+        case list(elements):
             return [message for element in elements for message in _listed(element, role)]
     return _listed(content, role)
 
 
 def _listed(element: Any, role: str) -> list[Message]:
     match element:
-        case {"message": dict(fields)}:  # A choice.
+        case {"message": dict(fields)} | {"delta": dict(fields)} | {"content": {"parts": _} as fields}:
+            # A choice, or one of Gemini's candidates.
             return messages_from(fields | {"role": fields.get("role") or role} | _reason(element))
         case {"type": "text"}:
             return messages_from({"role": role, "parts": [element]})
@@ -105,7 +111,7 @@ def _with_role(fields: dict[str, Any]) -> dict[str, Any] | None:
 def _parts(fields: dict[str, Any], role: str) -> list[Part]:
     blocks = fields.get("parts")
     if blocks is None:
-        content = first_of(fields, "content", "refusal", "blocks")
+        content = first_of(fields, "content", "refusal", "blocks", "contents", "text")
         content = content.get("parts", content) if type(content) is dict and role != "tool" else content
         blocks = content if type(content) is list else [] if content in (None, "") else [content]
     elif type(blocks) is not list:
@@ -115,7 +121,7 @@ def _parts(fields: dict[str, Any], role: str) -> list[Part]:
     parts: list[Part] = []
     for block in blocks:
         parts += parts_from(block, role)
-    if calls := fields.get("tool_calls"):
+    if calls := fields.get("tool_calls") or fields.get("toolCalls"):
         if type(calls) is not list:
             raise UnreadableError
         known = {part.id for part in parts if type(part) is ToolCall and part.id}  # LangChain has both.

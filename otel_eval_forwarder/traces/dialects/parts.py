@@ -3,7 +3,15 @@
 import re
 from typing import Any
 
-from otel_eval_forwarder.traces.conversation import WITHHELD, Other, Part, Text, ToolCall, ToolResult
+from otel_eval_forwarder.traces.conversation import (
+    APPROVAL_REQUEST,
+    WITHHELD,
+    Other,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from otel_eval_forwarder.traces.dialects import openai_reprs
 from otel_eval_forwarder.traces.values import (
     UnreadableError,
@@ -17,27 +25,37 @@ from otel_eval_forwarder.traces.values import (
 
 _TEXTS = frozenset({"text", "input_text", "output_text", "refusal", "transcription"})
 _CALLS = frozenset(
-    {"tool_call", "tool-call", "tool_use", "function_call", "custom_tool_call", "mcp_approval_request"}
+    {"tool_call", "tool-call", "tool_use", "function_call", "custom_tool_call"}
     | {"server_tool_call", "server_tool_use", "mcp_tool_use"}
 )
 _RESULT_ENDS = ("tool_call_response", "_call_output", "tool_result", "tool-result")
 _APPROVAL_ENDS = ("approval_response", "approval-response")
+_ASKING_ENDS = ("approval_request", "approval-request")
 _MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("file", "document", "input_file", "file_data", "fileData"), "file"),
-    **dict.fromkeys(("blob", "inline_data", "inlineData"), "blob"),
-    **dict.fromkeys(("audio", "input_audio"), "audio"),
-    "uri": "uri",
+    spelling.format(word): kind
+    for kind, words in {
+        "image": ["image"],
+        "audio": ["audio"],
+        "file": ["file", "document", "video", "hosted_file"],
+        "blob": ["blob", "binary", "inline", "media"],
+        "uri": ["uri"],
+    }.items()
+    for word in words
+    for spelling in ("{}", "input_{}", "output_{}", "{}_url", "{}-url", "{}_file", "{}_data", "{}Data")
 }
+_MEDIA_TYPES = ("mime_type", "media_type", "mimeType", "mediaType")
 # Gemini's and Bedrock's blocks have no type, but one field that names their kind.
 _CALL_FIELDS = ("function_call", "functionCall", "toolUse")
 _RESULT_FIELDS = ("function_response", "functionResponse", "toolResult")
 _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
 # The tools through which frameworks have a model give its answer.
 _FINAL_TOOL = re.compile(
-    r"final_answer|final_result\w*|set_model_response|structured_?output|json(_tool_call)?", re.IGNORECASE
+    r"(final|submit_final)_?(answer|result|output|response)\w*|(submit|return)_answer|attempt_completion"
+    r"|set_model_response|structured_?output|json(_tool_call)?",
+    re.IGNORECASE,
 )
-_BLOCK_OPENINGS = ('[{"', "[{'")
+_PAINTER, _PICTURE = "image_generation", Other({"type": "blob", "modality": "image"})
+_BLOCK_OPENINGS = ("[{", "[ {", "[\n", '{"type"')
 _OPENINGS = (*_BLOCK_OPENINGS, *openai_reprs.OPENINGS)
 
 
@@ -51,16 +69,25 @@ def parts_from(block: Any, role: str) -> list[Part]:
     if kind in _TEXTS:
         return _text(block["content"] if "content" in block else first_of(block, "text", "refusal"), role)
     if type(details := block.get(kind)) is dict and kind.startswith("server_tool_call"):
-        block = details | block
-        kind = "approval_response" if as_text(details.get("type")).endswith(_APPROVAL_ENDS) else kind
+        tool = as_text(details.get("type"))
+        block = {"name": tool} | details | block
+        kind = tool if tool.endswith(_APPROVAL_ENDS + _ASKING_ENDS) else kind
     if kind in _CALLS:
         return [tool_call(block)]
     if kind.endswith(_RESULT_ENDS):
-        return [tool_result(block)]
+        result = tool_result(block)
+        is_picture = as_text(block.get("name") or kind).startswith(_PAINTER) and not result.failed
+        return [_PICTURE] if is_picture and role == "assistant" else [result]
+    if kind.endswith(_ASKING_ENDS):  # Only that of MCP stands for its call too.
+        return [tool_call(block), APPROVAL_REQUEST] if kind.startswith("mcp") else [APPROVAL_REQUEST]
     if kind.endswith("_call"):
         return _hosted(block, kind.removesuffix("_call"))
-    kind = "approval" if kind.endswith(_APPROVAL_ENDS) else _MEDIA.get(kind, kind)
-    return [Other(shallow(block) | {"type": kind})]
+    return [_other(block, "approval" if kind.endswith(_APPROVAL_ENDS) else kind)]
+
+
+def _other(block: dict[str, Any], kind: str) -> Other:
+    kind = _MEDIA.get(kind) or ("blob" if first_of(block, *_MEDIA_TYPES) else kind)
+    return Other(shallow(block) | {"type": kind})
 
 
 def tool_call(block: Any) -> ToolCall:
@@ -72,6 +99,7 @@ def tool_call(block: Any) -> ToolCall:
         block = block | inner
         name = None if as_text(block.get("type")) in (*_CALLS, "function") else block.get("type")
     call_id = as_text(first_of(block, *_IDS))
+    is_free_text = "custom" in block or block.get("type") == "custom_tool_call"
     if isinstance(function := first_of(block, "function", "custom"), dict):
         block = function
     name = first_of(block, "name", "toolName", "tool_name") or name
@@ -80,7 +108,7 @@ def tool_call(block: Any) -> ToolCall:
     if isinstance(arguments, str) and (not arguments.strip() or is_placeholder(arguments)):
         arguments = None
     try:
-        arguments = shallow(decoded(arguments))
+        arguments = shallow(arguments if is_free_text else decoded(arguments))
     except UnreadableError:
         return ToolCall(call_id, name, arguments if isinstance(arguments, str) else None, malformed=True)
     return ToolCall(call_id, name, arguments, malformed=not name, final=bool(_FINAL_TOOL.fullmatch(name)))
@@ -103,10 +131,10 @@ def _hosted(item: dict[str, Any], tool: str) -> list[Part]:
     """An item of OpenAI's Responses API, such as `web_search_call`."""
     call_id, error = as_text(first_of(item, *_IDS)), as_text(item.get("error"))
     arguments = leniently(first_of(item, "arguments", "action", "queries", "code"))
-    parts: list[Part] = [ToolCall(call_id, as_text(item.get("name")) or tool, arguments)]
+    parts: list[Part] = [ToolCall(call_id, as_text(first_of(item, "name", "tool_name")) or tool, arguments)]
     result = shallow(first_of(item, "output", "outputs", "results", "result"))
-    if tool == "image_generation" and result:
-        return [*parts, Other({"type": "blob", "modality": "image", "content": result})]
+    if tool == _PAINTER and (result or item.get("status") == "completed"):
+        return [*parts, _PICTURE]
     if result is not None or error:
         parts.append(ToolResult(call_id, result, bool(error), error))
     return parts
@@ -126,6 +154,7 @@ def _blocks_in(text: str, role: str) -> list[dict[str, Any]]:
     if not text.startswith(_BLOCK_OPENINGS):
         return [block] if role == "assistant" and (block := openai_reprs.block(text)) else []
     blocks = leniently(text) if role else None
+    blocks = [blocks] if isinstance(blocks, dict) and blocks.keys() == {"type", "text"} else blocks
     return blocks if isinstance(blocks, list) and all(map(_is_block, blocks)) else []
 
 
@@ -150,5 +179,8 @@ def _untyped(block: dict[str, Any], role: str) -> list[Part]:
             if block.get("thought")
             else _text(text, role)
         )
-    kind = next(iter(block), "unknown")
-    return [Other(shallow(block) | {"type": _MEDIA.get(kind, kind)})]
+    if (code := first_of(block, "executable_code", "executableCode")) is not None:
+        return [ToolCall("", "code_execution", shallow(code))]
+    if (result := first_of(block, "code_execution_result", "codeExecutionResult")) is not None:
+        return [tool_result(result)]
+    return [_other(block, next(iter(block), "unknown"))]
