@@ -38,8 +38,9 @@ def naming_span(run: Run, work: list[Span]) -> Span:
     first = run.agents[0]
     if first.kind is AGENT and first.agent_name():
         return first
+    inner = [span for span in work if span.kind is AGENT]  # A chain's steps, such as a parser, name nothing.
     spans = (
-        (*run.agents, *work, *run.wrappers) if first.kind is AGENT else (*run.wrappers, *run.agents, *work)
+        (*run.agents, *inner, *run.wrappers) if first.kind is AGENT else (*run.wrappers, *run.agents, *inner)
     )
     named = [span for span in spans if span.kind in (AGENT, WORKFLOW) and span.agent_name()]
     return next((span for span in named if span.invokes_agent), named[0] if named else first)
@@ -66,7 +67,7 @@ def _declared_name(name: str, agent_id: str, version: str) -> str:
 
 def _lasting(name: str) -> str:
     rest, count = _INSTANCE.subn("", name)
-    return re.sub(r"\(\)|\[]", "", rest).strip("-_.:/#@ ") if count else name
+    return re.sub(r"\(\)|\[]|\{}", "", rest).strip("-_.:/#@ ") if count else name
 
 
 def display_name(span: Span) -> str:

@@ -45,8 +45,11 @@ SWITCHES = {
         (
             "traceloop",
             "opentelemetry.instrumentation.anthropic",
+            "opentelemetry.instrumentation.bedrock",
             "opentelemetry.instrumentation.crewai",
+            "opentelemetry.instrumentation.google_generativeai",
             "opentelemetry.instrumentation.langchain",
+            "opentelemetry.instrumentation.llamaindex",
             "opentelemetry.instrumentation.openai.v1",
         ),
         "OpenLLMetry: don't set TRACELOOP_TRACE_CONTENT=false.",

@@ -5,6 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from otel_eval_forwarder.traces.conversation import calls_in, results_in
+from otel_eval_forwarder.traces.kinds import MODEL
 from otel_eval_forwarder.traces.requests import looks_supplied
 from otel_eval_forwarder.traces.trace import NO_PARENT, Trace
 from otel_eval_forwarder.traces.turns import FoundTurn, Run, find_turn
@@ -98,7 +99,10 @@ def _carries_on(piece: _Piece, earlier: _Piece) -> bool:
     on_tool = earlier.found.response is not None and earlier.found.response.on_tool
     if not piece.request:
         is_given_results = any(message.role == "tool" for message in piece.found.inputs[-1:])
-        return is_given_results or not same_agent or (bool(earlier.request) and not answered)
+        first, before = piece.run.agents[0], earlier.run.agents[-1]
+        # A model's client may record, without content, the call that an instrumentation of it does.
+        is_echo = first.kind is MODEL and first.view.end <= before.view.end
+        return is_given_results or not same_agent or (bool(earlier.request) and (is_echo or not answered))
     if not earlier.request:  # A gateway's span, say, that holds no messages.
         return not same_agent or piece.run.agents[0].view.end <= earlier.run.agents[-1].view.end
     if piece.request == earlier.request:

@@ -73,17 +73,18 @@ def _copies(trace: Trace) -> _Copies:
     copies = {}
     for span in trace.spans.values():
         with suppress(DecodeError):  # The receiver lets no such bytes in.
-            copies[span.id] = span, _without_prompts(OtlpSpan.FromString(span.item))
+            copies[span.id] = span, _without_prompts(span)
     return copies
 
 
-def _without_prompts(span: OtlpSpan) -> OtlpSpan:
+def _without_prompts(original: Span) -> OtlpSpan:
+    span = OtlpSpan.FromString(original.item)
     for index in reversed(range(len(span.events))):
-        if is_content(span.events[index].name):
+        if is_content(span.events[index].name, original):
             del span.events[index]
     for attributes in (span.attributes, *(event.attributes for event in span.events)):
         for index in reversed(range(len(attributes))):
-            if is_content(attributes[index].key):
+            if is_content(attributes[index].key, original):
                 del attributes[index]
     return span
 

@@ -1,7 +1,7 @@
 """What an agent did, pieced together from its model calls and tool spans."""
 
 from collections import deque
-from itertools import islice
+from itertools import islice, takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -93,8 +93,12 @@ class Steps(msgspec.Struct, gc=False):
             inputs = span.inputs()[0]
         except UnreadableError:
             return []
-        # The last of each ID, since IDs may be reused.
-        results = {result.id: result for result in results_in(inputs[request_index(inputs) + 1 :])}
+        steps = inputs[request_index(inputs) + 1 :]
+        if "" in self._unanswered:  # Without IDs, as Gemini's, the last calls' results are the last messages.
+            del self._unanswered[""]
+            last = list(takewhile(lambda message: message.role == "tool", reversed(steps)))
+            return [Message.of("tool", [replace(result, id="")]) for result in results_in(reversed(last))]
+        results = {result.id: result for result in results_in(steps)}  # The last of each, as IDs are reused.
         matched = {call_id: result for call_id, result in results.items() if call_id in self._unanswered}
         new = [result for call_id, result in results.items() if call_id not in self._answered]
         if not matched and len(new) == len(self._unanswered):  # Some libraries give a call another ID.

@@ -119,9 +119,9 @@ def test_repair_touches_nothing_but_agent_spans_attributes_and_unprotected_promp
                 original = type(copy).FromString(sent.item)
                 if capture.is_valid and sent.invokes_agent:
                     del original.attributes[:], copy.attributes[:]
-                drop(original.events, lambda event: is_content(event.name))
+                drop(original.events, lambda event, sent=sent: is_content(event.name, sent))
                 for holder in (original, *original.events):
-                    drop(holder.attributes, lambda attribute: is_content(attribute.key))
+                    drop(holder.attributes, lambda attribute, sent=sent: is_content(attribute.key, sent))
                 assert copy == original
                 assert group.resource == type(group.resource).FromString(sent.group.resource)
                 assert scope.scope == type(scope.scope).FromString(sent.scope.scope)

@@ -6,19 +6,24 @@ from functools import lru_cache
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import SpanView
 from otel_eval_forwarder.traces.dialects.agno import AgnoSpan
+from otel_eval_forwarder.traces.dialects.autogen import AutoGenRuntimeSpan
 from otel_eval_forwarder.traces.dialects.conventions import INVOKE_AGENT, OPERATION
 from otel_eval_forwarder.traces.dialects.crewai import CrewAiSpan
-from otel_eval_forwarder.traces.dialects.google_adk import AdkSpan
+from otel_eval_forwarder.traces.dialects.dspy import DspySpan
+from otel_eval_forwarder.traces.dialects.google_adk import AdkOpenInferenceSpan, AdkSpan
+from otel_eval_forwarder.traces.dialects.google_genai import GoogleGenAiSpan
 from otel_eval_forwarder.traces.dialects.haystack import HaystackSpan
 from otel_eval_forwarder.traces.dialects.langfuse import LangfuseSpan
 from otel_eval_forwarder.traces.dialects.langsmith import LangSmithSpan
 from otel_eval_forwarder.traces.dialects.litellm import LiteLlmSpan
 from otel_eval_forwarder.traces.dialects.llama_index import LlamaIndexSpan
+from otel_eval_forwarder.traces.dialects.logfire import LogfireAgentsSpan
 from otel_eval_forwarder.traces.dialects.mastra import MastraSpan
 from otel_eval_forwarder.traces.dialects.mlflow import MlflowSpan
 from otel_eval_forwarder.traces.dialects.older import COMPLETION, PROMPT, OlderSpan
 from otel_eval_forwarder.traces.dialects.openai_agents import OpenAiAgentsSpan
 from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
+from otel_eval_forwarder.traces.dialects.openlit import OpenLitChainSpan, OpenLitGraphSpan
 from otel_eval_forwarder.traces.dialects.openllmetry import OpenLlmetrySpan
 from otel_eval_forwarder.traces.dialects.pydantic_ai import PydanticAiSpan
 from otel_eval_forwarder.traces.dialects.smolagents import SmolagentsSpan
@@ -31,8 +36,11 @@ __all__ = ["Span", "ToolRun", "is_content", "may_matter", "read_span"]
 DIALECTS: tuple[type[Span], ...] = (
     PydanticAiSpan,
     VercelAiSpan,
+    AdkOpenInferenceSpan,
     AgnoSpan,
     CrewAiSpan,
+    DspySpan,
+    GoogleGenAiSpan,
     HaystackSpan,
     LlamaIndexSpan,
     OpenAiAgentsSpan,
@@ -45,18 +53,22 @@ DIALECTS: tuple[type[Span], ...] = (
     MlflowSpan,
     MastraSpan,
     LiteLlmSpan,
+    AutoGenRuntimeSpan,
+    LogfireAgentsSpan,
+    OpenLitGraphSpan,
+    OpenLitChainSpan,
     OlderSpan,
     Span,
 )
 """A span's dialect is the first that it has a mark of."""
 
 _MARKS = frozenset(mark for dialect in DIALECTS for mark in dialect.MARKS)
-_CONTENT = tuple(start for dialect in DIALECTS for start in dialect.CONTENT)
+_CONTENT = tuple(start for dialect in DIALECTS if not dialect.SCOPE for start in dialect.CONTENT)
 
 
 def _any_of(names: list[str]) -> re.Pattern[bytes]:
     """Each name is looked for from its first dot, since one literal byte is what `re` scans for fastest."""
-    tails = (f"{re.escape(name.partition('.')[2])}(?<={re.escape(name)})" for name in names)
+    tails = (f"{re.escape(name.partition('.')[2])}(?<={re.escape(name)})" for name in names if "." in name)
     return re.compile(rf"\.(?:{'|'.join(tails)})".encode())
 
 
@@ -69,9 +81,9 @@ def may_matter(raw: bytes) -> bool:
     return _ANY_MARK.search(raw) is not None
 
 
-def is_content(name: str) -> bool:
+def is_content(name: str, span: Span) -> bool:
     """Whether an attribute or event may hold what was said, though it is none of the conventions' own."""
-    return name.startswith(_CONTENT) or name in (
+    return name.startswith(_CONTENT + span.CONTENT) or name in (
         PROMPT,
         COMPLETION,
         "gen_ai.output",
@@ -97,4 +109,4 @@ def read_span(item: bytes, group: ResourceGroup, scope: ScopeGroup) -> Span:
 @lru_cache(maxsize=256)
 def _dialect(marks: frozenset[str], scope: bytes) -> type[Span]:
     library = library_of(scope)
-    return next(d for d in DIALECTS if not marks.isdisjoint(d.MARKS) and d.SCOPE in ("", library))
+    return next((d for d in DIALECTS if not marks.isdisjoint(d.MARKS) and d.SCOPE in ("", library)), Span)

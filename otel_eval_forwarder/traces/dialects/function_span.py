@@ -21,7 +21,8 @@ from otel_eval_forwarder.traces.values import (
 )
 
 _METHOD = re.compile(
-    r"\.(a?run|a?continue_run|run_async\w*|kickoff|a?forward|a?call|__call__|a?query|a?chat)$"
+    r"\.(a?run|a?continue_run|run_async\w*|kickoff|a?forward|a?call|__call__|a?query|a?chat"
+    r"|on_messages\w*|run_stream)$"
 )
 # What libraries call an agent that was given no name.
 _UNNAMED = re.compile(
@@ -111,7 +112,7 @@ class FunctionSpan(Span):
         return given.get("tools") if isinstance(given, dict) else super().own_tools()
 
     def tool_name(self) -> str:
-        return super().tool_name() or self.function_name()
+        return super().tool_name() if conventions.TOOL_NAME in self.names else self.function_name()
 
     def tool_run(self) -> ToolRun:
         call_id, result = self.text(conventions.CALL_ID), self.returned()

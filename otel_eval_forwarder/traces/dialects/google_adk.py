@@ -4,13 +4,13 @@ from typing import Any
 
 from otel_eval_forwarder.traces.conversation import Message
 from otel_eval_forwarder.traces.dialects.messages import messages_from
+from otel_eval_forwarder.traces.dialects.openinference import OpenInferenceSpan
 from otel_eval_forwarder.traces.dialects.span import Span, ToolRun
 from otel_eval_forwarder.traces.kinds import MODEL, GenAiKind
 from otel_eval_forwarder.traces.values import UnreadableError, leniently, parsed
 
 _REQUEST, _RESPONSE = "gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"
 _ARGUMENTS, _RESULT = "gcp.vertex.agent.tool_call_args", "gcp.vertex.agent.tool_response"
-_MERGED_TOOLS = "(merged tools)"  # A tool span that it adds beside those of parallel calls.
 
 
 class AdkSpan(Span):
@@ -37,9 +37,6 @@ class AdkSpan(Span):
     def own_tools(self) -> Any:
         return _config(self._payload(_REQUEST)).get("tools")
 
-    def tool_name(self) -> str:
-        return "" if (name := super().tool_name()) == _MERGED_TOOLS else name
-
     def tool_run(self) -> ToolRun:
         run = super().tool_run()
         arguments = leniently(self._recorded(_ARGUMENTS)) if run.arguments is None else run.arguments
@@ -53,6 +50,16 @@ class AdkSpan(Span):
         text = self.text(key)
         payload = parsed(text) if text.startswith("{") else {}
         return payload if isinstance(payload, dict) else {}
+
+
+class AdkOpenInferenceSpan(OpenInferenceSpan):
+    SCOPE = "openinference.instrumentation.google_adk"
+
+    def returned(self) -> Any:
+        match returned := super().returned():
+            case {"name": _, "response": response}:  # A tool's.
+                return response
+        return returned
 
 
 def _config(request: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from typing import Any, ClassVar
 
 from otel_eval_forwarder.traces.conversation import Message
-from otel_eval_forwarder.traces.dialects.conventions import AGENT_NAME
+from otel_eval_forwarder.traces.dialects.conventions import AGENT_NAME, DEFINITIONS
+from otel_eval_forwarder.traces.dialects.definitions import definitions_from
 from otel_eval_forwarder.traces.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.traces.dialects.messages import messages_from
 from otel_eval_forwarder.traces.dialects.numbered import numbered
@@ -58,7 +59,12 @@ class OpenInferenceSpan(FunctionSpan):
                 else None
             )
         tools = _inner(numbered(self, "llm.tools"), "tool")
-        return [tool.get("json_schema") for tool in tools] or super().own_tools()
+        return list(map(_definition, tools)) or super().own_tools()
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """Where the conventions' attribute is there too, it may lack the parameters."""
+        own = self.own_tools() if DEFINITIONS in self.names else None
+        return [*super().definitions(), *definitions_from(own)]
 
     def tool_name(self) -> str:
         return self.text("tool.name") or super().tool_name()
@@ -77,8 +83,14 @@ def _chat(fields: dict[str, Any]) -> dict[str, Any]:
         calls = [
             {"name": fields["function_call_name"], "arguments": fields.get("function_call_arguments_json")}
         ]
-    role = "tool" if "tool_call_id" in fields else fields["role"]  # Anthropic has results under `user`.
+    # Anthropic has results under `user`, and Bedrock gives the assistant an empty ID.
+    role = "tool" if "tool_call_id" in fields and fields["role"] != "assistant" else fields["role"]
     return fields | {"role": role, "content": blocks or None, "tool_calls": calls}
+
+
+def _definition(tool: dict[str, Any]) -> Any:
+    """Its `json_schema` is the whole definition, unless its name stands beside that."""
+    return tool | {"parameters": tool.get("json_schema")} if "name" in tool else tool.get("json_schema")
 
 
 def _inner(entries: Any, key: str) -> list[dict[str, Any]]:

@@ -18,10 +18,10 @@ class OpenLlmetrySpan(FunctionSpan):
     METADATA = "traceloop.association.properties."
 
     def title(self) -> str:
-        return self.text("traceloop.entity.name", AGENT_NAME)
+        return self.function_name() or self.text(AGENT_NAME)
 
     def function_name(self) -> str:
-        return self.text("traceloop.entity.name")
+        return self.text("traceloop.entity.name").rpartition("<locals>.")[2]
 
     def agent_id(self) -> str:
         """It writes the ID of the run."""

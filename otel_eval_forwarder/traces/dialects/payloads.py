@@ -30,7 +30,7 @@ _ANSWERS = [
     )
 ]
 _CONVERSATIONS = ("messages", "contents", "input", "prompt", "chat_history", "history", "conversation")
-_PYTHON_OBJECT = re.compile(r"[A-Z]\w+\((\)$|\w+=)|<[\w.<> ]+ at 0x")
+_PYTHON_OBJECT = re.compile(r"[A-Z]\w+\((\)$|\s*\w+=)|<[\w.<> ]+ at 0x|\w+='[^']*' \w+=")
 _DEPTH = 4  # Enough for a request in the state in the arguments of a call.
 
 

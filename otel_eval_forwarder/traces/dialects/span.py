@@ -32,6 +32,7 @@ from otel_eval_forwarder.traces.values import (
 
 _STATUS_ERROR = 2
 _TOOL_STATUS = "gen_ai.tool.status"
+_MERGED_TOOLS = "(merged tools)"  # A span that Google's ADK adds beside those of parallel calls.
 _UPLOADED = (
     "The content was uploaded, and references such as gen_ai.input.messages_ref are not fetched. Record the "
     "messages on the span too."
@@ -144,7 +145,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def tool_name(self) -> str:
         """Empty for a span that only looks like a tool's."""
-        return self.text(conventions.TOOL_NAME)
+        return "" if (name := self.text(conventions.TOOL_NAME)) == _MERGED_TOOLS else name
 
     def tool_run(self) -> ToolRun:
         result = self.content(conventions.RESULT)
