@@ -11,7 +11,6 @@ from otel_eval_forwarder.standin.foundry_project import JUDGE_MODEL
 from otel_eval_forwarder.store import tables
 from tests.outbox.forwarder import Forwarder
 
-from otel_eval_forwarder.ledger.states import PickState
 from tests.support.replica import Time
 from tests.support.traffic import agent_span, child_span, export, traces
 
@@ -48,7 +47,7 @@ with FoundryStandIn(clock=lambda: time.now) as foundry:
     sidecar.arrivals.step()
     with_copy = sidecar.choose(2)[0]
     with sidecar.ledger.write() as db:
-        move(db, tables.picks.c.trace_id == with_copy, PickState.DELIVERED, "", time.now)
+        move(db, tables.picks.c.trace_id == with_copy, tables.PickState.DELIVERED, "", time.now)
 
     sidecar.take(traces(range(1000, 1003), "pooled", end=time.now))
     sidecar.send(traces([2000], "open", end=time.now))
