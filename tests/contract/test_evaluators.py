@@ -186,5 +186,5 @@ def test_the_local_judge_asks_and_decides_as_the_library_does(library, name, mon
         monkeypatch.setattr(library.model, "reply", lambda _, score=score: json.dumps({"score": score}))
         result, theirs = library._run(name, json.dumps(inputs))
         judgement, ours = library._run_locally(name, json.dumps(row))
-        assert ours.body["messages"] == theirs.body["messages"]
+        assert ours.prompt.split() == theirs.prompt.split()
         assert (judgement.verdict, judgement.score) == (result[f"{name}_result"], result[name])

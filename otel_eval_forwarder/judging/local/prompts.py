@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 from otel_eval_forwarder.judging.rubrics import SCALE, Rubric
@@ -114,9 +115,10 @@ class _StoppedFlow:
     async def __call__(self, **inputs: Any) -> None:
         """The template is parsed with placeholders in it, and gets the turn's text only afterwards."""
         template = self.prompty.render(**{name: f"{{{{{name}}}}}" for name in inputs})
-        messages = tuple(
-            {"role": each["role"], "content": _filled(each["content"], inputs)} for each in template
-        )
+        # Two templates have the turn in a system message, where its text would carry the most weight.
+        opening = list(takewhile(lambda each: not _PLACEHOLDER.search(each["content"]), template))
+        rest = "\n\n".join(each["content"] for each in template[len(opening) :])
+        messages = (*opening, {"role": "user", "content": _filled(rest, inputs)})
         parameters = self.prompty._model.parameters
         most = parameters.get("max_tokens") or parameters["max_completion_tokens"]
         raise _PromptReady(Prompt(messages, most, parameters["temperature"]))

@@ -14,6 +14,7 @@ from otel_eval_forwarder.judging.local import prompts
 from otel_eval_forwarder.judging.local.model import ChatModel, Completion
 from otel_eval_forwarder.judging.local.prompts import NotApplicableError, Prompt, UnfitTurnError
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage, Word
+from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.traces.rows import Row, agent_row
 from otel_eval_forwarder.traces.stored import stored_turn
 
@@ -21,8 +22,11 @@ _THRESHOLD = 3  # Microsoft's default on a scale of 1 to 5.
 _MAX_REASON = 4000
 _QUOTED = 300
 _FENCE = re.compile(r"```\w*\s*(?=\{)")
+# Some servers drop the opening tag. Thoughts that never end may hold a draft, which is no verdict.
+_THOUGHTS = re.compile(r"^(.*?</think>|\s*<think>.*)", re.DOTALL)
 _STOPPED = {
-    "length": "The model's reply was cut off at its limit of output tokens.",
+    "length": "The model's reply was cut off at its limit of output tokens. "
+    f"If it thinks first, set {PREFIX}JUDGE_REASONING.",
     "content_filter": "The model's content filter withheld the reply.",
 }
 
@@ -103,7 +107,7 @@ def cause_of(errored: Judgement) -> str:
 def _json_object(text: str) -> dict[str, Any] | None:
     """Small models think aloud first, fence their JSON, and put real line breaks in its strings."""
     if not text.lstrip().startswith("{"):
-        text = text.split("</think>", 1)[-1]
+        text = _THOUGHTS.sub("", text, count=1)
     start = text.find("{")
     if text[:start].strip() and (fence := _FENCE.search(text)):
         start = fence.end()
