@@ -114,6 +114,19 @@ def test_an_id_that_only_a_child_has_and_that_is_not_the_turn_s_first(replica, s
     assert not on_disk(sidecar.settings.state_dir)
 
 
+def test_any_library_s_name_for_a_user_or_a_conversation_on_any_span(replica):
+    names = {
+        "user": ["langfuse.user.id", "traceloop.association.properties.user_id", "app.userId", "llm.user"],
+        "conversation": ["langsmith.metadata.thread_id", "gcp.vertex.agent.session_id"],
+        "neither": ["thread.id", "user.id.kind"],
+    }
+    keys = [key for some in names.values() for key in some]
+    sent = export(agent_span(number, attributes={key: "7"}) for number, key in enumerate(keys))
+    bring_to("picked", sidecar := replica(), sent)
+    for kind in ("user", "conversation"):
+        assert sidecar.purge(kind, "7").erased == len(names[kind])
+
+
 @pytest.mark.parametrize("stage", ["pooled", "picked"])
 def test_an_agent_that_was_counted_as_other(replica, stage):
     sidecar = replica(max_agents=1)
