@@ -1,6 +1,8 @@
 """Tells from their messages which neighbouring runs work on the same request."""
 
+import re
 from contextlib import suppress
+from itertools import pairwise
 
 import msgspec
 
@@ -9,8 +11,9 @@ from otel_eval_forwarder.traces.kinds import MODEL
 from otel_eval_forwarder.traces.requests import looks_supplied
 from otel_eval_forwarder.traces.trace import NO_PARENT, Trace
 from otel_eval_forwarder.traces.turns import FoundTurn, Run, find_turn
-from otel_eval_forwarder.traces.values import UnreadableError
+from otel_eval_forwarder.traces.values import UnreadableError, as_text
 
+_HANDOFF = re.compile("transfer|hand_?(off|over)|delegate|route|escalate", re.IGNORECASE)
 _SHORTEST_QUOTE = 20  # Characters. A shorter text is found in another by chance.
 
 
@@ -32,8 +35,9 @@ def grouped(trace: Trace, runs: list[Run]) -> list[Run]:
     if len(runs) < 2:
         return runs
     kept: list[Run] = []
-    # The latest piece of all, and that with each parent, request and open call. Runs may be concurrent.
+    # The latest piece of all, and that with each parent, request, answer and open call.
     latest: dict[object, _Piece] = {}
+    overlap = any(b.agents[0].view.start < a.agents[-1].view.end for a, b in pairwise(runs))
     for run in runs:
         piece, parent = _piece(trace, run), run.tops[0].parent_id
         previous = latest.get(parent) or latest.get(None)
@@ -41,7 +45,13 @@ def grouped(trace: Trace, runs: list[Run]) -> list[Run]:
             previous.run.unlinked += run.tops
             continue
         keys = [("call", result.id) for result in results_in(piece.found.inputs[-1:])]
-        waiting = (one for key in [*keys, piece.request] if (one := latest.get(key)) and one.answer is None)
+        # Among concurrent pipelines, the step that answered need not be the previous one.
+        is_telling = overlap and len(piece.request) >= _SHORTEST_QUOTE
+        waiting = (
+            one
+            for key in [*keys, piece.request, ("answer", piece.request)]
+            if (one := latest.get(key)) and (one.answer is None or is_telling)
+        )
         earlier = next((one for one in (*waiting, previous) if one and _carries_on(piece, one)), None)
         if earlier:
             earlier.run.agents += run.agents
@@ -51,7 +61,7 @@ def grouped(trace: Trace, runs: list[Run]) -> list[Run]:
         else:
             kept.append(run)
         calls = calls_in(piece.found.response.messages[-1:]) if piece.found.response else []
-        latest.update(dict.fromkeys([None, parent, piece.request or None], piece))
+        latest.update(dict.fromkeys([None, parent, piece.request or None, ("answer", piece.answer)], piece))
         latest.update((("call", call.id), piece) for call in calls)
     return kept
 
@@ -71,6 +81,13 @@ def is_job(trace: Trace, runs: list[Run], returned: list[str]) -> bool:
     passed_on = (first, *(one.answer for one in earlier if one.answer))
     is_repeat = _instructions(last) in map(_instructions, earlier)
     return is_repeat and not any(_quotes(last, text) for text in passed_on)
+
+
+def is_series(trace: Trace, runs: list[Run]) -> bool:
+    """Whether one agent was given another request each time, as in a session or a batch job."""
+    pieces = [_piece(trace, run) for run in runs]
+    requests = {piece.request for piece in pieces} - {""}
+    return len({piece.agent for piece in pieces}) == 1 and len(requests) == len(pieces)
 
 
 def _piece(trace: Trace, run: Run) -> _Piece:
@@ -96,7 +113,6 @@ def _is_unlinked(trace: Trace, piece: _Piece, previous: _Piece) -> bool:
 
 def _carries_on(piece: _Piece, earlier: _Piece) -> bool:
     same_agent, answered = piece.agent == earlier.agent, earlier.answer is not None
-    on_tool = earlier.found.response is not None and earlier.found.response.on_tool
     if not piece.request:
         is_given_results = any(message.role == "tool" for message in piece.found.inputs[-1:])
         first, before = piece.run.agents[0], earlier.run.agents[-1]
@@ -109,8 +125,19 @@ def _carries_on(piece: _Piece, earlier: _Piece) -> bool:
         return piece.asked_before <= earlier.asked_before and not (same_agent and answered)
     # A handoff may reword the request, and a pipeline passes on the request or the answer.
     return not same_agent and (
-        on_tool or _quotes(piece, earlier.request) or _quotes(piece, earlier.answer or "")
+        _hands_over(earlier, piece) or _quotes(piece, earlier.request) or _quotes(piece, earlier.answer or "")
     )
+
+
+def _hands_over(earlier: _Piece, piece: _Piece) -> bool:
+    """Whether it stopped at a call that leads to this agent. Any other is a pause, or gives the answer."""
+    response = earlier.found.response
+    if not (response and response.on_tool and response.calls):
+        return False
+    call = response.calls[-1]
+    said = f"{call.name} {as_text(call.arguments)}".lower()
+    is_named = any(text and text.lower() in said for text in (piece.agent, piece.request))
+    return is_named or _HANDOFF.search(call.name) is not None
 
 
 def _instructions(piece: _Piece) -> list[str]:

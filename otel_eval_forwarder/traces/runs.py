@@ -7,7 +7,7 @@ request starts another. A workflow is one run, unless it merely holds those of a
 from contextlib import suppress
 
 from otel_eval_forwarder.traces.dialects import Span
-from otel_eval_forwarder.traces.grouping import grouped, is_job
+from otel_eval_forwarder.traces.grouping import grouped, is_job, is_series
 from otel_eval_forwarder.traces.kinds import AGENT, MODEL, TOOL, WORKFLOW
 from otel_eval_forwarder.traces.requests import request_index
 from otel_eval_forwarder.traces.trace import Trace
@@ -87,10 +87,14 @@ def _replies(span: Span) -> list[str]:
 
 def _opened(trace: Trace, span: Span, depth: int) -> list[Run]:
     """The runs that an outermost span stands for."""
-    if not depth or (span.kind is AGENT and (len(trace.agents) == 1 or span.agent_name())):
+    if not depth or (span.kind is AGENT and len(trace.agents) == 1):
         return [Run([span])]
     inner, steps = _outermost(trace, trace.children.get(span.id, []), stop_at_tools=True)
     inner = [head for head in inner if not _is_hollow(trace, head)]
+    if span.kind is AGENT and span.agent_name():
+        holds = len(inner) > 1 and not steps and not _has_request(span) and not _replies(span)
+        runs = [Run([head]) for head in inner]
+        return runs if holds and is_series(trace, runs) else [Run([span])]
     if not inner and span.kind is WORKFLOW:
         return _job_of_calls(trace, span, steps) or [Run([span])]
     if not inner or span in inner or _is_at_work(steps, inner[0]):

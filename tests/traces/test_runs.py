@@ -72,6 +72,7 @@ ROOTS = {
     "workflow": span(1, "invoke_workflow", time=(0, 9999)),
     "named workflow": span(1, "invoke_workflow", {"gen_ai.agent.name": "nightly"}, time=(0, 9999)),
     "workflow with a task": span(1, "invoke_workflow", {INPUT: [text("user", "Run all")]}, time=(0, 9999)),
+    "silent agent": agent(None, None, name="session", time=(0, 9999)),
     "nameless agent": agent(None, None, name=None, time=(0, 9999)),
 }
 
@@ -325,3 +326,24 @@ def test_a_chain_of_model_calls_is_one_turn(recorded, last):
     first = [call()] if call() in last else [text("assistant", DRAFT)]
     spans = span(1, "invoke_workflow", recorded, time=(0, 9)), chat(2, ASKED, first), chat(3, last, ANSWERED)
     assert pairs(*spans) == [(QUESTION, ANSWER)]
+
+
+@pytest.mark.parametrize("ending", [[call()], [call(), result()]], ids=["pause", "tool's answer"])
+def test_another_agents_request_after_a_tool_is_no_handoff(ending):
+    first = agent(asked(1), ending, number=2, parent=1)
+    found = pairs(ROOTS["plain"], first, *turn(2, name="billing"))
+    assert found == [("Question 1?", "shipped" if ending[1:] else ""), ("Question 2?", "Answer 2.")]
+
+
+@pytest.mark.parametrize(
+    "given", ["The request in full, number {}", "A first draft of the answer, number {}"]
+)
+def test_concurrent_pipelines_are_a_turn_each(given):
+    request, draft = "The request in full, number {}", "A first draft of the answer, number {}"
+    spans = [ROOTS["plain"]]
+    for n in (1, 2, 3):
+        writing = [text("user", request.format(n))], [text("assistant", draft.format(n))]
+        spans.append(agent(*writing, number=10 + n, name="writer", parent=1, time=(n, n + 5)))
+        editing = [text("user", given.format(n))], answered(n)
+        spans.append(agent(*editing, number=20 + n, name="editor", parent=1, time=(10 + n, 15 + n)))
+    assert pairs(*spans) == [(request.format(n), f"Answer {n}.") for n in (1, 2, 3)]
