@@ -19,6 +19,8 @@ from otel_eval_forwarder.sampling.tuning import TUNING
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+_SAME_WORDS = 0.99  # This near to a suspect, a turn differs from it only in its IDs and figures.
+
 
 class Suspects:
     def __init__(
@@ -53,11 +55,11 @@ class Suspects:
 
         Those that are `repeats` of earlier picks wait for the verdicts on those.
         """
-        worth = self._lift * np.where(self._judged, TUNING.repeat_discount, 1)
         waiting = repeats & ~self._judged
         nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
         recheck = allowed & ~waiting & self._recheck
         for place in range(count):
+            worth = self._lift * np.where(self._judged | (nearness > _SAME_WORDS), TUNING.repeat_discount, 1)
             running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
             if place == 0 and recheck.any():
                 running = recheck

@@ -4,6 +4,7 @@ from statistics import fmean
 
 import pytest
 
+from otel_eval_forwarder.demo.script import visits
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.estimate import estimate
 from otel_eval_forwarder.sampling.choice import Quota, choose
@@ -123,6 +124,12 @@ def test_before_any_verdict_an_odd_answer_or_a_warning_is_suspected(odd, cause):
 def test_where_every_answer_is_the_same_nothing_is_suspected():
     traffic = [{"user_text": text, "answer": "Noted."} for text in requests(150, random.Random(0))]
     assert Reason.SUSPECT not in {pick.reason for pick in Selected(traffic, 25).picks}
+
+
+def test_a_mildly_odd_request_is_not_suspected_again_for_each_order_number():
+    shown = [v for v in visits(600, 1, random.Random(0)) if v.answer and v.agent == "bookshop"]
+    picks = Selected([{"user_text": v.text, "answer": v.answer} for v in shown], 25)
+    assert sum(text.startswith("Can you track order") for text in picks.texts) <= 2
 
 
 def test_a_full_pool_lets_in_a_likely_failure_whose_request_is_ordinary():
