@@ -7,7 +7,7 @@ unanswered share, and the kinds of request that only the new version fails.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, select
@@ -21,7 +21,9 @@ from otel_eval_forwarder.results.sequential import Observed, difference, size_to
 from otel_eval_forwarder.results.versions import Version, figures, versions_in_order
 from otel_eval_forwarder.sampling.families import split_version
 
-RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.03, 0.005, 0.015
+RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.013, 0.002, 0.035
+# Fisher's test is for one look. At this level it keeps within its risk over many, as the tests simulate.
+FISHER_LEVEL = 0.025
 MARGIN = 0.05  # A drop in a pass rate that must be ruled out before a version is called no worse.
 # Unanswered turns come in bursts and are counted by the thousand, so a smaller change than this is noise.
 _UNANSWERED_MARGIN = 0.01
@@ -80,8 +82,7 @@ def compare(
         if finding.evaluator and finding.state != "dismissed"
     ]
     only_new, only_old = _only(kinds, new, old), _only(kinds, old, new)
-    broken = [one for one in only_new if fisher(one[2], one[1]) <= FINDINGS_RISK / len(only_new)]
-    conclusion, cause = _conclude(changes, unanswered, broken, margin)
+    conclusion, cause = _conclude(changes, unanswered, only_new, margin)
     more = {}
     if conclusion == "undecided":
         size = max((size_to_decide(a, b, risk, margin) for _, a, b, _ in rates), default=0)
@@ -95,8 +96,8 @@ def compare(
         sentence=f"{_OPENINGS[conclusion].format(agent=agent, old=_called(old), new=_called(new))}: {cause}.",
         pass_rates=changes,
         unanswered=unanswered,
-        only_new=[one[0] for one in only_new],
-        only_old=[one[0] for one in only_old],
+        only_new=[kind.finding for kind in only_new],
+        only_old=[kind.finding for kind in only_old],
         more_verdicts=more,
     )
 
@@ -115,7 +116,20 @@ _OPENINGS = {
 }
 
 _Rate = tuple[str, Observed, Observed, tuple[int, int]]
-_Kind = tuple[Finding, VersionVerdicts, VersionVerdicts]
+
+
+class _Kind(NamedTuple):
+    """A kind of request that one version fails, with its own verdicts on that and the other version's."""
+
+    finding: Finding
+    own: VersionVerdicts
+    other: VersionVerdicts
+
+
+def fails_alone(own: VersionVerdicts, other: VersionVerdicts) -> bool:
+    """Whether one version fails a kind of request, and the other at most half as often."""
+    rarer = 2 * other.failed * (own.passed + own.failed) <= own.failed * (other.passed + other.failed)
+    return own.failed > max(1, own.passed / 2) and rarer
 
 
 def fisher(spared: VersionVerdicts, failing: VersionVerdicts) -> float:
@@ -194,18 +208,15 @@ def _change(
 def _only(
     kinds: Sequence[tuple[Finding, dict[str, VersionVerdicts]]], failing: str, other: str
 ) -> list[_Kind]:
-    """The kinds of request that one version fails, and the other at most half as often."""
-    found = []
-    for finding, verdicts in kinds:
-        own, others = (verdicts.get(version, VersionVerdicts(version, 0, 0)) for version in (failing, other))
-        rarer = 2 * others.failed * (own.passed + own.failed) <= own.failed * (others.passed + others.failed)
-        if own.failed > max(1, own.passed / 2) and rarer:
-            found.append((finding, own, others))
-    return found
+    pairs = (
+        _Kind(finding, *(verdicts.get(one, VersionVerdicts(one, 0, 0)) for one in (failing, other)))
+        for finding, verdicts in kinds
+    )
+    return [kind for kind in pairs if fails_alone(kind.own, kind.other)]
 
 
 def _conclude(
-    rates: Sequence[Change], unanswered: Change | None, broken: Sequence[_Kind], margin: float
+    rates: Sequence[Change], unanswered: Change | None, only_new: Sequence[_Kind], margin: float
 ) -> tuple[Conclusion, str]:
     worse = [_told(rate) for rate in rates if rate.high < 0]
     better = [_told(rate) for rate in rates if rate.low > 0]
@@ -213,21 +224,27 @@ def _conclude(
         worse.append(_told(unanswered))
     if unanswered and unanswered.high < -_UNANSWERED_MARGIN:
         better.append(_told(unanswered))
-    worse += [
-        f"it fails {finding.evaluator} on {new.failed:,} of {new.failed + new.passed:,} requests of one kind "
-        f"(finding {finding.id}, about {percent(finding.traffic_share)} of traffic), against "
-        f"{old.failed:,} of {old.failed + old.passed:,} before"
-        for finding, new, old in broken[:1]
-    ]
+    broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
+    worse += map(_told_kind, broken[:1])
     weakest = min(rates, key=lambda rate: rate.low, default=None)
     if worse:
         overall = [f"overall {_told(weakest)}"] if weakest and all(r.high >= 0 for r in rates) else []
         return "worse", "; ".join(worse + overall)
+    doubt = "".join(f"; {_told_kind(kind)}, which is too few to tell" for kind in only_new[:1])
     if not weakest:
-        return "undecided", "no judge has scored the random baseline of both"
+        return "undecided", f"no judge has scored the random baseline of both{doubt}"
     if weakest.low <= -margin:
-        return "undecided", _told(weakest)
-    return ("better", "; ".join(better)) if better else ("no_worse", _told(weakest))
+        return "undecided", _told(weakest) + doubt
+    return ("better", "; ".join(better) + doubt) if better else ("no_worse", _told(weakest) + doubt)
+
+
+def _told_kind(kind: _Kind) -> str:
+    finding, new, old = kind
+    return (
+        f"it fails {finding.evaluator} on {new.failed:,} of {new.failed + new.passed:,} requests of one kind "
+        f"(finding {finding.id}, about {percent(finding.traffic_share)} of traffic), against "
+        f"{old.failed:,} of {old.failed + old.passed:,} before"
+    )
 
 
 def _told(change: Change) -> str:

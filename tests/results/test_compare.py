@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
-from otel_eval_forwarder.results.comparison import RATES_RISK
+from otel_eval_forwarder.results.comparison import (
+    FINDINGS_RISK,
+    FISHER_LEVEL,
+    RATES_RISK,
+    fails_alone,
+    fisher,
+)
+from otel_eval_forwarder.results.findings import VersionVerdicts
 from otel_eval_forwarder.results.sequential import Observed, difference
 from tests.results.history import HOUR, NOON, Chosen, add_round, many
 
@@ -66,6 +73,7 @@ def test_service_versions_that_run_side_by_side_are_told_apart(ledger, command):
     assert (row["old_version"], row["new_version"], row["conclusion"]) == ("b7", "a1", "worse")
     assert (row["unanswered"]["old"], row["unanswered"]["new"]) == (0, 0.3)
     assert (row["pass_rates"][0]["old_n"], row["pass_rates"][0]["new_n"]) == (9, 1)
+    assert [finding["version"] for finding in command("findings", "--json").rows] == ["a1"]
 
 
 @sqlite_only
@@ -89,6 +97,8 @@ def test_a_kind_that_both_fail_or_that_the_old_one_never_met_does_not(shop, comm
     (row,) = command("compare", "shop", "--json").rows
     assert row["conclusion"] == "undecided"
     assert ["voucher" in finding["label"] for finding in row["only_new"]] == [True]
+    assert "9 of 9 requests of one kind" in row["sentence"]
+    assert "against 0 of 0 before, which is too few to tell" in row["sentence"]
 
 
 @sqlite_only
@@ -133,3 +143,22 @@ def test_equal_versions_are_seldom_called_different_though_asked_after_every_win
         alarms += any(map(differs, old.tolist(), sizes[0], new.tolist(), sizes[1]))
     print(f"{alarms} of {trials}")
     assert alarms / trials <= RATES_RISK
+
+
+@cache
+def only_new_fails(old_failed, old_n, new_failed, new_n):
+    old, new = (
+        VersionVerdicts("", n - failed, failed) for failed, n in ((old_failed, old_n), (new_failed, new_n))
+    )
+    return fails_alone(new, old) and fisher(old, new) <= FISHER_LEVEL
+
+
+@pytest.mark.parametrize("failing", [0.5, 0.7, 0.9])
+@pytest.mark.parametrize("old_n", [2, 5, 10, 20])
+def test_a_kind_that_equal_versions_fail_is_seldom_held_against_the_new_one(failing, old_n):
+    rng, trials, alarms = np.random.default_rng(0), 1000, 0
+    for old in rng.binomial(old_n, failing, trials).tolist():
+        new = rng.binomial(2, failing, 40).cumsum().tolist()
+        alarms += any(only_new_fails(old, old_n, failed, 2 * w) for w, failed in enumerate(new, 1))
+    print(f"{alarms} of {trials}")
+    assert alarms / trials <= FINDINGS_RISK
