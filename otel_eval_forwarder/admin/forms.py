@@ -17,10 +17,9 @@ from otel_eval_forwarder.admin.views.request import Query
 from otel_eval_forwarder.admin.worker import Worker
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.database import Ledger, storable
-from otel_eval_forwarder.ledger.findings import dismiss
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.results import reviews
-from otel_eval_forwarder.results.findings import finding_by_id
+from otel_eval_forwarder.results.findings import dismiss_kind
 
 T = TypeVar("T")
 
@@ -94,4 +93,4 @@ class Forms:
         )
 
     def _dismiss(self, db: Connection, form: _DismissalForm) -> None:
-        dismiss(db, finding_by_id(db, form.id).id, self.clock() if form.dismissed else None)
+        dismiss_kind(db, form.id, self.clock() if form.dismissed else None)

@@ -41,11 +41,10 @@ def findings(
     keeps its ID, and closes when its kind passes again. Works while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.ledger import findings as stored
     from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.failures import failures
-    from otel_eval_forwarder.results.findings import finding_by_id
+    from otel_eval_forwarder.results.findings import dismiss_kind, finding_by_id
     from otel_eval_forwarder.results.findings import findings as listed
     from otel_eval_forwarder.results.scope import EVERYTHING, narrowed, stored_agents
 
@@ -55,7 +54,7 @@ def findings(
         ]:
             with ledger.write() as db:
                 for given, at in changes:
-                    stored.dismiss(db, finding_by_id(db, given).id, at)
+                    dismiss_kind(db, given, at)
                 print_findings([finding_by_id(db, given) for given, _ in changes], json=json)
             return
         with ledger.read() as db:
@@ -86,7 +85,9 @@ def print_replayed(
 
 
 def print_findings(found: Sequence["Finding"], *, json: bool = False) -> None:
-    for place, finding in enumerate(found):
+    from otel_eval_forwarder.results.findings import by_kind
+
+    for place, finding in enumerate(found if json else by_kind(found)):
         if json:
             print_json(finding)
             continue
@@ -99,6 +100,7 @@ def print_findings(found: Sequence["Finding"], *, json: bool = False) -> None:
         print_field(
             "Seen", f"first {when(finding.first_seen)} UTC{version}, last {when(finding.last_seen)} UTC"
         )
+        print_field("Also", ", ".join(f"fails {name}" for name in finding.also_fails))
         print_field("Tools", ", ".join(finding.tools))
         for example in finding.examples:
             print_field("Example", f"{example.trace_id} {example.user_text}", 160)

@@ -135,11 +135,7 @@ class Replayed:
         ]
         traffic = [
             TrafficSample(
-                agent=one.agent,
-                start=one.window.start,
-                end=one.window.end,
-                valid=one.reference.valid,
-                turns=one.reference.turns,
+                agent=one.agent, end=one.window.end, valid=one.reference.valid, turns=one.reference.turns
             )
             for one in self.selections
             if one.reference.turns

@@ -57,7 +57,7 @@ def results(
     settings = start()
     from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.failures import failures
-    from otel_eval_forwarder.results.findings import findings
+    from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import rates
     from otel_eval_forwarder.results.reviews import agreement
@@ -85,7 +85,7 @@ def results(
                 "Latest failures", failures(db, scope, most=failing, evaluator=evaluator, search=search)
             )
         troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, time.time()).stopped
-        open_findings = findings(db, scope.agents)
+        open_findings = by_kind(findings(db, scope.agents))
     if open_findings:
         note(f"{counted(len(open_findings), 'finding')} open: `findings` says what is broken.")
     if stopped:

@@ -16,7 +16,7 @@ from otel_eval_forwarder.ledger.tables import selections
 from otel_eval_forwarder.results.comparison import compare, worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.figures import counted, percent
-from otel_eval_forwarder.results.findings import Finding, findings
+from otel_eval_forwarder.results.findings import by_kind, findings
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.sequential import Observed, difference
 from otel_eval_forwarder.results.traffic import Traffic, traffic
@@ -43,14 +43,10 @@ def stopped(db: Connection, settings: Settings, now: float) -> list[Alert]:
 
 
 def _findings(db: Connection) -> Iterator[Alert]:
-    """Several evaluators often fail one kind of request. The first to do so speaks for it."""
-    alerted, told = alerted_findings(db), list[Finding]()
-    for one in sorted(findings(db), key=lambda one: one.id not in alerted):
-        shared = max(
-            (len({*one.trace_ids} & {*t.trace_ids}) for t in told if t.agent == one.agent), default=0
-        )
-        if one.evaluator and (one.id in alerted or 2 * shared < len(one.trace_ids)):
-            told.append(one)
+    """One for each kind of request. The finding that was told of first goes on speaking for it."""
+    alerted = alerted_findings(db)
+    for one in by_kind(sorted(findings(db), key=lambda one: one.id not in alerted)):
+        if one.evaluator:  # Unanswered turns are told of when they jump.
             began = f" It began in version {one.version}." if one.version else ""
             title = f"{one.agent} fails a kind of request"
             yield Alert(f"finding:{one.id}", title, one.facts + began, _page("finding", id=one.id), one.id)

@@ -21,6 +21,7 @@ from otel_eval_forwarder.ledger.states import PickState, Verdict
 from otel_eval_forwarder.ledger.tables import contents, picks, refusals, selections
 from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turns, findings, reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples
+from otel_eval_forwarder.ledger.tables.selecting import versions
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
 from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, Known, TrafficSample, Unanswered
@@ -78,8 +79,8 @@ def _bases(db: Connection) -> dict[str, tuple[list[str], str]]:
 
 def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str | None, now: float) -> None:
     with ledger.read() as db:
-        evidence, horizon = _evidence(db, agent, keys)
-        known = _known(db, agent)
+        evidence, known = _evidence(db, agent, keys), _known(db, agent)
+    horizon = min((turn.at for turn in evidence.judged), default=math.inf)
     found: list[FindingRecord] = []
     if evidence.unanswered or any(any(turn.failed.values()) for turn in evidence.judged):
         from otel_eval_forwarder.results.grouping.found import find  # A sound agent never needs scipy.
@@ -94,50 +95,48 @@ def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str
             erase_labels(db)  # A purge may have come since they were made.
 
 
-def _evidence(db: Connection, agent: str, keys: list[str]) -> tuple[Evidence, float]:
-    judged = _judged(db, keys)
-    windows = select(selections.c.id, selections.c.window_start, selections.c.window_end)
+def _evidence(db: Connection, agent: str, keys: list[str]) -> Evidence:
     samples = reference_samples_of(db, keys)
-    times = {
-        row.id: row[1:] for row in db.execute(windows.where(selections.c.id.in_([s[0] for s in samples])))
-    }
+    windows = select(selections.c.id, selections.c.window_end)
+    ends = dict(db.execute(windows.where(selections.c.id.in_([s[0] for s in samples]))).all())
     latest = db.scalar(select(func.max(selections.c.window_end)).where(selections.c.agent.in_(keys)))
     day = Scope(since=(latest or 0) - DAY_SECONDS, agents=tuple(keys))
-    first = db.scalar(select(func.min(selections.c.window_start)).where(*day.conditions()))
-    crashes = (
-        select(
-            selections.c.agent,
-            selections.c.window_start,
-            refusals.c.hint,
-            refusals.c.traces,
-            refusals.c.example,
-        )
-        .select_from(REFUSED)
-        .where(
-            refusals.c.outcome == Outcome.NO_RESPONSE,
-            refusals.c.hint != PAUSED,
-            refusals.c.traces > 0,
-            *day.conditions(),
-        )
-    )
-    evidence = Evidence(
+    return Evidence(
         agent=agent,
-        judged=judged,
+        judged=_judged(db, keys),
         traffic=[
-            TrafficSample(
-                agent=key, start=times[id_][0], end=times[id_][1], valid=sample.valid, turns=sample.turns
-            )
+            TrafficSample(agent=key, end=ends[id_], valid=sample.valid, turns=sample.turns)
             for id_, key, _, sample in samples
-            if id_ in times
+            if id_ in ends
         ],
-        unanswered=[
-            Unanswered(agent=key, error=error_in(hint), at=at, turns=turns, example=example)
-            for key, at, hint, turns, example in db.execute(crashes)
-        ],
+        unanswered=_unanswered(db, day),
         turns=sum(traffic(db, day).values(), Traffic()).turns,
-        seconds=(latest or 0) - (first or 0),
     )
-    return evidence, min((turn.at for turn in judged), default=math.inf)
+
+
+def _unanswered(db: Connection, scope: Scope) -> list[Unanswered]:
+    """An error is not counted by `service.version`, so it goes to the one that left the most unanswered."""
+    service_version = (
+        select(versions.c.version)
+        .where(versions.c.selection_id == selections.c.id, versions.c.unanswered > 0)
+        .order_by(versions.c.unanswered.desc())
+        .limit(1)
+        .scalar_subquery()
+    )
+    crashes = select(
+        selections.c.agent, selections.c.window_start, service_version.label("version"), refusals
+    )
+    crashed = (refusals.c.outcome == Outcome.NO_RESPONSE, refusals.c.hint != PAUSED, refusals.c.traces > 0)
+    return [
+        Unanswered(
+            version=split_version(row.agent)[1] or row.version or "",
+            error=error_in(row.hint),
+            at=row.window_start,
+            turns=row.traces,
+            example=row.example,
+        )
+        for row in db.execute(crashes.select_from(REFUSED).where(*crashed, *scope.conditions()))
+    ]
 
 
 def _judged(db: Connection, keys: list[str]) -> list[Judged]:

@@ -1,13 +1,14 @@
 """The findings that are stored: what is broken, for whom, since when, and whether it still is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 from sqlalchemy import Connection, Row, func, select
 
+from otel_eval_forwarder.ledger.findings import dismiss
 from otel_eval_forwarder.ledger.tables import contents, scores
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
@@ -29,7 +30,7 @@ class Example(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
+class Finding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     agent: str
     """Its key without the version."""
@@ -43,7 +44,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     others_failure_rate: float | None
     traffic_share: float
     hurt_per_day: float
-    """About how many turns it fails in a day."""
+    """About how many turns it would fail of the agent's latest 24 hours of traffic."""
     tools: list[str]
     version: str
     """In which it began. Empty if the agent names none."""
@@ -54,6 +55,14 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """Of its failing examples, the latest first."""
     examples: list[Example]
     """The most typical."""
+    also_fails: tuple[str, ...] = ()
+    """Only from `by_kind`: the evaluators whose findings on the same requests it stands for."""
+
+    def same_kind(self, other: "Finding") -> bool:
+        """Several evaluators often fail one kind of request, and each has a finding for it."""
+        fewer, more = sorted((self.trace_ids, other.trace_ids), key=len)
+        judged = self.agent == other.agent and None not in (self.evaluator, other.evaluator)
+        return judged and self.evaluator != other.evaluator and 2 * len({*fewer} & {*more}) > len(fewer)
 
     @property
     def facts(self) -> str:
@@ -84,9 +93,7 @@ class VersionVerdicts(msgspec.Struct, frozen=True):
     failed: int
 
 
-def findings(
-    db: Connection, agents: Sequence[str] | None = None, *, every: bool = False, most: int | None = None
-) -> list[Finding]:
+def findings(db: Connection, agents: Sequence[str] | None = None, *, every: bool = False) -> list[Finding]:
     """The open ones, or with `every` also the others. Those that hurt the most traffic come first.
 
     `agents` are keys, or names without a version.
@@ -96,7 +103,28 @@ def findings(
         query = query.where(stored.c.agent.in_({*agents, *(split_version(key)[0] for key in agents)}))
     if not every:
         query = query.where(~_PAST)
-    return [_finding(db, row) for row in db.execute(query.limit(most)).all()]
+    return [_finding(db, row) for row in db.execute(query).all()]
+
+
+def by_kind(found: Iterable[Finding]) -> list[Finding]:
+    """One for each kind of request and state: the first, which names the others' evaluators."""
+    kinds: list[list[Finding]] = []
+    for one in found:
+        if alike := next((k for k in kinds if k[0].state == one.state and k[0].same_kind(one)), None):
+            alike.append(one)
+        else:
+            kinds.append([one])
+    return [
+        msgspec.structs.replace(first, also_fails=tuple(filter(None, (one.evaluator for one in others))))
+        for first, *others in kinds
+    ]
+
+
+def dismiss_kind(db: Connection, finding_id: str, now: float | None) -> None:
+    """With the other evaluators' findings on the same requests. None takes a dismissal back."""
+    finding = finding_by_id(db, finding_id)
+    for one in (finding, *filter(finding.same_kind, findings(db, [finding.agent], every=True))):
+        dismiss(db, one.id, now)
 
 
 def open_totals(db: Connection) -> tuple[Counter[str], defaultdict[str, float]]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.findings import FindingRecord
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
 from otel_eval_forwarder.results.grouping.found import find
@@ -24,20 +25,28 @@ def replayed_findings(
     for sample in traffic:
         samples[split_version(sample.agent)[0]].append(sample)
     for one in (one for one in unanswered if one.hint != PAUSED):
-        crash = Unanswered(
-            agent=one.agent, error=one.error, at=one.ended_at, turns=1, example=one.trace_id.hex()
+        agent, version = split_version(one.agent)
+        crashes[agent].append(
+            Unanswered(
+                version=version or one.version,
+                error=one.error,
+                at=one.ended_at,
+                turns=1,
+                example=one.trace_id.hex(),
+            )
         )
-        crashes[split_version(one.agent)[0]].append(crash)
     found = []
     for agent in sorted({*judged, *crashes}):
-        times = [*(t for s in samples[agent] for t in (s.start, s.end)), *(c.at for c in crashes[agent])]
+        since = (
+            max([*(s.end for s in samples[agent]), *(c.at for c in crashes[agent])], default=0) - DAY_SECONDS
+        )
+        recent = [crash for crash in crashes[agent] if crash.at > since]
         evidence = Evidence(
             agent=agent,
             judged=judged[agent],
             traffic=samples[agent],
-            unanswered=crashes[agent],
-            turns=sum(sample.valid for sample in samples[agent]) + len(crashes[agent]),
-            seconds=max(times, default=0) - min(times, default=0),
+            unanswered=recent,
+            turns=sum(sample.valid for sample in samples[agent] if sample.end > since) + len(recent),
         )
         found += find(evidence, lambda turn_id: by_id[turn_id][1])
     ranked = sorted((one for one in found if one.is_open), key=lambda one: (-one.hurt_per_day, one.id))

@@ -74,7 +74,7 @@ def test_a_finding_and_a_worse_version_are_each_told_once_without_users_words(sh
 
 
 @sqlite_only
-def test_evaluators_that_fail_one_kind_make_one_message_with_the_label_if_asked(shop, run):
+def test_evaluators_that_fail_one_kind_make_one_message_with_the_label_if_asked(shop, run, command):
     both = {"coherence": "fail", "relevance": "fail"}
     for _ in range(2):
         others = [shop.turn(f"topic {n}", {"relevance": "pass"}) for n in range(17)]
@@ -83,6 +83,11 @@ def test_evaluators_that_fail_one_kind_make_one_message_with_the_label_if_asked(
     (text,) = run(webhook_user_text=True)
     assert "exchange" in text
     assert run(NOW + 60) == []
+    listed = command("findings").out
+    assert (listed.count("like it failed"), listed.count("Also:")) == (1, 1)
+    first, _ = command("findings", "--json").rows
+    command("findings", "--dismiss", first["id"])
+    assert (command("findings", "--json").rows, run(NOW + 120)) == ([], [])
 
 
 def test_a_safety_failure_and_a_jump_are_told_and_a_steady_share_is_not(ledger, run):

@@ -24,6 +24,7 @@ def test_a_broken_topic_is_named_sized_and_dated(ledger, shop, command):
     assert set(row["trace_ids"]) == {one.trace_id for one in failing}
     assert row["label"].startswith("exchange") or " exchange" in row["label"].split(",")[0]
     assert row["traffic_share"] == pytest.approx(0.05, abs=0.01)
+    assert row["hurt_per_day"] == pytest.approx(row["traffic_share"] * 6 * 100)  # Of the six hours seen.
     assert row["first_seen"] == "2026-02-28T15:59:59Z"
     assert row["examples"][0]["reason"] == "Wrong about rates."
     out = command("findings").out
@@ -90,6 +91,22 @@ def test_one_answer_to_many_requests_is_labelled_by_the_answer(shop, command):
     (row,) = command("findings", "--json").rows
     assert row["label"].startswith("answers with: ")
     assert "can't help" in row["label"]
+
+
+@sqlite_only
+def test_a_common_word_is_no_label_and_an_example_is_not_repeated(shop, command):
+    def asking(topic, word, *arguments, **more):
+        turn = shop.turn(topic, *arguments, **more)
+        turn.text = f"{word} {turn.text}"
+        return turn
+
+    for _ in range(4):
+        sound = [asking(topic, "not") for topic in list(TOPICS) * 2]
+        failing = [asking(t, "not", "fail", answer="Sorry, no.") for t in shop.rng.sample(list(TOPICS), 4)]
+        shop.window(extra=[*sound, *failing, shop.turn("rates", "fail", text="why", answer="Sorry, no.")])
+    (row,) = command("findings", "--json").rows
+    assert row["label"].startswith("answers with: ")
+    assert len({example["user_text"] for example in row["examples"]}) == 3
 
 
 @sqlite_only

@@ -11,7 +11,7 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.results import funnel
 from otel_eval_forwarder.results.comparison import Comparison, compare
 from otel_eval_forwarder.results.failures import Failure
-from otel_eval_forwarder.results.findings import Finding, findings
+from otel_eval_forwarder.results.findings import Finding, by_kind, findings
 from otel_eval_forwarder.results.funnel import Funnel, RefusalCount, Setback
 from otel_eval_forwarder.results.picks import PickSummary, WindowSummary, picks_asking
 from otel_eval_forwarder.results.rates import Period, Rate, history, joint_rates
@@ -67,7 +67,7 @@ def agent_view(asked: PageRequest) -> AgentView:
         keys=list(keys),
         budget=asked.settings.budget_for(name),
         covered=asked.covered(scope, current),
-        findings=page_of(findings(db, keys), 1, LEADING),
+        findings=page_of(by_kind(findings(db, keys)), 1, LEADING),
         comparison=comparison_of(asked, name),
         funnel=funnel.funnel(seen, sum(funnel.progress(db, scope).values(), Counter())),
         open_window=asked.open_window(current),

@@ -12,7 +12,7 @@ from otel_eval_forwarder.admin.views.request import Covered, Listing, OpenWindow
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.results import funnel, spending
 from otel_eval_forwarder.results.comparison import Comparison, worse_versions
-from otel_eval_forwarder.results.findings import Finding, findings
+from otel_eval_forwarder.results.findings import Finding, by_kind, findings
 from otel_eval_forwarder.results.funnel import Funnel, RefusalCount, Setback
 from otel_eval_forwarder.results.rates import Rate, rates
 from otel_eval_forwarder.results.reviews import Agreement, agreement
@@ -75,7 +75,7 @@ def overview_view(asked: PageRequest) -> Overview:
         has_traffic=bool(seen or asked.all_tallies or stored_agents(db)),
         reception=_reception(asked.metrics),
         covered=asked.covered(scope, in_open_window),
-        findings=page_of(findings(db, found_agents(asked)), 1, LEADING),
+        findings=page_of(by_kind(findings(db, found_agents(asked))), 1, LEADING),
         worse_versions=[one for one in compared if one and one.conclusion == "worse"],
         funnel=funnel.funnel(sum(seen.values(), Traffic()), sum(picked.values(), Counter())),
         open_window=asked.open_window(in_open_window),

@@ -6,12 +6,10 @@ from itertools import islice
 
 from xxhash import xxh3_64_hexdigest
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.findings import FindingRecord, Member
 from otel_eval_forwarder.results.grouping.groups import FailureGroup, find_groups
 from otel_eval_forwarder.results.grouping.inputs import Conversation, Evidence, Judged, Known
 from otel_eval_forwarder.results.grouping.labels import common_tools, label
-from otel_eval_forwarder.sampling.families import split_version
 
 _QUOTED = 12  # The examples that a label is made from.
 _NO_ERROR = "no error recorded"
@@ -22,11 +20,15 @@ def find(
 ) -> list[FindingRecord]:
     """`read` gives a pick's conversation by its turn ID, where that is still stored."""
     groups = find_groups(evidence.judged, evidence.traffic, known)
-    return [*(_of_group(evidence.agent, group, read) for group in groups), *_unanswered(evidence)]
+    return [*(_of_group(evidence, group, read) for group in groups), *_unanswered(evidence)]
 
 
-def _of_group(agent: str, group: FailureGroup, read: Callable[[str], Conversation | None]) -> FindingRecord:
-    readable = ((one.turn_id, turn) for one in group.typical if (turn := read(one.turn_id)))
+def _of_group(
+    evidence: Evidence, group: FailureGroup, read: Callable[[str], Conversation | None]
+) -> FindingRecord:
+    first = {one.candidate.wording: one for one in reversed(group.typical)}
+    repeats_last = sorted(group.typical, key=lambda one: first[one.candidate.wording] is not one)
+    readable = ((one.turn_id, turn) for one in repeats_last if (turn := read(one.turn_id)))
     typical = dict(islice(readable, _QUOTED))
     places = {turn_id: place for place, turn_id in enumerate(typical)}
     failures = [turn for turn in group.turns if turn.failed[group.evaluator]]
@@ -43,8 +45,8 @@ def _of_group(agent: str, group: FailureGroup, read: Callable[[str], Conversatio
         )
 
     return FindingRecord(
-        id=group.id or _new_id(agent, group.evaluator, failures[0].turn_id),
-        agent=agent,
+        id=group.id or _new_id(evidence.agent, group.evaluator, failures[0].turn_id),
+        agent=evidence.agent,
         evaluator=group.evaluator,
         label=label(group, list(typical.values())),
         tools=common_tools(list(typical.values())),
@@ -55,7 +57,7 @@ def _of_group(agent: str, group: FailureGroup, read: Callable[[str], Conversatio
         judged=len(group.turns),
         others_failure_rate=group.others_failure_rate,
         traffic_share=group.traffic_share,
-        hurt_per_day=group.hurt_per_day,
+        hurt_per_day=evidence.turns * group.traffic_share * len(failures) / len(group.turns),
         is_open=group.is_open,
         members=[
             *(member(t, counted=True) for t in group.turns),
@@ -72,12 +74,7 @@ def _unanswered(evidence: Evidence) -> Iterator[FindingRecord]:
     for error, all_of in by_error.items():
         if (turns := sum(some.turns for some in all_of)) > 1:
             members = [
-                Member(
-                    turn_id=some.example,
-                    trace_id=some.example,
-                    version=split_version(some.agent)[1],
-                    at=some.at,
-                )
+                Member(turn_id=some.example, trace_id=some.example, version=some.version, at=some.at)
                 for some in all_of
             ]
             yield FindingRecord(
@@ -90,7 +87,7 @@ def _unanswered(evidence: Evidence) -> Iterator[FindingRecord]:
                 last_seen=all_of[-1].at,
                 failed=turns,
                 traffic_share=turns / max(turns, evidence.turns),
-                hurt_per_day=turns * DAY_SECONDS / max(1, evidence.seconds),
+                hurt_per_day=turns,
                 members=members,
             )
 

@@ -1,12 +1,12 @@
 """The kinds of request that fail clearly more often than an agent's others, and whether they still do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.results.grouping.inputs import Judged, Known, TrafficSample
 from otel_eval_forwarder.results.grouping.search import LEAST_FAILURES, Verdicts, new_groups
 from otel_eval_forwarder.results.grouping.similarity import Profile, distinctive, similarities
@@ -14,9 +14,8 @@ from otel_eval_forwarder.sampling.rows import Flags, Floats, Indices
 
 MOST_JUDGED, MOST_TRAFFIC = 1000, 2048  # The newest. They bound the work for one agent.
 _HALFWAY = 0.5  # A turn is of a kind if it is more like the kind's failures than like any turn.
-_SWITCH = math.log(
-    1000
-)  # The evidence that opens or closes a group. Four passes close one that always failed.
+# The evidence that opens or closes a group. Four passes close one that always failed.
+_SWITCH = math.log(1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +30,11 @@ class FailureGroup:
     """Those from before it began, and those of versions that pass it."""
     typical: Sequence[Judged]
     """Its failures, the most typical first."""
-    request_words: Sequence[int]
-    """The hashes of the words that set its failures apart, the most distinctive first."""
-    answer_words: Sequence[int]
+    request_words: Mapping[int, float]
+    """How far each word, by its hash, sets its failures apart. The most distinctive comes first."""
+    answer_words: Mapping[int, float]
     others_failure_rate: float
     traffic_share: float
-    hurt_per_day: float
 
 
 def find_groups(
@@ -72,8 +70,6 @@ class _Agent:
         sizes = [len(sample.turns) for sample in traffic]
         self._weights = np.repeat([sample.valid / len(sample.turns) for sample in traffic], sizes)
         self._ends = np.repeat([sample.end for sample in traffic], sizes)
-        seconds = max(s.end for s in traffic) - min(s.start for s in traffic) if traffic else 0
-        self._turns_per_day = self._weights.sum() * DAY_SECONDS / max(1, seconds)
 
     def groups(self, evaluator: str, known: Sequence[Known]) -> list[FailureGroup]:
         verdicts = Verdicts(
@@ -126,8 +122,8 @@ class _Agent:
             return None
         spared = members | (verdicts.judged & self._same_requests_answered_otherwise(failures, members))
         spared[turns] = False
-        share = self._share(profile.traffic >= boundary, self._judged[failures[0]].at)
         failing = [self._judged[place].candidate for place in failures]
+        unlike = list(compress(self._all, np.r_[profile.judged, profile.traffic] < boundary))
         others = verdicts.judged & ~members
         return FailureGroup(
             id=known_id,
@@ -136,11 +132,10 @@ class _Agent:
             turns=self._turns(turns),
             spared=self._turns(np.flatnonzero(spared)),
             typical=self._turns(failures[np.argsort(-profile.judged[failures], kind="stable")]),
-            request_words=distinctive([turn.words for turn in failing], [turn.words for turn in self._all]),
-            answer_words=distinctive([turn.answer for turn in failing], [turn.answer for turn in self._all]),
+            request_words=distinctive([turn.words for turn in failing], [turn.words for turn in unlike]),
+            answer_words=distinctive([turn.answer for turn in failing], [turn.answer for turn in unlike]),
             others_failure_rate=float(failed[others].sum() / max(1, others.sum())),
-            traffic_share=share,
-            hurt_per_day=float(share * self._turns_per_day * len(failures) / len(turns)),
+            traffic_share=self._share(profile.traffic >= boundary, self._judged[failures[0]].at),
         )
 
     def _exposed(self, members: Flags, failed: Flags) -> Flags:
@@ -184,9 +179,8 @@ def _boundary(likeness: Floats, failed: Flags, since: Flags) -> float:
 
 def _episode(failed: Flags, usual: float) -> tuple[int | None, bool]:
     """Where the latest stretch of failing began, and whether it goes on. Two CUSUM tests take turns."""
-    again = failed[1:][failed[:-1]][
-        : max(0, failed.sum() - 1)
-    ]  # Unlike the mean, a mended stretch spares it.
+    # The verdicts that follow a failure. Unlike the mean of all, theirs is not lowered by a mended stretch.
+    again = failed[1:][failed[:-1]][: max(0, failed.sum() - 1)]
     rate = max((again.sum() + 1) / (len(again) + 2), (1 + usual) / 2)
     fail, passing = math.log(rate / usual), math.log((1 - rate) / (1 - usual))
     steps = [fail if one else passing for one in failed]

@@ -33,10 +33,9 @@ class Judged:
 
 @dataclass(frozen=True, kw_only=True)
 class TrafficSample:
-    """A uniform draw from the `valid` turns that an agent had between two times."""
+    """A uniform draw from the `valid` turns that an agent had in a window."""
 
     agent: str
-    start: float
     end: float
     valid: int
     turns: Sequence[Candidate]
@@ -46,7 +45,7 @@ class TrafficSample:
 class Unanswered:
     """Turns that ended with one type of error, or with none."""
 
-    agent: str
+    version: str
     error: str
     at: float
     turns: int
@@ -63,8 +62,7 @@ class Evidence:
     traffic: Sequence[TrafficSample]
     unanswered: Sequence[Unanswered]
     turns: int
-    """All the turns of the time that `unanswered` covers, which lasted `seconds`."""
-    seconds: float
+    """All those of its latest 24 hours, which is also the time that `unanswered` covers."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from otel_eval_forwarder.results.grouping.groups import FailureGroup
 from otel_eval_forwarder.results.grouping.inputs import Conversation
@@ -11,6 +11,9 @@ from otel_eval_forwarder.sampling.tokens import words_by_hash
 
 _PHRASES = 3
 _CHARACTERS = 80
+# A phrase must tell as much as a word that half of the failures have, at 12 times its usual rate. In any
+# language, the words that only hold a sentence together are too common for that.
+_TELLING = 1.25
 
 
 def label(group: FailureGroup, typical: Sequence[Conversation]) -> str:
@@ -27,7 +30,7 @@ def common_tools(typical: Sequence[Conversation]) -> list[str]:
     return sorted(name for name, count in counts.items() if count >= 0.75 * len(typical))
 
 
-def _phrases(ranked: Sequence[int], texts: Sequence[str]) -> str:
+def _phrases(ranked: Mapping[int, float], texts: Sequence[str]) -> str:
     """Each word, the most distinctive first, with the distinctive ones that usually stand beside it."""
     runs = [_runs(ranked, text) for text in texts]
     phrases: list[str] = []
@@ -36,13 +39,18 @@ def _phrases(ranked: Sequence[int], texts: Sequence[str]) -> str:
         around = Counter(run for some in runs for run in some if word in run[1])
         if around and word not in covered:
             phrase, words = max(around, key=lambda run: around[run] * len(run[1]) if around[run] > 1 else 0)
-            if not covered & words and (len(phrase) > 1 or not phrases):
+            is_new = not covered & words and not any(phrase in one or one in phrase for one in phrases)
+            if (
+                is_new
+                and sum(map(ranked.__getitem__, words)) >= _TELLING
+                and (len(phrase) > 1 or not phrases)
+            ):
                 phrases.append(phrase)
                 covered |= words
     return ", ".join(phrases[:_PHRASES])
 
 
-def _runs(ranked: Sequence[int], text: str) -> list[tuple[str, frozenset[int]]]:
+def _runs(ranked: Iterable[int], text: str) -> list[tuple[str, frozenset[int]]]:
     """The stretches of a text that hold only these words, which overlap in scripts without spaces."""
     folded = " ".join(unicodedata.normalize("NFKC", text[:4000]).casefold().split())
     words, places = words_by_hash(folded), []

@@ -10,8 +10,6 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.rows import Floats, Indices, Rows
 
 _REQUEST = 1 / 3  # Of a turn's weight. The rest is the answer's and the tools', which say more of a failure.
-_LEAST_LIFT = 2
-_TELLING = 0.8  # The best word must do as well as one that half of them have, at five times its usual rate.
 _MOST_WORDS = 30  # A phrase in a script without spaces takes one for each character.
 
 
@@ -66,17 +64,18 @@ def similarities(turns: Sequence[Candidate], judged: int) -> Similarities:
     return Similarities(Similarity(both, judged), Similarity(requests, judged))
 
 
-def distinctive(some: Sequence[bytes], every: Sequence[bytes]) -> list[int]:
-    """The words that a quarter of some texts share, two at least, and that the others seldom have."""
+def distinctive(some: Sequence[bytes], others: Sequence[bytes]) -> dict[int, float]:
+    """The words that a quarter of some texts share and that the others seldom have, the best first.
+
+    A word's score is the share of the texts that repeat it, times the log of its lift over the others.
+    """
     words, counts = np.unique(Rows.unpack(some).hashes, return_counts=True)
-    known, totals = np.unique(Rows.unpack(every).hashes, return_counts=True)
-    share = counts / len(some)
-    lift = share * (len(every) + 1) / totals[known.searchsorted(words)]
-    scores = np.where((counts > 1) & (share >= 0.25) & (lift >= _LEAST_LIFT), share * np.log(lift), 0)
-    if scores.max(initial=0) < _TELLING:
-        return []
+    elsewhere = np.sort(Rows.unpack(others).hashes)
+    usual = (elsewhere.searchsorted(words, "right") - elsewhere.searchsorted(words) + 1) / (len(others) + 1)
+    share = (counts - 1) / max(1, len(some) - 1)
+    scores = np.where(share >= 0.25, share * np.log(np.maximum(share / usual, 1)), 0)
     best = np.argsort(-scores, kind="stable")[:_MOST_WORDS]
-    return [int(words[i]) for i in best if scores[i] > scores[best[0]] / 3]
+    return {int(words[i]): float(scores[i]) for i in best if scores[i] > scores[best[0]] / 6}
 
 
 def _vectors(rows: Rows) -> csr_array:
