@@ -2,21 +2,23 @@
 
 import random
 import signal
+import time
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from otel_eval_forwarder.cli.findings import print_findings
 from otel_eval_forwarder.cli.output import note, plain, print_table, progress, start
 from otel_eval_forwarder.cli.results import print_rates
+from otel_eval_forwarder.results.figures import counted
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.demo.regression import Rollout
     from otel_eval_forwarder.demo.show import Contrast
     from otel_eval_forwarder.demo.stage import Stage
+    from otel_eval_forwarder.ledger.database import Ledger
 
 _VISITS = 600
-_SOUND_WINDOWS = 3  # Of version 1, after the first.
 _MORE_WINDOWS = 5  # With --keep-open.
 
 
@@ -48,48 +50,59 @@ def demo(
 
 
 def _report(running: "Stage", rng: random.Random) -> None:
-    from otel_eval_forwarder.demo import show
-    from otel_eval_forwarder.demo.regression import VISITS, roll_out
+    from otel_eval_forwarder.demo import regression, show
     from otel_eval_forwarder.demo.stage import NOTICE
     from otel_eval_forwarder.ledger.database import Ledger
-    from otel_eval_forwarder.results.rates import rates
 
-    note(f"Sending {_VISITS} made-up agent traces, then waiting for the window to close.")
     with closing(Ledger(running.settings)) as ledger:
-        with progress() as bar:
-            bar.add_task("Choosing, delivering and judging", total=None)
-            played = show.send_window(running, _VISITS, 1, rng)
-            running.wait_until(lambda: show.all_judged(ledger, len(played)))
-        _print_contrast(show.contrast(running, played, rng))
-        repairs = show.repairs(running, played)
+        note(f"Sending {_VISITS} made-up traces of a bookshop's agent, and having the picks judged.")
+        first = show.send_window(running, _VISITS, 1, rng)
+        running.wait_until(lambda: show.all_judged(ledger))
+        _print_contrast(show.contrast(running, first, rng))
+        repairs = show.repairs(running, first)
         typer.echo(
             f"\nA second agent keeps its messages on child spans, where Foundry does not look. Repair made "
             f"{len(repairs)} of its traces scorable, such as\n{repairs[0].trace_id}: {repairs[0].text}\n"
         )
+        typer.secho(
+            "Now version 2 goes live. It takes a gift card for a book's title, and no trace shows an error.",
+            bold=True,
+        )
         with progress() as bar:
-            task = bar.add_task("Version 1 goes on", total=None)
-            for _ in range(_SOUND_WINDOWS):
-                show.send_window(running, VISITS, 1, rng)
-            for rollout in roll_out(running, ledger, rng):
-                bar.update(task, description=f"Version 2 is live, window {rollout.windows}")
-        _print_rollout(rollout)
-        typer.secho(f"\n{NOTICE}", bold=True)
-        with ledger.read() as db:
-            print_rates(rates(db))
+            windows = list(bar.track(regression.roll_out(running, ledger, rng), description="Windows"))
+            running.wait_until(lambda: show.all_judged(ledger))
+        typer.echo("Once a pick fails, the sidecar picks more like it:\n")
+        print_table(
+            ("Window", "Version", "Requests", "On gift cards", "Picks", "Picks on gift cards"),
+            (
+                (number, *regression.counts(window, running.foundry.billed()))
+                for number, window in enumerate([first, *windows], 1)
+            ),
+        )
+        _print_answers(ledger)
+    typer.secho(f"\n{NOTICE}", bold=True)
 
 
-def _print_rollout(rollout: "Rollout") -> None:
-    typer.echo(
-        f"Version 2 gets one kind of request wrong, with no error in its traces: {rollout.broken} of "
-        f"{rollout.visits} requests in {rollout.windows} windows.\n"
-        f"The sidecar followed it up: {rollout.broken_picks} of its {rollout.picks} picks were of that kind."
-    )
-    if rollout.comparison:
-        for finding in rollout.comparison.only_new:
-            typer.echo(f"\nFinding: {plain(finding.label)}\n  {finding.facts}")
-            for example in finding.examples:
-                typer.echo(f"  {example.trace_id}: {plain(example.user_text)}")
-        typer.echo(f"\nCompare: {rollout.comparison.sentence}")
+def _print_answers(ledger: "Ledger") -> None:
+    """What the commands would print."""
+    from otel_eval_forwarder.demo.script import SHOP_AGENT
+    from otel_eval_forwarder.results.assessment import assess
+    from otel_eval_forwarder.results.comparison import compare
+    from otel_eval_forwarder.results.findings import findings
+    from otel_eval_forwarder.results.rates import rates
+    from otel_eval_forwarder.results.scope import EVERYTHING, narrowed
+
+    assess(ledger, time.time())
+    with ledger.read() as db:
+        typer.echo(f"\n$ otel-eval-forwarder results --agent {SHOP_AGENT}")
+        print_rates(rates(db, narrowed(db, EVERYTHING, [SHOP_AGENT])))
+        typer.echo("\n$ otel-eval-forwarder findings")
+        found = findings(db)
+        print_findings(found[:1])
+        if found[1:]:
+            typer.echo(f"({counted(len(found) - 1, 'smaller finding')} left out here)")
+        typer.echo(f"\n$ otel-eval-forwarder compare {SHOP_AGENT}")
+        typer.secho(compare(db, SHOP_AGENT).sentence, bold=True)
 
 
 def _print_contrast(compared: "Contrast") -> None:

@@ -1,44 +1,44 @@
 """The demo's story: a new version breaks one kind of request, and the sidecar finds out."""
 
 import random
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
 
 from otel_eval_forwarder.demo.script import BROKEN_TOPIC, SHOP_AGENT, Visit
 from otel_eval_forwarder.demo.show import send_window
 from otel_eval_forwarder.demo.stage import Stage
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.results.comparison import Comparison, compare
-from otel_eval_forwarder.results.scope import NotFoundError
+from otel_eval_forwarder.results.assessment import assess
+from otel_eval_forwarder.results.comparison import worse_versions
 
-VISITS = 300  # In each window.
-_MOST_WINDOWS = 20
+_VISITS = 300  # In each window.
+_SOUND_WINDOWS, _MOST_WINDOWS = 2, 20
 
 
-@dataclass(frozen=True)
-class Rollout:
-    windows: int
-    visits: int
-    broken: int
-    """The visits on the broken topic."""
+class WindowCounts(NamedTuple):
+    """Of the shop's agent."""
+
+    version: int
+    requests: int
+    on_topic: int
     picks: int
-    broken_picks: int
-    comparison: Comparison | None
+    picks_on_topic: int
 
 
-def roll_out(stage: Stage, ledger: Ledger, rng: random.Random) -> Iterator[Rollout]:
-    """Sends version 2's traffic until the sidecar calls it worse. Yields how things stand in each window."""
-    played: dict[str, Visit] = {}
-    for windows in range(1, _MOST_WINDOWS + 1):
-        played |= send_window(stage, VISITS, 2, rng)
-        comparison = None
-        with ledger.read() as db, suppress(NotFoundError):
-            comparison = compare(db, SHOP_AGENT)
-        own = {trace_id: visit.topic for trace_id, visit in played.items() if visit.agent == SHOP_AGENT}
-        sent, picked = list(own.values()), [own[t] for t in stage.foundry.billed() if t in own]
-        yield Rollout(
-            windows, len(sent), sent.count(BROKEN_TOPIC), len(picked), picked.count(BROKEN_TOPIC), comparison
-        )
-        if comparison and comparison.conclusion == "worse" and comparison.only_new:
-            return
+def roll_out(stage: Stage, ledger: Ledger, rng: random.Random) -> Iterator[dict[str, Visit]]:
+    """Sends some windows of version 1, and then version 2's until the sidecar calls it worse."""
+    for window in range(_MOST_WINDOWS):
+        yield send_window(stage, _VISITS, 1 if window < _SOUND_WINDOWS else 2, rng)
+        assess(ledger, time.time())
+        with ledger.read() as db:
+            if worse_versions(db):
+                return
+
+
+def counts(window: Mapping[str, Visit], judged: Container[str]) -> WindowCounts:
+    own = {trace_id: visit for trace_id, visit in window.items() if visit.agent == SHOP_AGENT}
+    sent = [visit.topic for visit in own.values()]
+    picked = [visit.topic for trace_id, visit in own.items() if trace_id in judged]
+    version = max(visit.version for visit in own.values())
+    return WindowCounts(version, len(sent), sent.count(BROKEN_TOPIC), len(picked), picked.count(BROKEN_TOPIC))

@@ -5,13 +5,12 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from otel_eval_forwarder.admin.client import post
 from otel_eval_forwarder.demo.agent import play
 from otel_eval_forwarder.demo.script import ADVISER_AGENT, JUNK, SHOP_AGENT, Visit, visits
 from otel_eval_forwarder.demo.stage import Stage
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import unfinished
-from otel_eval_forwarder.results.scope import EVERYTHING
-from otel_eval_forwarder.results.traffic import traffic
 
 _DRAWS = 1_000
 
@@ -37,13 +36,14 @@ class Repair:
 def send_window(stage: Stage, count: int, version: int, rng: random.Random) -> dict[str, Visit]:
     made = visits(count, version, rng)
     stage.next_window()
-    return play(made, str(stage.settings.grpc_address))
+    played = play(made, str(stage.settings.grpc_address))
+    post(stage.settings, "/flush")  # So that its verdicts are in before the next window's picks.
+    return played
 
 
-def all_judged(ledger: Ledger, sent: int) -> bool:
+def all_judged(ledger: Ledger) -> bool:
     with ledger.read() as db:
-        received = sum(seen.received for seen in traffic(db, EVERYTHING).values())
-        return received >= sent and not unfinished(db)
+        return not unfinished(db)
 
 
 def topics(some: Iterable[Visit]) -> int:

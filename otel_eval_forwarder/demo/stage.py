@@ -23,7 +23,7 @@ NOTICE = "Demo: Foundry and Application Insights are stand-ins. No model judged,
 _PATIENCE_SECONDS = 120
 _ACCESS = (f"{PREFIX}ADMIN_TOKEN", f"{PREFIX}ADMIN_HOSTS")  # They guard an address beyond loopback.
 _SETTINGS = {
-    "WINDOW_SECONDS": 3,
+    "WINDOW_SECONDS": 2,
     "SETTLE_SECONDS": 0.2,
     "INGESTION_DELAY_SECONDS": 0,
     "POLL_SECONDS": 0.2,
