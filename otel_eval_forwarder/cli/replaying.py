@@ -12,10 +12,12 @@ from otel_eval_forwarder.cli.output import note, print_json, progress
 from otel_eval_forwarder.cli.sampled import Scores, summary_lines
 from otel_eval_forwarder.cli.verdicts import VerdictFile
 from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.reading import read_files
 from otel_eval_forwarder.intake.collection import Collection
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in
 from otel_eval_forwarder.results.figures import counted
@@ -78,8 +80,10 @@ def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:
         read_files(
             bar.track(files, description="Reading"), collection.add, lambda line: note(f"Warning: {line}")
         )
-    if not (bundles := collection.bundles()):
-        raise ForwarderError(f"There is no usable span in {', '.join(map(str, files))}.")
+    bundles = collection.bundles()
+    if not any(Bundle.FromString(unpack(packed)).spans for packed in bundles.values()):
+        rest = "Give the traces' file with that of their logs." if bundles else f"These are read: {FORMATS}."
+        raise ForwarderError(f"There is no usable span in {', '.join(map(str, files))}. {rest}")
     return redaction.bundles(bundles)
 
 

@@ -30,6 +30,7 @@ _ONLY_MODEL_CALLS = (
     f"It has model calls with no agent or workflow span above them. Set {PREFIX}MODEL_CALLS_AS_TURNS=true to "
     "sample those, unless they are a judge's own or a background job's."
 )
+_ONLY_LOGS = "Only its log records came. Export the spans too, and check that none are sampled out."
 _STILL_RUNNING = " If an agent is still running, its turn is read when its span arrives."
 _SOME_ERROR = "an error"
 _ERROR_TYPE = re.compile(r"[\w.:$+-]{1,80}|<class '[\w.]{1,70}'>", re.ASCII)
@@ -64,6 +65,8 @@ def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Fault
 def why_no_turn(trace: Trace, *, finished: bool) -> Fault:
     if trace.overflowed:
         return OVERFLOWED
+    if trace.logs and not trace.spans:
+        return Outcome.NO_AGENT_SPAN, _ONLY_LOGS
     if any(span.kind is MODEL for span in trace.spans.values()):
         return Outcome.NO_AGENT_SPAN, _ONLY_MODEL_CALLS + ("" if finished else _STILL_RUNNING)
     return _general(Outcome.NO_AGENT_SPAN)

@@ -5,10 +5,12 @@ from collections import Counter
 import pytest
 
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.otlp.signals import Signal
 from tests.receiver.clients import otlp_json
 from tests.support.commands import invoke
 from tests.support.sidecar import run
 from tests.support.traffic import agent_span, child_span, export, trace_id
+from tests.traces.captures import CAPTURES
 
 START = 1_800_000_000
 SPANS = [agent_span(n, text="注文はどこですか" if n == 0 else None, end=START + n) for n in range(30)]
@@ -88,6 +90,11 @@ def test_a_file_that_is_not_otlp_is_named(sample, content):
 def test_an_unreadable_file_is_named(capfd, tmp_path, name, cause):
     ran = invoke(capfd, "sample", tmp_path / name)
     assert (ran.status, cause in ran.err) == (1, True)
+
+
+def test_logs_alone_are_no_traces(sample):
+    ran = sample([CAPTURES["google-adk/event_only"].export(Signal.LOGS)])
+    assert (ran.status, "no usable span" in ran.err, "Give the traces' file" in ran.err) == (1, True, True)
 
 
 def test_a_file_past_the_limit_is_refused_unread(capfd, tmp_path):

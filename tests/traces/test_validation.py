@@ -19,6 +19,7 @@ from tests.traces.builders import (
     bundle,
     call,
     chat,
+    log,
     result,
     span,
     summary,
@@ -313,3 +314,9 @@ def test_an_earlier_answer_that_is_echoed_does_not_answer_this_turn():
     assert summary(agent(inputs, [*ANSWERED, call()])).outcome == "no_response"
     found = summary(agent(inputs, [*ANSWERED, call()]), chat(2, inputs, [text("assistant", "Soon.")]))
     assert found.outcome == "content_elsewhere"
+
+
+def test_log_records_without_spans_are_not_blamed_on_instrumentation():
+    found = summary(log(1, "gen_ai.user.message", {"content": QUESTION}))
+    assert found.outcome == "no_agent_span"
+    assert "Only its log records" in found.hint
