@@ -1,9 +1,9 @@
 """The learner's numbers that come from comparing a turn with the rest of the traffic."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.sparse import csr_array, vstack
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.learner import FeatureTable
@@ -11,14 +11,11 @@ from otel_eval_forwarder.sampling.rows import Floats, Hashes
 from otel_eval_forwarder.sampling.signals import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
 # Turns are compared with all others so many at a time, which keeps the working arrays small.
 _BLOCK = 256
 
 
-def unit_rows(matrix: "csr_array", weights: Floats) -> "csr_array":
+def unit_rows(matrix: csr_array, weights: Floats) -> csr_array:
     """With its columns weighed, so that the product of two rows is their cosine."""
     unit = matrix.copy()
     unit.data *= weights[unit.indices]
@@ -26,10 +23,8 @@ def unit_rows(matrix: "csr_array", weights: Floats) -> "csr_array":
     return unit
 
 
-def nearest(rows: "csr_array", others: "csr_array", keys: tuple[Hashes, Hashes] | None = None) -> "csr_array":
+def nearest(rows: csr_array, others: csr_array, keys: tuple[Hashes, Hashes] | None = None) -> csr_array:
     """Each row's similarity to its nearest neighbours among the others, bar those with its own key."""
-    from scipy.sparse import csr_array, vstack
-
     columns, count, blocks = others.T.tocsr(), min(TUNING.neighbours, others.shape[0]), []
     for start in range(0, rows.shape[0], _BLOCK):
         alike = (rows[start : start + _BLOCK] @ columns).toarray()
@@ -44,8 +39,8 @@ def nearest(rows: "csr_array", others: "csr_array", keys: tuple[Hashes, Hashes] 
 def comparisons(
     turns: Sequence[Candidate],
     features: FeatureTable,
-    requests: "csr_array",
-    answers: "csr_array",
+    requests: csr_array,
+    answers: csr_array,
     count: int,
 ) -> dict[Feature, Floats]:
     """For the first `count` turns. The rest are only there to be compared with."""

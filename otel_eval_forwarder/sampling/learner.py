@@ -6,17 +6,15 @@ from the judged turns each time, so nothing else is stored, and an erased turn l
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, pack_hashes
 from otel_eval_forwarder.sampling.signals import SIGNALS, WARNINGS, Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 MOST_LABELLED = 1000
 """The newest judged turns of an agent that are learned from. A fit's work grows with their cube."""
@@ -39,7 +37,7 @@ class FeatureTable:
     hashes: list[Hashes]
     """For each channel, the hash of each column of its matrix."""
     idf: list[Floats]
-    words: "list[csr_array]"
+    words: list[csr_array]
     """For each channel, a row for each turn."""
     numbers: dict[Feature, Floats]
 
@@ -66,8 +64,6 @@ class Fit:
 
 
 def features_of(turns: Sequence[Candidate]) -> FeatureTable:
-    from scipy.sparse import csr_array  # Only a sidecar with traffic pays for SciPy.
-
     tools = [pack_hashes(turn.path.tools) for turn in turns]
     signals = np.array([turn.signals or np.zeros(len(SIGNALS)) for turn in turns], np.float32)
     features = FeatureTable([], [], [], dict(zip(SIGNALS, signals.T, strict=True)))

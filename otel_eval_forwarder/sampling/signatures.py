@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
+from datasketch import MinHash
 from numpy.typing import NDArray
 
 from otel_eval_forwarder.sampling.rows import Floats, Rows, mix, spread
@@ -16,8 +17,6 @@ ELEMENTS = 8
 
 def sign(rows: Rows, weights: Floats, permutations: int) -> Signatures:
     """Signatures that estimate weighted Jaccard similarity. Each row must weigh one element or more."""
-    from datasketch import MinHash  # It loads SciPy, which a sidecar without traffic should not pay for.
-
     # A token's own hash decides how its weight rounds, so it rounds alike in every turn.
     times = (weights * ELEMENTS + mix(rows.hashes) / 2**32).astype(np.intp)
     copy = spread(np.zeros_like(times), times)

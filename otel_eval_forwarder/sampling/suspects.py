@@ -5,9 +5,9 @@ its score, since a mended answer no longer looks suspicious, and the mending sho
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.sparse import csr_array, hstack
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Suspicion
 from otel_eval_forwarder.sampling.comparing import comparisons, nearest, unit_rows
@@ -16,19 +16,12 @@ from otel_eval_forwarder.sampling.rows import Flags, Floats
 from otel_eval_forwarder.sampling.signals import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
-_SAME_WORDS = 0.99  # This near to a suspect, a turn differs from it only in its IDs and figures.
-
 
 class Suspects:
     def __init__(
         self, candidates: Sequence[Candidate], labelled: Sequence[Labelled], traffic: Sequence[Candidate]
     ) -> None:
         """`labelled` is newest first. `traffic` shows how the agent usually answers."""
-        from scipy.sparse import hstack
-
         turns = [*(one.turn for one in labelled), *candidates, *traffic]
         judged, among = slice(len(labelled)), slice(len(labelled), len(labelled) + len(candidates))
         failed = np.array([one.failed for one in labelled])
@@ -55,11 +48,11 @@ class Suspects:
 
         Those that are `repeats` of earlier picks wait for the verdicts on those.
         """
+        worth = self._lift * np.where(self._judged, TUNING.repeat_discount, 1)
         waiting = repeats & ~self._judged
         nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
         recheck = allowed & ~waiting & self._recheck
         for place in range(count):
-            worth = self._lift * np.where(self._judged | (nearness > _SAME_WORDS), TUNING.repeat_discount, 1)
             running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
             if place == 0 and recheck.any():
                 running = recheck
@@ -84,7 +77,7 @@ class Suspects:
         )
 
 
-def _near_failures(turns: "csr_array", judged: "csr_array", failing: Flags) -> Flags:
+def _near_failures(turns: csr_array, judged: csr_array, failing: Flags) -> Flags:
     """Whether most of each turn's nearest judged ones failed. Newer ones count as nearer."""
     if not failing.any():
         return np.zeros(turns.shape[0], bool)
