@@ -23,9 +23,14 @@ def unit_rows(matrix: csr_array, weights: Floats) -> csr_array:
     return unit
 
 
-def nearest(rows: csr_array, others: csr_array, keys: tuple[Hashes, Hashes] | None = None) -> csr_array:
+def nearest(
+    rows: csr_array,
+    others: csr_array,
+    keys: tuple[Hashes, Hashes] | None = None,
+    count: int = TUNING.neighbours,
+) -> csr_array:
     """Each row's similarity to its nearest neighbours among the others, bar those with its own key."""
-    columns, count, blocks = others.T.tocsr(), min(TUNING.neighbours, others.shape[0]), []
+    columns, count, blocks = others.T.tocsr(), min(count, others.shape[0]), []
     for start in range(0, rows.shape[0], _BLOCK):
         alike = (rows[start : start + _BLOCK] @ columns).toarray()
         if keys:

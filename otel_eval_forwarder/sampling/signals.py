@@ -31,6 +31,7 @@ class Feature(StrEnum):
     ODD_ANSWER = "odd_answer"
     ECHO = "echo"
     RECHECK = "recheck"
+    STALE = "stale"
 
     @property
     def text(self) -> str:
@@ -55,6 +56,7 @@ _TEXTS = {
     Feature.ODD_ANSWER: "its answer is unlike the answers to similar requests",
     Feature.ECHO: "turns whose answers take up as much of the request have failed",
     Feature.RECHECK: "requests like it have failed, and it may show whether that is mended",
+    Feature.STALE: "many requests are like it, and none of them has been judged lately",
 }
 
 WARNINGS = (Feature.TOOL_ERROR, Feature.LOOPS, Feature.CUT_OFF, Feature.REPEATED)

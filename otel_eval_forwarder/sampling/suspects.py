@@ -1,7 +1,8 @@
 """The candidates that are likeliest to fail, kept apart so that they show different failures.
 
 Failures that are already known get only a trickle. But one suspect goes to a request like theirs whatever
-its score, since a mended answer no longer looks suspicious, and the mending should be seen.
+its score, since a mended answer no longer looks suspicious, and the mending should be seen. Where little
+is suspicious, places go to common requests that have not been judged lately.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from otel_eval_forwarder.sampling.comparing import comparisons, nearest, unit_ro
 from otel_eval_forwarder.sampling.learner import Labelled, features_of, fit, recency
 from otel_eval_forwarder.sampling.rows import Flags, Floats
 from otel_eval_forwarder.sampling.signals import Feature
+from otel_eval_forwarder.sampling.staleness import Staleness
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 
@@ -39,6 +41,7 @@ class Suspects:
         places = hstack([answers, requests], format="csr") * 0.5**0.5
         self._places, self._failed_places = places[among], places[judged][failing]
         self._recheck = _near_failures(requests[among], requests[judged], failing)
+        self._staleness = Staleness(places[among], places[among.stop :], places[judged])
         self._judged = _repeat(candidates, turns[judged])
         self._known = _near_failures(places[among], places[judged], failing)
         self._known |= _repeat(candidates, self._failures)
@@ -48,26 +51,30 @@ class Suspects:
 
         Those that are `repeats` of earlier picks wait for the verdicts on those.
         """
-        worth = self._lift * np.where(self._judged, TUNING.repeat_discount, 1)
         waiting = repeats & ~self._judged
         nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
         recheck = allowed & ~waiting & self._recheck
         for place in range(count):
-            running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
+            repeated = self._judged | (nearness > TUNING.same_words)
+            lift = self._lift * np.where(repeated, TUNING.repeat_discount, 1)
+            bonus = TUNING.stale_bonus * self._staleness.given(nearness)
+            running = (
+                allowed & ~waiting & (lift + bonus > TUNING.least_lift) & ~(self._known & (trickle <= 0))
+            )
             if place == 0 and recheck.any():
                 running = recheck
             if not running.any():
                 return
-            best = int(np.where(running, worth * (1 - nearness), -np.inf).argmax())
+            best = int(np.where(running, lift * (1 - nearness) + bonus, -np.inf).argmax())
             words = self._places[[best]].toarray()[0]
-            yield best, self._suspicion(best, self._failed_places @ words)
+            yield best, self._suspicion(best, bonus[best], self._failed_places @ words)
             nearness = np.maximum(nearness, (self._places @ words).clip(max=1))
             trickle -= int(self._known[best])
 
-    def _suspicion(self, index: int, to_failures: Floats) -> Suspicion:
-        parts = {cause: float(part[index]) for cause, part in self._causes.items()}
+    def _suspicion(self, index: int, bonus: float, to_failures: Floats) -> Suspicion:
+        parts = {cause: float(part[index]) for cause, part in self._causes.items()} | {Feature.STALE: bonus}
         main = sorted((c for c in parts if parts[c] > max(parts.values()) / 3), key=lambda c: -parts[c])
-        if self._lift[index] <= TUNING.least_lift:
+        if self._lift[index] + bonus <= TUNING.least_lift:
             main = [Feature.RECHECK]
         alike = to_failures.max(initial=0) > TUNING.chance_similarity
         return Suspicion(

@@ -55,11 +55,19 @@ class Tuning:
     least_lift: float = 0.04
     """A suspect's score is at least this far above the agent's usual one."""
     repeat_discount: float = 0.3
-    """What a failure is worth on a request that was judged before."""
+    """What a failure is worth on a request that was judged before, or has the words of another suspect."""
+    same_words: float = 0.99
+    """This near to a suspect, a turn differs from it only in its IDs and figures."""
     known: int = 6
     """A failure is known when so many of a turn's judged neighbours failed."""
     trickle: int = 2
     """The suspects in a selection that may show known failures."""
+    crowd: int = 50
+    """So many turns of the traffic sample, about 2% of it, are the traffic around a turn."""
+    stale_half_life: int = 75
+    """A verdict covers half as much of that once so many newer ones have come."""
+    stale_bonus: float = 0.5
+    """For being in the midst of traffic that no verdict covers."""
 
     # Junk.
     misspelt: float = -0.3
