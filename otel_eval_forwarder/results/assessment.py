@@ -27,6 +27,7 @@ from otel_eval_forwarder.results.comparison import compare
 from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, Known, TrafficSample, Unanswered
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic, traffic
+from otel_eval_forwarder.results.versions import versions_in_order
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.traces.conversation import Turn
@@ -186,8 +187,12 @@ def _conversation(ledger: Ledger, turn_id: str) -> Turn | None:
 
 
 def _worse_version(db: Connection, agent: str, keys: list[str]) -> str | None:
+    """None from a day after it was rolled back."""
+    scope = Scope(agents=tuple(keys))
     try:
-        found = compare(db, agent, Scope(agents=tuple(keys)))
+        found = compare(db, agent, scope)
     except NotFoundError:
         return None
-    return found.new_version if found.conclusion == "worse" else None
+    last_ran = versions_in_order(db, scope)
+    running = last_ran[found.new_version] > max(last_ran.values()) - DAY_SECONDS
+    return found.new_version if running and found.conclusion == "worse" else None

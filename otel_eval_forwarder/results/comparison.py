@@ -5,7 +5,7 @@ unanswered share, and the kinds of request that only the new version fails.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -103,7 +103,7 @@ def compare(
 
 
 def worse_versions(db: Connection) -> dict[str, str]:
-    """By agent: its newest version, where the latest assessment called that worse."""
+    """By agent: its newest version, where that still runs and the latest assessment called it worse."""
     query = select(assessments.c.agent, assessments.c.worse_version)
     return dict(db.execute(query.where(assessments.c.worse_version.is_not(None)).order_by("agent")).all())
 
@@ -153,7 +153,9 @@ def _agent(db: Connection, name: str, scope: Scope) -> tuple[str, Scope, str | N
     return agent, replace(scope, agents=own), named
 
 
-def _pair(agent: str, versions: Sequence[str], old: str | None, new: str | None) -> tuple[str, str]:
+def _pair(agent: str, last_ran: Mapping[str, float], old: str | None, new: str | None) -> tuple[str, str]:
+    """The old one is the earlier version that ran last, and so not a canary that was rolled back."""
+    versions = list(last_ran)
     known = ", ".join(filter(None, versions[-10:])) or "none"
     for version in (old, new):
         if version is not None and version not in versions:
@@ -165,7 +167,7 @@ def _pair(agent: str, versions: Sequence[str], old: str | None, new: str | None)
     new = next((v for v in reversed(versions) if v and v != old), "") if new is None else new
     if old is None:
         earlier = versions[: versions.index(new)] if new else []
-        old = next((v for v in reversed(earlier) if v), earlier[0] if earlier else None)
+        old = max(reversed(earlier), key=lambda v: (bool(v), last_ran[v]), default=None)
     if old is None or not new:
         raise NotFoundError(
             f"{agent} has no two versions to compare. Its versions: {known}. A version comes from "

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, and_, exists, func, or_, select
+from sqlalchemy import Connection, Text, and_, cast, exists, func, or_, select
 
 from otel_eval_forwarder.intake.view import OpenTally
 from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, PickState, Verdict
@@ -110,18 +110,13 @@ def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
 
 
 def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> list[RefusalCount]:
-    """The commonest first, each with its latest example. `current` are the open window's tallies."""
+    """The commonest first, each with a recent example. `current` are the open window's tallies."""
     fix = (selections.c.agent, refusals.c.outcome, refusals.c.hint)
-    total = func.sum(refusals.c.traces).over(partition_by=fix).label("total")
-    age = func.row_number().over(partition_by=fix, order_by=selections.c.chosen_at.desc()).label("age")
-    each = (
-        select(*fix, total, refusals.c.example, age)
-        .select_from(REFUSED)
-        .where(*scope.conditions())
-        .subquery()
-    )
+    # Times have equally many digits, so the greatest of these texts ends in the latest window's example.
+    latest = func.max(cast(selections.c.window_end, Text) + " " + refusals.c.example)
+    query = select(*fix, func.sum(refusals.c.traces), latest).select_from(REFUSED).where(*scope.conditions())
     rows: list[tuple[Any, ...]] = [
-        (*row[:3], int(row.total), row.example) for row in db.execute(select(each).where(each.c.age == 1))
+        (*key, int(turns), dated.partition(" ")[2]) for *key, turns, dated in db.execute(query.group_by(*fix))
     ]
     rows += [
         (t.agent, t.outcome, t.hint, t.traces, t.example)

@@ -41,19 +41,17 @@ class Version:
     baselines: defaultdict[Criterion, Baseline] = field(default_factory=lambda: defaultdict(Baseline))
 
 
-def versions_in_order(db: Connection, scope: Scope) -> list[str]:
-    """By when each was first seen. Turns that name no version are under the empty one."""
-    seen = select(selections.c.agent, counts.c.version, func.min(selections.c.chosen_at))
+def versions_in_order(db: Connection, scope: Scope) -> dict[str, float]:
+    """In the order in which they appeared, each with when it last ran. The empty one has no name."""
+    at = selections.c.chosen_at
+    seen = select(selections.c.agent, counts.c.version, func.min(at), func.max(at))
     seen = seen.outerjoin_from(selections, counts, counts.c.selection_id == selections.c.id)
-    first: dict[str, float] = {}
-    for key, service, at in db.execute(
-        seen.where(selections.c.valid + selections.c.unanswered > 0, *scope.conditions()).group_by(
-            selections.c.agent, counts.c.version
-        )
-    ):
-        version = _version(key, service)
-        first[version] = min(at, first.get(version, at))
-    return sorted(first, key=lambda version: (first[version], _natural(version)))
+    seen = seen.where(selections.c.valid + selections.c.unanswered > 0, *scope.conditions())
+    times = defaultdict[str, list[float]](list)
+    for key, service, *ends in db.execute(seen.group_by(selections.c.agent, counts.c.version)):
+        times[_version(key, service)] += ends
+    ordered = sorted(times, key=lambda version: (min(times[version]), _natural(version)))
+    return {version: max(times[version]) for version in ordered}
 
 
 def figures(db: Connection, scope: Scope) -> defaultdict[str, Version]:

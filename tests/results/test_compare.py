@@ -10,6 +10,7 @@ from otel_eval_forwarder.results.comparison import (
     RATES_RISK,
     fails_alone,
     fisher,
+    worse_versions,
 )
 from otel_eval_forwarder.results.findings import VersionVerdicts
 from otel_eval_forwarder.results.sequential import Observed, difference
@@ -37,6 +38,21 @@ def test_a_lower_pass_rate_is_worse_and_sets_the_exit_status(ledger, command):
     )
     better = command("compare", "shop:10", "--json")
     assert (better.status, better.rows[0]["conclusion"]) == (0, "better")
+
+
+def test_a_canary_that_was_rolled_back_is_no_longer_flagged_nor_the_next_one_s_yardstick(ledger, command):
+    def flagged():
+        assert command("compare", "shop").status == 3
+        with ledger.read() as db:
+            return worse_versions(db)
+
+    add_round(ledger, verdicts(58, 2), agent="shop:1", start=NOON - 40 * HOUR)
+    add_round(ledger, verdicts(20, 20), agent="shop:2", start=NOON - 39 * HOUR)
+    assert flagged() == {"shop": "2"}
+    add_round(ledger, agent="shop:1")
+    assert flagged() == {}
+    add_round(ledger, verdicts(20, 20), agent="shop:3", start=NOON)
+    assert flagged() == {"shop": "3"}
 
 
 @sqlite_only

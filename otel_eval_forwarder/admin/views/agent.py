@@ -88,7 +88,7 @@ def comparison_view(asked: PageRequest) -> ComparisonView:
     found = compare(asked.db, asked.agent, old=asked.query.old or None, new=asked.query.new or None)
     scope = Scope(agents=_keys(asked, found.agent))
     seen = sum(traffic(asked.db, scope).values(), Traffic())
-    return ComparisonView(found, versions_in_order(asked.db, scope), seen.refused, seen.refused_share)
+    return ComparisonView(found, list(versions_in_order(asked.db, scope)), seen.refused, seen.refused_share)
 
 
 def comparison_of(asked: PageRequest, name: str) -> Comparison | None:
