@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -88,7 +87,6 @@ class _Walk:
     ) -> None:
         self._finder, self._dropped, self._grouping, self._rejections = finder, dropped, grouping, rejections
         self._texts = TextMasker(finder, placeholders)
-        self._mask = cache(self._texts.mask)  # A turn's spans repeat its messages.
         self._clean: set[bytes | str] = set()  # Attributes and names, which spans share.
         self.changes = 0
 
@@ -198,6 +196,6 @@ class _Walk:
         return self._text(text, key, trace_id).encode(errors="surrogateescape")
 
     def _text(self, text: str, key: str, trace_id: bytes) -> str:
-        masked = self._mask(text, key, trace_id)
+        masked = self._texts.mask(text, key, trace_id)
         self.changes += masked != text
         return masked

@@ -18,7 +18,9 @@ from otel_eval_forwarder.redaction.disguises import (
 from otel_eval_forwarder.redaction.numbers import HARMLESS
 from otel_eval_forwarder.redaction.placeholders import PLACEHOLDER, Placeholders
 
-_JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"(?=(?P<key>\s*:)?)|-?[0-9][0-9.eE+-]*|(?P<end>[\]{}])')
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_JSON_TOKEN = re.compile(rf"{_STRING}(?=(?P<key>\s*:)?)|-?[0-9][0-9.eE+-]*|(?P<end>[\]{{}}])")
+_JSON_MEMBER = re.compile(rf'(?:{_STRING})?(?:[^"]++|{_STRING}(?!\s*:))*+')  # From one key to the next.
 _MEASURE = re.compile(r"\b(?:time\w*|duration|latency|count|total|size|bytes|tokens|[mnu]s|nanos?|at)$")
 _MAX_KEY = 64  # Of a longer key, only the end says what its value is.
 _BLANK = "\0"
@@ -42,7 +44,7 @@ class Finder:
 
     def is_suspect(self, data: bytes) -> bool:
         """Whether protobuf or text may hold something to mask."""
-        return any(signs.found_in(data) for signs in self._signs)
+        return any(signs.any_in(data) for signs in self._signs)
 
     def suspects(self, parts: Sequence[bytes]) -> list[int]:
         """Their indices."""
@@ -74,15 +76,21 @@ class Finder:
 
 
 class TextMasker:
-    """It remembers each text, since turns repeat a system prompt. So it should last for one export."""
+    """It remembers each text, since spans repeat messages and prompts. So it should last for one export."""
 
     def __init__(self, finder: Finder, placeholders: Placeholders) -> None:
         self._suspects, self._find, self._placeholders = finder.suspects, cache(finder.find), placeholders
+        self._masked: dict[tuple[str, str, bytes], str] = {}
+        self._clean_members: set[str] = set()
 
     def mask(self, text: str, key: str, trace_id: bytes) -> str:
         """`key` names the attribute or member that the text is the value of."""
-        if _is_json(text):
-            return self._mask_json(text, key, trace_id)
+        if (masked := self._masked.get(place := (text, key, trace_id))) is None:
+            how = self._mask_json if _is_json(text) else self._mask_plain
+            masked = self._masked[place] = how(text, key, trace_id)
+        return masked
+
+    def _mask_plain(self, text: str, key: str, trace_id: bytes) -> str:
         pieces, done = [], 0
         for start, end, kind, value in self._find(text, _key_words(key[-_MAX_KEY:])):
             if start >= done:
@@ -95,10 +103,16 @@ class TextMasker:
         return number if is_measure else self.mask(number, key, trace_id)
 
     def _mask_json(self, text: str, key: str, trace_id: bytes) -> str:
-        tokens = list(_tokens(text, key))
+        first, *members = _JSON_MEMBER.findall(text)
+        new = list(set(members) - self._clean_members)
+        suspects = {new[index] for index in self._suspects(list(map(_encode, new)))}
+        self._clean_members.update(set(new) - suspects)
+        rest = [self._mask_member(one, "", trace_id) if one in suspects else one for one in members]
+        return self._mask_member(first, key, trace_id) + "".join(rest)
+
+    def _mask_member(self, text: str, key: str, trace_id: bytes) -> str:
         pieces, done = [], 0
-        for index in self._suspects([_encode(f"{name}:{token[0]}") for name, token in tokens]):
-            name, token = tokens[index]
+        for name, token in _tokens(text, key):
             if token[0][0] == '"':
                 masked = self.mask(value := json.loads(token[0]), name, trace_id)
             else:
