@@ -186,7 +186,10 @@ def _note_unscored(funnels: Mapping[str, "Funnel"]) -> None:
         elif funnel.under_way:
             cause = f"{counted(funnel.under_way, 'pick')} still on the way to a score."
         elif funnel.dry_run:
-            cause = f"A dry run sends nothing: set FOUNDRY_PROJECT_ENDPOINT, and leave {PREFIX}DRY_RUN unset."
+            cause = (
+                f"A dry run sends nothing: set FOUNDRY_PROJECT_ENDPOINT, or {PREFIX}JUDGE=local with "
+                f"{PREFIX}JUDGE_URL, and leave {PREFIX}DRY_RUN unset."
+            )
         elif funnel.chosen:
             cause = "No pick was judged. The dashboard shows why, and `check` tests the set-up."
         else:

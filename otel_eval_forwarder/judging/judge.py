@@ -15,6 +15,8 @@ from typing import Literal, Protocol
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage
 
+REMOVED = "Its content was removed before it could be judged."
+
 
 class Cause(Enum):
     UNREACHABLE = auto()

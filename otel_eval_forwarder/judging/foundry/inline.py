@@ -9,7 +9,7 @@ from otel_eval_forwarder.judging.foundry import sources
 from otel_eval_forwarder.judging.foundry.definitions import Material
 from otel_eval_forwarder.judging.foundry.replies import OutputItem
 from otel_eval_forwarder.judging.foundry.runs import FoundryJudge
-from otel_eval_forwarder.judging.judge import Capacity, Case, Cause, JudgeError
+from otel_eval_forwarder.judging.judge import REMOVED, Capacity, Case, Cause, JudgeError
 from otel_eval_forwarder.traces.rows import agent_row
 from otel_eval_forwarder.traces.stored import stored_turn
 
@@ -49,7 +49,7 @@ def _row(case: Case) -> bytes:
     """As JSON, which also turns a tool's NaN into the null that a request can carry."""
     packed = case.content()
     if not (turn := packed and stored_turn(bytes.fromhex(case.turn_id), packed)):
-        raise JudgeError(Cause.REJECTED, "Its content was removed before it could be judged.")
+        raise JudgeError(Cause.REJECTED, REMOVED)
     row = msgspec.json.encode({"turn_id": case.turn_id, "trace_id": case.trace_id, **agent_row(turn)})
     if len(row) > MAX_ROW_BYTES:
         raise JudgeError(Cause.REJECTED, "Even shortened, it is over Foundry's limit of 2 MB for a row.")

@@ -14,7 +14,7 @@ from itertools import islice
 from queue import SimpleQueue
 
 from otel_eval_forwarder.errors import StoreUnavailableError, describe
-from otel_eval_forwarder.judging.judge import Case, Cause, Job, JudgeError
+from otel_eval_forwarder.judging.judge import REMOVED, Case, Cause, Job, JudgeError
 from otel_eval_forwarder.judging.local.model import ChatModel
 from otel_eval_forwarder.judging.local.scoring import Scorer, row_of
 from otel_eval_forwarder.ledger.judgements import Judgement
@@ -22,8 +22,6 @@ from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.settings import Settings
 
 log = logging.getLogger(__name__)
-
-REMOVED = "Its content was removed before it could be judged."
 
 _NOT_AGAIN = "The call may have been billed, so it is not made again."
 _LONGEST_HOLD_SECONDS = 60

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
-from otel_eval_forwarder.judging.judge import Capacity, Case, Ending, Job, Report, Started
-from otel_eval_forwarder.judging.local.calls import REMOVED, CallPool, CircuitBreaker
+from otel_eval_forwarder.judging.judge import REMOVED, Capacity, Case, Ending, Job, Report, Started
+from otel_eval_forwarder.judging.local.calls import CallPool, CircuitBreaker
 from otel_eval_forwarder.judging.local.model import ChatModel
 from otel_eval_forwarder.judging.local.prompts import LIBRARY
 from otel_eval_forwarder.judging.local.scoring import Scorer, can_judge, cause_of, row_of
