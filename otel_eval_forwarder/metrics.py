@@ -54,7 +54,9 @@ LEDGER_GAUGES = (
         ("agent",),
     ),
     LedgerGauge(
-        "version_worse", "1 if `compare` calls the newest version worse than the one before.", ("agent",)
+        "version_worse",
+        "1 if `compare` calls the newest version worse, until a day after it last ran.",
+        ("agent",),
     ),
     LedgerGauge("safety_failures", "Picks that a safety evaluator failed over 24 hours.", _RATE),
     LedgerGauge("judge_agreement", "The share of reviewed verdicts that people confirmed.", ("evaluator",)),

@@ -49,7 +49,7 @@ def test_every_metric_exists_with_the_labels_that_are_asked_of_it(declared):
         metrics = re.findall(rf"(?<![:\w]){PREFIX}\w+", query)
         assert set(metrics) <= declared.keys(), query
         if metrics and "job_agent" not in query:
-            offered = {"job", "instance"}.union(*(declared[metric][0] for metric in metrics))
+            offered = {"__name__", "job", "instance"}.union(*(declared[metric][0] for metric in metrics))
             grouped = re.findall(r"\w+", " ".join(re.findall(r"\b(?:by|on) \((.*?)\)", query)))
             assert {*grouped, *re.findall(r'(\w+)(?:=~?|![=~])"', query)} <= offered, query
 
