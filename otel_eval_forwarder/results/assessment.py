@@ -24,6 +24,7 @@ from otel_eval_forwarder.ledger.tables.sampling import examples
 from otel_eval_forwarder.ledger.tables.selecting import versions
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
+from otel_eval_forwarder.results.grouping.found import find
 from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, Known, TrafficSample, Unanswered
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic, traffic
@@ -84,8 +85,6 @@ def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str
     horizon = min((turn.at for turn in evidence.judged), default=math.inf)
     found: list[FindingRecord] = []
     if evidence.unanswered or any(any(turn.failed.values()) for turn in evidence.judged):
-        from otel_eval_forwarder.results.grouping.found import find  # A sound agent never needs scipy.
-
         found = find(evidence, partial(_conversation, ledger), known)
     with ledger.write() as db:
         if db.scalar(select(assessments.c.basis).where(assessments.c.agent == agent)) != stored:

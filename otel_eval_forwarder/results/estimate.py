@@ -45,7 +45,7 @@ def estimate(passing: float | None, failing: float | None, squares: float | None
 
 def limits(rate: float, size: float, tail: float = _TAIL) -> tuple[float, float]:
     """Clopper-Pearson's, with this chance left out on each side."""
-    from scipy.special import betaincinv  # Tens of megabytes, which a sidecar without scores never needs.
+    from scipy.special import betaincinv  # Slow to load, and most commands never need it.
 
     hits, misses = size * rate, size * (1 - rate)
     low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0

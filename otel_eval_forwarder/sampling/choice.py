@@ -96,7 +96,7 @@ def choose(
         ranking.take(index)
     if (most := quota.suspects(suspect_share)) and ranking.running.any():
         suspects = Suspects(candidates, labelled, [*reference.turns, *traffic])
-        for index, suspicion in suspects.likeliest(most, ranking.running, ranking.repeats):
+        for index, suspicion in suspects.likeliest(most, len(drawn), ranking.running, ranking.repeats):
             picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
             picks[index].suspicion.CopyFrom(suspicion)
             ranking.take(index)

@@ -56,7 +56,7 @@ _TEXTS = {
     Feature.ODD_ANSWER: "its answer is unlike the answers to similar requests",
     Feature.ECHO: "turns whose answers take up as much of the request have failed",
     Feature.RECHECK: "requests like it have failed, and it may show whether that is mended",
-    Feature.STALE: "many requests are like it, and none of them has been judged lately",
+    Feature.STALE: "many requests are like it, and few of them have been judged lately",
 }
 
 WARNINGS = (Feature.TOOL_ERROR, Feature.LOOPS, Feature.CUT_OFF, Feature.REPEATED)

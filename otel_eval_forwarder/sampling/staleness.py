@@ -1,4 +1,4 @@
-"""Where a regression could hide: in common requests of a kind that no recent verdict covers.
+"""Where a regression could hide: in common requests of a kind that has not been judged lately.
 
 Farthest-first keeps away from a topic for many windows once it has been picked, and the baseline mostly draws
 the commonest few. So a topic in between could stay broken for a day.
@@ -14,16 +14,17 @@ from otel_eval_forwarder.sampling.tuning import TUNING
 
 class Staleness:
     def __init__(self, turns: csr_array, traffic: csr_array, judged: csr_array) -> None:
-        """`judged` is newest first. Nothing is stale before the first verdict."""
-        count = turns.shape[0]
-        self._around, self._checked = np.zeros((count, 1)), np.zeros(count)
-        if traffic.shape[0] and judged.shape[0]:
-            freshness = 0.5 ** (np.arange(judged.shape[0]) / TUNING.stale_half_life)
-            self._around = nearest(turns, traffic, count=TUNING.crowd).data.reshape(count, -1)
-            self._checked = nearest(turns, judged * freshness[:, None], count=1).data
+        """`judged` is newest first. Neither it nor the traffic may be empty."""
+        self._density = nearest(turns, traffic, count=TUNING.crowd).sum(axis=1) / TUNING.crowd
+        fresh = judged * 0.5 ** (np.arange(judged.shape[0]) / TUNING.stale_half_life)[:, None]
+        self._covers = nearest(turns, fresh, count=TUNING.covers).data.reshape(turns.shape[0], -1)
 
-    def given(self, nearness: Floats) -> Floats:
-        """For each turn, how much nearer the traffic around it is than a recent verdict or a pick."""
-        excess = self._around - np.maximum(self._checked, nearness)[:, None]
-        stale: Floats = excess.clip(min=0).sum(axis=1) / TUNING.crowd
+    def cover(self, similarity: Floats) -> None:
+        """A turn was picked, which is so similar to each."""
+        self._covers = np.sort(np.c_[self._covers, similarity])[:, -TUNING.covers :]
+
+    @property
+    def values(self) -> Floats:
+        """For each turn, how alike the traffic around it is, less how alike the nearest recent picks are."""
+        stale: Floats = self._density - self._covers.sum(axis=1)
         return stale

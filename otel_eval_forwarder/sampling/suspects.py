@@ -2,7 +2,7 @@
 
 Failures that are already known get only a trickle. But one suspect goes to a request like theirs whatever
 its score, since a mended answer no longer looks suspicious, and the mending should be seen. Where little
-is suspicious, places go to common requests that have not been judged lately.
+is likely to fail, the last places are *spot checks* of common requests that have not been judged lately.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,44 +41,67 @@ class Suspects:
         places = hstack([answers, requests], format="csr") * 0.5**0.5
         self._places, self._failed_places = places[among], places[judged][failing]
         self._recheck = _near_failures(requests[among], requests[judged], failing)
-        self._staleness = Staleness(places[among], places[among.stop :], places[judged])
+        self._staleness = (
+            Staleness(places[among], places[among.stop :], places[judged]) if labelled and traffic else None
+        )
         self._judged = _repeat(candidates, turns[judged])
         self._known = _near_failures(places[among], places[judged], failing)
         self._known |= _repeat(candidates, self._failures)
 
-    def likeliest(self, count: int, allowed: Flags, repeats: Flags) -> Iterator[tuple[int, Suspicion]]:
+    def likeliest(
+        self, count: int, baseline: int, allowed: Flags, repeats: Flags
+    ) -> Iterator[tuple[int, Suspicion]]:
         """The caller clears `allowed` for each one that it takes. Fewer come if few stand out.
 
-        Those that are `repeats` of earlier picks wait for the verdicts on those.
+        The first candidates are the `baseline`. `repeats` of earlier picks wait for the verdicts on those.
         """
-        waiting = repeats & ~self._judged
+        checks = round(count * TUNING.check_share) if self._staleness else 0
+        taken = list(range(baseline))
+        for index in self._failing(count, checks, allowed, repeats & ~self._judged):
+            taken.append(index)
+            yield index, self._suspicion(index)
+        if self._staleness:
+            for index in taken:
+                self._staleness.cover(self._similarity(index, self._places))
+            for _ in range(min(checks, count + baseline - len(taken), int((allowed & ~repeats).sum()))):
+                index = int(np.where(allowed & ~repeats, self._staleness.values, -np.inf).argmax())
+                yield index, Suspicion(score=self._chance(index), causes=[Feature.STALE])
+                self._staleness.cover(self._similarity(index, self._places))
+
+    def _failing(self, count: int, checks: int, allowed: Flags, waiting: Flags) -> Iterator[int]:
+        """Only a likely failure takes one of the last places, which are those of the `checks`."""
         nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
         recheck = allowed & ~waiting & self._recheck
         for place in range(count):
             repeated = self._judged | (nearness > TUNING.same_words)
-            lift = self._lift * np.where(repeated, TUNING.repeat_discount, 1)
-            bonus = TUNING.stale_bonus * self._staleness.given(nearness)
-            running = (
-                allowed & ~waiting & (lift + bonus > TUNING.least_lift) & ~(self._known & (trickle <= 0))
-            )
+            worth = self._lift * np.where(repeated, TUNING.repeat_discount, 1)
+            running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
+            if place >= count - checks:
+                running &= self._mean + worth > TUNING.check_worth
             if place == 0 and recheck.any():
                 running = recheck
             if not running.any():
                 return
-            best = int(np.where(running, lift * (1 - nearness) + bonus, -np.inf).argmax())
-            words = self._places[[best]].toarray()[0]
-            yield best, self._suspicion(best, bonus[best], self._failed_places @ words)
-            nearness = np.maximum(nearness, (self._places @ words).clip(max=1))
+            yield (best := int(np.where(running, worth * (1 - nearness), -np.inf).argmax()))
+            nearness = np.maximum(nearness, self._similarity(best, self._places).clip(max=1))
             trickle -= int(self._known[best])
 
-    def _suspicion(self, index: int, bonus: float, to_failures: Floats) -> Suspicion:
-        parts = {cause: float(part[index]) for cause, part in self._causes.items()} | {Feature.STALE: bonus}
+    def _similarity(self, index: int, others: csr_array) -> Floats:
+        alike: Floats = others @ self._places[[index]].toarray()[0]
+        return alike
+
+    def _chance(self, index: int) -> float:
+        return float(np.clip(self._mean + self._lift[index], 0, 1))
+
+    def _suspicion(self, index: int) -> Suspicion:
+        parts = {cause: float(part[index]) for cause, part in self._causes.items()}
         main = sorted((c for c in parts if parts[c] > max(parts.values()) / 3), key=lambda c: -parts[c])
-        if self._lift[index] + bonus <= TUNING.least_lift:
+        if self._lift[index] <= TUNING.least_lift:
             main = [Feature.RECHECK]
+        to_failures = self._similarity(index, self._failed_places)
         alike = to_failures.max(initial=0) > TUNING.chance_similarity
         return Suspicion(
-            score=np.clip(self._mean + self._lift[index], 0, 1),
+            score=self._chance(index),
             causes=main[:3],
             like=self._failures[to_failures.argmax()].turn_id if alike else b"",
         )

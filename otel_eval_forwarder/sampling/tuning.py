@@ -62,12 +62,18 @@ class Tuning:
     """A failure is known when so many of a turn's judged neighbours failed."""
     trickle: int = 2
     """The suspects in a selection that may show known failures."""
-    crowd: int = 50
-    """So many turns of the traffic sample, about 2% of it, are the traffic around a turn."""
-    stale_half_life: int = 75
-    """A verdict covers half as much of that once so many newer ones have come."""
-    stale_bonus: float = 0.5
-    """For being in the midst of traffic that no verdict covers."""
+
+    # Spot checks.
+    check_share: float = 0.4
+    """The most of the suspects' places that they take."""
+    check_worth: float = 0.2
+    """A suspect that is likelier than this to fail keeps its place from them."""
+    crowd: int = 25
+    """So many turns of the traffic sample, about 1% of it, show how common a turn's kind is."""
+    covers: int = 3
+    """So many of the nearest recent picks show how well it has been judged."""
+    stale_half_life: int = 40
+    """A verdict covers half as much once so many newer ones have come."""
 
     # Junk.
     misspelt: float = -0.3

@@ -90,6 +90,18 @@ def test_a_mended_failure_is_judged_again_though_its_answers_look_sound(windows)
     assert all(broken_in(picks) for picks in run[3:])
 
 
+def test_a_sound_agent_gets_spot_checks_of_common_requests_once_it_has_verdicts(windows, blind):
+    def checks(picks):
+        return [pick for pick in picks if "stale" in pick.decision.suspicion.causes]
+
+    first, *later = map(checks, replay(windows, lambda _: False))
+    assert not first
+    assert not any(map(checks, blind))
+    assert all(1 <= len(checked) <= 4 for checked in later)
+    assert "judged lately" in explanation(later[0][0].decision)
+    assert all(len(topics_in(pick.summary.user_text for pick in checked)) > 1 for checked in later)
+
+
 def test_an_evaluator_that_fails_everything_hides_no_other(windows):
     run = replay(windows[:2], lambda summary: {"harsh": True, "fair": is_broken(summary)})
     assert len(broken_in(run[1])) >= 4
