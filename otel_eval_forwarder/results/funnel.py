@@ -21,7 +21,11 @@ _SENT = or_(
     and_(picks.c.state.in_(_LOST), picks.c.attempts > 0),
 )
 _RETURNED = picks.c.state == PickState.SCORED
-_HAS_VERDICT = exists().where(scores.c.turn_id == picks.c.turn_id, scores.c.verdict != Verdict.ERRORED)
+_HAS_SCORE = exists().where(scores.c.turn_id == picks.c.turn_id)
+_ONLY_ERRORED = and_(
+    ~_HAS_SCORE.where(scores.c.verdict.in_((Verdict.PASS, Verdict.FAIL))),
+    _HAS_SCORE.where(scores.c.verdict == Verdict.ERRORED),
+)
 _MAX_REFUSALS = 50  # A fix is counted for each agent, and there may be thousands.
 _MAX_SETBACKS = 10  # Notes can name a run, so there may be one for each.
 
@@ -34,7 +38,7 @@ class Funnel(msgspec.Struct, frozen=True, kw_only=True):
     submitted: int
     scored: int
     errored: int
-    """Picks on which every evaluator errored. They are not among the scored."""
+    """Picks on which every evaluator that applied errored. They are not among the scored."""
     unanswered: int
     unanswered_share: float | None
     refused: int
@@ -68,8 +72,8 @@ def progress(db: Connection, scope: Scope) -> defaultdict[str, Counter[str]]:
     """How far each agent's picks have got."""
     counts = {
         "submitted": _SENT,
-        "scored": _RETURNED & _HAS_VERDICT,
-        "errored": _RETURNED & ~_HAS_VERDICT,
+        "scored": _RETURNED & ~_ONLY_ERRORED,
+        "errored": _RETURNED & _ONLY_ERRORED,
         "under_way": picks.c.state.in_(UNFINISHED),
         "dry_run": picks.c.state == PickState.DRY_RUN,
     }

@@ -198,8 +198,12 @@ def test_the_overview_s_findings_obey_the_filter(ledger, serve):
 
 @sqlite_only
 def test_a_judge_that_only_errored_is_not_shown_as_a_clean_result(ledger, serve):
-    add_round(ledger, many(4, "errored"))
-    page = serve().get("/agent", agent="shop").text
+    add_round(ledger, [*many(2, "errored"), *many(2, {"coherence": "errored", "tools": "skipped"})])
+    add_round(ledger, many(2, {"coherence": "errored", "violence": "pass"}), agent="bank")
+    admin = serve()
+    assert "some lack a score" in admin.get("/agent", agent="bank").text
+    assert "this range has none" in admin.get("/", find="shop").text
+    page = admin.get("/agent", agent="shop").text
     assert "No pick has a verdict: the judge errored on 4 picks" in page
     assert "No pick failed" not in page
     assert "0% of submitted" in page
