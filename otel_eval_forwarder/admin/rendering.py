@@ -1,6 +1,7 @@
 """The templates, and the filters that they use. Jinja is loaded when the first page is asked for."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ def render(template: str, **values: object) -> bytes:
 
 def _with_code(text: str) -> Markup:
     """The product's messages put commands in backticks."""
-    return _wrapped(re.split(r"`([^`]+)`", text), Markup("<code>{}</code>"))
+    return _wrapped(re.split(r"`([^`]+)`", text), Markup("<code>{}</code>").format)
 
 
 def _as_json(text: str) -> str:
@@ -41,12 +42,18 @@ def _as_json(text: str) -> str:
         indented = msgspec.json.format(text, indent=2 if len(text) > _ONE_LINE else 0)
     except msgspec.DecodeError:
         return text
-    return _wrapped(_JSON_STRING.split(indented), Markup('"<bdi>{}</bdi>"'))
+    return _wrapped(_JSON_STRING.split(indented), _json_string)
 
 
-def _wrapped(pieces: list[str], wrapper: Markup) -> Markup:
+def _json_string(content: str) -> Markup:
+    """Each of its lines stands alone, so that one in Arabic reads from the right after one in English."""
+    lines = re.sub(r"\\.", lambda pair: "\n" if pair[0] == r"\n" else pair[0], content).split("\n")
+    return Markup('"<bdi>{}</bdi>"').format(Markup("</bdi>\\n\n<bdi>").join(lines))
+
+
+def _wrapped(pieces: list[str], wrap: Callable[[str], Markup]) -> Markup:
     """Escapes all the pieces, and wraps every second one."""
-    return Markup().join(wrapper.format(piece) if i % 2 else escape(piece) for i, piece in enumerate(pieces))
+    return Markup().join(wrap(piece) if i % 2 else escape(piece) for i, piece in enumerate(pieces))
 
 
 def _is_web_address(url: str | None) -> bool:

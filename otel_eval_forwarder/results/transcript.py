@@ -14,6 +14,7 @@ Section = Literal["instructions", "history", "request", "response"]
 
 # One character, which may take a surrogate pair. JSON inside JSON has more backslashes.
 _ESCAPE = re.compile(r"(?<!\\)\\+u(?:(d[89ab][0-9a-f]{2})\\+u)?([0-9a-f]{4})", re.IGNORECASE)
+_JSON_START = re.compile(r'\A\s*["{[]|[{[]\s*"')  # A tool may put words before its JSON.
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -82,7 +83,8 @@ def _other(fields: dict[str, Any]) -> str:
 def _legible(value: Any) -> str:
     """JSON with its letters unescaped. Parsing it would also change its numbers, and fail where it is cut."""
     text = as_text(value)
-    return _ESCAPE.sub(_letter, text) if text.lstrip().startswith(("{", "[", '"')) else text
+    start = found.start() if (found := _JSON_START.search(text)) else len(text)
+    return text[:start] + _ESCAPE.sub(_letter, text[start:])
 
 
 def _letter(escape: re.Match[str]) -> str:

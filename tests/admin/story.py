@@ -54,7 +54,7 @@ def _tools():
         text="Compare Tokyo with Cairo, and book a flight",
         reason="1. It looked up both cities.\n2. It hid that the booking failed.",
     )
-    found = {"Cairo": ARABIC, "Tokyo": "吾輩は猫である"}
+    found = {"Cairo": f"Today:\n{ARABIC}", "Tokyo": "吾輩は猫である"}
     calls = [
         {"type": "tool_call", "id": c, "name": "look_up", "arguments": {"city": c}} for c in reversed(found)
     ]

@@ -39,6 +39,7 @@ def test_a_result_follows_its_call_and_one_with_no_call_is_kept():
         (json.dumps([json.dumps(["吾"])]), r'["[\"吾\"]"]'),
         (r'{"n": 1.10, "cut": "\u543e', '{"n": 1.10, "cut": "吾'),
         (r'["\ud83d", "\u0022"]', r'["\ud83d", "\u0022"]'),
+        ("Found: " + json.dumps({"title": "吾輩"}), 'Found: {"title": "吾輩"}'),
         (r"Write \u543e for that letter.", r"Write \u543e for that letter."),
     ],
 )
