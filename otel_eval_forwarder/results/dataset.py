@@ -9,7 +9,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import batches, contents, picks
-from otel_eval_forwarder.ledger.tables.findings import finding_turns
+from otel_eval_forwarder.ledger.tables.findings import finding_turns, findings
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluator
 from otel_eval_forwarder.state import chunks
@@ -49,6 +49,10 @@ def matching(
     if finding:
         examples = select(finding_turns.c.turn_id).where(finding_turns.c.counted, finding_turns.c.failed)
         query = query.where(picks.c.turn_id.in_(examples.where(finding_turns.c.finding_id == finding)))
+        # A review counts at once, and a finding's examples are only renewed later.
+        failed_by = select(findings.c.evaluator).where(findings.c.id == finding).scalar_subquery()
+        still_fails = (verdicts.c.evaluator == failed_by, verdicts.c.verdict == Verdict.FAIL)
+        query = query.where(exists().where(verdicts.c.turn_id == picks.c.turn_id, *still_fails))
     return list(db.scalars(query.order_by(picks.c.ended_at, picks.c.turn_id)))
 
 

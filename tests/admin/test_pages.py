@@ -2,6 +2,7 @@ import pytest
 
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, refusals, scores
+from otel_eval_forwarder.results.reviews import review
 from tests.admin.story import add_finding
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many, new_id
 
@@ -294,3 +295,12 @@ def test_a_pause_is_on_every_page_until_it_is_resumed(ledger, serve):
     assert admin.get("/api/budget").json["paused"] is None
     admin.send("POST", "/pause")
     assert admin.send("POST", "/resume", body='{"discard": true}').json["discarded"] == 1
+
+
+def test_an_overturned_example_leaves_the_finding_s_data_set_at_once(ledger, serve):
+    add_round(ledger, failed := many(3, "fail"))
+    add_finding(ledger, "shop", failed)
+    with ledger.write() as db:
+        review(db, failed[0].trace_id, "pass", now=NOW)
+    rows = serve().get("/dataset", id="f1").text
+    assert [pick.trace_id in rows for pick in failed] == [False, True, True]
