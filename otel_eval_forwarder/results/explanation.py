@@ -31,7 +31,7 @@ from otel_eval_forwarder.sampling import reasons
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.conversation import Turn
-from otel_eval_forwarder.traces.outcomes import Outcome
+from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome
 from otel_eval_forwarder.traces.stored import stored_turn
 
 _EVALUATED = "evaluated"
@@ -91,6 +91,8 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
             return "Not decided yet"
         if self.reason == _EVALUATED:
             return "Already judged"
+        if self.outcome == Outcome.NO_RESPONSE:
+            return "Paused" if self.hint == PAUSED else "Unanswered"
         return "Not chosen" if self.reason else "Refused"
 
 

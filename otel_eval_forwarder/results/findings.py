@@ -9,12 +9,22 @@ import msgspec
 from sqlalchemy import Connection, Row, func, select
 
 from otel_eval_forwarder.ledger.findings import dismiss
-from otel_eval_forwarder.ledger.tables import contents, scores
+from otel_eval_forwarder.ledger.tables import contents, refusals, scores, selections
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
 from otel_eval_forwarder.results.figures import counted, percent
-from otel_eval_forwarder.results.scope import NotFoundError, moment, period_length
+from otel_eval_forwarder.results.grouping.inputs import NO_ERROR
+from otel_eval_forwarder.results.scope import (
+    NotFoundError,
+    Scope,
+    keys_called,
+    moment,
+    period_length,
+    stored_agents,
+)
+from otel_eval_forwarder.results.traffic import REFUSED
 from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome, error_in
 
 State = Literal["open", "closed", "dismissed"]
 
@@ -148,12 +158,27 @@ def finding_by_id(db: Connection, finding_id: str) -> Finding:
 def course(db: Connection, finding_id: str, window_seconds: int) -> list[CoursePeriod]:
     """Equal periods from the first verdict on its kind to the last, also from before it began."""
     query = select(finding_turns.c.at, finding_turns.c.failed).where(finding_turns.c.finding_id == finding_id)
-    rows = db.execute(query.order_by(finding_turns.c.at)).all()
+    return _periods([(int(at), failed, 1) for at, failed in db.execute(query)], window_seconds)
+
+
+def unanswered_course(db: Connection, finding: Finding, window_seconds: int) -> list[CoursePeriod]:
+    """The same for a finding of unanswered turns, which count as failed."""
+    scope = Scope(agents=tuple(keys_called(finding.agent, stored_agents(db))))
+    crashed = (refusals.c.outcome == Outcome.NO_RESPONSE, refusals.c.hint != PAUSED, refusals.c.traces > 0)
+    query = select(selections.c.window_start, refusals.c.hint, refusals.c.traces).select_from(REFUSED)
+    rows = db.execute(query.where(*crashed, *scope.conditions()))
+    own = [(at, True, turns) for at, hint, turns in rows if (error_in(hint) or NO_ERROR) == finding.label]
+    return _periods(own, window_seconds)
+
+
+def _periods(rows: Sequence[tuple[int, bool, int]], window_seconds: int) -> list[CoursePeriod]:
+    """Each row has a time, whether its turns failed, and how many they are."""
     if not rows:
         return []
-    first, last = int(rows[0].at), int(rows[-1].at)
-    step = period_length(last - first, window_seconds)
-    counts = Counter((int(at) // step, failed) for at, failed in rows)
+    first, last = min(rows)[0], max(rows)[0]
+    step, counts = period_length(last - first, window_seconds), Counter[tuple[int, bool]]()
+    for at, failed, turns in rows:
+        counts[at // step, failed] += turns
     return [
         CoursePeriod(moment(i * step), moment((i + 1) * step), counts[i, False], counts[i, True])
         for i in range(first // step, last // step + 1)

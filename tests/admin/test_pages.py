@@ -2,7 +2,9 @@ import pytest
 
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, refusals, scores
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.reviews import review
+from otel_eval_forwarder.traces.outcomes import crash_hint
 from tests.admin.story import add_finding
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many, new_id
 
@@ -304,3 +306,20 @@ def test_an_overturned_example_leaves_the_finding_s_data_set_at_once(ledger, ser
         review(db, failed[0].trace_id, "pass", now=NOW)
     rows = serve().get("/dataset", id="f1").text
     assert [pick.trace_id in rows for pick in failed] == [False, True, True]
+
+
+def test_a_finding_of_unanswered_turns_has_a_course_and_examples(ledger, serve):
+    lost = [Chosen(), Chosen()]
+    for hour, (turns, example) in enumerate(zip((3, 8), lost, strict=True)):
+        hints = {crash_hint("TimeoutError"): (turns, example.trace_id), crash_hint("KeyError"): (1, new_id())}
+        tallies = [
+            Tally(outcome="no_response", hint=hint, traces=n, example=bytes.fromhex(trace_id))
+            for hint, (n, trace_id) in hints.items()
+        ]
+        add_round(ledger, agent=f"shop:{hour}", start=NOON - (3 - 2 * hour) * HOUR, tallies=tallies)
+    add_finding(ledger, "shop", [*lost, Chosen()], evaluator=None, label="TimeoutError")
+    admin = serve()
+    view = admin.get("/api/finding", id="f1").json
+    assert ([period["failed"] for period in view["course"]], view["unanswered"]["total"]) == ([3, 0, 8], 3)
+    assert "11:00: 8 unanswered" in admin.get("/finding", id="f1").text
+    assert "<h1>Unanswered</h1>" in admin.get("/trace", id=lost[0].trace_id).text

@@ -8,11 +8,10 @@ from xxhash import xxh3_64_hexdigest
 
 from otel_eval_forwarder.ledger.findings import FindingRecord, Member
 from otel_eval_forwarder.results.grouping.groups import FailureGroup, find_groups
-from otel_eval_forwarder.results.grouping.inputs import Conversation, Evidence, Judged, Known
+from otel_eval_forwarder.results.grouping.inputs import NO_ERROR, Conversation, Evidence, Judged, Known
 from otel_eval_forwarder.results.grouping.labels import common_tools, label
 
 _QUOTED = 12  # The examples that a label is made from.
-_NO_ERROR = "no error recorded"
 
 
 def find(
@@ -81,7 +80,7 @@ def _unanswered(evidence: Evidence) -> Iterator[FindingRecord]:
                 id=_new_id(evidence.agent, "", error),
                 agent=evidence.agent,
                 evaluator=None,
-                label=error or _NO_ERROR,
+                label=error or NO_ERROR,
                 version=members[0].version,
                 first_seen=all_of[0].at,
                 last_seen=all_of[-1].at,

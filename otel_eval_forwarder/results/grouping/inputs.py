@@ -8,6 +8,8 @@ from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.traces.conversation import Turn
 from otel_eval_forwarder.traces.summary import Summary
 
+NO_ERROR = "no error recorded"  # The label of unanswered turns that have none.
+
 Conversation = Turn | Summary
 """Either has a pick's request, answer and tools."""
 
