@@ -88,8 +88,9 @@ def narrowed(db: Connection, scope: Scope, names: Sequence[str]) -> Scope:
     for name in map(str.strip, names):
         called = keys_called(name, keys)
         if keys and not called:
-            nearest = get_close_matches(name, keys, n=1, cutoff=0)[0]
-            raise UsageError(f"No window of an agent {name!r} is stored. Did you mean {nearest!r}?")
+            nearest = get_close_matches(name, keys, n=1, cutoff=0.5)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else "`results` lists the agents."
+            raise UsageError(f"No window of an agent {name!r} is stored. {advice}")
         agents += called
     return replace(scope, agents=tuple(agents))
 

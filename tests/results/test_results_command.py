@@ -63,6 +63,7 @@ def test_it_takes_agents_and_a_range(ledger, command):
     wrong = command("results", "--agent", "shoper")
     assert wrong.status == 2
     assert "Did you mean 'shopper'?" in wrong.err
+    assert "`results` lists the agents" in command("results", "--agent", "billing").err
     assert command("results", "--since", "1h", "--until", "2h").status == 2
 
 
