@@ -156,8 +156,9 @@ class Checks:
         if deployed is None or "/" in judge:  # With a slash, it is in a connected resource.
             return "warning", f"{judge} is set, but the project did not confirm that it is deployed."
         if judge.lower() not in (name.lower() for name in deployed):
-            nearest = get_close_matches(judge, deployed, n=1, cutoff=0)
-            fix = f"Did you mean {nearest[0]}?" if nearest else "Deploy a chat model there."
+            nearest = get_close_matches(judge, deployed, n=1)
+            fix = f"It has {', '.join(deployed)}." if deployed else "Deploy a chat model there."
+            fix = f"Did you mean {nearest[0]}?" if nearest else fix
             raise UsageError(f"FOUNDRY_MODEL_NAME: the project has no deployment called {judge!r}. {fix}")
         return "ok", f"{judge} is deployed."
 

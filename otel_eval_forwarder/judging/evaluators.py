@@ -121,9 +121,11 @@ class EvaluatorCatalog:
         name = typed.lower().removeprefix("builtin.").replace("-", "_").replace(" ", "_")
         if name in BUILT_IN or name in self.rubrics:
             return name
-        nearest = get_close_matches(name, [*BUILT_IN, *self.rubrics, *self.customs], n=1, cutoff=0)[0]
+        known = [*BUILT_IN, *self.rubrics, *self.customs]
+        nearest = get_close_matches(name, known, n=1)
+        fix = f"Did you mean {nearest[0]}?" if nearest else f"There are {', '.join(known)}."
         raise UsageError(
-            f"{variable}: {typed[:100]!r} is not an evaluator. Did you mean {nearest}? "
+            f"{variable}: {typed[:100]!r} is not an evaluator. {fix} "
             f"Declare one of your own in {PREFIX}RUBRICS_FILE or {PREFIX}CUSTOM_EVALUATORS."
         )
 

@@ -48,6 +48,7 @@ def test_with_nothing_set_it_asks_for_the_endpoint_unless_this_is_a_dry_run(chec
         ({"AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential"}, "credential", "az login"),
         ({"AZURE_TOKEN_CREDENTIALS": "wrong"}, "credential", "AZURE_TOKEN_CREDENTIALS"),
         ({"FOUNDRY_MODEL_NAME": "standin-judge"}, "judge", "Did you mean stand-in-judge?"),
+        ({"FOUNDRY_MODEL_NAME": "gpt-5"}, "judge", "It has stand-in-judge"),
         ({"FOUNDRY_MODEL_NAME": ""}, "evaluators", "Set FOUNDRY_MODEL_NAME"),
         ({"FOUNDRY_MODEL_NAME": "", "EVAL_FORWARDER_DRY_RUN": "1"}, "judge", "Set FOUNDRY_MODEL_NAME"),
         ({"EVAL_FORWARDER_EVALUATORS": "violense"}, "evaluators", "Did you mean violence?"),
