@@ -29,7 +29,7 @@ Sink = Callable[[Signal, bytes, Rejections], None]
 READ_SECONDS = 30  # For a whole request to arrive. Exporters give up after 10 s by default.
 WAIT_SECONDS = 3  # In a queue. After that, a refusal still leaves the exporter time to try again.
 _THREADS = 2  # One decodes while the other waits for the disk.
-_MAX_REQUESTS = 512
+_MAX_REQUESTS = 256  # In flight. More would wait for seconds, and their bodies with them.
 _SPARE_BYTES = 16 * 2**20  # In flight beside one request of the greatest size.
 _LARGE_BYTES = 4 * 2**20  # Decoding takes several times a request's size, so larger ones take turns.
 
