@@ -1,7 +1,9 @@
 """Masks whole exports. It walks every field by reflection, and so knows no dialect and misses no place."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -33,6 +35,7 @@ _ITEM_TYPES: dict[Signal, type[Message]] = {
 _LARGE_INTEGER_SIGN = r"[\x05-\x0b]\x18[\x80-\xff]{3}"  # An AnyValue's `int_value` of 2**21 or more.
 # Attributes that group turns get the same placeholder in every trace.
 _GROUPING = r"(?i:.*(?:agent|conversation|session|thread)[._]?(?:id|name|version))"
+_QUICK_BYTES = 4 * 2**20  # A larger export would keep the others waiting for too long.
 _UNMASKABLE = "What is not valid protobuf, or has text that is not UTF-8, cannot be masked."
 
 
@@ -48,6 +51,7 @@ class Redactor(Redaction):
         signs = ["(?i)" + "".join(rf"\x{byte:02x}" for byte in part) for part in longest_parts]
         self._finder = Finder(built_in, team.detectors, [_LARGE_INTEGER_SIGN, *signs])
         self._placeholders = Placeholders(key)
+        self._walking = threading.Lock()
         names = (".*".join(map(re.escape, name.split("*"))) for name in dropped)
         self._dropped = re.compile("|".join(names) or "(?!)", re.IGNORECASE | re.DOTALL)
         self._grouping = re.compile("|".join([_GROUPING, *map(re.escape, settings.agent_key_attributes)]))
@@ -66,8 +70,10 @@ class Redactor(Redaction):
         except DecodeError:
             raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
         walk = _Walk(self._finder, self._placeholders, self._dropped, self._grouping, rejections)
-        walk.groups(request.spans, _ITEM_TYPES[signal])
-        walk.groups(request.logs, LogRecord)
+        # RE2 lets go of the GIL at each search, so two walks at once would mostly switch threads.
+        with self._walking if len(export) <= _QUICK_BYTES else nullcontext():
+            walk.groups(request.spans, _ITEM_TYPES[signal])
+            walk.groups(request.logs, LogRecord)
         request.DiscardUnknownFields()
         masked = request.SerializeToString()
         is_partly_unread = len(masked) < len(export) and self._finder.is_suspect(export)
