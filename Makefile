@@ -26,11 +26,9 @@ trial: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
-	$(BIN)/python -m benchmarks.scoreboard --corpora "$(CORPORA)"
-	$(BIN)/python -m benchmarks.failures --corpora "$(CORPORA)"
-	$(BIN)/python -m benchmarks.findings --corpora "$(CORPORA)"
-	$(BIN)/python -m benchmarks.throughput --corpora "$(CORPORA)"
-	$(BIN)/python -m benchmarks.redaction --corpora "$(CORPORA)"
+	status=0; for name in scoreboard failures findings redaction throughput; do \
+		$(BIN)/python -m benchmarks.$$name --corpora "$(CORPORA)" || status=1; \
+	done; exit $$status
 
 docs: .venv/.installed-dev
 	$(BIN)/python -m tests.docs.reference
