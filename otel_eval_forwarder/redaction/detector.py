@@ -37,10 +37,6 @@ class Signs:
             self._each.Add(pattern.encode())
         self._each.Compile()
 
-    def any_in(self, data: bytes) -> bool:
-        """It stops at the first."""
-        return self._any.search(data) is not None
-
     def found_in(self, data: bytes) -> Sequence[int]:
         """The indices of the patterns."""
         return self._each.Match(data) or ()

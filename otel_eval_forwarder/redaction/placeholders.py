@@ -20,7 +20,7 @@ class Placeholders:
     """Made with a secret key and the trace's ID, so a guess sent in another trace confirms nothing."""
 
     def __init__(self, key: bytes) -> None:
-        self._key = hashlib.blake2b(key).digest()
+        self._keyed = hashlib.blake2b(key=hashlib.blake2b(key).digest(), digest_size=1 + _LETTERS)
 
     def of(self, kind: str, value: str, trace_id: bytes) -> str:
         lasting = self._make(name := kind.upper(), value.encode())
@@ -32,5 +32,6 @@ class Placeholders:
 
     def _make(self, name: str, data: bytes) -> str:
         # The digit makes it an ID to the sampler, which would otherwise see a rare word.
-        digest = hashlib.blake2b(data, key=self._key, digest_size=1 + _LETTERS).digest()
+        (hasher := self._keyed.copy()).update(data)
+        digest = hasher.digest()
         return f"[{name}_{digest[0] % 10}{digest[1:].translate(_LETTER_OF_BYTE).decode()}]"

@@ -76,8 +76,8 @@ class Redactor(Redaction):
             walk.groups(request.logs, LogRecord)
         request.DiscardUnknownFields()
         masked = request.SerializeToString()
-        is_partly_unread = len(masked) < len(export) and self._finder.is_suspect(export)
-        return masked if walk.changes or is_partly_unread else export
+        is_partly_unread = len(masked) < len(export)
+        return masked if walk.changes or (is_partly_unread and self._finder.is_suspect(export)) else export
 
 
 class _Walk:

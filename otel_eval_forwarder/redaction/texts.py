@@ -44,14 +44,14 @@ class Finder:
 
     def is_suspect(self, data: bytes) -> bool:
         """Whether protobuf or text may hold something to mask."""
-        return any(signs.any_in(data) for signs in self._signs)
+        return any(signs.found_in(data) for signs in self._signs)
 
     def suspects(self, parts: Sequence[bytes]) -> list[int]:
         """Their indices."""
         return sorted({index for signs in self._signs for index in signs.among(parts)})
 
     def find(self, text: str, key: str) -> list[_Found]:
-        text = PLACEHOLDER.sub(lambda match: _BLANK * len(match[0]), text)  # Masking twice changes nothing.
+        text = PLACEHOLDER.sub(_blanked, text)  # Masking twice changes nothing.
         found = list(self._find_in(Undisguised(text, ESCAPED_OR_ENCODED), key))
         if "%" in text:  # It may encode nothing, as in `LIKE '%4111...'`.
             taken = {place for start, end, _, _ in found for place in range(start, end)}
@@ -125,6 +125,10 @@ class TextMasker:
 
 
 _key_words = lru_cache(maxsize=1024)(words)
+
+
+def _blanked(match: re.Match[str]) -> str:
+    return _BLANK * len(match[0])
 
 
 def _encode(text: str) -> bytes:
