@@ -24,7 +24,7 @@ _ANY_COPY = f"{PREFIX}DELIVER=chosen, or {PREFIX}JUDGE=inline or local"
 _NO_TEXT = "The user's message has pictures, audio or files, but no text to sample by."
 _NO_USER = "The run has no user message, and a judge needs one. Record its task under the role user."
 _MID_LOOP = "The messages hold none of the user's. Keep a tool loop in one trace, under a span of your own."
-_FAILED_UNRECORDED = "The agent failed and recorded no message. If its other traces have none either: "
+_FAILED_UNRECORDED = "The agent failed with {} and recorded no message. If its other traces have none: "
 _NO_ARRAY = f"Foundry reads only JSON arrays of messages. Write one, or set {_ANY_COPY}."
 _ONLY_MODEL_CALLS = (
     f"It has model calls with no agent or workflow span above them. Set {PREFIX}MODEL_CALLS_AS_TURNS=true to "
@@ -135,7 +135,7 @@ def _why_no_text(run: Run, found: FoundTurn, failure: Span | None) -> str:
         return _MID_LOOP
     if any(message.text for message in found.inputs) or (found.response and found.response.reply):
         return _NO_USER
-    return (_FAILED_UNRECORDED if failure else "") + _content_hint(run, found)
+    return (_FAILED_UNRECORDED.format(error_label(failure)) if failure else "") + _content_hint(run, found)
 
 
 def _why_no_reply(run: Run, found: FoundTurn, turn: Turn, failure: Span | None) -> Fault:

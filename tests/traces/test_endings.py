@@ -165,6 +165,12 @@ def test_a_crashed_turn_has_its_request_and_its_error():
     assert (turn.user_text, turn.error) == (QUESTION, "TimeoutError: No reply in 5 s")
 
 
+def test_a_crash_that_recorded_no_message_still_names_its_error():
+    found = summary(agent(None, None, {"error.type": "TimeoutError"}))
+    assert found.outcome == "no_content"
+    assert found.hint.startswith("The agent failed with TimeoutError and recorded no message.")
+
+
 def test_an_error_type_that_may_quote_the_user_stays_out_of_the_hint():
     found = summary(agent(ASKED, None, {"error.type": f"Could not answer {QUESTION}"}))
     assert error_in(found.hint) == "an error"
