@@ -36,7 +36,8 @@ def test_every_span_arrives_across_the_back_ends_restart_and_a_crash(kind, tmp_p
         until(lambda: sidecar.metric("relayed_total", result="sent") == 3)
         assert sidecar.metric("relay_queue_bytes") == 0
         assert relayed_ids(backend) == [trace_id(number) for number in range(30)]
-        assert [received for received in backend.received if received[0] != "traces"] == others
+        # Each signal has a sender of its own, so only the order within one is promised.
+        assert sorted(received for received in backend.received if received[0] != "traces") == others
         assert backend.headers["x-key"] == "k"
 
         as_json = CAPTURES["vercel-ai/tool"]
