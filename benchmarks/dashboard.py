@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
 from tests.admin.server import serving

@@ -13,12 +13,12 @@ from otel_eval_forwarder.app.delivery import Exporters
 from otel_eval_forwarder.app.loops import Loop
 from otel_eval_forwarder.app.results import results_steps
 from otel_eval_forwarder.app.runtime import Runtime, Step
+from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger.retention import prune
 from otel_eval_forwarder.selection.choosing import Chooser
 from otel_eval_forwarder.selection.learning import Trainer
-from otel_eval_forwarder.selection.subjects import Subject
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Background:
         return {"turns": replies, "dry_run": not self._runtime.settings.sending}
 
     def purge(self, kind: str, value: str) -> Mapping[str, object]:
-        subject = Subject(kind, value)
+        subject = PurgeTarget(kind, value)
         return msgspec.structs.asdict(self._chooser.eraser.receipt(self._chooser.purge(subject), subject))
 
     def _steps(self) -> Iterator[Step]:

@@ -19,7 +19,7 @@ from otel_eval_forwarder.appinsights.queries import (
     literals,
 )
 from otel_eval_forwarder.appinsights.rows import Record, bundle_of, has_pointer
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 
 _TRACES_A_QUERY = 100  # At a few hundred kilobytes each, well under the limit of about 100 MiB.
 _HELD_BYTES = 512 * 2**20  # Packed, in memory.

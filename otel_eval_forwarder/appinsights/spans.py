@@ -12,7 +12,7 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace import Status as SdkStatus
 
 from otel_eval_forwarder.appinsights.values import DELIVERED, properties
-from otel_eval_forwarder.otlp.packing import digest
+from otel_eval_forwarder.otlp.bundles import digest
 from otel_eval_forwarder.traces.dialects.conventions import INPUT, INVOKE_AGENT, OPERATION
 from otel_eval_forwarder.traces.repair import REPAIRED
 

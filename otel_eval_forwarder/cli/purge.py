@@ -15,8 +15,8 @@ from otel_eval_forwarder.judging.foundry.identifiers import trace_id
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.selection.receipts import Receipt
-    from otel_eval_forwarder.selection.subjects import Subject
+    from otel_eval_forwarder.erasure.erasers import Receipt
+    from otel_eval_forwarder.erasure.targets import PurgeTarget
 
 
 def purge(
@@ -48,9 +48,9 @@ def purge(
     asked = [(kind, value.strip()) for kind, value in given.items() if value is not None]
     if len(asked) + receipts != 1 or not all(value for _, value in asked):
         raise UsageError("Give exactly one of --trace, --conversation, --user, --agent and --receipts.")
-    from otel_eval_forwarder.selection.subjects import Subject
+    from otel_eval_forwarder.erasure.targets import PurgeTarget
 
-    subjects = [Subject(kind, trace_id(value) if kind == "trace" else value) for kind, value in asked]
+    subjects = [PurgeTarget(kind, trace_id(value) if kind == "trace" else value) for kind, value in asked]
     for receipt in _earlier(settings) if receipts else [_erase(settings, *subjects)]:
         if as_json:
             print_json(receipt)
@@ -60,17 +60,16 @@ def purge(
             note(f"No content of that {receipt.kind} was found. Check the ID, unless it was already erased.")
 
 
-def _erase(settings: Settings, subject: "Subject") -> "Receipt":
+def _erase(settings: Settings, subject: "PurgeTarget") -> "Receipt":
     from otel_eval_forwarder import state
     from otel_eval_forwarder.admin.client import post
     from otel_eval_forwarder.delivery.queue import Queue
+    from otel_eval_forwarder.erasure.erasers import LedgerEraser, Receipt, ReplicaEraser
     from otel_eval_forwarder.intake.file import FILE_NAME
     from otel_eval_forwarder.intake.intake import Intake
     from otel_eval_forwarder.intake.windows import Clock
     from otel_eval_forwarder.ledger.database import Ledger, ledger_in_use
     from otel_eval_forwarder.metrics import Metrics
-    from otel_eval_forwarder.selection.purging import LedgerEraser, ReplicaEraser
-    from otel_eval_forwarder.selection.receipts import Receipt
 
     if not (settings.state_dir / FILE_NAME).is_file():  # As for an operator with a fleet's database.
         with ledger_in_use(settings) as ledger:
@@ -96,9 +95,9 @@ def _erase(settings: Settings, subject: "Subject") -> "Receipt":
 
 
 def _earlier(settings: Settings) -> list["Receipt"]:
+    from otel_eval_forwarder.erasure.erasers import receipt_for
     from otel_eval_forwarder.ledger.database import ledger_in_use
     from otel_eval_forwarder.ledger.erasures import recorded
-    from otel_eval_forwarder.selection.receipts import receipt_for
 
     with ledger_in_use(settings) as ledger, ledger.read() as db:
         return [receipt_for(db, settings, erasure) for erasure in recorded(db)]

@@ -16,7 +16,7 @@ from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.reading import read_files
 from otel_eval_forwarder.intake.collection import Collection
 from otel_eval_forwarder.ledger.judgements import Usage
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in

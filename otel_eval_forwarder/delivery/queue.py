@@ -11,7 +11,7 @@ from otel_eval_forwarder.delivery import erasing
 from otel_eval_forwarder.delivery.file import QueueFile
 from otel_eval_forwarder.delivery.memory import Receipts, SentSpans
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.settings import PREFIX, Settings

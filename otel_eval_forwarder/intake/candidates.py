@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.pooling import Pooled, Pools
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.sampling.sampler import Entry

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from otel_eval_forwarder.intake.limits import within_limits
-from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
-from otel_eval_forwarder.otlp.packing import digest, join, pack
+from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, digest, join, pack
 from otel_eval_forwarder.settings import Settings
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.settings import Settings
 
 _UNREQUESTED = "crashed = 0 AND trace_id NOT IN (SELECT trace_id FROM requests)"

@@ -22,9 +22,10 @@ from otel_eval_forwarder.otlp.bundles import (
     batches_in,
     fragments,
     keys_in,
+    pack,
+    unpack,
     without,
 )
-from otel_eval_forwarder.otlp.packing import pack, unpack
 from otel_eval_forwarder.settings import Settings
 
 _LEAST_DORMANT_SECONDS = 3_600

@@ -17,8 +17,15 @@ from otel_eval_forwarder.intake.schedule import OpenTrace
 from otel_eval_forwarder.intake.settling import Look, Urgency, as_one_of_many, look
 from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.bundles import Rejections, SpanBatch, fragments, partition, without
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import (
+    Rejections,
+    SpanBatch,
+    fragments,
+    pack,
+    partition,
+    unpack,
+    without,
+)
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.agents import UNKNOWN

@@ -12,8 +12,16 @@ from typing import NamedTuple
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.matching import Matcher
 from otel_eval_forwarder.intake.pooling import Disposition
-from otel_eval_forwarder.otlp.bundles import Fragment, SpanBatch, batches_in, encode, fragments, partition
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import (
+    Fragment,
+    SpanBatch,
+    batches_in,
+    encode,
+    fragments,
+    pack,
+    partition,
+    unpack,
+)
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
 

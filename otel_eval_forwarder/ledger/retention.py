@@ -5,9 +5,8 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger, insert
-from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, prune_erasures
+from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, erase_text, prune_erasures
 from otel_eval_forwarder.ledger.findings import erase_labels
-from otel_eval_forwarder.ledger.purge import erase_text
 from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
 from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
 from otel_eval_forwarder.ledger.tables import (

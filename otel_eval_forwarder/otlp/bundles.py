@@ -1,5 +1,6 @@
 """Takes exports apart, and puts bundles together. A bad span never costs its neighbours."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from itertools import compress
 from operator import not_
 
 import msgspec
+import xxhash
+import zstandard
 from google.protobuf.internal.containers import RepeatedScalarFieldContainer
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -19,6 +22,38 @@ from xxhash import xxh3_64_digest
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, SpanIds
+
+
+class _Codecs(threading.local):
+    """A codec serves one thread, and costs more to make than a trace costs to pack."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=-1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+def pack(bundle: bytes) -> bytes:
+    return _codecs.compressor.compress(bundle)
+
+
+def unpack(packed: bytes) -> bytes:
+    return _codecs.decompressor.decompress(packed)
+
+
+def join(parts: list[bytes]) -> bytes:
+    """Packed bundles as one."""
+    return parts[0] if len(parts) == 1 else pack(b"".join(map(unpack, parts)))
+
+
+def digest(bundle: bytes) -> int:
+    """Tells a resent fragment from a new one. It fits SQLite's signed integers."""
+    return xxhash.xxh3_64_intdigest(bundle) >> 1
+
+
+# Takes exports apart, and puts bundles together. A bad span never costs its neighbours.
 
 MAX_ITEMS = 500_000  # The Collector's batches hold 8,192, and an SDK's 512.
 KEY_BYTES = 8

@@ -1,4 +1,8 @@
-"""What HTTP and gRPC share: access, back-pressure, and the one function that takes an export."""
+"""How each refusal is spelt in HTTP and gRPC, after OTLP's "Failures" and "Throttling" sections.
+
+Exporters retry 503 and UNAVAILABLE but drop the data after 500, INTERNAL or UNKNOWN. So whatever is
+not the request's own fault is `RETRY`. RESOURCE_EXHAUSTED without RetryInfo is not retried.
+"""
 
 import asyncio
 import hmac
@@ -10,6 +14,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from enum import Enum
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+from google.rpc import code_pb2, error_details_pb2, status_pb2
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.metrics import Metrics
@@ -18,8 +30,58 @@ from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.receiver.compression import decompress
-from otel_eval_forwarder.receiver.refusals import Refusal, RefusedError
 from otel_eval_forwarder.settings import PREFIX, Settings
+
+RETRY_SECONDS = 1  # An SDK gives an export 10 s in all, so a longer pause leaves it few tries.
+
+
+class Refusal(Enum):
+    INVALID = ("invalid", 400, code_pb2.INVALID_ARGUMENT)
+    DENIED = ("denied", 401, code_pb2.UNAUTHENTICATED)
+    NOT_FOUND = ("invalid", 404, code_pb2.NOT_FOUND)
+    NOT_POST = ("invalid", 405, code_pb2.UNIMPLEMENTED)
+    TOO_LARGE = ("too_large", 413, code_pb2.RESOURCE_EXHAUSTED)
+    UNSUPPORTED = ("invalid", 415, code_pb2.INVALID_ARGUMENT)
+    RETRY = ("retry", 503, code_pb2.UNAVAILABLE)
+
+    def __init__(self, label: str, http_status: int, grpc_code: int) -> None:
+        self.label, self.http_status, self.grpc_code = label, http_status, grpc_code
+
+
+class RefusedError(Exception):
+    def __init__(self, refusal: Refusal, message: str) -> None:
+        super().__init__(message)
+        self.refusal = refusal
+
+    def status(self) -> status_pb2.Status:
+        status = status_pb2.Status(code=self.refusal.grpc_code, message=str(self))
+        if self.refusal is Refusal.RETRY:
+            status.details.add().Pack(retry_info())
+        return status
+
+
+def retry_info() -> error_details_pb2.RetryInfo:
+    return error_details_pb2.RetryInfo(retry_delay=Duration(seconds=RETRY_SECONDS))
+
+
+# The reply to an accepted export.
+
+_REPLIES: dict[Signal, tuple[Callable[..., Message], str]] = {
+    Signal.TRACES: (ExportTraceServiceResponse, "rejected_spans"),
+    Signal.LOGS: (ExportLogsServiceResponse, "rejected_log_records"),
+    Signal.METRICS: (ExportMetricsServiceResponse, "rejected_data_points"),
+}
+
+
+def reply_to(signal: Signal, rejections: Rejections) -> Message:
+    """`partial_success` stays unset unless something was refused."""
+    kind, count_field = _REPLIES[signal]
+    if not rejections.count:
+        return kind()
+    return kind(partial_success={count_field: rejections.count, "error_message": rejections.cause})
+
+
+# What HTTP and gRPC share: access, back-pressure, and the one function that takes an export.
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,17 @@ from typing import Any
 import grpc
 
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.receiver.exports import BUSY, READ_SECONDS, WAIT_SECONDS, Exports
+from otel_eval_forwarder.receiver.exports import (
+    BUSY,
+    READ_SECONDS,
+    WAIT_SECONDS,
+    Exports,
+    Refusal,
+    RefusedError,
+    reply_to,
+    retry_info,
+)
 from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, bind, unusable
-from otel_eval_forwarder.receiver.refusals import Refusal, RefusedError, retry_info
-from otel_eval_forwarder.receiver.replies import reply_to
 from otel_eval_forwarder.settings import Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -12,10 +12,16 @@ from google.protobuf.message import Message
 
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.compression import ENCODINGS
-from otel_eval_forwarder.receiver.exports import READ_SECONDS, Exports, Request
+from otel_eval_forwarder.receiver.exports import (
+    READ_SECONDS,
+    RETRY_SECONDS,
+    Exports,
+    Refusal,
+    RefusedError,
+    Request,
+    reply_to,
+)
 from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, listen, tls_context
-from otel_eval_forwarder.receiver.refusals import RETRY_SECONDS, Refusal, RefusedError
-from otel_eval_forwarder.receiver.replies import reply_to
 from otel_eval_forwarder.settings import Settings
 
 _JSON, _PROTOBUF = "application/json", "application/x-protobuf"

@@ -14,8 +14,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from otel_eval_forwarder.otlp.bundles import Rejections, UndecodableError
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import Rejections, UndecodableError, pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.redaction import Redaction

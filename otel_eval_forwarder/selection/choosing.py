@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.erasure.erasers import ReplicaEraser
+from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.intake.windows import Clock
@@ -17,8 +19,6 @@ from otel_eval_forwarder.ledger.selections import chosen_since
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.selection.asking import Reply, RequestForwarder
 from otel_eval_forwarder.selection.merge import Merger
-from otel_eval_forwarder.selection.purging import ReplicaEraser
-from otel_eval_forwarder.selection.subjects import Subject
 from otel_eval_forwarder.settings import Settings
 
 _FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle.
@@ -118,7 +118,7 @@ class Chooser:
             self.eraser.catch_up()
             return self._requests.ask(turn_or_trace_id)
 
-    def purge(self, subject: Subject) -> Erasure:
+    def purge(self, subject: PurgeTarget) -> Erasure:
         with self._lock:
             return self.eraser.purge(subject)
 

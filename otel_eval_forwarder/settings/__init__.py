@@ -2,6 +2,6 @@
 
 from otel_eval_forwarder.settings.declared import Settings, agent_names
 from otel_eval_forwarder.settings.environment import load_settings
-from otel_eval_forwarder.settings.group import PREFIX
+from otel_eval_forwarder.settings.types import PREFIX
 
 __all__ = ["PREFIX", "Settings", "agent_names", "load_settings"]

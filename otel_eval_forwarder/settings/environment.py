@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.settings.declared import Settings
-from otel_eval_forwarder.settings.group import PREFIX, variables
+from otel_eval_forwarder.settings.types import PREFIX, variables
 
 log = logging.getLogger(__name__)
 

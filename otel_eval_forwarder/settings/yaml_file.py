@@ -8,7 +8,7 @@ from typing import TypeVar
 import yaml
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.settings.group import PREFIX
+from otel_eval_forwarder.settings.types import PREFIX
 
 MAX_FILE_CHARACTERS = 100_000  # People write these files, so a longer one is the wrong file.
 QUOTE_IT = "Put the text in quotes, or on indented lines below `NAME: |`."

@@ -3,7 +3,7 @@
 import msgspec
 from google.protobuf.message import DecodeError
 
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.turn_pb2 import TurnMark
 from otel_eval_forwarder.traces.context import full_turn
 from otel_eval_forwarder.traces.conversation import Turn

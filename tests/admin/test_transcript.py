@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.results.transcript import transcript
 from otel_eval_forwarder.traces.conversation import Message, Other, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.traces.stored import stored_turn

@@ -18,7 +18,7 @@ from otel_eval_forwarder.ledger.arrivals import never_delivered
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import contents, picks
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome

@@ -12,7 +12,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.pause import pause
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import evaluated, selections
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.settings import Settings, load_settings
 from otel_eval_forwarder.traces.stored import read_stored
 from otel_eval_forwarder.traces.summary import Rules

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from otel_eval_forwarder.appinsights.spans import outgoing
 from otel_eval_forwarder.judging.foundry import inline
 from otel_eval_forwarder.judging.judge import Case
-from otel_eval_forwarder.otlp.bundles import Rejections
+from otel_eval_forwarder.otlp.bundles import Rejections, pack
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
-from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.repair import judged_copy

@@ -5,7 +5,7 @@ import pytest
 
 from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Item, Queue
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.packing import pack, unpack
+from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.settings import Settings
 from tests.appinsights.spans import spans_of, trace, trace_id

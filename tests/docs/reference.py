@@ -5,7 +5,7 @@ from pathlib import Path
 from otel_eval_forwarder import metrics
 from otel_eval_forwarder.settings.declared import GROUPS
 from otel_eval_forwarder.settings.environment import SECRETS
-from otel_eval_forwarder.settings.group import PREFIX, variables
+from otel_eval_forwarder.settings.types import PREFIX, variables
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import text
 
+from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
@@ -14,7 +15,6 @@ from otel_eval_forwarder.ledger.lease import LEASE_SECONDS
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.selection import merge
 from otel_eval_forwarder.selection.learning import select as choose
-from otel_eval_forwarder.selection.subjects import Subject
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.stored import read_stored
 from tests.support.postgres import new_database, postgres_server
@@ -102,7 +102,7 @@ def test_a_purge_while_the_choice_is_being_made_is_heeded(fleet, monkeypatch):
     take(replicas, traces(range(3)), traces([3]))
 
     def slowly(*arguments, **keywords):
-        second.chooser.purge(Subject("trace", trace_id(0).hex()))
+        second.chooser.purge(PurgeTarget("trace", trace_id(0).hex()))
         return choose(*arguments, **keywords)
 
     monkeypatch.setattr(merge, "select", slowly)

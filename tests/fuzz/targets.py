@@ -12,9 +12,8 @@ from otel_eval_forwarder.appinsights.spans import outgoing
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files.insights import InsightsRows
 from otel_eval_forwarder.files.reading import FileReader
-from otel_eval_forwarder.otlp.bundles import Rejections, split
+from otel_eval_forwarder.otlp.bundles import Rejections, pack, split
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
-from otel_eval_forwarder.otlp.packing import pack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.repair import judged_copy

@@ -5,7 +5,7 @@ import pytest
 from otel_eval_forwarder.intake import plain
 from otel_eval_forwarder.intake.view import find_decisions
 from otel_eval_forwarder.ledger import tables
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from tests.support.traffic import ROOT, agent_span, export, trace_id, traces, web_span
 
 PLAIN, VALID = ("shop", "no_agent_span"), ("support", "eligible")

@@ -4,7 +4,7 @@ import pytest
 
 from otel_eval_forwarder.intake import settling
 from otel_eval_forwarder.ledger.tables import contents
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.trace import load
 from tests.support.traffic import ROOT, agent_span, child_span, export, messages, span, trace_id, traces

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from otel_eval_forwarder.judging.judge import Case, Job, JudgeError
 from otel_eval_forwarder.judging.watched import MemoryJournal
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from tests.support.traffic import agent_span, export, trace_id
 
 DEFINITIONS = [{"type": "function", "name": "lookup", "parameters": {"type": "object"}}]

@@ -16,7 +16,7 @@ from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.tables.findings import reviews
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from tests.delivery.backends import REQUESTS, HttpBackend
 from tests.redaction.values import ALL, VALUES, leaked

@@ -11,7 +11,7 @@ from otel_eval_forwarder.ledger.learning import record_choice
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, picks, scores
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.sampling.aggregation import aggregate

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.results.scope import EVERYTHING
 from otel_eval_forwarder.results.spending import by_agent
 from otel_eval_forwarder.selection.requests import Answer, Requests

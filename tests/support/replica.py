@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from sqlalchemy import select
 
 from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.erasure.erasers import receipt_for
+from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.ledger import tables
@@ -15,8 +17,6 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.selection.choosing import Chooser
-from otel_eval_forwarder.selection.receipts import receipt_for
-from otel_eval_forwarder.selection.subjects import Subject
 from otel_eval_forwarder.settings import Settings
 
 HOUR, DAY = 3_600, 86_400
@@ -89,7 +89,7 @@ class Replica:
 
     def purge(self, kind, value):
         """Returns the receipt, without waiting for other replicas."""
-        erasure = self.chooser.purge(subject := Subject(kind, value))
+        erasure = self.chooser.purge(subject := PurgeTarget(kind, value))
         with self.ledger.read() as db:
             return receipt_for(db, self.settings, erasure, subject)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.traces.reader import read_turns
 from otel_eval_forwarder.traces.stored import read_stored

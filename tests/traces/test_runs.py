@@ -2,7 +2,7 @@
 
 import pytest
 
-from otel_eval_forwarder.otlp.packing import pack
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.traces.outcomes import PAUSED
 from otel_eval_forwarder.traces.reader import read_turns, remainder
 from otel_eval_forwarder.traces.repair import delivered_copy, judged_copy

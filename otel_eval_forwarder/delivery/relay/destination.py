@@ -4,7 +4,7 @@ from otel_eval_forwarder.delivery.exporter import Attempt, Result
 from otel_eval_forwarder.delivery.queue import Queue, Queued
 from otel_eval_forwarder.delivery.relay.senders import Sender
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.packing import unpack
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.otlp.signals import Signal
 
 # One request for each export cannot keep up over a long round trip. Past this backlog, exports are

@@ -13,7 +13,7 @@ from otel_eval_forwarder.redaction import Redaction, open_redaction
 from otel_eval_forwarder.redaction.placeholders import Placeholders
 from otel_eval_forwarder.sampling.aggregation import subject_hash
 from otel_eval_forwarder.settings import Settings, agent_names
-from otel_eval_forwarder.settings.privacy import REDACT_KINDS
+from otel_eval_forwarder.settings.declared import REDACT_KINDS
 from otel_eval_forwarder.traces.agents import label
 from otel_eval_forwarder.traces.dialects import may_matter
 from otel_eval_forwarder.traces.identities import conversations_in, users_in
@@ -24,7 +24,7 @@ KINDS = ("trace", "conversation", "user", "agent")
 
 
 @dataclass(frozen=True)
-class Subject:
+class PurgeTarget:
     kind: str
     value: str
 
@@ -55,7 +55,7 @@ class Subject:
         return _digest(erasure.salt, self.name) == erasure.digest
 
 
-class Coverage:
+class TargetFilter:
     """Implements `intake.candidates.Covering` for one erasure."""
 
     def __init__(self, erasure: Erasure, keys: Collection[str], rules: Rules) -> None:

@@ -6,22 +6,107 @@ it publishes anything more. So neither a crash nor a replica that was down leave
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
+import msgspec
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.delivery.queue import Queue
+from otel_eval_forwarder.erasure.targets import PurgeTarget, TargetFilter
 from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger import erasures, learning
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.erasures import CLOCK_SKEW_SECONDS, LEDGER, Erased, Erasure
-from otel_eval_forwarder.ledger.purge import erase_turns, stored_turns
+from otel_eval_forwarder.ledger.erasures import (
+    CLOCK_SKEW_SECONDS,
+    LEDGER,
+    Erased,
+    Erasure,
+    erase_turns,
+    stored_turns,
+)
 from otel_eval_forwarder.ledger.redaction_key import known_keys
-from otel_eval_forwarder.selection.receipts import Receipt, receipt_for
-from otel_eval_forwarder.selection.subjects import Coverage, Subject
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.rules import rules_from
+
+# What a purge erased, and what must still be erased elsewhere.
+
+
+class ReplicaDone(msgspec.Struct, frozen=True):
+    replica: str
+    at: float
+    erased: int
+
+
+class SentRun(msgspec.Struct, frozen=True):
+    judge: str
+    eval_id: str
+    run_id: str
+    """Empty if the judge has not said that it created one."""
+    report_url: str
+    trace_ids: list[str]
+
+
+class Receipt(msgspec.Struct, frozen=True, kw_only=True):
+    """It holds only IDs, and not the subject's."""
+
+    erased: int
+    """How many traces had content."""
+    erasure_id: str
+    at: float
+    kind: str
+    trace_ids: list[str]
+    replicas: list[ReplicaDone]
+    """Those that have carried it out so far."""
+    delivered_trace_ids: list[str]
+    """In Application Insights."""
+    runs: list[SentRun]
+    notes: list[str]
+
+
+def receipt_for(
+    db: Connection, settings: Settings, erasure: Erasure, subject: PurgeTarget | None = None
+) -> Receipt:
+    """Given the subject, it also lists the copies that earlier erasures of it knew of."""
+    reports = erasures.reports_of(db, erasure)
+    earlier = [one for one in erasures.resembling(db, erasure) if subject and subject.is_of(one)]
+    found = _together(reports)
+    copies = found | _together([report for one in earlier for report in erasures.reports_of(db, one)])
+    runs = defaultdict(list)
+    for run in sorted(copies.runs):
+        runs[run.judge, run.eval_id, run.run_id, run.report_url].append(run.trace_id)
+    return Receipt(
+        erased=len(found.with_content),
+        erasure_id=erasure.id,
+        at=erasure.at,
+        kind=erasure.kind,
+        trace_ids=sorted(found.with_content),
+        replicas=[
+            ReplicaDone(r.replica, r.at, len(r.found.with_content)) for r in reports if r.replica != LEDGER
+        ],
+        delivered_trace_ids=sorted(copies.delivered),
+        runs=[SentRun(*run, trace_ids) for run, trace_ids in runs.items()],
+        notes=_notes(settings),
+    )
+
+
+def _together(reports: Sequence[erasures.ErasureReport]) -> Erased:
+    return reduce(or_, (report.found for report in reports), Erased())
+
+
+def _notes(settings: Settings) -> list[str]:
+    notes = {
+        "A replica that is not listed carries it out before it publishes or delivers anything more. "
+        "`purge --receipts` shows which have.": settings.database_url,
+        "Every trace is delivered, and the sidecar forgets whose the unchosen ones were. "
+        "Search Application Insights for others.": settings.deliver == "all",
+        "What the relay has already sent on must be erased at its destination.": settings.relay_endpoint,
+    }
+    return [note for note, applies in notes.items() if applies]
+
 
 _REPORTING_SECONDS = 2  # Each replica looks for erasures twice a second.
 _PUBLISHING_SECONDS = 600  # How long a replica may go on with a publication that it had begun.
@@ -31,7 +116,7 @@ class LedgerEraser:
     def __init__(self, settings: Settings, ledger: Ledger, clock: Callable[[], float]) -> None:
         self._settings, self._ledger, self._clock = settings, ledger, clock
 
-    def begin(self, subject: Subject) -> Erasure:
+    def begin(self, subject: PurgeTarget) -> Erasure:
         """Erase it in the ledger, and record it for the replicas."""
         erasure = subject.erasure(self._settings, known_keys(self._settings, self._ledger), self._clock())
         coverage = self._coverage(erasure)
@@ -43,16 +128,16 @@ class LedgerEraser:
         self._ledger.scrub()
         return erasure
 
-    def receipt(self, erasure: Erasure, subject: Subject) -> Receipt:
+    def receipt(self, erasure: Erasure, subject: PurgeTarget) -> Receipt:
         """In a fleet, it first gives the other running replicas time to report."""
         time.sleep(_REPORTING_SECONDS if self._ledger.shared else 0)
         with self._ledger.read() as db:
             return receipt_for(db, self._settings, erasure, subject)
 
-    def _coverage(self, erasure: Erasure) -> Coverage:
-        return Coverage(erasure, known_keys(self._settings, self._ledger), rules_from(self._settings))
+    def _coverage(self, erasure: Erasure) -> TargetFilter:
+        return TargetFilter(erasure, known_keys(self._settings, self._ledger), rules_from(self._settings))
 
-    def _erase(self, db: Connection, coverage: Coverage, owners: Sequence[Owner]) -> Erased:
+    def _erase(self, db: Connection, coverage: TargetFilter, owners: Sequence[Owner]) -> Erased:
         turn_ids = {owner.turn_id for owner in owners}
         learning.erase(db, lambda turn: turn.turn_id in turn_ids or coverage.learned(turn))
         return erase_turns(db, owners, self._clock(), delivering=self._settings.judge == "traces")
@@ -72,7 +157,7 @@ class ReplicaEraser(LedgerEraser):
         if intake.is_new:
             self.caught_up.set()
 
-    def purge(self, subject: Subject) -> Erasure:
+    def purge(self, subject: PurgeTarget) -> Erasure:
         erasure = self.begin(subject)
         self.catch_up()
         return erasure
