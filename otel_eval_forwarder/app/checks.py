@@ -11,9 +11,8 @@ from urllib.parse import urlsplit
 
 from otel_eval_forwarder import state
 from otel_eval_forwarder.app.end_to_end import prove_directly, prove_trace_run
-from otel_eval_forwarder.appinsights import setup
+from otel_eval_forwarder.appinsights import connection
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.delivery.relay import target
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.judging.evaluators import EvaluatorCatalog
@@ -22,6 +21,7 @@ from otel_eval_forwarder.judging.judge import JudgeError
 from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.judging.local.scoring import can_judge
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.relay import targets
 from otel_eval_forwarder.results import events
 from otel_eval_forwarder.settings import PREFIX, Settings
 
@@ -91,7 +91,7 @@ class Checks:
         return connect(self._settings, self._credential)
 
     def _other_settings(self) -> _Said:
-        for check_settings in (setup.check_settings, target.check_settings, events.check_settings):
+        for check_settings in (connection.check_settings, targets.check_settings, events.check_settings):
             check_settings(self._settings)
         if self._settings.dry_run:
             return "warning", f"{PREFIX}DRY_RUN is set, so no run is created."
@@ -163,20 +163,23 @@ class Checks:
         return "ok", f"{judge} is deployed."
 
     def _delivery(self) -> _Said:
-        if warnings := setup.setup_warnings(self._settings):
+        if warnings := connection.setup_warnings(self._settings):
             return "warning", " ".join(warnings)
         if self._settings.deliver == "off" and self._settings.judge != "traces":
             return "skipped", f"The {self._settings.judge} judge needs no Application Insights."
         if self._settings.deliver == "off":
             return "skipped", "The application exports to Application Insights itself."
-        scope = setup.connection(self._settings).scope
+        scope = connection.connection(self._settings).scope
         if self._settings.deliver_with_entra:
             self._credential.get_token(scope)
         return "ok", "The connection string is well formed. Only --end-to-end sends anything."
 
     def _queries(self) -> _Said:
         if not self._settings.appinsights_resource_id:
-            return "skipped", f"{setup.RESOURCE_ID} is not set. Confirming arrival and `backfill` need it."
+            return (
+                "skipped",
+                f"{connection.RESOURCE_ID} is not set. Confirming arrival and `backfill` need it.",
+            )
         with closing(Logs(self._settings, self._credential)) as logs:
             logs.arrived([f"{1:032x}"], time())
         return "ok", "This identity can query Application Insights."

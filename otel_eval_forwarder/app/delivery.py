@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.delivery.exporter import Destination, Exporter
-from otel_eval_forwarder.delivery.queue import APPINSIGHTS
-from otel_eval_forwarder.delivery.relay.target import target_of
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.relay.exporter import Destination, Exporter
+from otel_eval_forwarder.relay.queue import APPINSIGHTS
+from otel_eval_forwarder.relay.targets import target_of
 
 if TYPE_CHECKING:
     from azure.core.credentials import TokenCredential
@@ -95,8 +95,7 @@ def _pick_delivery(runtime: Runtime) -> PickDelivery | None:
 
 
 def _to_relay(runtime: Runtime, signal: Signal) -> Destination:
-    from otel_eval_forwarder.delivery.relay.destination import ToRelay
-    from otel_eval_forwarder.delivery.relay.senders import GrpcSender, HttpSender
+    from otel_eval_forwarder.relay.senders import GrpcSender, HttpSender, ToRelay
 
     sender = GrpcSender if runtime.settings.relay_protocol == "grpc" else HttpSender
     return ToRelay(runtime.queue, signal, sender(target_of(runtime.settings)), runtime.metrics)
@@ -104,8 +103,8 @@ def _to_relay(runtime: Runtime, signal: Signal) -> Destination:
 
 def _to_appinsights(runtime: Runtime) -> Destination:
     from otel_eval_forwarder.appinsights.delivery import Deliverer
-    from otel_eval_forwarder.delivery.to_appinsights import ToAppInsights
     from otel_eval_forwarder.judging.foundry.credential import Credential
+    from otel_eval_forwarder.relay.delivery import ToAppInsights
 
     settings, credential = runtime.settings, Credential()
     logs = Logs(settings, credential) if settings.appinsights_resource_id else None

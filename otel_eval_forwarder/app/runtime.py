@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.settings import Settings
 
 

@@ -16,9 +16,7 @@ from otel_eval_forwarder import state
 from otel_eval_forwarder.admin.app import create_app
 from otel_eval_forwarder.app.background import Background
 from otel_eval_forwarder.app.runtime import Runtime
-from otel_eval_forwarder.appinsights import setup as appinsights
-from otel_eval_forwarder.delivery.queue import Queue
-from otel_eval_forwarder.delivery.relay import target as relay_target
+from otel_eval_forwarder.appinsights import connection as appinsights
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
@@ -33,6 +31,8 @@ from otel_eval_forwarder.receiver.exports import Exports, Sink
 from otel_eval_forwarder.receiver.over_grpc import serve_grpc
 from otel_eval_forwarder.receiver.over_http import serve_http
 from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, listen
+from otel_eval_forwarder.relay import targets as relay_target
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.results import events
 from otel_eval_forwarder.selection.choosing import Chooser
 from otel_eval_forwarder.settings import PREFIX, Settings

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_eval_forwarder.appinsights.connection import connection
 from otel_eval_forwarder.appinsights.failures import DeliveryError
-from otel_eval_forwarder.appinsights.setup import connection
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
 from otel_eval_forwarder.settings import Settings
 

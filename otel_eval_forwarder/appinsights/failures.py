@@ -1,6 +1,6 @@
 """What Application Insights' refusals mean. Its own words are never repeated: they can quote a prompt."""
 
-from otel_eval_forwarder.appinsights.setup import CONNECTION_STRING
+from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.settings import PREFIX
 

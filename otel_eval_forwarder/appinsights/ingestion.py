@@ -18,8 +18,8 @@ from azure.core.pipeline.policies import HTTPPolicy
 from azure.monitor.opentelemetry.exporter import AzureMonitorTraceExporter
 from opentelemetry.sdk.trace import ReadableSpan
 
+from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING, Connection
 from otel_eval_forwarder.appinsights.failures import DeliveryError, refusal
-from otel_eval_forwarder.appinsights.setup import CONNECTION_STRING, Connection
 from otel_eval_forwarder.appinsights.tokens import NoTokenError, TokenPolicy
 from otel_eval_forwarder.otlp.backoff import retry_after
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
-from otel_eval_forwarder.appinsights.setup import RESOURCE_ID, resource_id
+from otel_eval_forwarder.appinsights.connection import RESOURCE_ID, resource_id
 from otel_eval_forwarder.appinsights.values import DELIVERED
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.otlp.backoff import retry_after

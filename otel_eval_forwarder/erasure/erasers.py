@@ -14,7 +14,6 @@ from operator import or_
 import msgspec
 from sqlalchemy import Connection
 
-from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.erasure.targets import PurgeTarget, TargetFilter
 from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.intake import Intake
@@ -29,6 +28,7 @@ from otel_eval_forwarder.ledger.erasures import (
     stored_turns,
 )
 from otel_eval_forwarder.ledger.redaction_key import known_keys
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.rules import rules_from
 

@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.intake import view
 from otel_eval_forwarder.intake.candidates import Covering, Owner, StoredCandidate
@@ -27,6 +26,7 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections, decode
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.traces.dialects import may_matter

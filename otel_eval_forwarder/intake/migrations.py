@@ -5,10 +5,10 @@ import time
 from functools import partial
 
 from otel_eval_forwarder import state
-from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.intake.open_traces import packed_row
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, split, unpack
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.traces.dialects import may_matter
 
 _FORMAT_1 = """

@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.intake.candidates import Covering, Owner
 from otel_eval_forwarder.intake.decider import Decider
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
@@ -26,6 +25,7 @@ from otel_eval_forwarder.otlp.bundles import (
     unpack,
     without,
 )
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.agents import UNKNOWN

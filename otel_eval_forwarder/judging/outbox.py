@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from otel_eval_forwarder.delivery.excluded import is_excluded
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.judge import Case, Job, JudgeError
 from otel_eval_forwarder.judging.judges import Judges
@@ -18,6 +17,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.waiting import PickedTurn
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
+from otel_eval_forwarder.relay.exclusion import is_excluded
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.rules import rules_from
 

@@ -7,12 +7,12 @@ In a fleet, a pick belongs to the replica whose queue holds its trace. That repl
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from otel_eval_forwarder.delivery.queue import Item, Queue
 from otel_eval_forwarder.ledger import arrivals, waiting
 from otel_eval_forwarder.ledger.arrivals import Arriving
 from otel_eval_forwarder.ledger.backfills import BACKFILL
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import UNSENT, PickState
+from otel_eval_forwarder.relay.queue import Item, Queue
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.traces.rules import rules_from

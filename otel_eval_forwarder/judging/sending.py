@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection
 
-from otel_eval_forwarder.delivery.excluded import EXCLUDED
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.judging.judge import Cause, Job, Judge, JudgeError
 from otel_eval_forwarder.judging.outbox import BATCHES_A_STEP, HOUR_SECONDS, Holdoff, Outbox
@@ -16,6 +15,7 @@ from otel_eval_forwarder.ledger.batches import Batch
 from otel_eval_forwarder.ledger.judgements import Criteria
 from otel_eval_forwarder.ledger.states import PickState
 from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, PickGroup
+from otel_eval_forwarder.relay.exclusion import EXCLUDED
 from otel_eval_forwarder.selection.budget.day import room
 from otel_eval_forwarder.selection.budget.shares import ration
 from otel_eval_forwarder.settings import PREFIX

@@ -22,8 +22,8 @@ from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import picks, scores
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
-from otel_eval_forwarder.otlp.destination import base_url, headers
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.relay.targets import base_url, headers
 from otel_eval_forwarder.results.posting import post
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 

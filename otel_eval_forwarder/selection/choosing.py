@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from otel_eval_forwarder.delivery.queue import Queue
 from otel_eval_forwarder.erasure.erasers import ReplicaEraser
 from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
@@ -17,6 +16,7 @@ from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
 from otel_eval_forwarder.ledger.selections import chosen_since
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.selection.asking import Reply, RequestForwarder
 from otel_eval_forwarder.selection.merge import Merger
 from otel_eval_forwarder.settings import Settings

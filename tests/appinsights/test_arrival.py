@@ -24,7 +24,7 @@ from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.outcomes import Outcome
 from otel_eval_forwarder.traces.summary import Summary, own_trace_id
 from tests.appinsights.spans import AGENT_SPAN, INPUT, Credential, spans_of, trace, trace_id
-from tests.delivery.rig import delivering
+from tests.relay.rig import delivering
 
 DELAY = 300
 

@@ -17,12 +17,12 @@ from otel_eval_forwarder.appinsights import delivery, ingestion
 from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.appinsights.failures import DeliveryError
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.delivery import memory
 from otel_eval_forwarder.demo.standin.appinsights import LOST_REPLY
 from otel_eval_forwarder.otlp.bundles import pack
+from otel_eval_forwarder.relay import queue as memory
 from otel_eval_forwarder.settings import Settings
 from tests.appinsights.spans import INPUT, Credential, attributes, messages, spans_of, trace, trace_id
-from tests.delivery.rig import delivering
+from tests.relay.rig import delivering
 
 
 class KilledError(BaseException):

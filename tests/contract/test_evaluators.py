@@ -14,7 +14,7 @@ from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
 from otel_eval_forwarder.judging.foundry.replies import read_item
-from otel_eval_forwarder.judging.local.model import ChatModel
+from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt, evaluator_class
 from otel_eval_forwarder.judging.local.scoring import Scorer, row_of
 from otel_eval_forwarder.settings import Settings

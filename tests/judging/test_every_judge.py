@@ -7,7 +7,7 @@ import pytest
 
 from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.errors import StoreUnavailableError
-from otel_eval_forwarder.judging.local.model import ChatModel
+from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.ledger import batches, pause, scores, tables
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.tables.judging import calls

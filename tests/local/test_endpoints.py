@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from otel_eval_forwarder.judging.judge import JudgeError
-from otel_eval_forwarder.judging.local.model import ChatModel
+from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt
 
 PROMPT = Prompt(({"role": "user", "content": "Rate this."},), 800)

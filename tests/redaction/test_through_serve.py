@@ -18,8 +18,8 @@ from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.otlp.signals import Signal
-from tests.delivery.backends import REQUESTS, HttpBackend
 from tests.redaction.values import ALL, VALUES, leaked
+from tests.relay.backends import REQUESTS, HttpBackend
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, fetch, until
 from tests.support.traffic import traces

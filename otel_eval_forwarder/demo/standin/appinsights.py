@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
-from otel_eval_forwarder.appinsights.setup import CONNECTION_STRING, RESOURCE_ID
+from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING, RESOURCE_ID
 from otel_eval_forwarder.demo.standin.appinsights_tables import Row, UnknownQueryError, answer, row_of
 from otel_eval_forwarder.settings import PREFIX
 

@@ -11,7 +11,7 @@ from typing import Any
 from otel_eval_forwarder.judging import rubrics
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.local import prompts
-from otel_eval_forwarder.judging.local.model import ChatModel, Completion
+from otel_eval_forwarder.judging.local.chat import ChatModel, Completion
 from otel_eval_forwarder.judging.local.prompts import NotApplicableError, Prompt, UnfitTurnError
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage, Word
 from otel_eval_forwarder.settings import PREFIX

@@ -10,11 +10,11 @@ from otel_eval_forwarder.appinsights.delivery import Deliverer, Errors, failure_
 from otel_eval_forwarder.appinsights.failures import DeliveryError
 from otel_eval_forwarder.appinsights.queries import MARGIN_SECONDS, Logs, QueryError
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
-from otel_eval_forwarder.delivery.excluded import EXCLUDED, is_excluded
-from otel_eval_forwarder.delivery.exporter import Attempt, Result
-from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Queue, Queued
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import unpack
+from otel_eval_forwarder.relay.exclusion import EXCLUDED, is_excluded
+from otel_eval_forwarder.relay.exporter import Attempt, Result
+from otel_eval_forwarder.relay.queue import APPINSIGHTS, Queue, Queued
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.traces.repair import delivered_copy, judged_copy
 from otel_eval_forwarder.traces.rules import rules_from

@@ -2,8 +2,8 @@
 
 import pytest
 
-from otel_eval_forwarder.delivery.relay.target import check_settings
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.relay.targets import check_settings
 from otel_eval_forwarder.settings import Settings
 
 SPELLINGS = [

@@ -6,10 +6,10 @@ import time
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
-from otel_eval_forwarder.delivery.exporter import Exporter
-from otel_eval_forwarder.delivery.queue import Queue
-from otel_eval_forwarder.delivery.to_appinsights import ToAppInsights
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.relay.delivery import ToAppInsights
+from otel_eval_forwarder.relay.exporter import Exporter
+from otel_eval_forwarder.relay.queue import Queue
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.delivery.backends import BACKENDS, REQUESTS, export
+from tests.relay.backends import BACKENDS, REQUESTS, export
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import trace_id, traces
 from tests.traces.builders import spans_of

@@ -1,20 +1,192 @@
-"""What waits on disk to be sent on: exports for the relay, and traces for Application Insights."""
+"""What waits on disk to be sent on: relayed exports, score events and traces for Application Insights."""
 
 import logging
+import sqlite3
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from otel_eval_forwarder.delivery import erasing
-from otel_eval_forwarder.delivery.file import QueueFile
-from otel_eval_forwarder.delivery.memory import Receipts, SentSpans
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from otel_eval_forwarder import state
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
+
+FILE_NAME = "relay.db"
+_FORMATS = (
+    """
+    CREATE TABLE exports (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,  -- Never reused: one may be dropped while it is being sent.
+        signal TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        packed BLOB NOT NULL
+    );
+    CREATE INDEX exports_by_signal ON exports (signal, id, size)
+    """,
+    # Columns are added in place, so that a full queue needs no room for a copy of itself.
+    """
+    ALTER TABLE exports RENAME COLUMN signal TO destination;
+    ALTER TABLE exports ADD key BLOB NOT NULL DEFAULT x'';
+    ALTER TABLE exports ADD trace_id BLOB NOT NULL DEFAULT x'';
+    ALTER TABLE exports ADD turn_id BLOB NOT NULL DEFAULT x'';
+    ALTER TABLE exports ADD queued_at REAL;
+    ALTER TABLE exports ADD due_at REAL NOT NULL DEFAULT 0;
+    ALTER TABLE exports ADD note TEXT NOT NULL DEFAULT '';
+    ALTER TABLE exports ADD in_doubt INTEGER NOT NULL DEFAULT 0;
+    UPDATE exports SET queued_at = strftime('%s');
+    DROP INDEX exports_by_signal;
+    CREATE INDEX exports_in_order ON exports (destination, due_at, id, size);
+    CREATE INDEX exports_by_key ON exports (key);
+    CREATE INDEX exports_by_age ON exports (queued_at);
+    CREATE TABLE sent_spans (id INTEGER PRIMARY KEY, digest INTEGER NOT NULL UNIQUE, agent_of BLOB);
+    CREATE INDEX agent_spans ON sent_spans (agent_of) WHERE agent_of IS NOT NULL;
+    CREATE TABLE receipts (id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, failure TEXT NOT NULL)
+    """,
+)
+
+
+class QueueFile:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state.private_file(state_dir, FILE_NAME)
+        self.db = state.open_sqlite(self._path, _FORMATS)
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def transaction(self, rolled_back: Callable[[], None] = lambda: None) -> Iterator[sqlite3.Connection]:
+        with self._locked():
+            try:
+                with self.db:
+                    yield self.db
+            except BaseException:
+                rolled_back()
+                raise
+
+    def read(self, query: str, *values: object) -> list[Any]:
+        with self._locked():
+            return self.db.execute(query, values).fetchall()
+
+    def among(self, query: str, values: Sequence[object]) -> list[Any]:
+        """Runs a query that has `IN ({})`."""
+        slices = state.chunks(values)
+        return [row for some in slices for row in self.read(query.format(",".join("?" * len(some))), *some)]
+
+    def release_space(self) -> None:
+        with self._locked():
+            state.release_space(self.db)
+
+    def close(self) -> None:
+        with self._lock:
+            self.db.close()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except sqlite3.Error as error:
+            raise state.failure(self._path, error) from None
+
+
+# What this replica has sent to Application Insights. Only IDs are kept, and only the newest.
+
+_REMEMBERED = 1_000_000  # Of spans, and of agent traces: about 100 MB together.
+
+
+class SentSpans:
+    """Application Insights keeps every copy that it gets, so no span here is sent again."""
+
+    def __init__(self, file: QueueFile) -> None:
+        self._file = file
+
+    def among(self, digests: Sequence[int]) -> set[int]:
+        return {
+            row[0] for row in self._file.among("SELECT digest FROM sent_spans WHERE digest IN ({})", digests)
+        }
+
+    def with_many_agents(self, keys: Sequence[bytes]) -> set[bytes]:
+        """The traces of which several agent spans were sent. A run that names one judges them all."""
+        query = "SELECT agent_of FROM sent_spans WHERE agent_of IN ({}) GROUP BY 1 HAVING count(*) > 1"
+        return {row[0] for row in self._file.among(query, keys)}
+
+    def add(self, digests: Iterable[int], agents: Mapping[int, bytes]) -> None:
+        """`agents` has the trace ID of each agent span, by its digest."""
+        with self._file.transaction() as db:
+            rows = ((digest, agents.get(digest)) for digest in digests)
+            db.executemany("INSERT OR IGNORE INTO sent_spans VALUES (NULL, ?, ?)", rows)
+            db.execute(
+                "DELETE FROM sent_spans WHERE id <= (SELECT max(id) FROM sent_spans) - ?", (_REMEMBERED,)
+            )
+
+
+class Receipts:
+    """How each agent trace's delivery ended: the cause of its rejection, or an empty text."""
+
+    def __init__(self, file: QueueFile) -> None:
+        self._file = file
+
+    def of(self, keys: Sequence[bytes]) -> dict[bytes, str]:
+        return dict(self._file.among("SELECT key, failure FROM receipts WHERE key IN ({})", keys))
+
+    def add(self, failures: Mapping[bytes, str]) -> None:
+        with self._file.transaction() as db:
+            db.executemany("INSERT OR REPLACE INTO receipts VALUES (NULL, ?, ?)", failures.items())
+            db.execute("DELETE FROM receipts WHERE id <= (SELECT max(id) FROM receipts) - ?", (_REMEMBERED,))
+
+
+# Finds the traces in a relayed export of spans or logs, and rewrites it without some of them.
+
+
+def traces_in(signal: Signal, export: bytes) -> Iterable[tuple[bytes, bytes]]:
+    """Trace IDs, each with a bundle of its items in one scope."""
+    for group in Bundle.FromString(export).spans:
+        for scope in group.scopes:
+            by_trace: dict[bytes, list[bytes]] = {}
+            for item in scope.items:
+                by_trace.setdefault(_trace_id(signal, item), []).append(item)
+            by_trace.pop(b"", None)
+            for trace_id, items in by_trace.items():
+                bundle = Bundle()
+                groups = bundle.spans if signal is Signal.TRACES else bundle.logs
+                groups.add(resource=group.resource).scopes.add(scope=scope.scope, items=items)
+                yield trace_id, bundle.SerializeToString()
+
+
+def without(signal: Signal, export: bytes, trace_ids: Collection[bytes]) -> bytes:
+    """An export that has none of them is returned as it is. Emptied scopes and resources go too."""
+    request, changed = Bundle.FromString(export), False
+    for group in list(request.spans):
+        for scope in list(group.scopes):
+            kept = [item for item in scope.items if _trace_id(signal, item) not in trace_ids]
+            changed |= len(kept) < len(scope.items)
+            scope.items[:] = kept
+            if not kept:
+                group.scopes.remove(scope)
+        if not group.scopes:
+            request.spans.remove(group)
+    return request.SerializeToString() if changed else export
+
+
+def _trace_id(signal: Signal, item: bytes) -> bytes:
+    try:
+        return (
+            Span.FromString(item).trace_id if signal is Signal.TRACES else LogRecord.FromString(item).trace_id
+        )
+    except DecodeError:
+        return b""
+
+
+# What waits on disk to be sent on: exports for the relay, and traces for Application Insights.
 
 log = logging.getLogger(__name__)
 
@@ -152,16 +324,14 @@ class Queue:
         erased = {
             trace_id
             for _, destination, own, content in self._contents()
-            for trace_id, bundle in (
-                [(own, content)] if own else erasing.traces_in(Signal(destination), content)
-            )
+            for trace_id, bundle in ([(own, content)] if own else traces_in(Signal(destination), content))
             if covered(trace_id, bundle)
         }
         for row, destination, own, content in self._contents() if erased else ():
             if own:
                 rest = b"" if own in erased else content
             else:
-                rest = erasing.without(Signal(destination), content, erased)
+                rest = without(Signal(destination), content, erased)
             if rest != content:
                 self._rewrite(row, rest)
         self._file.release_space()

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from otel_eval_forwarder.delivery.queue import Queue, Queued
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
+from otel_eval_forwarder.relay.queue import Queue, Queued
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@ from contextlib import closing
 
 import pytest
 
-from otel_eval_forwarder.delivery.queue import APPINSIGHTS, Item, Queue
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.relay.queue import APPINSIGHTS, Item, Queue
 from otel_eval_forwarder.settings import Settings
 from tests.appinsights.spans import spans_of, trace, trace_id
-from tests.delivery.backends import REQUESTS, export
+from tests.relay.backends import REQUESTS, export
 
 SECRET = "Zq8xv2Kp7Lw9"
 

@@ -7,17 +7,15 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
-from otel_eval_forwarder.delivery.file import FILE_NAME
-from otel_eval_forwarder.delivery.queue import Queue
-from otel_eval_forwarder.delivery.relay.destination import ToRelay
-from otel_eval_forwarder.delivery.relay.senders import GrpcSender, HttpSender
-from otel_eval_forwarder.delivery.relay.target import target_of
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.relay.queue import FILE_NAME, Queue
+from otel_eval_forwarder.relay.senders import GrpcSender, HttpSender, ToRelay
+from otel_eval_forwarder.relay.targets import target_of
 from otel_eval_forwarder.settings import Settings
-from tests.delivery.backends import BACKENDS, GrpcBackend, HttpBackend, eventually, export
-from tests.delivery.rig import exporting
+from tests.relay.backends import BACKENDS, GrpcBackend, HttpBackend, eventually, export
+from tests.relay.rig import exporting
 
 either = pytest.mark.parametrize("kind", BACKENDS)
 

@@ -1,1 +1,0 @@
-"""Sends telemetry on, to Application Insights and to the relay's back end."""

@@ -1,1 +1,0 @@
-"""Passes every export on to another OTLP back end."""

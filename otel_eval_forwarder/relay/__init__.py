@@ -1,0 +1,1 @@
+"""The durable queue, and the senders that empty it."""
