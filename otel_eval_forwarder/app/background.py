@@ -10,15 +10,29 @@ from functools import partial
 import msgspec
 
 from otel_eval_forwarder.app.delivery import Exporters
-from otel_eval_forwarder.app.loops import Loop
-from otel_eval_forwarder.app.results import results_steps
-from otel_eval_forwarder.app.runtime import Runtime, Step
+from otel_eval_forwarder.app.runtime import Loop, Runtime, Step
 from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger.retention import prune
+from otel_eval_forwarder.results.events import ScoreEvents
+from otel_eval_forwarder.results.watching import Watcher
+from otel_eval_forwarder.results.webhook import Webhook
 from otel_eval_forwarder.selection.choosing import Chooser
 from otel_eval_forwarder.selection.learning import Trainer
+
+# The background steps that follow from scores.
+
+
+def results_steps(runtime: Runtime) -> list[Step]:
+    settings, ledger, metrics, clock = runtime.settings, runtime.ledger, runtime.metrics, runtime.clock
+    steps = [Step("assess", Watcher(settings, ledger, clock, runtime.stopping).step, seconds=2)]
+    if settings.webhook_url:
+        steps.append(Step("alert", Webhook(settings, ledger, metrics, clock=clock).step, seconds=1))
+    if settings.results_endpoint:
+        steps.append(Step("announce", ScoreEvents(settings, ledger, metrics, clock=clock).step))
+    return steps
+
 
 log = logging.getLogger(__name__)
 

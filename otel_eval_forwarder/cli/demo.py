@@ -14,8 +14,8 @@ from otel_eval_forwarder.cli.results import print_rates
 from otel_eval_forwarder.results.figures import counted
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.demo.show import Contrast
     from otel_eval_forwarder.demo.stage import Stage
+    from otel_eval_forwarder.demo.story import Contrast
     from otel_eval_forwarder.ledger.database import Ledger
 
 _VISITS = 600
@@ -50,16 +50,16 @@ def demo(
 
 
 def _report(running: "Stage", rng: random.Random) -> None:
-    from otel_eval_forwarder.demo import regression, show
+    from otel_eval_forwarder.demo import story
     from otel_eval_forwarder.demo.stage import NOTICE
     from otel_eval_forwarder.ledger.database import Ledger
 
     with closing(Ledger(running.settings)) as ledger:
         note(f"Sending {_VISITS} made-up traces of a bookshop's agent, and having the picks judged.")
-        first = show.send_window(running, _VISITS, 1, rng)
-        running.wait_until(lambda: show.all_judged(ledger))
-        _print_contrast(show.contrast(running, first, rng))
-        repairs = show.repairs(running, first)
+        first = story.send_window(running, _VISITS, 1, rng)
+        running.wait_until(lambda: story.all_judged(ledger))
+        _print_contrast(story.contrast(running, first, rng))
+        repairs = story.repairs(running, first)
         typer.echo(
             f"\nA second agent keeps its messages on child spans, where Foundry does not look. Repair made "
             f"{len(repairs)} of its traces scorable, such as\n{repairs[0].trace_id}: {repairs[0].text}\n"
@@ -69,13 +69,13 @@ def _report(running: "Stage", rng: random.Random) -> None:
             bold=True,
         )
         with progress() as bar:
-            windows = list(bar.track(regression.roll_out(running, ledger, rng), description="Windows"))
-            running.wait_until(lambda: show.all_judged(ledger))
+            windows = list(bar.track(story.roll_out(running, ledger, rng), description="Windows"))
+            running.wait_until(lambda: story.all_judged(ledger))
         typer.echo("Once a pick fails, the sidecar picks more like it:\n")
         print_table(
             ("Window", "Version", "Requests", "On gift cards", "Picks", "Picks on gift cards"),
             (
-                (number, *regression.counts(window, running.foundry.billed()))
+                (number, *story.counts(window, running.foundry.billed()))
                 for number, window in enumerate([first, *windows], 1)
             ),
         )
@@ -85,7 +85,7 @@ def _report(running: "Stage", rng: random.Random) -> None:
 
 def _print_answers(ledger: "Ledger") -> None:
     """What the commands would print."""
-    from otel_eval_forwarder.demo.script import SHOP_AGENT
+    from otel_eval_forwarder.demo.bookshop import SHOP_AGENT
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.comparison import compare
     from otel_eval_forwarder.results.findings import findings
@@ -106,7 +106,7 @@ def _print_answers(ledger: "Ledger") -> None:
 
 
 def _print_contrast(compared: "Contrast") -> None:
-    from otel_eval_forwarder.demo.show import topics
+    from otel_eval_forwarder.demo.story import topics
 
     budget = len(compared.picked)
     typer.echo(
@@ -130,7 +130,7 @@ def _print_contrast(compared: "Contrast") -> None:
 
 
 def _go_on(running: "Stage", rng: random.Random) -> None:
-    from otel_eval_forwarder.demo.show import send_window
+    from otel_eval_forwarder.demo.story import send_window
 
     for _ in range(_MORE_WINDOWS):
         send_window(running, rng.randrange(200, 600), 2, rng)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from otel_eval_forwarder.demo.script import ADVISER_AGENT, flaw
+from otel_eval_forwarder.demo.bookshop import ADVISER_AGENT, flaw
 from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.errors import ForwarderError

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from otel_eval_forwarder.demo.script import visits
+from otel_eval_forwarder.demo.bookshop import visits
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.estimate import estimate
 from otel_eval_forwarder.sampling.choice import Quota, choose

@@ -1,16 +1,29 @@
-"""The demo's first window, and what came of it."""
+"""The demo's story: a new version breaks one kind of request, and the sidecar finds out."""
 
 import random
 import statistics
-from collections.abc import Iterable
+import time
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from otel_eval_forwarder.admin.client import post
-from otel_eval_forwarder.demo.agent import play
-from otel_eval_forwarder.demo.script import ADVISER_AGENT, JUNK, SHOP_AGENT, Visit, visits
+from otel_eval_forwarder.demo.bookshop import (
+    ADVISER_AGENT,
+    BROKEN_TOPIC,
+    JUNK,
+    SHOP_AGENT,
+    Visit,
+    play,
+    visits,
+)
 from otel_eval_forwarder.demo.stage import Stage
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import unfinished
+from otel_eval_forwarder.results.assessment import assess
+from otel_eval_forwarder.results.comparison import worse_versions
+
+# The demo's first window, and what came of it.
 
 _DRAWS = 1_000
 
@@ -72,3 +85,35 @@ def repairs(stage: Stage, played: dict[str, Visit]) -> list[Repair]:
     return [
         Repair(t, visit.text) for t, visit in played.items() if visit.agent == ADVISER_AGENT and t in judged
     ]
+
+
+_VISITS = 300  # In each window.
+_SOUND_WINDOWS, _MOST_WINDOWS = 2, 20
+
+
+class WindowCounts(NamedTuple):
+    """Of the shop's agent."""
+
+    version: int
+    requests: int
+    on_topic: int
+    picks: int
+    picks_on_topic: int
+
+
+def roll_out(stage: Stage, ledger: Ledger, rng: random.Random) -> Iterator[dict[str, Visit]]:
+    """Sends some windows of version 1, and then version 2's until the sidecar calls it worse."""
+    for window in range(_MOST_WINDOWS):
+        yield send_window(stage, _VISITS, 1 if window < _SOUND_WINDOWS else 2, rng)
+        assess(ledger, time.time())
+        with ledger.read() as db:
+            if worse_versions(db):
+                return
+
+
+def counts(window: Mapping[str, Visit], judged: Container[str]) -> WindowCounts:
+    own = {trace_id: visit for trace_id, visit in window.items() if visit.agent == SHOP_AGENT}
+    sent = [visit.topic for visit in own.values()]
+    picked = [visit.topic for trace_id, visit in own.items() if trace_id in judged]
+    version = max(visit.version for visit in own.values())
+    return WindowCounts(version, len(sent), sent.count(BROKEN_TOPIC), len(picked), picked.count(BROKEN_TOPIC))
