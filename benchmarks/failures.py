@@ -19,10 +19,10 @@ from statistics import fmean
 
 from benchmarks import traffic
 from benchmarks.traffic import Corpus
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.selection.offline import Replay
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 _BUDGET, _WINDOW, _SOUND_WINDOWS, _EXAMPLES = 25, 1000, 6, 5
 _RANDOM_DRAWS = 50

@@ -15,13 +15,13 @@ from pathlib import Path
 
 from benchmarks.traffic import Corpus, load_corpus, skewed
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results.assessment import assess
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.findings import Finding, findings
 from otel_eval_forwarder.selection.offline import Replay
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 from tests.results.history import HOUR, NOON, Chosen, add_round
 
 WINDOWS, SOUND_WINDOWS, TURNS = 12, 6, 500

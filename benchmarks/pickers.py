@@ -14,13 +14,13 @@ from benchmarks import textbook, traffic
 from benchmarks.scenarios import Windows
 from benchmarks.traffic import Request
 from otel_eval_forwarder.intake.pooling import Pools
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import PoolSnapshot
 from otel_eval_forwarder.sampling.choice import split_budget
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
 from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 _HOUR = 3600
 _AGENT = "support"

@@ -10,12 +10,12 @@ from markupsafe import Markup, escape
 
 from otel_eval_forwarder import __version__
 from otel_eval_forwarder.admin.views.trace import TURNS
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import figures
 from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.settings import PREFIX
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.values import leniently
+from otel_eval_forwarder.turns.values import leniently
 
 if TYPE_CHECKING:
     from jinja2 import Environment

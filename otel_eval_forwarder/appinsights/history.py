@@ -24,7 +24,7 @@ from otel_eval_forwarder.appinsights.queries import (
 )
 from otel_eval_forwarder.appinsights.values import CONTENT_COLUMNS, DELIVERED
 from otel_eval_forwarder.otlp.bundles import pack
-from otel_eval_forwarder.traces.dialects.conventions import INPUT, OUTPUT
+from otel_eval_forwarder.turns.dialects.conventions import INPUT, OUTPUT
 
 Record = Mapping[str, Any]
 

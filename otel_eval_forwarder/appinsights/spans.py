@@ -13,8 +13,8 @@ from opentelemetry.trace import Status as SdkStatus
 
 from otel_eval_forwarder.appinsights.values import DELIVERED, properties
 from otel_eval_forwarder.otlp.bundles import digest
-from otel_eval_forwarder.traces.dialects.conventions import INPUT, INVOKE_AGENT, OPERATION
-from otel_eval_forwarder.traces.repair import REPAIRED
+from otel_eval_forwarder.turns.dialects.conventions import INPUT, INVOKE_AGENT, OPERATION
+from otel_eval_forwarder.turns.repair import REPAIRED
 
 _KINDS = {
     Span.SPAN_KIND_SERVER: SpanKind.SERVER,

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 
 from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
-from otel_eval_forwarder.traces.values import MAX_CONTENT, plain
+from otel_eval_forwarder.turns.values import MAX_CONTENT, plain
 
 # The seven attributes that have the larger limit, and the column of AppGenAIContent that holds each.
 CONTENT_COLUMNS = {

@@ -10,8 +10,8 @@ import typer
 from otel_eval_forwarder.cli.output import JsonOption, note, progress, start
 from otel_eval_forwarder.cli.sampled import print_turns, summary_lines
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.appinsights.queries import Logs

@@ -13,9 +13,10 @@ from otel_eval_forwarder.cli.sampled import Scores, summary_lines
 from otel_eval_forwarder.cli.verdicts import VerdictFile
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files import FORMATS
-from otel_eval_forwarder.files.reading import read_files
+from otel_eval_forwarder.files.loader import read_files
 from otel_eval_forwarder.intake.collection import Collection
 from otel_eval_forwarder.ledger.judgements import Usage
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.redaction import open_redaction
@@ -25,8 +26,7 @@ from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.offline import SampledWindow, Turns
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.summary import rules_from
 
 Scorer = Callable[[Sequence[SampledWindow], Turns], Scores]
 """Gives the scores of one window's picks."""

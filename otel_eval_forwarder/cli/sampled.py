@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from otel_eval_forwarder.cli.output import plain, print_json, print_table
-from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.model.outcomes import VALID
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.selection.offline import Sampled, SampledWindow

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.files.reading import bytes_of
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.files.loader import bytes_of
+from otel_eval_forwarder.turns.summary import Summary
 
 UNNAMED = "verdict"
 """The evaluator of a row that names none."""

@@ -30,7 +30,7 @@ from otel_eval_forwarder.ledger.erasures import (
 from otel_eval_forwarder.ledger.redaction_key import known_keys
 from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.summary import rules_from
 
 # What a purge erased, and what must still be erased elsewhere.
 

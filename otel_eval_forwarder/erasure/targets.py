@@ -14,11 +14,11 @@ from otel_eval_forwarder.redaction.placeholders import Placeholders
 from otel_eval_forwarder.sampling.aggregation import subject_hash
 from otel_eval_forwarder.settings import Settings, agent_names
 from otel_eval_forwarder.settings.declared import REDACT_KINDS
-from otel_eval_forwarder.traces.agents import label
-from otel_eval_forwarder.traces.dialects import may_matter
-from otel_eval_forwarder.traces.identities import conversations_in, users_in
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.turns.agents import as_label
+from otel_eval_forwarder.turns.dialects import may_matter
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.stored import conversations_in, users_in
+from otel_eval_forwarder.turns.summary import Rules
 
 KINDS = ("trace", "conversation", "user", "agent")
 
@@ -35,7 +35,7 @@ class PurgeTarget:
     @property
     def name(self) -> str:
         value = self.value.strip().encode(errors="replace").decode()
-        return label(value.lower() if self.kind == "trace" else value)
+        return as_label(value.lower() if self.kind == "trace" else value)
 
     def erasure(self, settings: Settings, keys: Collection[str], now: float) -> Erasure:
         """`keys` are those of redaction, which may have masked the name itself."""
@@ -85,7 +85,9 @@ class TargetFilter:
 
     def _is_among(self, names: Iterable[str], trace_id: bytes) -> bool:
         erasure, masked = self._erasure, self._masked_in(trace_id)
-        return any(name in masked or _digest(erasure.salt, label(name)) == erasure.digest for name in names)
+        return any(
+            name in masked or _digest(erasure.salt, as_label(name)) == erasure.digest for name in names
+        )
 
     def _masked_in(self, trace_id: bytes) -> set[str]:
         forms = self._erasure.masked

@@ -3,12 +3,22 @@
 import io
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import zstandard
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
+from otel_eval_forwarder.files.formats import Export
 from otel_eval_forwarder.otlp.bundles import TooLargeError, UndecodableError
+from otel_eval_forwarder.otlp.json_encoding import BAD_JSON
+from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup
 
 MAX_FILE_BYTES = 2**30  # A file is decoded in memory, which takes about three times its size.
 TOO_LARGE = "It holds over 1 GiB. Split it: a trace may be spread over several files."
@@ -58,3 +68,95 @@ def _decompressed(data: bytes, room: int, warn: Callable[[str], None]) -> bytes:
     if not stream.eof:
         warn(_CUT_SHORT)
     return output.getvalue()
+
+
+# Binary exports. Nothing but their items says which signal they hold.
+
+_FIXED64 = 1
+_SPAN_TIMES = (7, 8)
+
+
+def read_binary(data: bytes) -> list[Export] | None:
+    """None unless it is binary OTLP. Exports that were joined may be of several signals."""
+    if not data.startswith(b"\n"):  # The tag of an export's first field.
+        return None
+    try:
+        groups = Bundle.FromString(data).spans
+    except DecodeError:
+        return None
+    by_signal: defaultdict[Signal, list[ResourceGroup]] = defaultdict(list)
+    for group in groups:
+        by_signal[_signal_of(group)].append(group)
+    if len(by_signal) == 1:
+        return [(signal, data) for signal in by_signal]
+    return [(signal, Bundle(spans=some).SerializeToString()) for signal, some in by_signal.items()]
+
+
+def _signal_of(group: ResourceGroup) -> Signal:
+    """A span starts with two IDs and has two times. A metric starts with a name, and a log record doesn't."""
+    for item in (item for scope in group.scopes for item in scope.items):
+        try:
+            found = UnknownFieldSet(Empty.FromString(item))
+        except DecodeError:
+            continue
+        fields = {found[n].field_number: found[n] for n in range(len(found))}
+        sizes = [
+            len(fields[n].data) if n in fields and isinstance(fields[n].data, bytes) else 0 for n in (1, 2)
+        ]
+        if sizes == [16, 8] and not _is_text(fields[1].data):
+            return Signal.TRACES
+        if any(n in fields and fields[n].wire_type == _FIXED64 for n in _SPAN_TIMES):
+            return Signal.TRACES
+        if fields:
+            return Signal.METRICS if sizes[0] else Signal.LOGS
+    return Signal.TRACES
+
+
+def _is_text(value: bytes) -> bool:
+    return value.isascii() and value.decode().isprintable()
+
+
+# Finds the JSON documents in a text: one, one on each line, or several pretty-printed among other lines.
+
+_BLANK = re.compile(
+    rb"(?:[\s\x1e]|\xef\xbb\xbf)*+"
+)  # Files that were joined may each have a byte order mark.
+# After a stretch that is not JSON. The console exporter may follow a program's own unfinished line.
+_NEXT = re.compile(rb'(?<=\n)(?:\{\s*"|\[\s*\{)|\{\r?\n {4}"(?:name|body)"')
+_OPENING = re.compile(rb'\{\s*["}]|\[\s*[]{]')
+_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
+_value = msgspec.json.Decoder(msgspec.Raw)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    line: int
+    """Where it starts."""
+    document: msgspec.Raw | None
+    problem: str = ""
+    """Why it is no document. Empty for text that never looked like one."""
+    lines: int = 1
+
+
+def stretches(text: bytes) -> Iterator[Stretch]:
+    view, line, counted, end = memoryview(text), 1, 0, 0
+    while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
+        line, counted = line + text.count(b"\n", counted, start), start
+        found = _document(view[start:]) if _OPENING.match(text, start) else ""
+        if isinstance(found, msgspec.Raw):
+            end = start + len(found)
+            yield Stretch(line, found)
+        else:
+            end = following.start() if (following := _NEXT.search(text, start + 1)) else len(text)
+            yield Stretch(line, None, found, text[start:end].rstrip().count(b"\n") + 1)
+
+
+def _document(text: memoryview) -> msgspec.Raw | str:
+    """The one that the text starts with, or what is wrong. Only the decoder's error says where it ends."""
+    try:
+        return _value.decode(text)
+    except BAD_JSON as error:
+        if trailing := _TRAILING.search(str(error)):
+            return msgspec.Raw(bytes(text[: int(trailing[1]) - 1]))
+        cause = error if isinstance(error, msgspec.MsgspecError) else "it nests too deep"
+        return f"Its JSON is broken or cut short ({cause})."

@@ -14,7 +14,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 _OWNER = "turn_id, coalesce(later_turn_of, turn_id), agent, conversation_id, user_id"
 _DECIDED = "FROM candidates LEFT JOIN decisions USING (turn_id)"

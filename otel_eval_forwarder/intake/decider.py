@@ -13,11 +13,10 @@ from otel_eval_forwarder.intake.pooling import Disposition
 from otel_eval_forwarder.intake.settling import Look, TurnRead, as_one_of_many
 from otel_eval_forwarder.intake.view import PUBLISHED
 from otel_eval_forwarder.kill_points import kill_point
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary, rules_from
 
 
 class Decider:

@@ -8,8 +8,8 @@ import msgspec
 
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.pooling import Disposition
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import keys_in
-from otel_eval_forwarder.traces.outcomes import Outcome
 
 _REMEMBERED_TURNS = 5_000  # Of one trace. All are read whenever more of it arrives.
 _LINE_BYTES = 256  # A line with more span IDs than this counts as several, against MAX_DECISIONS.

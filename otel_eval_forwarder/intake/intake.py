@@ -23,14 +23,14 @@ from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.otlp.bundles import Rejections, decode
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.dialects import may_matter
-from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.turns.dialects import may_matter
 
 _LOCK_SECONDS = 3  # After that, a refusal still leaves the exporter time to try again.
 _MAX_LAG_SECONDS = 5  # Further behind than this, storing more would only grow the backlog.

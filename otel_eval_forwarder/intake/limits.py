@@ -11,8 +11,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.dialects import read_span
-from otel_eval_forwarder.traces.kinds import AGENT, WORKFLOW
+from otel_eval_forwarder.turns.dialects import read_span
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, WORKFLOW
 
 _BARE_SPANS = 8  # Enough to say whose trace it was.
 _ATTRIBUTES = 128

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from otel_eval_forwarder.otlp.bundles import SpanBatch
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView, SpanView
-from otel_eval_forwarder.traces.agents import any_matches
+from otel_eval_forwarder.turns.agents import any_matches
 
 
 class Matcher:

@@ -9,7 +9,7 @@ from otel_eval_forwarder.intake.open_traces import packed_row
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, split, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.relay.queue import Queue
-from otel_eval_forwarder.traces.dialects import may_matter
+from otel_eval_forwarder.turns.dialects import may_matter
 
 _FORMAT_1 = """
 CREATE TABLE replica (id TEXT NOT NULL);

@@ -16,6 +16,7 @@ from otel_eval_forwarder.intake.schedule import OpenTrace
 from otel_eval_forwarder.intake.settling import Look, Urgency, as_one_of_many, look
 from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.outcomes import PAUSED, VALID, Outcome
 from otel_eval_forwarder.otlp.bundles import (
     Rejections,
     SpanBatch,
@@ -28,11 +29,10 @@ from otel_eval_forwarder.otlp.bundles import (
 from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.agents import UNKNOWN
-from otel_eval_forwarder.traces.dialects import may_matter
-from otel_eval_forwarder.traces.outcomes import PAUSED, VALID, Outcome
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.agents import UNKNOWN
+from otel_eval_forwarder.turns.dialects import may_matter
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.summary import rules_from
 
 # One transaction's worth. Exports wait meanwhile, for about a fifth of a second.
 _BATCH_TRACES, _BATCH_BYTES = 2048, 8 * 2**20

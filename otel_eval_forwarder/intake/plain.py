@@ -12,6 +12,7 @@ from typing import NamedTuple
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.matching import Matcher
 from otel_eval_forwarder.intake.pooling import Disposition
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import (
     Fragment,
     SpanBatch,
@@ -23,7 +24,6 @@ from otel_eval_forwarder.otlp.bundles import (
     unpack,
 )
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
 
 # Past any of these, the oldest are counted early.
 _WAITING_TRACES, _WAITING_ROWS, _WAITING_BYTES = 100_000, 20_000, 64 * 2**20

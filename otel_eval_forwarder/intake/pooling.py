@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.sampler import STORED_BYTES, Entry, Sampler
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
-from otel_eval_forwarder.traces.outcomes import Outcome
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.open_traces import OpenTraces
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.otlp.bundles import KEY_BYTES, SpanBatch, keys_in
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.dialects import may_matter
-from otel_eval_forwarder.traces.outcomes import VALID
+from otel_eval_forwarder.turns.dialects import may_matter
 
 ALL_TURNS = b""
 _LINKS = 8

@@ -14,12 +14,12 @@ from xxhash import xxh3_64_intdigest
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
 from otel_eval_forwarder.intake.schedule import OpenTrace
+from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.otlp.bundles import batches_in, encode, keys_in, without
-from otel_eval_forwarder.traces.agents import UNKNOWN
-from otel_eval_forwarder.traces.dialects import may_matter
-from otel_eval_forwarder.traces.outcomes import VALID, Outcome
-from otel_eval_forwarder.traces.reader import TraceTurn, read_turns, remainder
-from otel_eval_forwarder.traces.summary import Rules, Summary
+from otel_eval_forwarder.turns.agents import UNKNOWN
+from otel_eval_forwarder.turns.dialects import may_matter
+from otel_eval_forwarder.turns.reader import TraceTurn, read_turns, remainder
+from otel_eval_forwarder.turns.summary import Rules, Summary
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage
 from otel_eval_forwarder.ledger.states import MANUAL
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 Cases = Mapping[str, Sequence[Case]]
 """By agent."""

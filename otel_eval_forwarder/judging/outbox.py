@@ -19,7 +19,7 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.relay.exclusion import is_excluded
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.summary import rules_from
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from otel_eval_forwarder.ledger.states import UNSENT, PickState
 from otel_eval_forwarder.relay.queue import Item, Queue
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import rules_from
 
 _CLAIM_SECONDS = 60  # Long enough for a replica to restart with its disk.
 _GRACE_SECONDS = 15  # For the replica that received a trace to claim its pick. Each looks twice a second.

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, exists, func, select
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
 from otel_eval_forwarder.ledger.tables import picks, selections
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.turns.summary import own_trace_id
 
 BACKFILL = "backfill"
 """The source of a selection whose traces were read from Application Insights."""

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, select
 from otel_eval_forwarder.intake.tallies import combine
 from otel_eval_forwarder.ledger.database import storable
 from otel_eval_forwarder.ledger.tables import refusals, selections, versions
+from otel_eval_forwarder.model.outcomes import PAUSED, VALID, Outcome
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
-from otel_eval_forwarder.traces.outcomes import PAUSED, VALID, Outcome
 
 _MOST_VERSIONS = 8  # Of one selection. A version that never repeats would otherwise take a row for each turn.
 _ANSWER_UNKNOWN = {Outcome.NO_AGENT_SPAN, Outcome.FILTERED, Outcome.NO_CONTENT, Outcome.BROKEN_SESSION}

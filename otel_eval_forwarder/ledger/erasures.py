@@ -25,8 +25,8 @@ from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.stored import trace_id_of
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.turns.stored import trace_id_of
+from otel_eval_forwarder.turns.summary import own_trace_id
 
 LEDGER = ""
 """Stands for the ledger among the replicas that report."""

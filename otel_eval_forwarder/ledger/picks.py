@@ -16,7 +16,7 @@ from otel_eval_forwarder.ledger.states import IN_A_RUN, UNFINISHED, UNSENT, Pick
 from otel_eval_forwarder.ledger.tables import batches, evaluated, picks
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 REQUESTED = "requested"
 

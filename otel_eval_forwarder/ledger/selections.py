@@ -18,7 +18,7 @@ from otel_eval_forwarder.ledger.tables import batches, contents, picks, selectio
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 SERVE = "serve"
 """The source of a selection that was made from a window's shortlists."""

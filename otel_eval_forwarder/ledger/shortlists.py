@@ -11,9 +11,9 @@ from otel_eval_forwarder.intake.tallies import count
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.tables import offers, selections, shortlists
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.outcomes import VALID
 
 _UNMERGED = shortlists.c.merged == False  # noqa: E712 (`IS false` would not use the index)
 _SLICE_BYTES, _SLICE_ROWS = 2**20, 2_000

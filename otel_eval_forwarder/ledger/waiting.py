@@ -10,7 +10,7 @@ from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.states import UNSENT, PickState
 from otel_eval_forwarder.ledger.tables import batches, contents, evaluated, picks, selections
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.turns.summary import own_trace_id
 
 Only = Collection[str] | None
 """The selections to act on, or None for all."""

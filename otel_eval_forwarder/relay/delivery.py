@@ -16,8 +16,8 @@ from otel_eval_forwarder.relay.exclusion import EXCLUDED, is_excluded
 from otel_eval_forwarder.relay.exporter import Attempt, Result
 from otel_eval_forwarder.relay.queue import APPINSIGHTS, Queue, Queued
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.repair import delivered_copy, judged_copy
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.repair import delivered_copy, judged_copy
+from otel_eval_forwarder.turns.summary import rules_from
 
 _BATCH_TRACES, _BATCH_BYTES = 128, 2**20
 

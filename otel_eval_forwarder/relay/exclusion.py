@@ -1,9 +1,9 @@
 """A pick is checked again before it leaves, since a restart may have denied its agent."""
 
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.settings import PREFIX
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.stored import read_stored
-from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import Rules
 
 EXCLUDED = f"Not sent, because {PREFIX}DENY_AGENTS, ALLOW_AGENTS or EXCLUDE_ATTRIBUTES has excluded it since."
 

@@ -22,6 +22,7 @@ from otel_eval_forwarder.ledger.tables import contents, picks, refusals, selecti
 from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turns, findings, reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples
 from otel_eval_forwarder.ledger.tables.selecting import versions
+from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
 from otel_eval_forwarder.results.grouping.found import find
@@ -31,9 +32,8 @@ from otel_eval_forwarder.results.traffic import REFUSED, Traffic, traffic
 from otel_eval_forwarder.results.versions import versions_in_order
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.traces.conversation import Turn
-from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome, error_in
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.messages import Turn
+from otel_eval_forwarder.turns.stored import stored_turn
 
 _SUSPECTED = (Reason.SUSPECT, Reason.REQUESTED)
 

@@ -13,10 +13,10 @@ from otel_eval_forwarder.ledger.tables.findings import finding_turns, findings
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluator
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.conversation import Message, Text, Turn, calls_in
-from otel_eval_forwarder.traces.rows import Row, agent_row, chat_row, evaluation_row
-from otel_eval_forwarder.traces.stored import read_stored, stored_turn
-from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.turns.messages import Message, Text, Turn, calls_in
+from otel_eval_forwarder.turns.row_formats import Row, agent_row, chat_row, evaluation_row
+from otel_eval_forwarder.turns.stored import read_stored, stored_turn
+from otel_eval_forwarder.turns.summary import Rules
 
 _BATCH = 20  # Turns in memory at once, at up to 16 MiB each.
 

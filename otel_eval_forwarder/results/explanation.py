@@ -23,6 +23,7 @@ from otel_eval_forwarder.ledger.tables import (
     refusals,
     selections,
 )
+from otel_eval_forwarder.model.outcomes import PAUSED, Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import NotFoundError, moment
 from otel_eval_forwarder.results.scores import Score, scores_of
@@ -30,9 +31,8 @@ from otel_eval_forwarder.results.traffic import REFUSED
 from otel_eval_forwarder.sampling import reasons
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.conversation import Turn
-from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.messages import Turn
+from otel_eval_forwarder.turns.stored import stored_turn
 
 _EVALUATED = "evaluated"
 _REASONS = {reason.value: reason.text for reason in Reason} | {

@@ -14,7 +14,7 @@ from otel_eval_forwarder.ledger.tables import batches, contents, picks
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.scores import Review, scores_of
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.stored import stored_turn
 
 _ANSWER_CHARACTERS = 500  # As many as are kept of the request.
 _FAILED = PICKED.join(

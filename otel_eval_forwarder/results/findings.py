@@ -12,6 +12,7 @@ from otel_eval_forwarder.ledger.findings import dismiss
 from otel_eval_forwarder.ledger.tables import contents, refusals, scores, selections
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
+from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
 from otel_eval_forwarder.results.figures import counted, percent
 from otel_eval_forwarder.results.grouping.inputs import NO_ERROR
 from otel_eval_forwarder.results.scope import (
@@ -24,7 +25,6 @@ from otel_eval_forwarder.results.scope import (
 )
 from otel_eval_forwarder.results.traffic import REFUSED
 from otel_eval_forwarder.sampling.families import split_version
-from otel_eval_forwarder.traces.outcomes import PAUSED, Outcome, error_in
 
 State = Literal["open", "closed", "dismissed"]
 

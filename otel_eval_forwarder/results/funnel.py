@@ -10,10 +10,10 @@ from sqlalchemy import Connection, Text, and_, cast, exists, func, or_, select
 from otel_eval_forwarder.intake.view import OpenTally
 from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, PickState, Verdict
 from otel_eval_forwarder.ledger.tables import picks, refusals, scores, selections
+from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic
-from otel_eval_forwarder.traces.outcomes import VALID, Outcome
 
 _LOST = (PickState.MISSING, PickState.FAILED, PickState.EXPIRED)
 _SENT = or_(

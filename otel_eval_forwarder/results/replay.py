@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.findings import FindingRecord
+from otel_eval_forwarder.model.outcomes import PAUSED
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
 from otel_eval_forwarder.results.grouping.found import find
 from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, TrafficSample, Unanswered
 from otel_eval_forwarder.results.scope import moment
 from otel_eval_forwarder.sampling.families import split_version
-from otel_eval_forwarder.traces.outcomes import PAUSED
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 
 def replayed_findings(

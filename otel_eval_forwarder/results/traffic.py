@@ -9,8 +9,8 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from otel_eval_forwarder.intake.view import OpenTally
 from otel_eval_forwarder.ledger.tables import refusals, selections
+from otel_eval_forwarder.model.outcomes import PAUSED, VALID, Outcome
 from otel_eval_forwarder.results.scope import Scope
-from otel_eval_forwarder.traces.outcomes import PAUSED, VALID, Outcome
 
 REFUSED = selections.join(refusals, refusals.c.selection_id == selections.c.id)
 # Of these it cannot be told whether an agent answered.

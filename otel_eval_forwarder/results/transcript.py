@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from otel_eval_forwarder.traces.conversation import MEDIA, Message, Other, Text, ToolCall, ToolResult, Turn
-from otel_eval_forwarder.traces.values import as_text
+from otel_eval_forwarder.turns.messages import MEDIA, Message, Other, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.turns.values import as_text
 
 Section = Literal["instructions", "history", "request", "response"]
 

@@ -16,7 +16,7 @@ from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
 from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
 from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 # Of a longer text both ends are read: a request comes before or after what was pasted with it.
 _TEXT_END = 4000

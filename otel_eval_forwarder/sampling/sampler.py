@@ -14,7 +14,7 @@ from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.sampling.pool import Changes, Pool
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 # The pools' memory. It holds 60 busy agents at full size; past that the largest pools are squeezed.
 MEMORY_BYTES = 40 * 2**20

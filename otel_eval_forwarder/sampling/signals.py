@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from otel_eval_forwarder.sampling.rows import Floats
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 
 class Feature(StrEnum):

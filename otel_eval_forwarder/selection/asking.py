@@ -12,13 +12,13 @@ from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.requests import Answer, Requests
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import rules_from
 
 log = logging.getLogger(__name__)
 

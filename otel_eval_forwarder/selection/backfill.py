@@ -12,14 +12,14 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.states import Kind
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget.day import left_today
 from otel_eval_forwarder.selection.budget.shares import apportion
 from otel_eval_forwarder.selection.offline import Turns
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.summary import rules_from
 
 
 def new_turns(

@@ -31,6 +31,7 @@ from otel_eval_forwarder.ledger.selections import (
 )
 from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.reasons import Reason
@@ -39,9 +40,8 @@ from otel_eval_forwarder.selection.budget.window import Grant, grants
 from otel_eval_forwarder.selection.learning import experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import rules_from
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from otel_eval_forwarder.intake.pooling import Disposition, Pools
 from otel_eval_forwarder.intake.tallies import combine
 from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.learning import REFERENCE_TURNS
+from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
@@ -20,9 +21,8 @@ from otel_eval_forwarder.selection.budget.one_offs import held_back
 from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.traces.outcomes import VALID
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.summary import Rules, Summary
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.summary import Rules, Summary
 
 _BATCH = 512
 

@@ -18,7 +18,7 @@ from otel_eval_forwarder.sampling.aggregation import describe
 from otel_eval_forwarder.selection.budget.day import allowed
 from otel_eval_forwarder.selection.budget.window import requests_left
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 
 class Answer(StrEnum):

@@ -2,9 +2,9 @@ import pytest
 
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, refusals, scores
+from otel_eval_forwarder.model.outcomes import crash_hint
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.reviews import review
-from otel_eval_forwarder.traces.outcomes import crash_hint
 from tests.admin.story import add_finding
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many, new_id
 

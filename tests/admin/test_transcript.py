@@ -5,8 +5,8 @@ import pytest
 
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.results.transcript import transcript
-from otel_eval_forwarder.traces.conversation import Message, Other, Text, ToolCall, ToolResult, Turn
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.messages import Message, Other, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.turns.stored import stored_turn
 
 
 def response(*parts):

@@ -18,11 +18,11 @@ from otel_eval_forwarder.ledger.arrivals import never_delivered
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import contents, picks
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary, own_trace_id
+from otel_eval_forwarder.turns.summary import Summary, own_trace_id
 from tests.appinsights.spans import AGENT_SPAN, INPUT, Credential, spans_of, trace, trace_id
 from tests.relay.rig import delivering
 

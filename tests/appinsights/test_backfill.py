@@ -14,9 +14,9 @@ from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import evaluated, selections
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.settings import Settings, load_settings
-from otel_eval_forwarder.traces.stored import read_stored
-from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import Rules
+from otel_eval_forwarder.turns.trace import load
 from tests.appinsights.spans import Credential, trace, trace_id
 from tests.support.commands import invoke
 from tests.support.environment import free_port

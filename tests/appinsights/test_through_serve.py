@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from otel_eval_forwarder.appinsights.values import DELIVERED
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.turns.summary import own_trace_id
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import (
     agent_attributes,
@@ -26,8 +26,8 @@ from tests.support.traffic import (
     trace_id,
     traces,
 )
-from tests.traces.builders import INPUT, OUTPUT, spans_of
-from tests.traces.captures import CAPTURES, VALID
+from tests.turns.builders import INPUT, OUTPUT, spans_of
+from tests.turns.captures import CAPTURES, VALID
 
 # The baseline is drawn before duplicates are dropped, so every valid trace is chosen.
 CHOOSE_ALL = {"budget": 200, "baseline_share": 1}

@@ -10,7 +10,7 @@ from tests.receiver.clients import otlp_json
 from tests.support.commands import invoke
 from tests.support.sidecar import run
 from tests.support.traffic import agent_span, child_span, export, trace_id
-from tests.traces.captures import CAPTURES
+from tests.turns.captures import CAPTURES
 
 START = 1_800_000_000
 SPANS = [agent_span(n, text="注文はどこですか" if n == 0 else None, end=START + n) for n in range(30)]

@@ -9,14 +9,14 @@ from otel_eval_forwarder.judging.judge import Case
 from otel_eval_forwarder.otlp.bundles import Rejections, pack
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.repair import judged_copy
-from otel_eval_forwarder.traces.stored import stored_turn
-from otel_eval_forwarder.traces.summary import Rules
-from otel_eval_forwarder.traces.values import MAX_CONTENT
-from tests.traces import captures
-from tests.traces.builders import TRACE_ID
-from tests.traces.instrumentations import RECORDINGS
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.repair import judged_copy
+from otel_eval_forwarder.turns.stored import stored_turn
+from otel_eval_forwarder.turns.summary import Rules
+from otel_eval_forwarder.turns.values import MAX_CONTENT
+from tests.turns import captures
+from tests.turns.builders import TRACE_ID
+from tests.turns.instrumentations import RECORDINGS
 
 RULES = Rules(delivering=True, model_calls_as_turns=True)
 CASES = captures.FOLDER.with_name("cases")

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX, Metrics
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.settings.environment import KNOWN
-from otel_eval_forwarder.traces.outcomes import Outcome
 from tests.deploy.files import DEPLOY, ROOT
 
 READ_BY_AZURE_IDENTITY = {

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_eval_forwarder.files.reading import read_files
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.files.loader import read_files
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.summary import Rules
 
 
 @dataclass

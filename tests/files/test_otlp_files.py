@@ -15,7 +15,7 @@ from otel_eval_forwarder.files import FORMATS, containers
 from otel_eval_forwarder.otlp.signals import Signal
 from tests.receiver.clients import otlp_json
 from tests.support.traffic import agent_span, export, trace_id
-from tests.traces.captures import CAPTURES
+from tests.turns.captures import CAPTURES
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "files"
 CASES = json.loads((FOLDER / "expected.json").read_text())

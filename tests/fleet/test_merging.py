@@ -16,7 +16,7 @@ from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.selection import merge
 from otel_eval_forwarder.selection.learning import select as choose
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.turns.stored import read_stored
 from tests.support.postgres import new_database, postgres_server
 from tests.support.replica import HOUR, MIDNIGHT
 from tests.support.traffic import trace_id, traces

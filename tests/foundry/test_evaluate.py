@@ -12,7 +12,7 @@ from otel_eval_forwarder.ledger.pause import pause
 from otel_eval_forwarder.ledger.spending import Spent, spent_on
 from otel_eval_forwarder.ledger.tables import evaluated, picks
 from otel_eval_forwarder.settings import load_settings
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.turns.summary import own_trace_id
 from tests.support.traffic import ROOT, agent_span, request, trace_id, traces
 
 A, B, C, D = IDS = [digit * 32 for digit in "abcd"]

@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import otel_eval_forwarder
-from otel_eval_forwarder.files.spans import any_value
+from otel_eval_forwarder.files.formats import any_value
 
 _ODD = [
     None,

@@ -11,18 +11,18 @@ import zstandard
 from otel_eval_forwarder.appinsights.spans import outgoing
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files.insights import InsightsRows
-from otel_eval_forwarder.files.reading import FileReader
+from otel_eval_forwarder.files.loader import FileReader
 from otel_eval_forwarder.otlp.bundles import Rejections, pack, split
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.repair import judged_copy
-from otel_eval_forwarder.traces.rows import agent_row, chat_row, evaluation_row
-from otel_eval_forwarder.traces.stored import stored_turn
-from otel_eval_forwarder.traces.summary import Rules
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.repair import judged_copy
+from otel_eval_forwarder.turns.row_formats import agent_row, chat_row, evaluation_row
+from otel_eval_forwarder.turns.stored import stored_turn
+from otel_eval_forwarder.turns.summary import Rules
 from tests.fuzz.mutations import damaged_bytes, damaged_document, damaged_trace, words
-from tests.traces.captures import CAPTURES, FOLDER
-from tests.traces.instrumentations import RECORDINGS
+from tests.turns.captures import CAPTURES, FOLDER
+from tests.turns.instrumentations import RECORDINGS
 
 RULES = Rules(delivering=True, model_calls_as_turns=True)
 _SMALL = 30_000  # Larger inputs reach no more code, and are slow.

@@ -5,8 +5,8 @@ import pytest
 from otel_eval_forwarder.intake import settling
 from otel_eval_forwarder.ledger.tables import contents
 from otel_eval_forwarder.otlp.bundles import unpack
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.trace import load
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.trace import load
 from tests.support.traffic import ROOT, agent_span, child_span, export, messages, span, trace_id, traces
 
 ONE = {("support", "eligible"): 1}

@@ -6,7 +6,7 @@ import pytest
 
 from otel_eval_forwarder.intake.view import find_decisions, open_tallies
 from otel_eval_forwarder.ledger import tables
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.stored import stored_turn
 from tests.support.replica import HOUR, NEVER_CALLED
 from tests.support.traffic import ROOT, agent_span, child_span, export, sentence, span, trace_id, traces
 

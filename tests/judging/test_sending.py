@@ -2,7 +2,7 @@ import pytest
 
 from otel_eval_forwarder.judging.foundry import sources
 from otel_eval_forwarder.ledger.tables import evaluated, picks
-from otel_eval_forwarder.traces.summary import own_trace_id
+from otel_eval_forwarder.turns.summary import own_trace_id
 from tests.judging.forwarder import POLL
 from tests.support.replica import DAY, HOUR
 from tests.support.traffic import ROOT

@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files.insights import InsightsRows
-from otel_eval_forwarder.files.reading import FileReader
+from otel_eval_forwarder.files.loader import FileReader
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import MAX_ITEMS, Rejections, TooLargeError, split
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.compression import ENCODINGS, decompress
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.reader import read_turns
-from otel_eval_forwarder.traces.rules import rules_from
+from otel_eval_forwarder.turns.reader import read_turns
+from otel_eval_forwarder.turns.summary import rules_from
 from tests.receiver.clients import otlp_json
 from tests.support.traffic import agent_span, child_span, export, request
 

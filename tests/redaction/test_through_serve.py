@@ -23,7 +23,7 @@ from tests.relay.backends import REQUESTS, HttpBackend
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, fetch, until
 from tests.support.traffic import traces
-from tests.traces.captures import CAPTURES
+from tests.turns.captures import CAPTURES
 
 SOME = itertools.cycle(VALUES.values())
 USER = "grace@example.org"

@@ -5,8 +5,8 @@ import pytest
 from tests.relay.backends import BACKENDS, REQUESTS, export
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import trace_id, traces
-from tests.traces.builders import spans_of
-from tests.traces.captures import CAPTURES, FOLDER
+from tests.turns.builders import spans_of
+from tests.turns.captures import CAPTURES, FOLDER
 
 
 def relayed_ids(backend):

@@ -11,14 +11,14 @@ from otel_eval_forwarder.ledger.learning import record_choice
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, picks, scores
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.sampling.aggregation import aggregate
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 HOUR = 3600
 NOON = 1_772_366_400  # 2026-03-01T12:00Z

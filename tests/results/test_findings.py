@@ -4,9 +4,9 @@ from sqlalchemy import select
 from otel_eval_forwarder.ledger.findings import erase_labels, prune_findings
 from otel_eval_forwarder.ledger.tables import contents
 from otel_eval_forwarder.ledger.tables.findings import finding_turns, findings
+from otel_eval_forwarder.model.outcomes import PAUSED, crash_hint
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.findings import by_version, course
-from otel_eval_forwarder.traces.outcomes import PAUSED, crash_hint
 from tests.results.history import HOUR, NOON, add_round, new_id
 from tests.results.shop import TOPICS
 

@@ -3,10 +3,10 @@ import time
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.model.outcomes import PAUSED
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.funnel import progress
 from otel_eval_forwarder.results.scope import EVERYTHING, parse_time
-from otel_eval_forwarder.traces.outcomes import PAUSED
 from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, many
 
 

@@ -2,10 +2,10 @@
 
 from itertools import count
 
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.sampling.choice import choose, split_budget
 from otel_eval_forwarder.sampling.sampler import Entry, Sampler
-from otel_eval_forwarder.traces.outcomes import Outcome
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.summary import Summary
 
 AGENT = "housing"
 

@@ -6,8 +6,8 @@ from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.results.scope import EVERYTHING
 from otel_eval_forwarder.results.spending import by_agent
 from otel_eval_forwarder.selection.requests import Answer, Requests
-from otel_eval_forwarder.traces.rules import rules_from
-from otel_eval_forwarder.traces.stored import read_stored
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import rules_from
 from tests.support.traffic import trace_id, traces
 
 

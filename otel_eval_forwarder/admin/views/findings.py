@@ -6,6 +6,7 @@ from datetime import datetime
 import msgspec
 
 from otel_eval_forwarder.admin.views.request import Listing, PageRequest, page_of
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results.explanation import explanation, turns_of
 from otel_eval_forwarder.results.failures import Failure
 from otel_eval_forwarder.results.findings import (
@@ -19,7 +20,6 @@ from otel_eval_forwarder.results.findings import (
     unanswered_course,
 )
 from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, stored_agents
-from otel_eval_forwarder.traces.outcomes import Outcome
 
 LEADING = 5  # At the top of another page.
 _FINDINGS = 25  # On one page of their own.

@@ -10,8 +10,8 @@ from otel_eval_forwarder.judging.foundry.definitions import Material
 from otel_eval_forwarder.judging.foundry.replies import OutputItem
 from otel_eval_forwarder.judging.foundry.runs import FoundryJudge
 from otel_eval_forwarder.judging.judge import REMOVED, Capacity, Case, Cause, JudgeError
-from otel_eval_forwarder.traces.rows import agent_row
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.row_formats import agent_row
+from otel_eval_forwarder.turns.stored import stored_turn
 
 MAX_ROW_BYTES = 2_000_000  # Foundry's limit.
 REQUEST_BYTES = 4_000_000  # Foundry states none. This much is sent well within a request's time-out.

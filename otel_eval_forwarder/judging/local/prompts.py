@@ -16,7 +16,7 @@ from itertools import takewhile
 from typing import Any
 
 from otel_eval_forwarder.judging.rubrics import SCALE, Rubric
-from otel_eval_forwarder.traces.rows import Row
+from otel_eval_forwarder.turns.row_formats import Row
 
 LIBRARY = "azure.ai.evaluation"
 

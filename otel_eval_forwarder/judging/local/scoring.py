@@ -15,8 +15,8 @@ from otel_eval_forwarder.judging.local.chat import ChatModel, Completion
 from otel_eval_forwarder.judging.local.prompts import NotApplicableError, Prompt, UnfitTurnError
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage, Word
 from otel_eval_forwarder.settings import PREFIX
-from otel_eval_forwarder.traces.rows import Row, agent_row
-from otel_eval_forwarder.traces.stored import stored_turn
+from otel_eval_forwarder.turns.row_formats import Row, agent_row
+from otel_eval_forwarder.turns.stored import stored_turn
 
 _THRESHOLD = 3  # Microsoft's default on a scale of 1 to 5.
 _MAX_REASON = 4000

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.families import split_version
-from otel_eval_forwarder.traces.conversation import Turn
-from otel_eval_forwarder.traces.summary import Summary
+from otel_eval_forwarder.turns.messages import Turn
+from otel_eval_forwarder.turns.summary import Summary
 
 NO_ERROR = "no error recorded"  # The label of unanswered turns that have none.
 

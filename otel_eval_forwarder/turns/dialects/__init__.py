@@ -1,0 +1,118 @@
+"""Reads one span, whichever library wrote it. Only this package knows the libraries' names for things."""
+
+import re
+from functools import lru_cache
+
+from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
+from otel_eval_forwarder.records.v1.span_view_pb2 import SpanView
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, INVOKE_AGENT, OPERATION
+from otel_eval_forwarder.turns.dialects.frameworks import (
+    AdkOpenInferenceSpan,
+    AdkSpan,
+    AutoGenRuntimeSpan,
+    MastraSpan,
+    PydanticAiSpan,
+    VercelAiSpan,
+)
+from otel_eval_forwarder.turns.dialects.older import COMPLETION, PROMPT, LiteLlmSpan, OlderSpan
+from otel_eval_forwarder.turns.dialects.openinference import (
+    AgnoSpan,
+    CrewAiSpan,
+    DspySpan,
+    GoogleGenAiSpan,
+    HaystackSpan,
+    LlamaIndexSpan,
+    OpenAiAgentsSpan,
+    OpenInferenceSpan,
+    SmolagentsSpan,
+)
+from otel_eval_forwarder.turns.dialects.platforms import (
+    LangfuseSpan,
+    LangSmithSpan,
+    LogfireAgentsSpan,
+    MlflowSpan,
+    OpenLitChainSpan,
+    OpenLitGraphSpan,
+    OpenLlmetrySpan,
+)
+from otel_eval_forwarder.turns.dialects.span import Span, ToolRun, library_of
+
+__all__ = ["Span", "ToolRun", "is_content", "may_matter", "read_span"]
+
+DIALECTS: tuple[type[Span], ...] = (
+    PydanticAiSpan,
+    VercelAiSpan,
+    AdkOpenInferenceSpan,
+    AgnoSpan,
+    CrewAiSpan,
+    DspySpan,
+    GoogleGenAiSpan,
+    HaystackSpan,
+    LlamaIndexSpan,
+    OpenAiAgentsSpan,
+    SmolagentsSpan,
+    OpenInferenceSpan,
+    AdkSpan,
+    OpenLlmetrySpan,
+    LangSmithSpan,
+    LangfuseSpan,
+    MlflowSpan,
+    MastraSpan,
+    LiteLlmSpan,
+    AutoGenRuntimeSpan,
+    LogfireAgentsSpan,
+    OpenLitGraphSpan,
+    OpenLitChainSpan,
+    OlderSpan,
+    Span,
+)
+"""A span's dialect is the first that it has a mark of."""
+
+_MARKS = frozenset(mark for dialect in DIALECTS for mark in dialect.MARKS)
+_CONTENT = tuple(start for dialect in DIALECTS if not dialect.SCOPE for start in dialect.CONTENT)
+
+
+def _any_of(names: list[str]) -> re.Pattern[bytes]:
+    """Each name is looked for from its first dot, since one literal byte is what `re` scans for fastest."""
+    tails = (f"{re.escape(name.partition('.')[2])}(?<={re.escape(name)})" for name in names if "." in name)
+    return re.compile(rf"\.(?:{'|'.join(tails)})".encode())
+
+
+_NAMESPACES = ("gen_ai.", "llm.")
+_ANY_MARK = _any_of([*_NAMESPACES, *sorted(mark for mark in _MARKS if not mark.startswith(_NAMESPACES))])
+
+
+def may_matter(raw: bytes) -> bool:
+    """False if these undecoded spans or log records surely have nothing to do with an agent or a model."""
+    return _ANY_MARK.search(raw) is not None
+
+
+def is_content(name: str, span: Span) -> bool:
+    """Whether an attribute or event may hold what was said, though it is none of the conventions' own."""
+    return name.startswith(_CONTENT + span.CONTENT) or name in (
+        PROMPT,
+        COMPLETION,
+        "gen_ai.output",
+        "instructions",
+        "events",
+    )
+
+
+def read_span(item: bytes, group: ResourceGroup, scope: ScopeGroup) -> Span:
+    """Raises `DecodeError` if the bytes are no span."""
+    view = SpanView.FromString(item)
+    attributes = view.attributes
+    names = frozenset(attributes)
+    if not (marks := _MARKS & names):
+        return Span(view.span_id, view.parent_span_id, attributes, names, view, item, group, scope)
+    operation = attributes[OPERATION].text if OPERATION in marks else ""
+    dialect = _dialect(marks, scope.scope)
+    span = dialect(view.span_id, view.parent_span_id, attributes, names, view, item, group, scope, operation)
+    span.kind = AGENT if operation == INVOKE_AGENT else span.classify()
+    return span
+
+
+@lru_cache(maxsize=256)
+def _dialect(marks: frozenset[str], scope: bytes) -> type[Span]:
+    library = library_of(scope)
+    return next((d for d in DIALECTS if not marks.isdisjoint(d.MARKS) and d.SCOPE in ("", library)), Span)

@@ -1,0 +1,224 @@
+"""Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result in another."""
+
+import re
+from typing import Any, ClassVar
+
+from otel_eval_forwarder.turns.dialects.chat_formats import messages_from, messages_in, said
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, TOOL, WORKFLOW, GenAiKind
+from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
+from otel_eval_forwarder.turns.dialects.openinference import OpenInferenceSpan
+from otel_eval_forwarder.turns.dialects.payloads import request_in
+from otel_eval_forwarder.turns.dialects.span import Span, ToolRun
+from otel_eval_forwarder.turns.messages import Message, ToolResult
+from otel_eval_forwarder.turns.user_request import request_index
+from otel_eval_forwarder.turns.values import UnreadableError, decoded, leniently, parsed, plain
+
+_MESSAGES, _RESULT = "pydantic_ai.all_messages", "final_result"
+
+
+class PydanticAiSpan(Span):
+    MARKS = (_MESSAGES,)
+    CONTENT = (_MESSAGES, _RESULT, "all_messages_events", "tool_arguments", "tool_response")
+
+    def own_inputs(self) -> list[Message]:
+        return messages_in(plain(self.attributes[_MESSAGES]), "user")[0]
+
+    def own_outputs(self) -> list[Message]:
+        # A structured result is a tool call among the messages, so only this attribute has it as an answer.
+        if (result := self.text(_RESULT)) and not self.paused():
+            return said("assistant", result)
+        messages = self.own_inputs()
+        return messages[request_index(messages) + 1 :]
+
+    def paused(self) -> bool:
+        """The result of a paused run is a list of the calls that wait."""
+        match leniently(self.text(_RESULT)):
+            case {"calls": list(), "approvals": list()}:
+                return True
+        return False
+
+
+# Vercel's AI SDK before version 7, which has attributes of its own.
+
+_OPERATION, _METADATA = "ai.operationId", "ai.telemetry.metadata."
+_RUNS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
+_KINDS = {
+    **dict.fromkeys(_RUNS, AGENT),
+    **{f"{run}.{call}": MODEL for run in _RUNS for call in ("doGenerate", "doStream")},
+    "ai.toolCall": TOOL,
+}
+
+
+class VercelAiSpan(Span):
+    MARKS = (_OPERATION,)
+    CONTENT = (
+        *(
+            "ai.prompt",
+            "ai.response.text",
+            "ai.response.object",
+            "ai.response.toolCalls",
+            "ai.response.reasoning",
+        ),
+        *("ai.result.", "ai.toolCall.args", "ai.toolCall.result", "ai.value"),
+    )
+    LIBRARY = "gen_ai"
+    SESSIONS = (
+        *(_METADATA + key for key in ("sessionId", "session_id", "threadId", "conversationId")),
+        *Span.SESSIONS,
+    )
+    USERS = (_METADATA + "userId", _METADATA + "user_id", *Span.USERS)
+
+    def classify(self) -> GenAiKind:
+        return _KINDS.get(self.text(_OPERATION)) or super().classify()
+
+    def agent_name(self) -> str:
+        return super().agent_name() or self.text("ai.telemetry.functionId")
+
+    def own_inputs(self) -> list[Message]:
+        return request_in(decoded(self.text("ai.prompt.messages", "ai.prompt")))
+
+    def own_outputs(self) -> list[Message]:
+        calls = decoded(self.text("ai.response.toolCalls", "ai.result.toolCalls"))
+        if calls and self.kind is AGENT:  # They are those of the last step alone.
+            return []
+        text = self.text("ai.response.text", "ai.response.object", "ai.result.text", "ai.result.object")
+        return messages_from({"role": "assistant", "content": text or None, "tool_calls": calls})
+
+    def own_tools(self) -> Any:
+        return decoded(self.content("ai.prompt.tools"))
+
+    def tool_name(self) -> str:
+        return self.text("ai.toolCall.name") or super().tool_name()
+
+    def tool_run(self) -> ToolRun:
+        arguments, result = (leniently(self.content(f"ai.toolCall.{key}")) for key in ("args", "result"))
+        return ToolRun(self.text("ai.toolCall.id"), arguments, result)
+
+    def finish_reason(self) -> str:
+        return self.text("ai.response.finishReason")
+
+
+# Mastra. An agent's span has its request and answer, and a model call shows earlier tools only by name.
+
+_TOOL_MENTION = re.compile(r"(\[tool(-result)?: [^\]\n]*\]\s*)+")
+
+
+class MastraSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "mastra.span.type", "mastra.agent_run.input", "mastra.agent_run.output"
+    KINDS: ClassVar = {"agent_run": AGENT, "workflow_run": WORKFLOW}
+    MARKS = (TYPE,)
+    CONTENT = tuple(
+        f"mastra.{kind}"
+        for kind in (
+            "agent_",
+            "workflow_",
+            "model_",
+            "processor_",
+            "memory_",
+            "generic",
+            "tool_",
+            "mcp_",
+            "metadata.body",
+        )
+    )
+    LIBRARY = "@mastra"
+    SESSIONS = (*Span.SESSIONS, "mastra.metadata.threadId")
+    USERS = (*Span.USERS, "mastra.metadata.userId", "mastra.metadata.resourceId")
+
+    def function_name(self) -> str:
+        return self.view.name.partition(" ")[2]
+
+    def given(self) -> Any:
+        return self.payload(f"mastra.{self.text(self.TYPE)}.input")
+
+    def returned(self) -> Any:
+        return self.payload(f"mastra.{self.text(self.TYPE)}.output")
+
+    def inputs(self) -> tuple[list[Message], bool]:
+        messages, in_place = super().inputs()
+        return [message for message in messages if not _mentions_tool(message)], in_place
+
+    def tool_run(self) -> ToolRun:
+        return Span.tool_run(self)
+
+
+def _mentions_tool(message: Message) -> bool:
+    match message.parts:
+        case [ToolResult(response=str(text))]:
+            return _TOOL_MENTION.fullmatch(text) is not None
+    return message.role == "assistant" and _TOOL_MENTION.fullmatch(message.text) is not None
+
+
+# AutoGen's runtime. Its spans hold each message that passes between a team's agents.
+
+
+class AutoGenRuntimeSpan(Span):
+    MARKS = ("recipient_agent_class", "sender_agent_class")
+    SCOPE = "autogen SingleThreadedAgentRuntime"
+    CONTENT = ("message",)
+
+
+# Google's ADK, in its first schema, keeps Gemini's request and response on `call_llm` spans.
+
+_REQUEST, _RESPONSE = "gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"
+_ARGUMENTS, _ADK_RESULT = "gcp.vertex.agent.tool_call_args", "gcp.vertex.agent.tool_response"
+
+
+class AdkSpan(Span):
+    MARKS = (_REQUEST, _ARGUMENTS)
+    CONTENT = (_REQUEST, _RESPONSE, _ARGUMENTS, _ADK_RESULT, "gcp.vertex.agent.data")
+
+    def classify(self) -> GenAiKind:
+        return super().classify() if self.operation else MODEL
+
+    def own_inputs(self) -> list[Message]:
+        match self._payload(_REQUEST):
+            case {"contents": list(contents)} as request:
+                system = _config(request).get("system_instruction")
+                opening = (
+                    messages_from({"role": "system", "content": system}) if isinstance(system, str) else []
+                )
+                return opening + [message for content in contents for message in _content(content, "user")]
+        return []
+
+    def own_outputs(self) -> list[Message]:
+        content = self._payload(_RESPONSE).get("content")
+        return _content(content, "assistant") if content else []
+
+    def own_tools(self) -> Any:
+        return _config(self._payload(_REQUEST)).get("tools")
+
+    def tool_run(self) -> ToolRun:
+        run = super().tool_run()
+        arguments = leniently(self._recorded(_ARGUMENTS)) if run.arguments is None else run.arguments
+        return ToolRun(run.id, arguments, self._recorded(_ADK_RESULT) if run.result is None else run.result)
+
+    def _recorded(self, key: str) -> Any:
+        """With content off, ADK writes an empty object."""
+        return None if (value := self.content(key)) == "{}" else value
+
+    def _payload(self, key: str) -> dict[str, Any]:
+        text = self.text(key)
+        payload = parsed(text) if text.startswith("{") else {}
+        return payload if isinstance(payload, dict) else {}
+
+
+class AdkOpenInferenceSpan(OpenInferenceSpan):
+    SCOPE = "openinference.instrumentation.google_adk"
+
+    def returned(self) -> Any:
+        match returned := super().returned():
+            case {"name": _, "response": response}:  # A tool's.
+                return response
+        return returned
+
+
+def _config(request: dict[str, Any]) -> dict[str, Any]:
+    config = request.get("config")
+    return config if isinstance(config, dict) else {}
+
+
+def _content(content: Any, role: str) -> list[Message]:
+    if not isinstance(content, dict):
+        raise UnreadableError
+    return messages_from({"role": role} | content)

@@ -1,0 +1,226 @@
+"""Langfuse's SDK: its decorator, its wrapper of OpenAI's client and its handler for LangChain."""
+
+import re
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from otel_eval_forwarder.turns.dialects import langchain
+from otel_eval_forwarder.turns.dialects.conventions import (
+    AGENT,
+    AGENT_NAME,
+    MODEL,
+    OTHER,
+    TOOL,
+    WORKFLOW,
+    GenAiKind,
+)
+from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
+from otel_eval_forwarder.turns.dialects.older import COMPLETION, PROMPT
+from otel_eval_forwarder.turns.dialects.span import Span, ToolRun
+from otel_eval_forwarder.turns.messages import WITHHELD, Message
+from otel_eval_forwarder.turns.values import as_text, from_repr
+
+_OBSERVATION = "langfuse.observation."
+
+
+class LangfuseSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = _OBSERVATION + "type", _OBSERVATION + "input", _OBSERVATION + "output"
+    KINDS: ClassVar = {"agent": AGENT, "generation": MODEL, "tool": TOOL}
+    KINDS |= dict.fromkeys(("chain", "span"), WORKFLOW)
+    MARKS = (TYPE,)
+    CONTENT = (GIVEN, RETURNED, "langfuse.trace.input", "langfuse.trace.output")
+    LIBRARY = "langfuse"
+    METADATA = _OBSERVATION + "metadata."
+    SESSIONS = (*Span.SESSIONS, "langfuse.session.id")
+    USERS = (*Span.USERS, "langfuse.user.id")
+
+    def given(self) -> Any:
+        """The handler for LangChain appends each tool's definition to the messages, as if it were one."""
+        given = self._of_trace("input") if (given := super().given()) is None else given
+        if self.kind is not MODEL or not isinstance(given, list):
+            return given
+        tools = [message["content"] for message in given if _is_definition(message)]
+        return {"messages": [message for message in given if not _is_definition(message)], "tools": tools}
+
+    def returned(self) -> Any:
+        return self._of_trace("output") if (returned := super().returned()) is None else returned
+
+    def _of_trace(self, side: str) -> Any:
+        """An application may set its input and output on the trace, and none on the span."""
+        return self.payload(f"langfuse.trace.{side}") if self.kind in (AGENT, WORKFLOW) else None
+
+    @property
+    def failed(self) -> bool:
+        return super().failed or self.text(_OBSERVATION + "level") == "ERROR"
+
+    def error_message(self) -> str:
+        return super().error_message() or self.text(_OBSERVATION + "status_message")
+
+
+def _is_definition(message: Any) -> bool:
+    match message:
+        case {"role": "tool", "content": dict()}:
+            return "tool_call_id" not in message
+    return False
+
+
+# LangSmith's OTLP export. Every span has a run's inputs and outputs, which are `{}` when hidden.
+
+
+class LangSmithSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "langsmith.span.kind", PROMPT, COMPLETION
+    KINDS: ClassVar = {"chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
+    KINDS |= dict.fromkeys(("prompt", "parser", "retriever", "embedding"), OTHER)
+    MARKS = (TYPE,)
+    CONTENT = ()
+    LIBRARY = "langsmith"
+    METADATA = "langsmith.metadata."
+
+    @property
+    def failed(self) -> bool:
+        """The status of a run that raised may still be OK."""
+        raised = bool(self.exception("exception.type")) and not self.raised(langchain.CONTROL_FLOW)
+        return raised or super().failed
+
+    def error_type(self) -> str:
+        """Every error is recorded as an `Exception`, whose message is the repr of the real one."""
+        name = self.error_message().partition("(")[0]
+        return name if name.isidentifier() and name.endswith("Error") else super().error_type()
+
+    def is_recorded(self, key: str) -> bool:
+        return super().is_recorded(key) and self.text(key) != "{}"
+
+    def own_outputs(self) -> list[Message]:
+        is_hidden = self.kind is MODEL and self.text(self.RETURNED) == "{}" and not self.failed
+        return [Message.of("assistant", [WITHHELD])] if is_hidden else super().own_outputs()
+
+    def returned(self) -> Any:
+        returned = super().returned()
+        return (
+            returned["output"] if isinstance(returned, dict) and returned.keys() == {"output"} else returned
+        )
+
+
+# MLflow's own tracing, in which every attribute is JSON.
+
+
+class MlflowSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "mlflow.spanType", "mlflow.spanInputs", "mlflow.spanOutputs"
+    KINDS: ClassVar = {"agent": AGENT, "chat_model": MODEL, "llm": MODEL, "tool": TOOL}
+    KINDS |= dict.fromkeys(("chain", "workflow", "unknown"), WORKFLOW)
+    MARKS = (TYPE,)
+    CONTENT = (
+        GIVEN,
+        RETURNED,
+        "mlflow.chat.messages",
+        "mlflow.chat.tools",
+        "mlflow.chunk.",
+        "invocation_params",
+    )
+    LIBRARY = "mlflow"
+    SESSIONS = (*Span.SESSIONS, "mlflow.trace.session")
+    USERS = (*Span.USERS, "mlflow.trace.user")
+
+    def own_tools(self) -> Any:
+        return self.payload("mlflow.chat.tools") or super().own_tools()
+
+
+# OpenLLMetry's decorators and spans for frameworks. Its model calls follow the conventions, old or new.
+
+_CREW_RESULT = "crewai.crew.result"
+
+
+class OpenLlmetrySpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "traceloop.span.kind", "traceloop.entity.input", "traceloop.entity.output"
+    KINDS: ClassVar = {"agent": AGENT, "workflow": WORKFLOW, "tool": TOOL, "task": OTHER}
+    MARKS = (TYPE, "gen_ai.workflow.nodes", _CREW_RESULT)
+    CONTENT = (GIVEN, RETURNED, "gen_ai.task.input", "gen_ai.task.output", "crewai.", "traceloop.prompt.")
+    LIBRARY = "traceloop"
+    METADATA = "traceloop.association.properties."
+
+    def title(self) -> str:
+        return self.function_name() or self.text(AGENT_NAME)
+
+    def function_name(self) -> str:
+        return self.text("traceloop.entity.name").rpartition("<locals>.")[2]
+
+    def agent_id(self) -> str:
+        """It writes the ID of the run."""
+        return ""
+
+    def given(self) -> Any:
+        match given := super().given():
+            case {"inputs": inputs, "tags": _} if self.kind is not TOOL:
+                return inputs
+        return given
+
+    def returned(self) -> Any:
+        match returned := super().returned():
+            case {"outputs": output, "kwargs": _} | {"output": output, "kwargs": _}:
+                return output
+        return self.content(_CREW_RESULT) if returned is None else returned
+
+
+# OpenLIT's spans for LangGraph and LangChain. Its others follow the conventions.
+
+_TOOL_MESSAGE = re.compile(r"content=(.*?) name='[^']*' (id='[^']*' )?tool_call_id=", re.DOTALL)
+
+
+class OpenLitGraphSpan(Span):
+    """Each node has an `invoke_agent` span, but the agent is the graph."""
+
+    SCOPE = "openlit.instrumentation.langgraph"
+
+    def classify(self) -> GenAiKind:
+        return AGENT if (kind := super().classify()) is WORKFLOW else kind
+
+    def agent_name(self) -> str:
+        name = self.text("gen_ai.workflow.name")
+        return self.text("service.name") if name == "LangGraph" else name or super().agent_name()
+
+
+class OpenLitChainSpan(Span):
+    """A tool's result is a whole ToolMessage, as Python prints it."""
+
+    SCOPE = "openlit.instrumentation.langchain"
+
+    def tool_run(self) -> ToolRun:
+        run = super().tool_run()
+        message = _TOOL_MESSAGE.match(as_text(run.result))
+        return replace(run, result=from_repr(message[1])) if message else run
+
+
+# Logfire's spans for OpenAI's Agents SDK, which are known by the templates of their names.
+
+
+class LogfireAgentsSpan(FunctionSpan):
+    TYPE, GIVEN, RETURNED = "logfire.msg_template", "input", "output"
+    KINDS: ClassVar = {
+        "agent run: {name!r}": AGENT,
+        "function: {name}": TOOL,
+        "responses api with {gen_ai.request.model!r}": MODEL,
+        "chat completion with {gen_ai.request.model!r}": MODEL,
+    }
+    MARKS = ("handoffs", "mcp_data", "raw_input", "request_data")
+    SCOPE = "logfire.openai_agents"
+    CONTENT = (GIVEN, RETURNED, "raw_input", "request_data", "response")
+
+    def function_name(self) -> str:
+        return self.text("name")
+
+    def given(self) -> Any:
+        return self.payload("raw_input") or super().given()
+
+    def returned(self) -> Any:
+        return self._of_response("output") or super().returned()
+
+    def instructions(self) -> str:
+        return as_text(self._of_response("instructions"))
+
+    def own_tools(self) -> Any:
+        return self._of_response("tools")
+
+    def _of_response(self, field: str) -> Any:
+        response = self.payload("response")
+        return response.get(field) if isinstance(response, dict) else None

@@ -1,0 +1,285 @@
+"""One span, and every question about it alone. The answers here follow OpenTelemetry's GenAI conventions.
+
+A dialect is a subclass that overrides what its library records in another way.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import msgspec
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+
+from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
+from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, SpanView
+from otel_eval_forwarder.turns.dialects import conventions, langchain, span_events
+from otel_eval_forwarder.turns.dialects.chat_formats import definitions_from, messages_from, messages_in
+from otel_eval_forwarder.turns.dialects.conventions import (
+    INPUT,
+    INVOKE_AGENT,
+    MODEL,
+    OPERATION,
+    OTHER,
+    OUTPUT,
+    TOOL,
+    WORKFLOW,
+    GenAiKind,
+)
+from otel_eval_forwarder.turns.hints import switch_for
+from otel_eval_forwarder.turns.messages import WITHHELD, Message
+from otel_eval_forwarder.turns.values import (
+    Attributes,
+    decoded,
+    is_placeholder,
+    leniently,
+    plain,
+    shallow,
+    text_of,
+)
+
+_STATUS_ERROR = 2
+_TOOL_STATUS = "gen_ai.tool.status"
+_MERGED_TOOLS = "(merged tools)"  # A span that Google's ADK adds beside those of parallel calls.
+_UPLOADED = (
+    "The content was uploaded, and references such as gen_ai.input.messages_ref are not fetched. Record the "
+    "messages on the span too."
+)
+
+
+class ToolRun(msgspec.Struct, frozen=True, gc=False):
+    """What a tool's span recorded. None stands for what it didn't."""
+
+    id: str
+    arguments: Any
+    result: Any
+
+
+_OPERATIONS = {
+    "invoke_workflow": WORKFLOW,
+    "execute_tool": TOOL,
+    **dict.fromkeys(("chat", "generate_content", "text_completion", "call_llm"), MODEL),
+}
+
+
+class Span(msgspec.Struct, gc=False, eq=False):
+    MARKS: ClassVar[tuple[str, ...]] = (OPERATION,)
+    """A span with one of these attributes is of this dialect."""
+    SCOPE: ClassVar[str] = ""
+    """Set by a dialect that refines another, for the spans of this instrumentation scope."""
+    CONTENT: ClassVar[tuple[str, ...]] = (f"{INPUT}.", f"{OUTPUT}.", "gen_ai.tool.args", *span_events.NAMES)
+    """How the names start of its attributes and events that hold content, the conventions' own six aside."""
+    LIBRARY: ClassVar[str] = ""
+    """Its key in `frameworks.SWITCHES`, if the instrumentation scope can't be relied on."""
+    SESSIONS: ClassVar[tuple[str, ...]] = (conventions.CONVERSATION_ID, "session.id")
+    USERS: ClassVar[tuple[str, ...]] = ("user.id", "enduser.id")
+
+    id: bytes
+    parent_id: bytes
+    attributes: Attributes
+    names: frozenset[str]
+    """Those of its attributes. Asking protobuf for an absent one takes five times as long."""
+    view: SpanView
+    item: bytes
+    """The span as it was sent."""
+    group: ResourceGroup
+    scope: ScopeGroup
+    operation: str = ""
+    kind: GenAiKind = OTHER
+    logs: list[LogView] | None = None
+    """Its log records, in order of time."""
+    _inputs: tuple[list[Message], bool] | None = None
+    """Kept, since dividing a trace into runs reads them before the turn does."""
+
+    def classify(self) -> GenAiKind:
+        """Not asked of a span whose operation is invoke_agent, which is an agent's in every dialect."""
+        return _OPERATIONS.get(self.operation, self.kind)
+
+    @property
+    def invokes_agent(self) -> bool:
+        """Whether Foundry takes it for an agent's span as it is."""
+        return self.operation == INVOKE_AGENT
+
+    @property
+    def has_messages(self) -> bool:
+        return INPUT in self.names or OUTPUT in self.names
+
+    def agent_name(self) -> str:
+        return self.text(conventions.AGENT_NAME)
+
+    def agent_id(self) -> str:
+        return self.text(conventions.AGENT_ID)
+
+    def agent_version(self) -> str:
+        return self.text(conventions.AGENT_VERSION)
+
+    def session(self) -> str:
+        return "" if self.names.isdisjoint(self.SESSIONS) else self.text(*self.SESSIONS)
+
+    def user(self) -> str:
+        return "" if self.names.isdisjoint(self.USERS) else self.text(*self.USERS)
+
+    def inputs(self) -> tuple[list[Message], bool]:
+        """What the span was given, and whether Foundry can read that as it was sent."""
+        self._inputs = self._inputs or self._messages(INPUT, "user", self.own_inputs)
+        return self._inputs
+
+    def outputs(self) -> tuple[list[Message], bool]:
+        """What the span produced, and whether Foundry can read that as it was sent."""
+        return self._messages(OUTPUT, "assistant", self.own_outputs)
+
+    def own_inputs(self) -> list[Message]:
+        return []
+
+    def own_outputs(self) -> list[Message]:
+        return []
+
+    def _messages(self, key: str, role: str, own: Callable[[], list[Message]]) -> tuple[list[Message], bool]:
+        standard: list[Message] = []
+        if key in self.names:
+            value = self.attributes[key]
+            standard, is_array = messages_in(value.text or plain(value), role)
+            if standard and (standard[-1].text or not _is_blank(standard)):
+                return standard, is_array and self.operation == INVOKE_AGENT
+        if not _is_blank(found := own()):
+            return found, False
+        logged = span_events.messages_of(self.view, self.logs, key)
+        return (standard or found or logged) if _is_blank(logged) else logged, False
+
+    def may_call_tools(self) -> bool:
+        """False spares parsing the outputs. Every spelling of a call has one of these words."""
+        text = self.attributes[OUTPUT].text if OUTPUT in self.names else ""
+        return not text or "tool" in text or "_call" in text or "Call" in text
+
+    def tool_name(self) -> str:
+        """Empty for a span that only looks like a tool's."""
+        return "" if (name := self.text(conventions.TOOL_NAME)) == _MERGED_TOOLS else name
+
+    def tool_run(self) -> ToolRun:
+        result = self.content(conventions.RESULT)
+        if isinstance(result, str) and result.startswith('"'):
+            result = leniently(result)
+        return ToolRun(self.text(conventions.CALL_ID), leniently(self.content(conventions.ARGUMENTS)), result)
+
+    @property
+    def failed(self) -> bool:
+        if self.view.status.code == _STATUS_ERROR or "error.type" in self.names:
+            return not self.raised(langchain.CONTROL_FLOW)
+        return _TOOL_STATUS in self.names and self.text(_TOOL_STATUS) == "error"
+
+    def error_type(self) -> str:
+        return self.text("error.type") or self.exception("exception.type")
+
+    def error_message(self) -> str:
+        return self.text("error.message") or self.exception("exception.message") or self.view.status.message
+
+    def raised(self, openings: tuple[str, ...]) -> bool:
+        return self.error_type().rpartition(".")[2].startswith(openings) or self.error_message().startswith(
+            openings
+        )
+
+    def exception(self, key: str) -> str:
+        for event in self.view.events[:]:
+            if text := text_of(event.attributes, key):
+                return text
+        return ""
+
+    def paused(self) -> bool:
+        """Whether the run stopped here to wait for a person or an outside tool."""
+        return bool(self.view.events or self.view.status.message) and self.raised(langchain.INTERRUPTS)
+
+    def cut_off(self) -> bool:
+        """Whether it stopped at a limit: a model's of output tokens, or an agent's of steps."""
+        reason = self.finish_reason().lower()
+        return "length" in reason or "max_" in reason
+
+    def finish_reason(self) -> str:
+        return self.text("gen_ai.response.finish_reasons")
+
+    def instructions(self) -> str:
+        content = self.content(conventions.INSTRUCTIONS)
+        if isinstance(content, str) and content.startswith("[{"):
+            content = leniently(content)
+        return "\n\n".join(m.text for m in messages_from({"role": "system", "content": content}))
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """The tools on offer, in the conventions' flat form. A tool's span may give its own."""
+        declared = decoded(self.content(conventions.DEFINITIONS)) or self.own_tools()
+        return list(definitions_from(shallow(declared)))
+
+    def own_tools(self) -> Any:
+        description = self.kind is TOOL and self.text("gen_ai.tool.description")
+        return (
+            {"name": self.tool_name(), "description": description}
+            if description and self.tool_name()
+            else None
+        )
+
+    def content_hint(self) -> str:
+        """What to do when no message of the user's can be read."""
+        return _UPLOADED if self.content(f"{INPUT}_ref") else switch_for(self.LIBRARY or self.library())
+
+    def library(self) -> str:
+        return library_of(self.scope.scope)
+
+    def text(self, *keys: str) -> str:
+        """The first of these attributes that isn't empty."""
+        for key in keys:
+            if key in self.names and (text := text_of(self.attributes, key).strip()):
+                return text
+        return ""
+
+    def content(self, key: str) -> Any:
+        """An attribute of the span, its events or its log records. None if it is absent or withheld."""
+        if key in self.names:
+            value = plain(self.attributes[key])
+        else:
+            value = (
+                span_events.attribute_of(self.view, self.logs, key) if self.logs or self.view.events else None
+            )
+        return None if isinstance(value, str) and is_placeholder(value) else value
+
+
+@lru_cache(maxsize=64)
+def library_of(scope: bytes) -> str:
+    """The name of an instrumentation scope."""
+    try:
+        return InstrumentationScope.FromString(scope).name
+    except DecodeError:
+        return ""
+
+
+def _is_blank(messages: list[Message]) -> bool:
+    return not messages or all(part is WITHHELD for message in messages for part in message.parts)
+
+
+# Lists that were flattened into attributes, as `llm.input_messages.0.message.role` is.
+
+_MOST_STEPS = 12  # The longest key that a library writes has eight.
+
+
+def numbered(span: Span, name: str) -> list[dict[str, Any]]:
+    """The objects under `name`, in order. Numbers may be missing, since a span's attributes are limited."""
+    prefix = name + "."
+    tree: dict[str, Any] = {}
+    for key in sorted(key for key in span.names if key.startswith(prefix)):
+        *steps, last = key.removeprefix(prefix).split(".", _MOST_STEPS)
+        node = tree
+        for step in steps:
+            if type(node.get(step)) is not dict:
+                node[step] = {}
+            node = node[step]
+        node[last] = plain(span.attributes[key])
+    return [_with_lists(entry) for entry in _in_order(tree) if isinstance(entry, dict)]
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if node and all(map(str.isdecimal, node)):
+        return [_with_lists(entry) for entry in _in_order(node)]
+    return {key: _with_lists(value) for key, value in node.items()}
+
+
+def _in_order(node: dict[str, Any]) -> list[Any]:
+    return [node[key] for key in sorted(filter(str.isdecimal, node), key=lambda key: (len(key), key))]

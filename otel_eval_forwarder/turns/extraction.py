@@ -1,0 +1,351 @@
+"""Reads a run as a turn: its earliest agent span gives the request, and its latest the answer.
+
+Each is taken from the agent span if it is there, and otherwise from the spans around it. A span's
+messages are parsed only when they are needed.
+"""
+
+from collections import Counter, deque
+from collections.abc import Container, Hashable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice, takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.turns.dialects import Span
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, TOOL
+from otel_eval_forwarder.turns.endings import Response, conclude
+from otel_eval_forwarder.turns.messages import (
+    Message,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+    Turn,
+    calls_in,
+    last_reply,
+    results_in,
+)
+from otel_eval_forwarder.turns.trace import Trace, by_end
+from otel_eval_forwarder.turns.user_request import own_words, request_index
+from otel_eval_forwarder.turns.values import UnreadableError, as_text
+
+# What an agent did, pieced together from its model calls and tool spans.
+
+_MOST_PARALLEL = 64  # Calls that are searched for a match, which keeps a huge run linear.
+
+
+def speakers(work: list[Span]) -> list[Span]:
+    """The spans whose messages may be the turn's: model calls, and agents that it was passed to."""
+    return [span for span in work if span.kind is MODEL or span.kind is AGENT]
+
+
+class Steps(msgspec.Struct, gc=False):
+    """One for a whole turn, since a call's result may show only in the next agent's inputs."""
+
+    unrecorded: list[str] = []
+    """The names of tools that ran, and of which nothing else is known."""
+    _unrun: dict[str, deque[ToolCall]] = {}
+    """By name: calls that a model asked for, and that no tool span has been matched to."""
+    _unanswered: dict[str, None] = {}
+    """The IDs of calls without a result, in order."""
+    _answered: set[str] = set()
+    _read: set[bytes] = set()
+
+    def gather(self, work: list[Span], told: list[Message], reply: Message | None) -> list[Message]:
+        """If the agent span has the reply, only tool calls are looked for, and a span that can't be read
+        is passed over. If not, these spans are the only source, and must be readable."""
+        if told:  # A run that was paused starts with the calls that waited.
+            self._expect([call for call in calls_in(told[-1:]) if call.id not in self._unanswered])
+        messages: list[Message] = []
+        for span in work:
+            if span.kind is TOOL:
+                messages += self._tool(span)
+            elif span.parent_id in self._read:  # Two instrumentations recorded the same model call.
+                self._read.add(span.id)
+            elif span.kind is MODEL:
+                if self._unanswered:
+                    messages += self._results(span)
+                try:
+                    if reply is None or span.may_call_tools():
+                        messages += self._said(span, calls_only=reply is not None)
+                except UnreadableError as error:
+                    if reply is None or _cut_alike(reply, error):
+                        raise
+        return messages
+
+    def _said(self, span: Span, *, calls_only: bool) -> list[Message]:
+        outputs = span.outputs()[0]
+        calls = calls_in(outputs)
+        if calls or any(message.text for message in outputs):
+            self._read.add(span.id)
+        self._expect(calls)
+        return outputs if calls or not calls_only else []
+
+    def _expect(self, calls: list[ToolCall]) -> None:
+        for call in calls:
+            self._unrun.setdefault(call.name, deque()).append(call)
+            self._unanswered[call.id] = None
+
+    def _tool(self, span: Span) -> list[Message]:
+        if not (name := span.tool_name()):
+            return []
+        ran = span.tool_run()
+        call_id, messages = ran.id, []
+        if waiting := self._unrun.get(name):
+            asked = _take(waiting, ran.arguments).id
+            call_id = call_id if call_id in self._unanswered else asked
+        elif ran.arguments is None and ran.result is None:
+            self.unrecorded.append(name)
+        else:
+            messages.append(Message.of("assistant", [ToolCall(call_id, name, ran.arguments)]))
+            self._unanswered[call_id] = None
+        if ran.result is not None:
+            self._unanswered.pop(call_id, None)
+            self._answered.add(call_id)
+            messages.append(Message.of("tool", [ToolResult(call_id, ran.result)]))
+        return messages
+
+    def _results(self, span: Span) -> list[Message]:
+        """Results that no tool span recorded, as the next model call was given them."""
+        try:
+            inputs = span.inputs()[0]
+        except UnreadableError:
+            return []
+        steps = inputs[request_index(inputs) + 1 :]
+        if "" in self._unanswered:  # Without IDs, as Gemini's, the last calls' results are the last messages.
+            del self._unanswered[""]
+            last = list(takewhile(lambda message: message.role == "tool", reversed(steps)))
+            return [Message.of("tool", [replace(result, id="")]) for result in results_in(reversed(last))]
+        results = {result.id: result for result in results_in(steps)}  # The last of each, as IDs are reused.
+        matched = {call_id: result for call_id, result in results.items() if call_id in self._unanswered}
+        new = [result for call_id, result in results.items() if call_id not in self._answered]
+        if not matched and len(new) == len(self._unanswered):  # Some libraries give a call another ID.
+            matched = dict(zip(self._unanswered, new, strict=True))
+        self._answered.update(results)
+        for call_id in matched:
+            del self._unanswered[call_id]
+        return [Message.of("tool", [replace(result, id=call_id)]) for call_id, result in matched.items()]
+
+
+def _take(waiting: deque[ToolCall], arguments: object) -> ToolCall:
+    """The call that a tool's span ran. Parallel calls of one tool start in any order."""
+    for place, call in enumerate(islice(waiting, _MOST_PARALLEL)):
+        if call.arguments == arguments or (
+            isinstance(call.arguments, dict) and list(call.arguments.values()) == [arguments]
+        ):
+            del waiting[place]
+            return call
+    return waiting.popleft()
+
+
+def _cut_alike(reply: Message, error: UnreadableError) -> bool:
+    """A cut shows only in JSON. Plain text of the very same length was cut by the same limit."""
+    return error.outcome is Outcome.TRUNCATED and any(
+        type(part) is Text and len(part.content) == error.length for part in reply.parts
+    )
+
+
+# One step is often recorded several times: by the model call, by the tool and by the agent span.
+
+
+def counted(messages: Iterable[Message]) -> Counter[Hashable]:
+    return Counter(_key(message, part) for message in messages for part in message.parts)
+
+
+def unseen(messages: Iterable[Message], seen: Counter[Hashable]) -> list[Message]:
+    """The messages, less each part as often as it was seen. A call that was really made twice stays."""
+    kept = []
+    met: Counter[Hashable] = Counter()
+    for message in messages:
+        parts = []
+        for part in message.parts:
+            met[key := _key(message, part)] += 1
+            if met[key] > seen[key]:
+                parts.append(part)
+        if parts:
+            kept.append(Message.of(message.role, parts, message.finish_reason))
+    return kept
+
+
+def joined(first: list[Message], second: list[Message]) -> list[Message]:
+    """Two accounts of the same run, as one."""
+    return first + (unseen(second, counted(first)) if first and second else second)
+
+
+def without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[Message]:
+    """Some frameworks repeat earlier turns' answers, or the whole conversation, in the output."""
+    if outputs[0].role in ("system", "user") and (index := request_index(outputs)) < len(outputs) - 1:
+        return outputs[index + 1 :]
+    if not any(message.text for message in outputs[:-1]):
+        return outputs
+    earlier = _keys(history)
+    start = 0
+    while start < len(outputs) - 1 and _keys([outputs[start]]) <= earlier:
+        start += 1
+    # The same call may be made again in a new turn, so an echo ends with an answer.
+    while start and not outputs[start - 1].text:
+        start -= 1
+    return outputs[start:]
+
+
+def _keys(messages: Iterable[Message]) -> set[Hashable]:
+    return {_key(message, part) for message in messages for part in message.parts}
+
+
+def _key(message: Message, part: Part) -> Hashable:
+    """Equal for two records of the same part."""
+    if isinstance(part, Text):
+        return "text", message.role, part.content.strip()
+    if isinstance(part, ToolCall):
+        return "call", part.id, part.name
+    if isinstance(part, ToolResult):
+        return "result", part.id
+    return "other", as_text(part.fields)
+
+
+class TurnSpans(msgspec.Struct, gc=False, eq=False):
+    """The spans that make one turn: these, and all below them."""
+
+    agents: list[Span]
+    """Those whose messages are read, earliest first. Several after a handoff or in a client's tool loop."""
+    wrappers: list[Span] = []
+    """Workflow spans around them that hold no request, outermost first."""
+    unlinked: list[Span] = []
+    """Sub-agents whose link to their caller is missing. They add nothing to the turn."""
+
+    @property
+    def tops(self) -> list[Span]:
+        return self.wrappers + self.agents + self.unlinked
+
+
+class Extraction(msgspec.Struct, gc=False):
+    work: list[Span]
+    """The spans below the run's agent spans."""
+    inputs: Sequence[Message] = ()
+    """The messages among which the request stands, or else the first that were found."""
+    turn: Turn | None = None
+    """None without a message of the user's."""
+    response: Response | None = None
+    in_place: bool = False
+    """Whether both request and reply were read from an agent span's message attributes."""
+    error: UnreadableError | None = None
+
+
+def extract_turn(trace: Trace, run: TurnSpans) -> Extraction:
+    found, works = Extraction([]), {}
+    for agent in run.agents:
+        works[agent] = trace.work(agent)
+        found.work += works[agent]
+    history: tuple[Message, ...] = ()
+    request, in_place = None, False
+    try:
+        inputs, index, in_place = _request(run, found.work, works)
+        found.inputs = inputs
+        if index >= 0:
+            history, request = tuple(inputs[:index]), own_words(inputs[index])[0]
+        found.response = response = _response(run, works, history, inputs[index + 1 :])
+    except UnreadableError as error:
+        found.error, response = UnreadableError(error.outcome), Response([])
+    if request:
+        found.turn = Turn(history, request, tuple(response.messages), response.reply, response.tools)
+        found.in_place = in_place and response.in_place
+    return found
+
+
+def _request(run: TurnSpans, work: list[Span], agents: Container[Span]) -> tuple[list[Message], int, bool]:
+    """The first inputs with a user's text, and its place in them. Failing that, the first without one.
+
+    The first agent span is the most trustworthy, then the spans below it.
+    """
+    textless: tuple[list[Message], int, bool] = ([], -1, False)
+    for span in (run.agents[0], *work, *run.agents[1:]):
+        if span.kind is MODEL or span.kind is AGENT or span in agents:
+            inputs, in_place = span.inputs()
+            index = request_index(inputs)
+            if index >= 0 and inputs[index].text:
+                return inputs, index, in_place
+            if textless[1] < 0 and (index >= 0 or not textless[0]):
+                textless = inputs, index, False
+    return textless
+
+
+def _response(
+    run: TurnSpans, works: dict[Span, list[Span]], history: Sequence[Message], begun: list[Message]
+) -> Response:
+    """`begun` is what followed the request in the same inputs."""
+    steps, last = Steps(), run.agents[0]
+    if len(works) == 1:
+        response = _account(last, works[last], begun, history, run.wrappers, steps)
+    else:
+        response, earlier, agents = Response([]), Counter[Hashable](), sorted(works, key=by_end)
+        for agent in agents:
+            told = begun if agent is run.agents[0] else _continuation(agent)
+            if earlier and calls_in(told):  # After a handoff, the inputs tell the whole turn again.
+                told = unseen(told, earlier)
+            echoed, wrappers = (
+                history if agent is agents[0] else (),
+                run.wrappers if agent is agents[-1] else (),
+            )
+            part = _account(agent, works[agent], told, echoed, wrappers, steps)
+            earlier.update(counted(part.messages))
+            if (
+                part.messages or agent.failed or speakers(works[agent])
+            ):  # Or it adds nothing, not even silence.
+                response.messages += part.messages
+                response, last = replace(part, messages=response.messages), agent
+    conclude(response, last, works[last], steps.unrecorded)
+    return response
+
+
+def _account(
+    agent: Span,
+    work: list[Span],
+    told: list[Message],
+    history: Sequence[Message],
+    wrappers: Sequence[Span],
+    steps: Steps,
+) -> Response:
+    """What one agent span did. `told` is what its inputs held of this turn."""
+    if told:
+        told = [message for message in told if message.role in ("assistant", "tool")]
+    outputs, reply, in_place = _outputs(agent, work, wrappers)
+    if len(outputs) > 1:
+        outputs = without_echoes(outputs, history)
+        reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
+    declared = reply is not None and reply is outputs[-1]
+    if work and not (declared and calls_in(told + outputs)):
+        if not declared and not speakers(work):  # Its tools' spans answer its own calls.
+            told = joined(told, outputs)
+        gathered = steps.gather(work, told, reply)
+        told = joined(told, gathered) if told else gathered
+        if reply is None and not agent.failed:
+            reply, in_place = last_reply(gathered), in_place and not gathered
+            declared = reply is not None and reply is gathered[-1]
+    return Response(joined(told, outputs) if told else outputs, reply, declared, in_place)
+
+
+def _continuation(agent: Span) -> list[Message]:
+    """What a later agent span was given of this turn: a tool's result, or the steps before a handoff."""
+    inputs = agent.inputs()[0]
+    return inputs[request_index(inputs) + 1 :]
+
+
+def _outputs(
+    agent: Span, work: list[Span], wrappers: Sequence[Span]
+) -> tuple[list[Message], Message | None, bool]:
+    """An agent span's outputs, the reply in them, and whether that stands where Foundry reads it.
+
+    Another agent span may speak for it: one that it ends with, such as a server's, or its wrapper.
+    """
+    outputs, in_place = agent.outputs()
+    if (reply := last_reply(outputs)) or agent.failed:
+        return outputs, reply, in_place
+    others = [span for span in sorted(speakers(work), key=by_end)[-1:] if span.kind is not MODEL]
+    for span in [*others, *reversed(wrappers)]:
+        with suppress(UnreadableError):
+            theirs, theirs_in_place = span.outputs()
+            if reply := last_reply(theirs):
+                return theirs, reply, theirs_in_place
+    return outputs, None, in_place

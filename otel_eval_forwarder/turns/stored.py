@@ -1,0 +1,129 @@
+"""Reads a turn back from the bundle that was stored of it."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import Span as SentSpan
+
+from otel_eval_forwarder.otlp.bundles import unpack
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
+from otel_eval_forwarder.records.v1.turn_pb2 import TurnMark
+from otel_eval_forwarder.turns.boundaries import split_into_turns
+from otel_eval_forwarder.turns.dialects import DIALECTS, may_matter
+from otel_eval_forwarder.turns.dialects.span import Span
+from otel_eval_forwarder.turns.evidence import full_turn
+from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn
+from otel_eval_forwarder.turns.messages import Turn
+from otel_eval_forwarder.turns.reader import summarize, summarize_turnless
+from otel_eval_forwarder.turns.summary import Rules, Summary
+from otel_eval_forwarder.turns.trace import Trace, load
+
+
+class StoredTurn(msgspec.Struct, frozen=True, gc=False):
+    turn_id: bytes
+    trace: Trace
+    runs: list[TurnSpans]
+    """The first is the turn's."""
+    many_turns: bool
+
+    def summary(self, rules: Rules) -> Summary:
+        trace = self.trace
+        if not self.runs:
+            return summarize_turnless(trace, rules)
+        run, first, spans = self.runs[0], self.turn_id == trace.id, trace.spans.values()
+        return summarize(
+            trace, run, extract_turn(trace, run), spans, rules, first=first, many=self.many_turns
+        )
+
+    def turn(self) -> Turn | None:
+        return full_turn(self.trace, self.runs[0]) if self.runs else None
+
+
+def trace_id_of(turn_id: bytes, bundle: bytes) -> bytes:
+    return _mark(bundle).trace_id or turn_id
+
+
+def _mark(bundle: bytes) -> TurnMark.Turn:
+    try:
+        return TurnMark.FromString(bundle).turn
+    except DecodeError:
+        return TurnMark.Turn()
+
+
+def reopen(turn_id: bytes, bundle: bytes, *, model_calls: bool) -> StoredTurn:
+    """A bundle without a mark is a whole trace, and stands for its first turn."""
+    mark = _mark(bundle)
+    trace = load(mark.trace_id or turn_id, bundle)
+    agents, wrappers = (
+        [trace.spans[i] for i in ids if i in trace.spans] for ids in (mark.agents, mark.wrappers)
+    )
+    if agents:
+        return StoredTurn(turn_id, trace, [TurnSpans(agents, wrappers)], many_turns=True)
+    runs = split_into_turns(trace, model_calls=False) or split_into_turns(trace, model_calls=model_calls)
+    return StoredTurn(turn_id, trace, runs, many_turns=False)
+
+
+def read_stored(turn_id: bytes, packed: bytes, rules: Rules) -> Summary:
+    return reopen(turn_id, unpack(packed), model_calls=rules.model_calls_as_turns).summary(rules)
+
+
+def stored_turn(turn_id: bytes, packed: bytes) -> Turn | None:
+    """None if it has neither a readable request nor an error."""
+    return reopen(turn_id, unpack(packed), model_calls=True).turn()
+
+
+# Every user and conversation that a bundle names. A turn's summary has only one of each.
+
+
+def _keys(general: str, names: Iterable[str]) -> re.Pattern[bytes]:
+    """Every dialect's, since an application may set one library's attribute on another's span."""
+    return re.compile(f"(?:{'|'.join([general, *map(re.escape, set(names))])})".encode())
+
+
+_USER = _keys(r"[uU]ser[._]?[iI][dD]", (name for one in DIALECTS for name in one.USERS))
+_SESSION = _keys(  # `thread.id` is the operating system's.
+    r"(?:(?:session|conversation)[._]?|thread_?)[iI][dD]", (name for one in DIALECTS for name in one.SESSIONS)
+)
+
+
+def users_in(trace_id: bytes, bundle: bytes) -> set[str]:
+    return {*(span.user() for span in _read(trace_id, bundle)), *_values(bundle, _USER)} - {""}
+
+
+def conversations_in(trace_id: bytes, bundle: bytes) -> set[str]:
+    return {*(span.session() for span in _read(trace_id, bundle)), *_values(bundle, _SESSION)} - {""}
+
+
+def _read(trace_id: bytes, bundle: bytes) -> list[Span]:
+    return list(load(trace_id, bundle).spans.values()) if may_matter(bundle) else []
+
+
+def _values(bundle: bytes, key: re.Pattern[bytes]) -> Iterator[str]:
+    """Of the attributes whose names end so, on any span, event, log record or resource."""
+    if not key.search(bundle):
+        return
+    groups = Bundle.FromString(bundle)
+    for kind, some in ((SentSpan, groups.spans), (LogRecord, groups.logs)):
+        for group in some:
+            items = [kind.FromString(item) for scope in group.scopes for item in scope.items]
+            events = (event for item in items for event in getattr(item, "events", ()))
+            for holder in (_resource(group.resource), *items, *events):
+                for one in holder.attributes:
+                    if any(match.end() == len(match.string) for match in key.finditer(one.key.encode())):
+                        is_number = one.value.HasField("int_value")
+                        yield (
+                            str(one.value.int_value)
+                            if is_number
+                            else one.value.string_value.strip().strip('"')
+                        )
+
+
+def _resource(data: bytes) -> Resource:
+    try:
+        return Resource.FromString(data)
+    except DecodeError:  # The relay queues exports as they were sent.
+        return Resource()

@@ -1,0 +1,195 @@
+"""A trace's spans as a tree.
+
+Any bytes load. Parents may be missing and may form cycles, and every walk here is linear.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from operator import attrgetter
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
+from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView
+from otel_eval_forwarder.turns.dialects import Span, read_span
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, TOOL, WORKFLOW
+from otel_eval_forwarder.turns.values import Attributes, text_of
+
+NO_PARENT = (b"", bytes(8))
+
+_KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.
+_SERVER, _CONSUMER = 2, 5
+_NEAR_ANCESTORS = 64  # Each turn has a copy of them. No real call stack is as deep.
+_CACHED_RESOURCE_BYTES = 8192
+
+by_start = attrgetter("view.start")
+by_end = attrgetter("view.end", "id")  # The ID settles a tie, so that the order of arrival never does.
+
+
+class LogRecord(msgspec.Struct, frozen=True, gc=False):
+    """As it was sent."""
+
+    item: bytes
+    group: ResourceGroup
+    scope: ScopeGroup
+
+
+class Trace(msgspec.Struct, frozen=True, gc=False):
+    id: bytes
+    sent: bytes
+    overflowed: bool
+    """Whether spans were dropped because it passed a limit."""
+    spans: dict[bytes, Span]
+    children: dict[bytes, list[Span]]
+    agents: list[Span]
+    """Every agent or workflow span."""
+    logs: dict[bytes, list[LogRecord]]
+    """By span ID."""
+    tops: list[Span]
+    """The spans whose parents aren't here."""
+    _top_of: dict[Span, Span] = {}
+
+    def top(self, span: Span) -> Span:
+        """Its furthest ancestor that is here, or itself."""
+        if len(self.tops) == 1:
+            return self.tops[0]
+        path = set()
+        while span not in self._top_of and span not in path and span.parent_id in self.spans:
+            path.add(span)
+            span = self.spans[span.parent_id]
+        top = self._top_of.get(span, span)
+        self._top_of.update(dict.fromkeys(path, top))
+        return top
+
+    def ancestors(self, span: Span) -> Iterator[Span]:
+        """The near ones, nearest first."""
+        seen = {span}
+        while (parent := self.spans.get(span.parent_id)) and parent not in seen:
+            if len(seen) > _NEAR_ANCESTORS:
+                return
+            seen.add(span := parent)
+            yield parent
+
+    def below(self, spans: Iterable[Span]) -> dict[Span, None]:
+        """These spans and all their descendants, as an ordered set."""
+        found = dict.fromkeys(spans)
+        queue, children = list(found), self.children
+        for span in queue:
+            if span.id in children:
+                for child in children[span.id]:
+                    if child not in found:
+                        found[child] = None
+                        queue.append(child)
+        return found
+
+    def work(self, agent: Span) -> list[Span]:
+        """The spans below an agent's, earliest first. What happens inside a tool is the tool's affair."""
+        children = self.children
+        found = [agent]
+        for span in found:
+            if span.id in children and span.kind is not TOOL and (span is not agent or len(found) == 1):
+                found += sorted(children[span.id], key=by_end)
+        del found[0]
+        if agent in found:  # Parents form a cycle.
+            found.remove(agent)
+        found.sort(key=by_start)
+        return found
+
+
+def load(trace_id: bytes, bundle: bytes) -> Trace:
+    """Of a span that was sent twice, the first copy counts."""
+    try:
+        groups = Bundle.FromString(bundle)
+    except DecodeError:
+        groups = Bundle()
+    spans: dict[bytes, Span] = {}
+    children: dict[bytes, list[Span]] = {}
+    agents = []
+    # Slices, because iterating over a repeated field ends in an exception, which is slow.
+    for group in groups.spans[:]:
+        for scope in group.scopes[:]:
+            for item in scope.items[:]:
+                try:
+                    span = read_span(item, group, scope)
+                except DecodeError:
+                    continue
+                if span.id and spans.setdefault(span.id, span) is span:
+                    children.setdefault(span.parent_id, []).append(span)
+                    if span.kind is AGENT or span.kind is WORKFLOW:
+                        agents.append(span)
+    tops = []
+    for parent_id, some in children.items():
+        if parent_id not in spans:
+            tops += some
+    logs = _join_logs(groups, spans) if groups.logs else {}
+    return Trace(trace_id, bundle, groups.overflowed, spans, children, agents, logs, tops)
+
+
+def bundle_of(spans: Iterable[Span], logs: Iterable[LogRecord]) -> bytes:
+    bundle = Bundle()
+    for groups, items in ((bundle.spans, spans), (bundle.logs, logs)):
+        scopes: dict[int, ScopeGroup] = {}
+        for one in items:
+            if id(one.scope) not in scopes:
+                group = groups.add(resource=one.group.resource, schema_url=one.group.schema_url)
+                scopes[id(one.scope)] = group.scopes.add(
+                    scope=one.scope.scope, schema_url=one.scope.schema_url
+                )
+            scopes[id(one.scope)].items.append(one.item)
+    return bundle.SerializeToString()
+
+
+def is_entry(span: Span) -> bool:
+    """Whether it is a root or has a remote parent, so that no parent is to come from its process."""
+    if span.parent_id in NO_PARENT:
+        return True
+    if span.view.flags & (_KNOWS_IF_REMOTE | _PARENT_IS_REMOTE):
+        return bool(span.view.flags & _PARENT_IS_REMOTE)
+    return is_served(span)  # Older exporters set no flags.
+
+
+def is_served(span: Span) -> bool:
+    return span.view.kind in (_SERVER, _CONSUMER)
+
+
+def resource_of(span: Span) -> Attributes:
+    return _attributes(span.group.resource)
+
+
+def service_of(span: Span) -> tuple[str, str]:
+    """Its name and version."""
+    resource = span.group.resource
+    return (_service if len(resource) < _CACHED_RESOURCE_BYTES else _service.__wrapped__)(resource)
+
+
+@lru_cache(maxsize=256)
+def _service(resource: bytes) -> tuple[str, str]:
+    attributes = _attributes(resource)
+    return text_of(attributes, "service.name").strip(), text_of(attributes, "service.version").strip()
+
+
+def _attributes(resource: bytes) -> Attributes:
+    try:
+        return ResourceView.FromString(resource).attributes
+    except DecodeError:
+        return {}
+
+
+def _join_logs(groups: Bundle, spans: dict[bytes, Span]) -> dict[bytes, list[LogRecord]]:
+    sent = {
+        i: LogRecord(i, group, scope) for group in groups.logs for scope in group.scopes for i in scope.items
+    }
+    records: dict[bytes, list[LogRecord]] = {}
+    views = []
+    for item, record in sent.items():
+        try:
+            views.append(view := LogView.FromString(item))
+        except DecodeError:
+            continue
+        records.setdefault(view.span_id, []).append(record)
+    for view in sorted(views, key=lambda view: view.time or view.observed_time):
+        if span := spans.get(view.span_id):
+            span.logs = span.logs or []
+            span.logs.append(view)
+    return records
