@@ -1,15 +1,57 @@
-"""Who may use which route of the admin port."""
+"""Who may use which route of the admin port, and the reply to a request that is refused."""
 
 import base64
+import hashlib
 import hmac
 import ipaddress
 import secrets
 
 from aiohttp import hdrs, web
+from markupsafe import Markup
 
-from otel_eval_forwarder.admin.problems import problem
+from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.results.scope import NotFoundError
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import is_loopback
+
+# The page stands alone, since whoever is refused cannot load the style sheet either.
+_STYLE = (
+    ":root{color-scheme:light dark;font:16px/1.5 system-ui,sans-serif}"
+    "body{max-width:36rem;margin:15vh auto;padding:0 1.25rem;overflow-wrap:anywhere}"
+    "h1{margin:0;font-size:1.6rem}small{opacity:.75}"
+)
+STYLE_SOURCE = f"'sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}'"
+"""Lets that style through the content security policy."""
+
+_PAGE = Markup("""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{heading} · otel-eval-forwarder</title><style>{style}</style>
+<main><small>otel-eval-forwarder</small><h1>{heading}</h1><p>{message}</p>
+<p><a href="{root}">{way_on}</a></p></main></html>
+""")
+_HEADINGS = {401: "Sign in", 403: "Not allowed", 404: "Not found"}
+
+
+def status_of(error: ForwarderError) -> int:
+    if isinstance(error, NotFoundError):
+        return 404
+    return 400 if isinstance(error, UsageError) else 503
+
+
+def error_reply(request: web.Request, status: int, message: str) -> web.Response:
+    if request.path.startswith("/api/") or "text/html" not in request.headers.get(hdrs.ACCEPT, ""):
+        return web.json_response({"error": message}, status=status)
+    page = _PAGE.format(
+        heading=_HEADINGS.get(status, "That did not work"),
+        style=_STYLE,
+        message=message,
+        root="" if status == 401 else "./" + "../" * (request.rel_url.raw_path.count("/") - 1),
+        way_on="Try again" if status == 401 else "Go to the overview",
+    )
+    return web.Response(status=status, text=page, content_type="text/html")
+
+
+# Who may use which route of the admin port.
 
 _PROBES = frozenset({"/healthz", "/readyz"})
 _FORMS = frozenset({"/review", "/dismiss"})
@@ -19,13 +61,13 @@ _NO_TOKEN = f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of 
 _NOT_LOCAL = f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set."
 
 
-def refusal(settings: Settings, request: web.Request) -> web.Response | None:
+def check_access(settings: Settings, request: web.Request) -> web.Response | None:
     """The reply to a request that may not go on."""
     if request.path in _PROBES:
         return None
     token = settings.admin_token
     if token and not hmac.compare_digest(_offered_token(request), _bytes(token.get_secret_value())):
-        reply = problem(
+        reply = error_reply(
             request, 401, f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of any user."
         )
         reply.headers[hdrs.WWW_AUTHENTICATE] = 'Basic realm="otel-eval-forwarder", charset="UTF-8"'
@@ -33,16 +75,16 @@ def refusal(settings: Settings, request: web.Request) -> web.Response | None:
     if request.path == "/metrics":
         return None
     if not token and not _is_local(request):
-        return problem(
+        return error_reply(
             request, 403, f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set."
         )
     if not _knows_host(settings, request):
-        return problem(request, 403, f"This host name is not in {PREFIX}ADMIN_HOSTS.")
+        return error_reply(request, 403, f"This host name is not in {PREFIX}ADMIN_HOSTS.")
     if request.method == hdrs.METH_POST and hdrs.ORIGIN in request.headers:  # Browsers always name it.
         if request.path not in _FORMS:
-            return problem(request, 403, "A web page may not do this. Use the command line.")
+            return error_reply(request, 403, "A web page may not do this. Use the command line.")
         if not _is_same_origin(request):
-            return problem(request, 403, "This form came from another site, so nothing was changed.")
+            return error_reply(request, 403, "This form came from another site, so nothing was changed.")
     return None
 
 

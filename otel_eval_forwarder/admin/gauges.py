@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import Connection
 
-from otel_eval_forwarder.admin.worker import Worker
+from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.alerts import waiting_alerts
@@ -36,7 +36,7 @@ _Sample = tuple[str, tuple[str, ...], float | None]  # A gauge's name, its label
 
 class Gauges:
     def __init__(
-        self, settings: Settings, ledger: Ledger, worker: Worker, clock: Callable[[], float]
+        self, settings: Settings, ledger: Ledger, worker: CachingWorker, clock: Callable[[], float]
     ) -> None:
         self._settings, self._ledger, self._worker, self._clock = settings, ledger, worker, clock
         self._down = _text([("ledger_up", (), 0)])

@@ -9,7 +9,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from otel_eval_forwarder import __version__
-from otel_eval_forwarder.admin.views.trace import TURNS
+from otel_eval_forwarder.admin.turn_views import TURNS_PER_PAGE
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import figures
 from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
@@ -79,7 +79,7 @@ def _templates() -> "Environment":
         prefix=PREFIX,
         interval=figures.interval,
         longest_note=MAX_CHARACTERS,
-        turns_per_page=TURNS,
+        turns_per_page=TURNS_PER_PAGE,
     )
     templates.filters.update(
         percent=figures.percent,

@@ -15,7 +15,7 @@ _REST = 10
 _MAX_REUSE_SECONDS = 10
 
 
-class Worker:
+class CachingWorker:
     """Runs one job at a time, and each once for all who ask for it at about the same time."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, ExitStack, closing
 from aiohttp import web
 
 from otel_eval_forwarder import state
-from otel_eval_forwarder.admin.app import create_app
+from otel_eval_forwarder.admin.server import create_app
 from otel_eval_forwarder.app.background import Background
 from otel_eval_forwarder.app.runtime import Runtime
 from otel_eval_forwarder.appinsights import connection as appinsights

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
-from otel_eval_forwarder.admin.app import create_app
+from otel_eval_forwarder.admin.server import create_app
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.metrics import Metrics
 from tests.results.history import NOW

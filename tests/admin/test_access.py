@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from otel_eval_forwarder.admin.access import refusal
+from otel_eval_forwarder.admin.access import check_access
 from otel_eval_forwarder.admin.client import post
 from otel_eval_forwarder.settings import Settings
 from tests.results.history import Chosen, add_round
@@ -64,7 +64,7 @@ def test_the_token_works_as_a_bearer_token_or_a_password(serve):
 def test_beyond_loopback_pages_need_a_token(store_settings, path, token, status):
     transport = Mock(get_extra_info={"peername": ("192.0.2.7", 50000)}.get)
     headers = {"Host": "localhost", "Authorization": "Bearer t"}
-    reply = refusal(
+    reply = check_access(
         Settings(admin_token=token), make_mocked_request("GET", path, headers, transport=transport)
     )
     assert (None if reply is None else reply.status) == status

@@ -3,13 +3,13 @@ import threading
 
 import pytest
 
-from otel_eval_forwarder.admin.worker import Worker
+from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import StoreUnavailableError
 
 
 def test_those_who_ask_together_share_one_run_off_the_loop():
     async def ask():
-        worker, threads = Worker(), []
+        worker, threads = CachingWorker(), []
         await asyncio.gather(
             *(worker.run("page", lambda: threads.append(threading.get_ident())) for _ in range(9))
         )
@@ -21,7 +21,7 @@ def test_those_who_ask_together_share_one_run_off_the_loop():
 
 def test_a_failure_is_not_remembered():
     async def ask():
-        worker = Worker()
+        worker = CachingWorker()
         with pytest.raises(ZeroDivisionError):
             await worker.run("page", lambda: 1 / 0)
         return await worker.run("page", lambda: "ready")
@@ -31,7 +31,7 @@ def test_a_failure_is_not_remembered():
 
 def test_a_flood_of_pages_is_refused_and_not_queued():
     async def ask():
-        worker, freed = Worker(), threading.Event()
+        worker, freed = CachingWorker(), threading.Event()
         jobs = [asyncio.ensure_future(worker.run(number, freed.wait)) for number in range(40)]
         await asyncio.sleep(0)
         freed.set()

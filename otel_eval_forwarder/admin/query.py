@@ -1,12 +1,14 @@
-"""What a page was asked for, and the parts that several pages answer with."""
+"""What a page was asked for: its parameters, its links, and what several views read for it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Generic, Self, TypeVar
+from urllib.parse import urlencode
 
 import msgspec
+from msgspec.structs import asdict
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.errors import UsageError
@@ -22,7 +24,7 @@ from otel_eval_forwarder.settings import Settings
 
 T = TypeVar("T")
 
-_FAILURES, _WINDOWS = 10, 12  # On one page.
+_FAILURES_PER_PAGE, _WINDOWS_PER_PAGE = 10, 12  # On one page.
 _PageNumber = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 
 
@@ -77,7 +79,7 @@ class OpenWindow(msgspec.Struct, frozen=True):
     valid: int
 
 
-class Covered(msgspec.Struct, frozen=True):
+class CoveredTimes(msgspec.Struct, frozen=True):
     """The times that a page's figures are from. Windows count whole, so they can pass the range."""
 
     start: datetime
@@ -121,16 +123,16 @@ class PageRequest:
     def open_window(self, seen: Traffic) -> OpenWindow:
         return OpenWindow(moment(self._window.end), seen.received, seen.valid)
 
-    def covered(self, scope: Scope, in_open_window: Traffic) -> Covered | None:
+    def covered(self, scope: Scope, in_open_window: Traffic) -> CoveredTimes | None:
         ends: list[float] = [*picks.earliest_and_latest(self.db, scope)]
         if in_open_window.received:
             ends += [self._window.start, self.now]
-        return Covered(moment(min(ends)), moment(min(max(ends), self.now))) if ends else None
+        return CoveredTimes(moment(min(ends)), moment(min(max(ends), self.now))) if ends else None
 
     def windows(self, scope: Scope) -> Listing[WindowSummary]:
         page = self.query.windows_page
-        rows = picks.windows(self.db, scope, most=_WINDOWS + 1, skip=(page - 1) * _WINDOWS)
-        return Listing(rows[:_WINDOWS], page, more=len(rows) > _WINDOWS, total=None)
+        rows = picks.windows(self.db, scope, most=_WINDOWS_PER_PAGE + 1, skip=(page - 1) * _WINDOWS_PER_PAGE)
+        return Listing(rows[:_WINDOWS_PER_PAGE], page, more=len(rows) > _WINDOWS_PER_PAGE, total=None)
 
     def failing(self, scope: Scope, evaluator: str | None, finding: str | None = None) -> Listing[Failure]:
         """A page holds whole turns, with a row for each evaluator that failed them."""
@@ -138,15 +140,59 @@ class PageRequest:
         found = failures(
             self.db,
             scope,
-            most=_FAILURES,
-            skip=(query.page - 1) * _FAILURES,
+            most=_FAILURES_PER_PAGE,
+            skip=(query.page - 1) * _FAILURES_PER_PAGE,
             evaluator=evaluator,
             search=query.search,
             finding=finding,
             single=query.single,
         )
-        return Listing(found.rows, query.page, found.total > query.page * _FAILURES, found.total)
+        return Listing(found.rows, query.page, found.total > query.page * _FAILURES_PER_PAGE, found.total)
 
     @property
     def _window(self) -> Window:
         return Window.at(self.now, self.settings.window_seconds)
+
+
+# The pages' addresses. They are relative, so that the pages also work under a proxy's path prefix.
+
+_DEFAULTS = asdict(Query())
+
+
+def path_of(name: str) -> str:
+    return "" if name == "overview" else name
+
+
+@dataclass(frozen=True)
+class Links:
+    """From one page."""
+
+    name: str
+    query: Query
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """The range and the filter, which every link and form carries on."""
+        return _given({"since": self.query.since, "until": self.query.until, "find": self.query.find})
+
+    def to(self, name: str, **parameters: object) -> str:
+        return _address(path_of(name), parameters | self.kept | parameters)
+
+    def here(self, **changes: object) -> str:
+        return _address(path_of(self.name), asdict(self.query) | changes)
+
+    def alike(self, path: str) -> str:
+        """Another route with this page's parameters: its JSON, or the target of one of its forms."""
+        return _address(path, asdict(self.query))
+
+
+def _address(path: str, parameters: dict[str, object]) -> str:
+    return f"./{path}?{urlencode(_given(parameters))}".removesuffix("?")
+
+
+def _given(parameters: dict[str, object]) -> dict[str, str]:
+    return {
+        key: f"{value:%Y-%m-%dT%H:%M:%SZ}" if isinstance(value, datetime) else str(value)
+        for key, value in parameters.items()
+        if value != _DEFAULTS.get(key)
+    }

@@ -1,24 +1,21 @@
-"""The admin port's routes."""
+"""The admin port: its guard, and the routes that probes, Prometheus and commands use."""
 
 import asyncio
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from otel_eval_forwarder.admin.access import form_token, refusal
-from otel_eval_forwarder.admin.control import Control
-from otel_eval_forwarder.admin.forms import Forms
+from otel_eval_forwarder.admin.access import STYLE_SOURCE, check_access, error_reply, form_token, status_of
 from otel_eval_forwarder.admin.gauges import Gauges
-from otel_eval_forwarder.admin.pages import Pages
-from otel_eval_forwarder.admin.problems import STYLE_SOURCE, problem, status_of
-from otel_eval_forwarder.admin.worker import Worker
+from otel_eval_forwarder.admin.pages import Forms, Pages
+from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger import pause
@@ -26,6 +23,26 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.settings import Settings
+
+
+class Control(Protocol):
+    def alive(self) -> bool:
+        """False once only a restart can help. Called on the event loop, so it must not block."""
+
+    def unready_reason(self) -> str | None:
+        """Why exports should go elsewhere for now. Called on the event loop, so it must not block."""
+
+    def flush(self) -> Mapping[str, object]:
+        """Choose now. May block."""
+
+    def judge(self, trace_id: str) -> Mapping[str, object]:
+        """Pick a trace's turns now. It takes 32 hex digits. May block."""
+
+    def purge(self, kind: str, value: str) -> Mapping[str, object]:
+        """Erase the stored content of a trace, a conversation, a user or an agent. May block."""
+
+
+# The admin port's routes.
 
 _MAX_BODY_BYTES = 64 * 2**10  # JSON bodies hold only IDs, names and a pause's reason.
 _HEADERS = {
@@ -42,27 +59,27 @@ _HEADERS = {
 T = TypeVar("T")
 
 
-class _Purge(msgspec.Struct, frozen=True):
+class _PurgeBody(msgspec.Struct, frozen=True):
     kind: str
     value: str
 
 
-class _Judge(msgspec.Struct, frozen=True):
+class _JudgeBody(msgspec.Struct, frozen=True):
     trace_id: str
 
 
-class _Pause(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _PauseBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reason: Annotated[str, msgspec.Meta(max_length=500)] = ""
 
 
-class _Resume(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _ResumeBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     discard: bool = False
 
 
 class _Operations:
     """The routes that machines use."""
 
-    def __init__(self, metrics: Metrics, gauges: Gauges, control: Control, pages: Worker) -> None:
+    def __init__(self, metrics: Metrics, gauges: Gauges, control: Control, pages: CachingWorker) -> None:
         self._metrics, self._gauges, self._control, self._pages = metrics, gauges, control, pages
         self._acting = asyncio.Lock()  # One thread at most is lent to flushes, requests and purges.
 
@@ -84,11 +101,11 @@ class _Operations:
         return await self._act(self._control.flush)
 
     async def purge(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _Purge, 'the strings "kind" and "value"')
+        asked = await _body(request, _PurgeBody, 'the strings "kind" and "value"')
         return await self._act(partial(self._control.purge, asked.kind, asked.value))
 
     async def judge(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _Judge, 'the string "trace_id"')
+        asked = await _body(request, _JudgeBody, 'the string "trace_id"')
         return await self._act(partial(self._control.judge, identifiers.trace_id(asked.trace_id)))
 
     async def _act(self, action: Callable[[], Mapping[str, object]]) -> web.Response:
@@ -97,19 +114,19 @@ class _Operations:
 
 
 @dataclass(frozen=True)
-class _Switch:
+class _PauseSwitch:
     """Stops and restarts spending. It never waits behind a flush."""
 
     ledger: Ledger
-    pages: Worker
+    pages: CachingWorker
     clock: Callable[[], float]
 
     async def pause(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _Pause, 'at most "reason", a string of up to 500 characters')
+        asked = await _body(request, _PauseBody, 'at most "reason", a string of up to 500 characters')
         return await _change(partial(self._pause, " ".join(asked.reason.split())), self.pages)
 
     async def resume(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _Resume, 'at most "discard", which is true or false')
+        asked = await _body(request, _ResumeBody, 'at most "discard", which is true or false')
         return await _change(partial(self._resume, asked.discard), self.pages)
 
     def _pause(self, reason: str) -> Mapping[str, object]:
@@ -121,7 +138,7 @@ class _Switch:
             return pause.resume(db, self.clock(), discard=discard)
 
 
-async def _change(action: Callable[[], Mapping[str, object]], pages: Worker) -> web.Response:
+async def _change(action: Callable[[], Mapping[str, object]], pages: CachingWorker) -> web.Response:
     try:
         done = await asyncio.to_thread(action)
     finally:
@@ -144,20 +161,20 @@ def create_app(
     *,
     clock: Callable[[], float] = time.time,
 ) -> web.Application:
-    pages, scrapes = Worker(), Worker()  # Apart, so that a slow page does not hold up a scrape.
+    pages, scrapes = CachingWorker(), CachingWorker()  # Apart, so that a slow page does not hold up a scrape.
     operations = _Operations(metrics, Gauges(settings, ledger, scrapes, clock), control, pages)
-    switch, token = _Switch(ledger, pages, clock), form_token(settings)
+    switch, token = _PauseSwitch(ledger, pages, clock), form_token(settings)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if (refused := refusal(settings, request)) is not None:
+        if (refused := check_access(settings, request)) is not None:
             return refused
         try:
             return await handler(request)
         except ForwarderError as error:
-            return problem(request, status_of(error), str(error))
+            return error_reply(request, status_of(error), str(error))
         except web.HTTPNotFound:
-            return problem(request, 404, "Nothing is at this address.")
+            return error_reply(request, 404, "Nothing is at this address.")
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)

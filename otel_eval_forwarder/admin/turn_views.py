@@ -1,12 +1,12 @@
-"""Each turn of one trace: what was said, why it was or was not chosen, and its scores."""
+"""The data of the pages about single turns."""
 
 import msgspec
 
-from otel_eval_forwarder.admin.views.request import Listing, PageRequest, page_of
+from otel_eval_forwarder.admin.query import Listing, PageRequest, page_of
 from otel_eval_forwarder.results.explanation import Explanation, explanation, turns_of
 from otel_eval_forwarder.results.transcript import Line, transcript
 
-TURNS = 10  # On one page. Each has its whole history.
+TURNS_PER_PAGE = 10  # On one page. Each has its whole history.
 
 
 class TurnView(msgspec.Struct, frozen=True):
@@ -23,7 +23,7 @@ class TraceView(msgspec.Struct, frozen=True):
 
 def trace_view(asked: PageRequest) -> TraceView:
     turn_ids = turns_of(asked.db, asked.settings, asked.query.id)
-    listed = page_of(turn_ids, asked.query.page, TURNS)
+    listed = page_of(turn_ids, asked.query.page, TURNS_PER_PAGE)
     turns = {turn_id: _turn(asked, turn_id) for turn_id in {turn_ids[0], *listed.rows}}
     first, rows = turns[turn_ids[0]], [turns[turn_id] for turn_id in listed.rows]
     return TraceView(first.turn, first.conversation, Listing(rows, listed.page, listed.more, listed.total))
