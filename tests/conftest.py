@@ -43,7 +43,12 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    return unpack_release(tmp_path_factory.mktemp("release"))
+    return unpack_release(1, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def release_2(tmp_path_factory):
+    return unpack_release(2, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture

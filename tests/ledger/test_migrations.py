@@ -77,14 +77,14 @@ def test_a_pick_in_every_state_survives_a_killed_migration_and_none_is_billed_ag
 
 
 def test_during_an_upgrade_old_replicas_publish_and_only_new_ones_choose(
-    release, replica, database_url, tmp_path, time
+    release_2, replica, database_url, tmp_path, time
 ):
-    python, env = released_python(release)
+    python, env = released_python(release_2)
     shared = {"database_url": database_url, "budget": 10, "merge_grace_seconds": 0, "window_seconds": 86_400}
     with Sidecar(tmp_path / "old", env, [*python, "-m", "otel_eval_forwarder", "serve"], **shared) as old:
         old.send(traces(range(4)))
         old.flush()
-        until(lambda: "chose 2 baseline and 2 diverse" in old.log)
+        until(lambda: old.metric("picks", state="dry_run") == 4)
         with (
             closing(Ledger(Settings(database_url=database_url))) as of_a_command,
             pytest.raises(ForwarderError, match="in use by an older"),
@@ -100,7 +100,7 @@ def test_during_an_upgrade_old_replicas_publish_and_only_new_ones_choose(
     new.close_window()
     assert [(selection.valid, selection.chosen) for selection in new.selections] == [(4, 4), (40, 6)]
     assert (
-        "format 2"
+        "format 3"
         in subprocess.run(
             [*old.command], env=os.environ | old.env, capture_output=True, text=True, check=False
         ).stderr

@@ -1,4 +1,4 @@
-"""The commit that wrote format 1, taken from the repository's history and run as it was."""
+"""The released commits, taken from the repository's history and run as they were."""
 
 import io
 import os
@@ -11,14 +11,16 @@ import pytest
 
 from tests.support.environment import OFFLINE
 
-FORMAT_1 = "5801f98"
+# By format: the commit, and the folder of its own test rig.
+RELEASES = {1: ("5801f98", "tests/outbox"), 2: ("33e2ded", "tests/judging")}
 
 
-def unpack_release(folder):
-    archive = ["git", "archive", FORMAT_1, "otel_eval_forwarder", "tests/support", "tests/outbox"]
+def unpack_release(number, folder):
+    commit, rig = RELEASES[number]
+    archive = ["git", "archive", commit, "otel_eval_forwarder", "tests/support", rig]
     done = subprocess.run(archive, cwd=Path(__file__).parents[2], capture_output=True, check=False)
     if done.returncode:
-        pytest.skip(f"This checkout lacks commit {FORMAT_1}, so upgrading from it is not tested")
+        pytest.skip(f"This checkout lacks commit {commit}, so upgrading from it is not tested")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as files:
         files.extractall(folder, filter="data")
     return folder

@@ -43,4 +43,4 @@ __all__ = [
     "versions",
 ]
 
-VERSION = 2
+VERSION = 3

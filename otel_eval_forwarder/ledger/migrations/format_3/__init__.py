@@ -1,0 +1,10 @@
+"""Labels, criteria and jobs."""
+
+from alembic.operations import Operations
+
+from otel_eval_forwarder.ledger.migrations.format_3 import criteria, findings, jobs, labels
+
+
+def upgrade(op: Operations) -> None:
+    for part in (labels, criteria, jobs, findings):
+        part.upgrade(op)

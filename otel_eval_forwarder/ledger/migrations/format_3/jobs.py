@@ -1,0 +1,7 @@
+"""The jobs of format 3."""
+
+from alembic.operations import Operations
+
+
+def upgrade(op: Operations) -> None:
+    pass
