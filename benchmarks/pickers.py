@@ -13,7 +13,7 @@ from datasketch import MinHash
 from benchmarks import textbook, traffic
 from benchmarks.scenarios import Windows
 from benchmarks.traffic import Request
-from otel_eval_forwarder.intake.pooling import Pools
+from otel_eval_forwarder.intake.pools import Pools
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import PoolSnapshot
 from otel_eval_forwarder.sampling.choice import split_budget

@@ -12,7 +12,8 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import Outcome
-from otel_eval_forwarder.results import funnel, picks, spending
+from otel_eval_forwarder.results import funnel, spending
+from otel_eval_forwarder.results import funnel as picks
 from otel_eval_forwarder.results.comparison import Comparison, compare, worse_versions
 from otel_eval_forwarder.results.explanation import explanation, turns_of
 from otel_eval_forwarder.results.failures import Failure
@@ -27,8 +28,14 @@ from otel_eval_forwarder.results.findings import (
     findings,
     unanswered_course,
 )
-from otel_eval_forwarder.results.funnel import Funnel, RefusalCount, Setback
-from otel_eval_forwarder.results.picks import PickSummary, WindowSummary, picks_asking
+from otel_eval_forwarder.results.funnel import (
+    Funnel,
+    PickSummary,
+    RefusalCount,
+    Setback,
+    WindowSummary,
+    picks_asking,
+)
 from otel_eval_forwarder.results.rates import Period, Rate, history, joint_rates, rates
 from otel_eval_forwarder.results.reviews import Agreement, agreement
 from otel_eval_forwarder.results.scope import (

@@ -11,11 +11,11 @@ from sqlalchemy import Connection
 
 from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.alerts import waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import Kind, PickState
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.findings import open_totals

@@ -13,11 +13,11 @@ from sqlalchemy import Connection
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.intake.view import OpenTally, open_tallies
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.results import picks
+from otel_eval_forwarder.model.windows import Window
+from otel_eval_forwarder.results import funnel
 from otel_eval_forwarder.results.failures import Failure, failures
-from otel_eval_forwarder.results.picks import WindowSummary
+from otel_eval_forwarder.results.funnel import WindowSummary
 from otel_eval_forwarder.results.scope import Scope, moment, parse_range
 from otel_eval_forwarder.results.traffic import Traffic
 from otel_eval_forwarder.settings import Settings
@@ -124,14 +124,14 @@ class PageRequest:
         return OpenWindow(moment(self._window.end), seen.received, seen.valid)
 
     def covered(self, scope: Scope, in_open_window: Traffic) -> CoveredTimes | None:
-        ends: list[float] = [*picks.earliest_and_latest(self.db, scope)]
+        ends: list[float] = [*funnel.earliest_and_latest(self.db, scope)]
         if in_open_window.received:
             ends += [self._window.start, self.now]
         return CoveredTimes(moment(min(ends)), moment(min(max(ends), self.now))) if ends else None
 
     def windows(self, scope: Scope) -> Listing[WindowSummary]:
         page = self.query.windows_page
-        rows = picks.windows(self.db, scope, most=_WINDOWS_PER_PAGE + 1, skip=(page - 1) * _WINDOWS_PER_PAGE)
+        rows = funnel.windows(self.db, scope, most=_WINDOWS_PER_PAGE + 1, skip=(page - 1) * _WINDOWS_PER_PAGE)
         return Listing(rows[:_WINDOWS_PER_PAGE], page, more=len(rows) > _WINDOWS_PER_PAGE, total=None)
 
     def failing(self, scope: Scope, evaluator: str | None, finding: str | None = None) -> Listing[Failure]:

@@ -18,7 +18,7 @@ from otel_eval_forwarder.ledger.retention import prune
 from otel_eval_forwarder.results.events import ScoreEvents
 from otel_eval_forwarder.results.watching import Watcher
 from otel_eval_forwarder.results.webhook import Webhook
-from otel_eval_forwarder.selection.choosing import Chooser
+from otel_eval_forwarder.selection.chooser import Chooser
 from otel_eval_forwarder.selection.learning import Trainer
 
 # The background steps that follow from scores.

@@ -19,12 +19,12 @@ from otel_eval_forwarder.app.runtime import Runtime
 from otel_eval_forwarder.appinsights import connection as appinsights
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.intake import Intake
-from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.exports import Exports, Sink
@@ -34,7 +34,7 @@ from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, listen
 from otel_eval_forwarder.relay import targets as relay_target
 from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.results import events
-from otel_eval_forwarder.selection.choosing import Chooser
+from otel_eval_forwarder.selection.chooser import Chooser
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import is_loopback
 

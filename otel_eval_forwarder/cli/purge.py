@@ -66,9 +66,9 @@ def _erase(settings: Settings, subject: "PurgeTarget") -> "Receipt":
     from otel_eval_forwarder.erasure.erasers import LedgerEraser, Receipt, ReplicaEraser
     from otel_eval_forwarder.intake.file import FILE_NAME
     from otel_eval_forwarder.intake.intake import Intake
-    from otel_eval_forwarder.intake.windows import Clock
     from otel_eval_forwarder.ledger.database import Ledger, ledger_in_use
     from otel_eval_forwarder.metrics import Metrics
+    from otel_eval_forwarder.model.windows import Clock
     from otel_eval_forwarder.relay.queue import Queue
 
     if not (settings.state_dir / FILE_NAME).is_file():  # As for an operator with a fleet's database.

@@ -14,7 +14,7 @@ from otel_eval_forwarder.cli.verdicts import VerdictFile
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.loader import read_files
-from otel_eval_forwarder.intake.collection import Collection
+from otel_eval_forwarder.intake.limits import Collection
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import unpack

@@ -23,6 +23,6 @@ def serve() -> None:
     # NumPy and SciPy would each start a thread for every core of the node, and those spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from otel_eval_forwarder.app import serving
-    from otel_eval_forwarder.intake.windows import Clock
+    from otel_eval_forwarder.model.windows import Clock
 
     serving.serve(settings, Clock())

@@ -23,8 +23,8 @@ def spending(
     Costs are by day, agent, evaluator and failure found, and are projected for the month.
     """
     settings = start()
-    from otel_eval_forwarder.intake.windows import DAY_SECONDS
     from otel_eval_forwarder.ledger.database import ledger_in_use
+    from otel_eval_forwarder.model.windows import DAY_SECONDS
     from otel_eval_forwarder.results import spending as spent
     from otel_eval_forwarder.results.scope import Scope
     from otel_eval_forwarder.selection.budget.day import today

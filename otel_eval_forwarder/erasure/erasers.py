@@ -15,8 +15,8 @@ import msgspec
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.erasure.targets import PurgeTarget, TargetFilter
-from otel_eval_forwarder.intake.candidates import Owner
 from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.intake.pools import Owner
 from otel_eval_forwarder.ledger import erasures, learning
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import (

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.intake.candidates import Owner
+from otel_eval_forwarder.intake.pools import Owner
 from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.redaction import Redaction, open_redaction

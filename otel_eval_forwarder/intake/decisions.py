@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.pooling import Disposition
+from otel_eval_forwarder.intake.pools import Disposition
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import keys_in
 

@@ -13,17 +13,17 @@ from contextlib import contextmanager
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.intake import view
-from otel_eval_forwarder.intake.candidates import Covering, Owner, StoredCandidate
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.matching import Matcher
+from otel_eval_forwarder.intake.held import RequestedTurn, TurnRequest, requests_in
 from otel_eval_forwarder.intake.migrations import migrations
 from otel_eval_forwarder.intake.pipeline import Pipeline, marked_traces
-from otel_eval_forwarder.intake.requests import RequestedTurn, TurnRequest, requests_in
+from otel_eval_forwarder.intake.plain import Matcher
+from otel_eval_forwarder.intake.pools import ErasureFilter, Owner, StoredCandidate
 from otel_eval_forwarder.intake.settling import Urgency
-from otel_eval_forwarder.intake.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import VALID
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.otlp.bundles import Rejections, decode
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
@@ -172,7 +172,7 @@ class Intake:
     def is_open(self, trace_id: bytes) -> bool:
         return trace_id in self._pipeline.open
 
-    def erase(self, covering: Covering, known: set[bytes]) -> set[bytes]:
+    def erase(self, covering: ErasureFilter, known: set[bytes]) -> set[bytes]:
         """Erase the covered turns, here and in the queue. Returns their traces' IDs.
 
         The `known` traces go too, since their open or queued parts may not say whose they are.

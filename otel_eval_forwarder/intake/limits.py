@@ -1,14 +1,16 @@
 """Holds each trace to its limits in spans and bytes, and keeps of a larger one what a judge needs most."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
+import msgspec
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from otel_eval_forwarder.otlp.bundles import Fragment, Rejections
+from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, digest, join, pack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.dialects import read_span
@@ -90,3 +92,32 @@ def _bare(item: bytes) -> bytes:
 
 def _short(attributes: Iterable[KeyValue]) -> list[KeyValue]:
     return [one for one in islice(attributes, _ATTRIBUTES) if one.ByteSize() <= _ATTRIBUTE_BYTES]
+
+
+# Gathers fragments into whole traces in memory, under the limits that `serve` applies.
+
+
+class _Gathered(msgspec.Struct, gc=False):
+    packed: dict[int, bytes] = {}
+    items: int = 0
+    size: int = 0
+
+
+class Collection:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._traces: defaultdict[bytes, _Gathered] = defaultdict(_Gathered)
+
+    def add(self, fragments: Iterable[Fragment], rejections: Rejections) -> None:
+        for fragment in fragments:
+            trace, key = self._traces[fragment.trace_id], digest(fragment.bundle)
+            if key in trace.packed:
+                continue
+            if kept := within_limits(fragment, trace.items, trace.size, self._settings, rejections):
+                trace.packed[key] = pack(kept.bundle)
+                trace.items += kept.items
+                trace.size += len(kept.bundle)
+
+    def bundles(self) -> dict[bytes, bytes]:
+        """Each trace's packed bundle, by its ID."""
+        return {trace_id: join(list(trace.packed.values())) for trace_id, trace in self._traces.items()}

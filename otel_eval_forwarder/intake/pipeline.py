@@ -1,22 +1,31 @@
 """A trace's way through the intake. `Intake` calls all this under its lock, inside a transaction."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from otel_eval_forwarder.intake.candidates import Covering, Owner
-from otel_eval_forwarder.intake.decider import Decider
-from otel_eval_forwarder.intake.decisions import History, SettledTurn
+import msgspec
+
+from otel_eval_forwarder.intake.decisions import Decisions, History, SettledTurn
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.held import HeldTurns
-from otel_eval_forwarder.intake.open_traces import OpenTraces
+from otel_eval_forwarder.intake.held import HeldTurns, PendingRequests, RequestedTurn, TurnRequest
+from otel_eval_forwarder.intake.open_traces import OpenTrace, OpenTraces
 from otel_eval_forwarder.intake.plain import PlainTraces
-from otel_eval_forwarder.intake.requests import PendingRequests, RequestedTurn, TurnRequest
-from otel_eval_forwarder.intake.schedule import OpenTrace
-from otel_eval_forwarder.intake.settling import Look, Urgency, as_one_of_many, look
-from otel_eval_forwarder.intake.windows import Clock
+from otel_eval_forwarder.intake.pools import Candidates, Disposition, ErasureFilter, Owner
+from otel_eval_forwarder.intake.settling import (
+    ReadTurn,
+    TraceReading,
+    Urgency,
+    as_one_of_many,
+    read_open_trace,
+)
+from otel_eval_forwarder.intake.tallies import OpenTallies
+from otel_eval_forwarder.intake.view import PUBLISHED
+from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import PAUSED, VALID, Outcome
+from otel_eval_forwarder.model.windows import Clock
 from otel_eval_forwarder.otlp.bundles import (
     Rejections,
     SpanBatch,
@@ -32,7 +41,92 @@ from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.agents import UNKNOWN
 from otel_eval_forwarder.turns.dialects import may_matter
 from otel_eval_forwarder.turns.reader import read_turns
-from otel_eval_forwarder.turns.summary import rules_from
+from otel_eval_forwarder.turns.summary import Summary, rules_from
+
+# Gives settled turns their fate, and keeps the pools, the counts and the decisions in step.
+
+
+class Decider:
+    def __init__(self, file: IntakeFile, settings: Settings) -> None:
+        self._rules = rules_from(settings)
+        self.decisions = Decisions(file)
+        self.counts = OpenTallies(file, settings.window_seconds)
+        self.candidates = Candidates(file, settings, self.counts.pooled_agents())
+
+    def decide(
+        self, looks: Mapping[bytes, TraceReading], histories: Mapping[bytes, History], now: float
+    ) -> None:
+        """Takes both by trace ID."""
+        reads = [read for look in looks.values() for read in look.new]
+        for trace_id, history in histories.items():
+            self._confirm(looks[trace_id].confirmed)
+            reads += self._first_of_many(history, looks[trace_id])
+        for old in (old for read in reads for old in read.replaces):
+            self._take_back(old)
+        if not reads:
+            return
+        lines = {read.line.turn_id: read.line for read in reads}
+        pooled = self.candidates.offer({read.line.turn_id: (read.summary, read.bundle) for read in reads})
+        versions = {read.line.turn_id: read.summary.version for read in reads}
+        for disposition, turn_ids in pooled.dispositions.items():
+            counted = Counter(map(versions.__getitem__, turn_ids))
+            under = {version: self.counts.version(disposition.agent, version) for version in counted}
+            for version, turns in counted.items():
+                self.counts.add(disposition, under[version], turns, lines[turn_ids[-1]].trace_id)
+            for turn_id in turn_ids:
+                line = lines[turn_id]
+                line.disposition, line.version, line.at = disposition, under[versions[turn_id]], int(now)
+        self.decisions.add(lines.values(), pooled.originals)
+        kill_point("settling")
+
+    def count_alike(self, example: Summary, traces: int) -> Disposition:
+        """Count refused traces that get no decision of their own."""
+        (disposition,) = self.candidates.offer({example.turn_id: (example, b"")}).dispositions
+        self.counts.add(disposition, "", traces, example.trace_id)
+        return disposition
+
+    def close(self, now: float, *, flushed: bool) -> int:
+        """Each agent's pool and counts become a shortlist. Returns how many valid turns they had."""
+        valid, pools = 0, self.candidates.pools
+        for shortlist in self.counts.take():
+            shortlist.flushed = flushed
+            listed, left = self.candidates.shortlist(shortlist)
+            self.decisions.set_reason(listed, PUBLISHED)
+            self.decisions.set_reason(left, Reason.NOT_SHORTLISTED)
+            valid += sum(tally.traces for tally in shortlist.tallies if tally.outcome in VALID)
+            kill_point("closing a window")
+        self.candidates.save_learned(now, pools.agents)
+        pools.end_selection()
+        return valid
+
+    def _take_back(self, old: SettledTurn) -> None:
+        self.counts.take_back(old.disposition, old.version, old.at)
+        self.decisions.delete([old.turn_id])
+        if old.disposition.outcome in VALID:
+            self.candidates.withdraw(old.disposition.agent, old.turn_id)
+
+    def _confirm(self, reads: Iterable[ReadTurn]) -> None:
+        """Their fate stands, and only their spans are new."""
+        for read in reads:
+            self.decisions.renew(read.line)
+            self.candidates.renew(read.line.turn_id, read.bundle)
+
+    def _first_of_many(self, history: History, look: TraceReading) -> Sequence[ReadTurn]:
+        """When a second turn shows up, a first that is still a candidate is marked, or refused after all."""
+        first = history.turns[0]
+        turn_ids = {read.line.turn_id for read in look.new}
+        if len(history.turns) > 1 or not turn_ids or first.turn_id in turn_ids:
+            return ()
+        if not (stored := self.candidates.among([first.turn_id])):
+            return ()
+        ((_, bundle),) = stored
+        turn = as_one_of_many(first.trace_id, bundle, self._rules)
+        if turn.summary.outcome in VALID:
+            self.candidates.renew(first.turn_id, turn.bundle())
+            return ()
+        summary = msgspec.structs.replace(turn.summary, turn_id=first.turn_id)
+        return [ReadTurn(summary, bundle, msgspec.structs.replace(first), [first])]
+
 
 # One transaction's worth. Exports wait meanwhile, for about a fifth of a second.
 _BATCH_TRACES, _BATCH_BYTES = 2048, 8 * 2**20
@@ -190,7 +284,7 @@ class Pipeline:
         self.decider.candidates.forget_learned(before)
         self._count_unmet("not_seen", self.requests.expire(self._clock.now(), self.open))
 
-    def erase(self, covering: Covering, known: set[bytes]) -> set[bytes]:
+    def erase(self, covering: ErasureFilter, known: set[bytes]) -> set[bytes]:
         """The covered turns, and what is open of their traces or of the `known` ones. Returns trace IDs."""
         open_parts = (part for row in self.open.rows() for part in self.open.fragments_in(row))
         parts = chain(open_parts, self.plain.fragments())
@@ -202,7 +296,7 @@ class Pipeline:
         self.decider.decisions.set_reason(known, Reason.PURGED)
         return erased
 
-    def _erase(self, covering: Covering, named: set[bytes]) -> set[bytes]:
+    def _erase(self, covering: ErasureFilter, named: set[bytes]) -> set[bytes]:
         """An open trace is decided first, so that it is counted."""
         self._purged |= named
         were_open = self.open.among(named)
@@ -226,13 +320,13 @@ class Pipeline:
         elapsed, now, rules = self._clock.elapsed(), self._clock.now(), self._rules
         bundles = self.open.take_out(traces)
         histories = self.decider.decisions.histories(trace.trace_id for trace in traces if trace.has_history)
-        looks: dict[bytes, Look] = {}
+        looks: dict[bytes, TraceReading] = {}
         done = []
         for trace in traces:
             trace_id, timed_out = trace.trace_id, elapsed >= self.open.schedule.deadline(trace)
             now_due = max(urgency, Urgency.TIMED_OUT) if timed_out else urgency
             crowded = self.open.is_crowded(trace)
-            found = looks[trace_id] = look(
+            found = looks[trace_id] = read_open_trace(
                 trace, bundles[trace_id], histories.get(trace_id), rules, now_due, crowded=crowded
             )
             if found.rest and not timed_out:
@@ -253,7 +347,7 @@ class Pipeline:
         self._metrics.late_traces.inc(sum(bool(looks[trace_id].late) for trace_id in histories))
         self._hold(looks, now)
 
-    def _hold(self, looks: dict[bytes, Look], now: float) -> None:
+    def _hold(self, looks: dict[bytes, TraceReading], now: float) -> None:
         requested = self.requests.traces & looks.keys()
         self.requests.changed |= requested
         new = [read for found in looks.values() for read in found.new]

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.decisions import History, SettledTurn
-from otel_eval_forwarder.intake.schedule import OpenTrace
+from otel_eval_forwarder.intake.open_traces import OpenTrace
 from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.otlp.bundles import batches_in, encode, keys_in, without
 from otel_eval_forwarder.turns.agents import UNKNOWN
@@ -38,7 +38,7 @@ class Urgency(IntEnum):
     """No span stays."""
 
 
-class TurnRead(msgspec.Struct, gc=False):
+class ReadTurn(msgspec.Struct, gc=False):
     summary: Summary
     bundle: bytes
     line: SettledTurn
@@ -46,13 +46,13 @@ class TurnRead(msgspec.Struct, gc=False):
     """The earlier decisions that it corrects."""
 
 
-class Look(msgspec.Struct, gc=False):
+class TraceReading(msgspec.Struct, gc=False):
     """What one look at a trace found."""
 
-    new: list[TurnRead]
+    new: list[ReadTurn]
     rest: bytes
     """The bundle of the spans that stay."""
-    confirmed: Sequence[TurnRead] = ()
+    confirmed: Sequence[ReadTurn] = ()
     """Turns that read as they did before."""
     late: Sequence[bytes] = ()
     """The bundles of late parts of turns that had settled for good."""
@@ -63,9 +63,9 @@ class Look(msgspec.Struct, gc=False):
         return [*(read.bundle for read in (*self.new, *self.confirmed)), *self.late]
 
 
-def look(
+def read_open_trace(
     trace: OpenTrace, bundle: bytes, history: History | None, rules: Rules, urgency: Urgency, *, crowded: bool
-) -> Look:
+) -> TraceReading:
     """In a crowded trace, only the last turn may go on waiting."""
     try:
         return _look(trace, bundle, history, rules, urgency, crowded)
@@ -76,7 +76,11 @@ def look(
             turn_id=trace_id, trace_id=trace_id, agent=UNKNOWN, outcome=Outcome.BROKEN_SESSION, hint=_FAULT
         )
         line = SettledTurn(trace_id, trace_id, b"", b"", trace.keys, b"", 0)
-        return Look([], b"", late=[bundle]) if history else Look([TurnRead(summary, bundle, line)], b"")
+        return (
+            TraceReading([], b"", late=[bundle])
+            if history
+            else TraceReading([ReadTurn(summary, bundle, line)], b"")
+        )
 
 
 def as_one_of_many(trace_id: bytes, bundle: bytes, rules: Rules) -> TraceTurn:
@@ -86,7 +90,7 @@ def as_one_of_many(trace_id: bytes, bundle: bytes, rules: Rules) -> TraceTurn:
 
 def _look(
     trace: OpenTrace, bundle: bytes, history: History | None, rules: Rules, urgency: Urgency, crowded: bool
-) -> Look:
+) -> TraceReading:
     turns = (
         _read_on(trace.trace_id, bundle, history, rules)
         if history
@@ -102,8 +106,8 @@ def _look(
     reads = [_read(turn, final=place < final) for place, turn in enumerate(due)]
     rest = b"" if urgency is Urgency.FOR_GOOD else remainder(bundle, turns[:final])
     if rest and final == len(turns):
-        rest = _next_turn_s_start(trace.trace_id, rest, reads)
-    found = _compare(reads, history, rest) if history else Look(reads, rest)
+        rest = _spans_of_next_turn(trace.trace_id, rest, reads)
+    found = _compare(reads, history, rest) if history else TraceReading(reads, rest)
     if final and (settled := [read for read in (*found.new, *found.confirmed) if not read.line.reading]):
         staying = _keys(rest) if rest else None
         dropped = b"".join(k for k in keys_in(trace.keys) if k not in staying) if staying else trace.keys
@@ -122,23 +126,23 @@ def _read_on(trace_id: bytes, bundle: bytes, history: History, rules: Rules) -> 
 
 def _look_turnless(
     trace: OpenTrace, bundle: bytes, only: TraceTurn, history: History | None, urgency: Urgency
-) -> Look:
+) -> TraceReading:
     """Even with its root here, an agent's span may yet come, as from a job that the request began."""
     rest = b"" if only.finished or urgency is Urgency.FOR_GOOD else bundle
     if history:
-        return Look([], rest, late=() if rest else [bundle])
+        return TraceReading([], rest, late=() if rest else [bundle])
     if urgency < Urgency.TIMED_OUT:
-        return Look([], bundle)
+        return TraceReading([], bundle)
     read = _read(only, final=True)
     read.line.dropped = b"" if rest else trace.keys
-    return Look([read], rest)
+    return TraceReading([read], rest)
 
 
-def _read(turn: TraceTurn, *, final: bool) -> TurnRead:
+def _read(turn: TraceTurn, *, final: bool) -> ReadTurn:
     s, span_ids = turn.summary, b"".join(turn.span_ids)
     line = SettledTurn(s.turn_id, s.trace_id, s.agent_span_id, span_ids, b"", turn.missing_parent, 0)
     line.reading = 0 if final else _digest(s)
-    return TurnRead(s, turn.bundle(), line)
+    return ReadTurn(s, turn.bundle(), line)
 
 
 def _keys(bundle: bytes) -> set[bytes]:
@@ -152,14 +156,14 @@ def _digest(s: Summary) -> int:
     )
 
 
-def _next_turn_s_start(trace_id: bytes, rest: bytes, reads: Sequence[TurnRead]) -> bytes:
+def _spans_of_next_turn(trace_id: bytes, rest: bytes, reads: Sequence[ReadTurn]) -> bytes:
     """What is worth keeping once every turn has settled. Their ancestors, alone, might pass for a turn."""
     taken = {key for read in reads for key in _keys(read.bundle)}
     batches = without(batches_in(rest), {trace_id: taken})
     return encode(batches) if any(may_matter(item) for batch in batches for item in batch.items) else b""
 
 
-def _compare(reads: Sequence[TurnRead], history: History, rest: bytes) -> Look:
+def _compare(reads: Sequence[ReadTurn], history: History, rest: bytes) -> TraceReading:
     new, confirmed, late = [], [], []
     earlier = _Earlier(history)
     for read in reads:
@@ -174,7 +178,7 @@ def _compare(reads: Sequence[TurnRead], history: History, rest: bytes) -> Look:
             late.append(read.bundle)
         else:
             new.append(read)
-    return Look(new, rest, confirmed, late)
+    return TraceReading(new, rest, confirmed, late)
 
 
 class _Earlier:
@@ -189,12 +193,12 @@ class _Earlier:
             for span_id in (turn.agent_span_id, turn.parent_id):
                 self._by_span.setdefault(span_id, []).append(turn.turn_id)
 
-    def take_replaced_by(self, read: TurnRead) -> list[SettledTurn]:
+    def take_replaced_by(self, read: ReadTurn) -> list[SettledTurn]:
         """Those of the same turn, and of turns that it has turned out to contain."""
         inside = (t for span_id in keys_in(read.line.span_ids) for t in self._by_span.get(span_id, ()))
         return [self._by_id.pop(t) for t in (read.line.turn_id, *inside) if t in self._by_id]
 
-    def is_late(self, read: TurnRead) -> bool:
+    def is_late(self, read: ReadTurn) -> bool:
         if read.replaces:  # A wrapper without content must not cost a valid turn its place.
             stands = any(not t.reading and t.disposition.outcome in VALID for t in read.replaces)
             return stands and read.summary.outcome not in VALID

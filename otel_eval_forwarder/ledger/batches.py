@@ -15,7 +15,6 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.spending import spend
@@ -23,6 +22,7 @@ from otel_eval_forwarder.ledger.states import IN_A_RUN, PickState
 from otel_eval_forwarder.ledger.tables import batches, picks
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, picked_turns
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.state import chunks
 
 

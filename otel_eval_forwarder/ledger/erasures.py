@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
 
-from otel_eval_forwarder.intake.candidates import Owner
+from otel_eval_forwarder.intake.pools import Owner
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.findings import erase_labels
 from otel_eval_forwarder.ledger.picks import move

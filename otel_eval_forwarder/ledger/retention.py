@@ -2,7 +2,6 @@
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, or_, select
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, erase_text, prune_erasures
@@ -21,6 +20,7 @@ from otel_eval_forwarder.ledger.tables import (
 )
 from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 

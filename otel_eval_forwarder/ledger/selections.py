@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.counts import record_counts, totals
 from otel_eval_forwarder.ledger.database import insert, storable
@@ -15,6 +14,7 @@ from otel_eval_forwarder.ledger.picks import requested
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.states import PickState
 from otel_eval_forwarder.ledger.tables import batches, contents, picks, selections
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.state import chunks

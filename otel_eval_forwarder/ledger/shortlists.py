@@ -8,10 +8,10 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, exists, func, select
 
 from otel_eval_forwarder.intake.tallies import count
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.tables import offers, selections, shortlists
 from otel_eval_forwarder.model.outcomes import VALID
+from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.state import chunks
 

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, fields
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, PickState, Verdict
 from otel_eval_forwarder.ledger.tables import batches, picks, scores, spending
 from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 
 _RECENT_RUNS = 50
 

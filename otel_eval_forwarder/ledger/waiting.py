@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select, true
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.states import UNSENT, PickState
 from otel_eval_forwarder.ledger.tables import batches, contents, evaluated, picks, selections
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.turns.summary import own_trace_id
 
 Only = Collection[str] | None

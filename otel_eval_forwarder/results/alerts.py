@@ -7,12 +7,12 @@ from urllib.parse import urlencode
 
 from sqlalchemy import Connection, func, select
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger import pause
 from otel_eval_forwarder.ledger.alerts import Alert, alerted_findings
 from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.tables import selections
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.comparison import compare, worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.figures import counted, percent

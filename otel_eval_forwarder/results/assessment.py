@@ -12,7 +12,6 @@ from functools import partial
 from sqlalchemy import Connection, func, select
 from xxhash import xxh3_64_hexdigest
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
 from otel_eval_forwarder.ledger.learning import reference_samples_of
@@ -23,6 +22,7 @@ from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turn
 from otel_eval_forwarder.ledger.tables.sampling import examples
 from otel_eval_forwarder.ledger.tables.selecting import versions
 from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
 from otel_eval_forwarder.results.grouping.found import find

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.findings import FindingRecord
 from otel_eval_forwarder.model.outcomes import PAUSED
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
 from otel_eval_forwarder.results.grouping.found import find
 from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, TrafficSample, Unanswered

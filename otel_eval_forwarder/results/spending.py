@@ -6,10 +6,10 @@ from datetime import date
 import msgspec
 from sqlalchemy import Connection, case, func, select
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.spending import spent_by_day, unconfirmed
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import batches, picks, scores, selections
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.settings import Settings
 

@@ -4,10 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.alerts import raise_alerts
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import prune_findings
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.alerts import conditions, stopped
 from otel_eval_forwarder.results.assessment import assess, change_mark
 from otel_eval_forwarder.settings import Settings

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.intake.tallies import combine, count
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import shortlists
 from otel_eval_forwarder.ledger.counts import take_back
@@ -32,6 +31,7 @@ from otel_eval_forwarder.ledger.selections import (
 from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import VALID
+from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.reasons import Reason

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from otel_eval_forwarder.intake.pooling import Disposition, Pools
+from otel_eval_forwarder.intake.pools import Disposition, Pools
 from otel_eval_forwarder.intake.tallies import combine
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.learning import REFERENCE_TURNS
 from otel_eval_forwarder.model.outcomes import VALID
+from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally

@@ -1,24 +1,34 @@
 """Turns that must be judged whatever the sampler thinks become picks at once."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 from sqlalchemy import Connection
 
-from otel_eval_forwarder.intake.windows import Window
+from otel_eval_forwarder.intake.held import RequestedTurn
+from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.intake.settling import Urgency
+from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.learning import record_examples
 from otel_eval_forwarder.ledger.picks import REQUESTED, picked_as_another, taken
 from otel_eval_forwarder.ledger.selections import REQUEST, Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.outcomes import VALID
+from otel_eval_forwarder.model.windows import Window
+from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.aggregation import describe
+from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.budget.day import allowed
 from otel_eval_forwarder.selection.budget.window import requests_left
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.turns.summary import Summary
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import Summary, rules_from
 
 
 class Answer(StrEnum):
@@ -86,3 +96,105 @@ class Requests:
             | dict.fromkeys(within_budget, Answer.DAILY_LIMIT)
             | dict.fromkeys(granted, Answer.REQUESTED)
         )
+
+
+# Takes the intake's requests to the ledger, and says what became of each.
+
+log = logging.getLogger(__name__)
+
+
+class Unmet(StrEnum):
+    """Why a request did not reach the budget."""
+
+    WAITING = "waiting"
+    NOT_SEEN = "not_seen"
+    REFUSED = "refused"
+    CONTENT_GONE = "content_gone"
+
+
+@dataclass(frozen=True)
+class Reply:
+    trace_id: str
+    span_id: str | None
+    agent: str | None
+    result: Answer | Unmet
+    message: str
+    accepted: bool
+    """Whether it has been judged or will be, as far as can be told."""
+
+
+class RequestForwarder:
+    def __init__(
+        self, settings: Settings, intake: Intake, ledger: Ledger, metrics: Metrics, clock: Callable[[], float]
+    ) -> None:
+        self._settings, self._intake, self._ledger, self._metrics = settings, intake, ledger, metrics
+        self._requests = Requests(settings, ledger, metrics, replica=intake.replica, clock=clock)
+        self._log = RateLimitedLog(log, clock)
+
+    def ask(self, turn_or_trace_id: bytes) -> list[Reply]:
+        """One reply for each turn. A turn that is finished need not wait to settle."""
+        trace_id = self._intake.request(turn_or_trace_id)
+        list(self._intake.settle_early(Urgency.FINISHED_TURNS, only=trace_id))
+        if replies := [reply for reply in self.forward() if reply.trace_id == trace_id.hex()]:
+            return replies
+        if self._intake.is_open(trace_id):
+            text = "Spans of it are still missing. It is judged once they have come."
+            return [Reply(trace_id.hex(), None, None, Unmet.WAITING, text, accepted=True)]
+        if self._picked([turn_or_trace_id]):
+            picked = Answer.ALREADY_PICKED
+            return [Reply(trace_id.hex(), None, None, picked, picked.text, accepted=True)]
+        text = (
+            "This sidecar has no agent's trace with that ID. It is judged if it arrives within "
+            f"{self._settings.trace_timeout_seconds:g} s. In a fleet, ask the replica that received it."
+        )
+        return [Reply(trace_id.hex(), None, None, Unmet.NOT_SEEN, text, accepted=False)]
+
+    def forward(self) -> list[Reply]:
+        """A request leaves the intake only after the ledger has it, and asking twice buys nothing."""
+        replies: list[Reply] = []
+        while requested := self._intake.requested():
+            replies += self._record({one.turn.turn_id: one for turns in requested.values() for one in turns})
+            kill_point("requested, not yet deleted")
+            self._intake.finish_requests(requested)
+        for reply in replies:
+            if not reply.accepted:
+                self._log.warn(
+                    reply.result, f"Trace {reply.trace_id} was requested, but is not judged. {reply.message}"
+                )
+        return replies
+
+    def _record(self, turns: dict[bytes, RequestedTurn]) -> Iterable[Reply]:
+        rules = rules_from(self._settings)
+        read = {
+            t: (read_stored(t, one.content, rules), one.content) for t, one in turns.items() if one.content
+        }
+        valid = {turn_id: pair for turn_id, pair in read.items() if pair[0].outcome in VALID}
+        answers = dict.fromkeys(self._picked(turns.keys() - valid.keys()), Answer.ALREADY_PICKED)
+        answers |= zip(valid, self._requests.record(list(valid.values())), strict=True)
+        for turn_id, (turn, _) in turns.items():
+            agent, fate = turn.disposition.agent, read[turn_id][0] if turn_id in read else turn.disposition
+            result: Answer | Unmet
+            if turn_id in answers:
+                result, text = answers[turn_id], answers[turn_id].text
+            elif fate.outcome not in VALID:
+                result, text = Unmet.REFUSED, f"It was refused as {fate.outcome}. {fate.hint}"
+            else:
+                result, text = Unmet.CONTENT_GONE, self._why_gone(turn.disposition.reason)
+            if turn_id not in valid:
+                self._metrics.requests.labels(agent, result).inc()
+            accepted = result in (Answer.REQUESTED, Answer.ALREADY_PICKED)
+            yield Reply(
+                turn.trace_id.hex(), (turn.agent_span_id or b"").hex() or None, agent, result, text, accepted
+            )
+
+    def _why_gone(self, reason: str) -> str:
+        if reason == Reason.PURGED:
+            return "Its content was erased by a purge."
+        return (
+            f"Its content is no longer stored. Raise {PREFIX}HOLD_SECONDS ({self._settings.hold_seconds:g}) "
+            f"to keep unchosen turns for longer, within {PREFIX}MAX_HOLD_BYTES."
+        )
+
+    def _picked(self, turn_ids: Iterable[bytes]) -> set[bytes]:
+        with self._ledger.read() as db:
+            return taken(db, list(turn_ids), dry_run=not self._settings.sending)

@@ -10,7 +10,6 @@ import pytest
 from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.judging.arrival import Arrivals
 from otel_eval_forwarder.judging.pick_delivery import PickDelivery
 from otel_eval_forwarder.ledger import pause
@@ -19,6 +18,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.tables import contents, picks
 from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings

@@ -1,8 +1,8 @@
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.counts import take_back
 from otel_eval_forwarder.ledger.selections import SERVE, Selection, record_selection
 from otel_eval_forwarder.model.outcomes import PAUSED
+from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 
 

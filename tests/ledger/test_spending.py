@@ -1,5 +1,5 @@
-from otel_eval_forwarder.intake.windows import DAY_SECONDS
 from otel_eval_forwarder.ledger.spending import Spent, spend, spent_on
+from otel_eval_forwarder.model.windows import DAY_SECONDS
 
 
 def test_days_and_dry_runs_keep_separate_accounts(ledger):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_eval_forwarder.intake.windows import Window
 from otel_eval_forwarder.ledger.learning import record_choice
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches, picks, scores
 from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from otel_eval_forwarder.intake.pooling import OTHER_AGENTS, Pools
+from otel_eval_forwarder.intake.pools import OTHER_AGENTS, Pools
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.settings import Settings

@@ -9,14 +9,14 @@ from sqlalchemy import select
 from otel_eval_forwarder.erasure.erasers import receipt_for
 from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
-from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.windows import Clock
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.relay.queue import Queue
-from otel_eval_forwarder.selection.choosing import Chooser
+from otel_eval_forwarder.selection.chooser import Chooser
 from otel_eval_forwarder.settings import Settings
 
 HOUR, DAY = 3_600, 86_400

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from otel_eval_forwarder.intake.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.ledger.selections import REQUEST, chosen_in, seen_before, valid_in
 from otel_eval_forwarder.ledger.shortlists import Waiting
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.budget.day import allowed

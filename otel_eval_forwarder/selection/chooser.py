@@ -8,7 +8,6 @@ from otel_eval_forwarder.erasure.erasers import ReplicaEraser
 from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
-from otel_eval_forwarder.intake.windows import Clock
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import pause, shortlists
 from otel_eval_forwarder.ledger.database import Ledger
@@ -16,9 +15,10 @@ from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
 from otel_eval_forwarder.ledger.selections import chosen_since
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.windows import Clock
 from otel_eval_forwarder.relay.queue import Queue
-from otel_eval_forwarder.selection.asking import Reply, RequestForwarder
 from otel_eval_forwarder.selection.merge import Merger
+from otel_eval_forwarder.selection.requests import Reply, RequestForwarder
 from otel_eval_forwarder.settings import Settings
 
 _FLUSH_WAIT_SECONDS = 10  # The longest that a flush waits for traces to settle.
