@@ -20,7 +20,7 @@ from statistics import fmean
 from benchmarks import traffic
 from benchmarks.traffic import Corpus
 from otel_eval_forwarder.model.outcomes import Outcome
-from otel_eval_forwarder.selection.offline import Replay
+from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import Summary
 
@@ -148,7 +148,7 @@ def by_sampler(windows: Windows, fails: Callable[[Answered], bool] | None) -> It
             ids, times = {"turn_id": turn_id, "trace_id": turn_id}, {"started_at": number, "ended_at": number}
             said = {"agent": "support", "user_text": one.text, "answer": one.answer}
             turns[turn_id] = Summary(outcome=Outcome.ELIGIBLE, **ids, **times, **said), b""
-    replay = Replay(turns, Settings(budget=_BUDGET))
+    replay = OfflineSampler(turns, Settings(budget=_BUDGET))
     for [sampled] in replay.windows(1):
         picks = {pick.turn_id: by_id[pick.turn_id] for pick in sampled.picked}
         if fails:

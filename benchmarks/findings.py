@@ -19,7 +19,7 @@ from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results.assessment import assess
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.findings import Finding, findings
-from otel_eval_forwarder.selection.offline import Replay
+from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import Summary
 from tests.results.history import HOUR, NOON, Chosen, add_round
@@ -89,7 +89,7 @@ def serve(turns: dict[bytes, Truth], ledger: Ledger) -> tuple[list[Finding], boo
         )
 
     replay, worse = (
-        Replay({key: (one.summary, b"") for key, one in turns.items()}, Settings(budget=25)),
+        OfflineSampler({key: (one.summary, b"") for key, one in turns.items()}, Settings(budget=25)),
         False,
     )
     for (window,) in replay.windows(HOUR):

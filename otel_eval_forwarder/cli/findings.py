@@ -14,7 +14,7 @@ from otel_eval_forwarder.results.figures import when
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.findings import Finding
-    from otel_eval_forwarder.results.grouping.inputs import Judged, TrafficSample
+    from otel_eval_forwarder.results.grouping import Judged, TrafficSample
     from otel_eval_forwarder.turns.summary import Summary
 
 _NONE = "No kind of request fails clearly more often than the others."

@@ -66,11 +66,11 @@ def sample(
         raise UsageError("--findings prints in place of the turns, so it does not go with --all or --format.")
     if budget is not None:
         settings = settings.model_copy(update={"budget": budget, "agent_budgets": {}})
-    from otel_eval_forwarder.cli.replaying import Replayed, judging_scorer, scorer_from
+    from otel_eval_forwarder.cli.sample_run import SampleRun, judging_scorer, scorer_from
 
     known = scorer_from(verdicts) if verdicts else None
     with judging_scorer(settings) if judge else nullcontext(known) as scorer:
-        replayed = Replayed(files, settings, window_seconds, scorer)
+        replayed = SampleRun(files, settings, window_seconds, scorer)
         if findings:
             replayed.print_findings(as_json=as_json)
         elif row_format:

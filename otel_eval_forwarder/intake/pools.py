@@ -14,8 +14,8 @@ from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
+from otel_eval_forwarder.sampling.pool import STORED_BYTES, Entry, Sampler
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.sampling.sampler import STORED_BYTES, Entry, Sampler
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 from otel_eval_forwarder.turns.summary import Summary
 

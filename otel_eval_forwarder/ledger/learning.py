@@ -12,8 +12,8 @@ from otel_eval_forwarder.ledger.tables.sampling import examples, memories, refer
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.sampling.farthest_first import forget
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled
-from otel_eval_forwarder.sampling.memory import forget
 from otel_eval_forwarder.state import chunks
 
 REFERENCE_TURNS = 2048

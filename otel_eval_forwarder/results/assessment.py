@@ -25,8 +25,7 @@ from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
-from otel_eval_forwarder.results.grouping.found import find
-from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, Known, TrafficSample, Unanswered
+from otel_eval_forwarder.results.grouping import Evidence, Judged, Known, TrafficSample, Unanswered, find
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic, traffic
 from otel_eval_forwarder.results.versions import versions_in_order

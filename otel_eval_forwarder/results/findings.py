@@ -14,7 +14,7 @@ from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
 from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
 from otel_eval_forwarder.results.figures import counted, percent
-from otel_eval_forwarder.results.grouping.inputs import NO_ERROR
+from otel_eval_forwarder.results.grouping import NO_ERROR
 from otel_eval_forwarder.results.scope import (
     NotFoundError,
     Scope,

@@ -7,8 +7,7 @@ from otel_eval_forwarder.ledger.findings import FindingRecord
 from otel_eval_forwarder.model.outcomes import PAUSED
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
-from otel_eval_forwarder.results.grouping.found import find
-from otel_eval_forwarder.results.grouping.inputs import Evidence, Judged, TrafficSample, Unanswered
+from otel_eval_forwarder.results.grouping import Evidence, Judged, TrafficSample, Unanswered, find
 from otel_eval_forwarder.results.scope import moment
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.turns.summary import Summary

@@ -9,11 +9,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
+from otel_eval_forwarder.sampling.hashes import Floats, HashRows, pack_hashes
 from otel_eval_forwarder.sampling.learner import Screen
-from otel_eval_forwarder.sampling.rows import Floats, Rows, pack_hashes
-from otel_eval_forwarder.sampling.signals import signals_of, warnings_of
-from otel_eval_forwarder.sampling.spelling import count_pairs, plausibility
-from otel_eval_forwarder.sampling.tokens import Tokens, tokenize
+from otel_eval_forwarder.sampling.reasons import signals_of, warnings_of
+from otel_eval_forwarder.sampling.tokens import Tokens, count_pairs, plausibility, tokenize
 from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.turns.summary import Summary
@@ -50,8 +49,8 @@ class Aggregated:
         if not screen.reads_words:
             return screen.scores(self.fingerprints, warnings_of(self.summaries), [])
         tools = {path: pack_hashes(Path.FromString(path).tools) for path in set(self.paths)}
-        called = Rows.unpack([tools[path] for path in self.paths])
-        channels = [_answers(self.summaries), Rows.unpack(self.words), called]
+        called = HashRows.unpack([tools[path] for path in self.paths])
+        channels = [_answers(self.summaries), HashRows.unpack(self.words), called]
         return screen.scores(self.fingerprints, signals_of(self.summaries), channels)
 
     def candidates(self, indices: Sequence[int]) -> Iterator[Candidate]:
@@ -97,7 +96,7 @@ def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Aggregate
     count = len(summaries)
     vocabulary.turns += count
     tokens = tokenize([_ends(summary.user_text, _TEXT_END) for summary in summaries])
-    words = Rows.of_sets(tokens.hashes, tokens.owners, count)
+    words = HashRows.of_sets(tokens.hashes, tokens.owners, count)
     counts = vocabulary.words.add(words.hashes)
     context, novel_context = _context(summaries, vocabulary)
     packed = words.pack()
@@ -123,10 +122,10 @@ def _ends(text: str, end: int) -> str:
     return text if len(text) <= 2 * end else f"{text[:end]} {text[-end:]}"
 
 
-def _answers(summaries: Sequence[Summary]) -> Rows:
+def _answers(summaries: Sequence[Summary]) -> HashRows:
     """Of too many tokens the lowest stay, so like answers keep like ones."""
     tokens = tokenize([_ends(summary.answer, _ANSWER_END) for summary in summaries])
-    rows = Rows.of_sets(tokens.hashes, tokens.owners, len(summaries))
+    rows = HashRows.of_sets(tokens.hashes, tokens.owners, len(summaries))
     return rows.where(np.arange(len(rows.hashes)) - rows.bounds()[rows.owners] < _MOST_ANSWER)
 
 
@@ -157,14 +156,14 @@ def _context(summaries: Sequence[Summary], vocabulary: Vocabulary) -> tuple[list
         return [b""] * len(texts), np.zeros(len(texts))
     tokens = tokenize(texts)
     # Counted apart from the user text's, or each turn would make its own words look common.
-    rows = Rows.of_sets(tokens.hashes ^ np.uint32(0x9E3779B8), tokens.owners, len(texts))
+    rows = HashRows.of_sets(tokens.hashes ^ np.uint32(0x9E3779B8), tokens.owners, len(texts))
     counts = vocabulary.words.add(rows.hashes)
     return _telling(rows, counts, vocabulary, _MOST_CONTEXT).pack(), rows.sum(
         vocabulary.novelty(rows, counts)
     )
 
 
-def _telling(rows: Rows, counts: Floats, vocabulary: Vocabulary, most: int) -> Rows:
+def _telling(rows: HashRows, counts: Floats, vocabulary: Vocabulary, most: int) -> HashRows:
     """At most so many of each row's tokens. Rare ones are likelier to stay, and like texts keep like ones."""
     lots = rows.hashes / 2**32 / (vocabulary.rarity(counts) ** 3 + 1e-9)
     order = np.argsort(rows.owners + lots / (lots + 1))
@@ -173,7 +172,7 @@ def _telling(rows: Rows, counts: Floats, vocabulary: Vocabulary, most: int) -> R
     return rows.where(keep)
 
 
-def _spell(tokens: Tokens, words: Rows, counts: Floats, vocabulary: Vocabulary) -> Floats:
+def _spell(tokens: Tokens, words: HashRows, counts: Floats, vocabulary: Vocabulary) -> Floats:
     """Learn from the words that other requests share, then judge the rest. `counts` leaves out copies."""
     rare = max(_TEACHES_FROM, vocabulary.turns / 1000)
     wanted = words.where(counts < max(_TEACHES_TO, rare))

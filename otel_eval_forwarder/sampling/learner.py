@@ -12,8 +12,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.sampling.rows import Floats, Hashes, Rows, pack_hashes
-from otel_eval_forwarder.sampling.signals import SIGNALS, WARNINGS, Feature
+from otel_eval_forwarder.sampling.hashes import Floats, Hashes, HashRows, pack_hashes
+from otel_eval_forwarder.sampling.reasons import SIGNALS, WARNINGS, Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 MOST_LABELLED = 1000
@@ -68,7 +68,7 @@ def features_of(turns: Sequence[Candidate]) -> FeatureTable:
     signals = np.array([turn.signals or np.zeros(len(SIGNALS)) for turn in turns], np.float32)
     features = FeatureTable([], [], [], dict(zip(SIGNALS, signals.T, strict=True)))
     for packed in ([turn.answer for turn in turns], [turn.words for turn in turns], tools):
-        rows = Rows.unpack(packed)
+        rows = HashRows.unpack(packed)
         hashes, columns, counts = np.unique(rows.hashes, return_inverse=True, return_counts=True)
         # The root: a rare word tells more, but few verdicts will ever bear on it.
         idf = np.sqrt(1 - np.log(counts) / np.log(len(turns) + 1), dtype=np.float32)
@@ -135,7 +135,7 @@ class Screen:
     def reads_words(self) -> bool:
         return bool(self._words)
 
-    def scores(self, fingerprints: Sequence[int], signals: Floats, channels: Sequence[Rows]) -> Floats:
+    def scores(self, fingerprints: Sequence[int], signals: Floats, channels: Sequence[HashRows]) -> Floats:
         """Above 0 for a turn that is likelier than usual to fail.
 
         Unless it `reads_words`, it takes the warnings alone for signals, and no channel.
@@ -149,7 +149,7 @@ class Screen:
         return scores
 
 
-def _scale(rows: Rows) -> Floats:
+def _scale(rows: HashRows) -> Floats:
     """Makes a long text weigh as much as a short one."""
     scale: Floats = 1 / np.sqrt(np.diff(rows.bounds()).clip(min=1), dtype=np.float32)
     return scale

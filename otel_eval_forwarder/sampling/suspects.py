@@ -8,15 +8,92 @@ is likely to fail, the last places are *spot checks* of common requests that hav
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.sparse import csr_array, hstack
+from scipy.sparse import csr_array, hstack, vstack
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Suspicion
-from otel_eval_forwarder.sampling.comparing import comparisons, nearest, unit_rows
-from otel_eval_forwarder.sampling.learner import Labelled, features_of, fit, recency
-from otel_eval_forwarder.sampling.rows import Flags, Floats
-from otel_eval_forwarder.sampling.signals import Feature
-from otel_eval_forwarder.sampling.staleness import Staleness
+from otel_eval_forwarder.sampling.hashes import Flags, Floats, Hashes
+from otel_eval_forwarder.sampling.learner import FeatureTable, Labelled, features_of, fit, recency
+from otel_eval_forwarder.sampling.reasons import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
+
+# The learner's numbers that come from comparing a turn with the rest of the traffic.
+
+# Turns are compared with all others so many at a time, which keeps the working arrays small.
+_BLOCK = 256
+
+
+def unit_rows(matrix: csr_array, weights: Floats) -> csr_array:
+    """With its columns weighed, so that the product of two rows is their cosine."""
+    unit = matrix.copy()
+    unit.data *= weights[unit.indices]
+    unit.data /= np.sqrt(unit.power(2).sum(axis=1)).repeat(np.diff(matrix.indptr))
+    return unit
+
+
+def nearest(
+    rows: csr_array,
+    others: csr_array,
+    keys: tuple[Hashes, Hashes] | None = None,
+    count: int = TUNING.neighbours,
+) -> csr_array:
+    """Each row's similarity to its nearest neighbours among the others, bar those with its own key."""
+    columns, count, blocks = others.T.tocsr(), min(count, others.shape[0]), []
+    for start in range(0, rows.shape[0], _BLOCK):
+        alike = (rows[start : start + _BLOCK] @ columns).toarray()
+        if keys:
+            alike *= keys[0][start : start + len(alike), None] != keys[1]
+        places = np.argpartition(-alike, count - 1)[:, :count]
+        values, bounds = np.take_along_axis(alike, places, axis=1), np.arange(0, places.size + 1, count)
+        blocks.append(csr_array((values.ravel(), places.ravel(), bounds), alike.shape))
+    return vstack(blocks, format="csr")
+
+
+def comparisons(
+    turns: Sequence[Candidate],
+    features: FeatureTable,
+    requests: csr_array,
+    answers: csr_array,
+    count: int,
+) -> dict[Feature, Floats]:
+    """For the first `count` turns. The rest are only there to be compared with."""
+    own_requests, own_answers = requests[:count], answers[:count]
+    _, in_answers, in_requests = np.intersect1d(features.hashes[0], features.hashes[1], return_indices=True)
+    wordings = np.array([turn.wording for turn in turns], np.uint32)
+    others = np.unique(wordings, return_index=True)[1]
+    neighbours = nearest(own_requests, requests[others], (wordings, wordings[others])).power(2)
+    agreement, evidence = (neighbours @ answers[others] * own_answers).sum(axis=1), neighbours.sum(axis=1)
+    # A request that is like no other is taken to be answered as usual.
+    usual, doubt = agreement.sum() / (evidence.sum() or 1), TUNING.chance_similarity
+    return {
+        Feature.ODD_ANSWER: -np.sqrt((agreement + doubt * usual) / (evidence + doubt)),
+        Feature.ECHO: np.sqrt((own_answers[:, in_answers] * own_requests[:, in_requests]).sum(axis=1)),
+        Feature.RARE_REQUEST: -np.sqrt(own_requests @ requests.mean(axis=0)),
+        Feature.RARE_ANSWER: -np.sqrt(own_answers @ answers.mean(axis=0)),
+    }
+
+
+# Where a regression could hide: in common requests of a kind that has not been judged lately.
+#
+# Farthest-first keeps away from a topic for many windows once it has been picked, and the baseline mostly draws
+# the commonest few. So a topic in between could stay broken for a day.
+
+
+class Staleness:
+    def __init__(self, turns: csr_array, traffic: csr_array, judged: csr_array) -> None:
+        """`judged` is newest first. Neither it nor the traffic may be empty."""
+        self._density = nearest(turns, traffic, count=TUNING.crowd).sum(axis=1) / TUNING.crowd
+        fresh = judged * 0.5 ** (np.arange(judged.shape[0]) / TUNING.stale_half_life)[:, None]
+        self._covers = nearest(turns, fresh, count=TUNING.covers).data.reshape(turns.shape[0], -1)
+
+    def cover(self, similarity: Floats) -> None:
+        """A turn was picked, which is so similar to each."""
+        self._covers = np.sort(np.c_[self._covers, similarity])[:, -TUNING.covers :]
+
+    @property
+    def values(self) -> Floats:
+        """For each turn, how alike the traffic around it is, less how alike the nearest recent picks are."""
+        stale: Floats = self._density - self._covers.sum(axis=1)
+        return stale
 
 
 class Suspects:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_eval_forwarder.sampling.rows import Flags, Hashes, Indices, mix, spread
+from otel_eval_forwarder.sampling.hashes import Flags, Floats, Hashes, Indices, mix, spread
 
 # Words that agree this far are one token, which joins most inflections in most languages.
 STEM = 6
@@ -126,3 +126,37 @@ def _grams(flags: Flags, size: int) -> tuple[Indices, Indices]:
     starts, lengths = _runs(flags)
     grams = np.maximum(lengths - size + 1, 1)
     return spread(starts, grams), np.minimum(lengths, size).repeat(grams)
+
+
+# Tells keyboard mash from new words, by the pairs of letters in the agent's own traffic.
+#
+# Only a to z count, so another script is never held against a text. Nor is anything held against one
+# before there is traffic to compare it with.
+
+_ALPHABET = 26
+PAIRS = _ALPHABET * _ALPHABET
+
+# The start of a word says enough about it.
+_LETTER_PLACES = np.arange(12)[:, None]
+# Added to each count, so that a few words prove nothing.
+_DOUBT = 2.0
+
+
+def count_pairs(tokens: Tokens, among: Flags) -> Indices:
+    return np.bincount(_pairs(tokens, among)[0], minlength=PAIRS)
+
+
+def plausibility(tokens: Tokens, among: Flags, usual: Floats, texts: int) -> Floats:
+    """For each text, the mean log of how much likelier its pairs are in usual words than at random."""
+    pairs, owners = _pairs(tokens, among)
+    evidence = np.log((usual + _DOUBT) / (usual.mean() + _DOUBT))
+    # The added pairs of no evidence keep one abbreviation from deciding.
+    return np.bincount(owners, evidence[pairs], texts) / (np.bincount(owners, minlength=texts) + 2)
+
+
+def _pairs(tokens: Tokens, among: Flags) -> tuple[Indices, Indices]:
+    letters = tokens.characters.take(tokens.starts[among] + _LETTER_PLACES, mode="clip") - np.uint32(ord("a"))
+    counts = (letters < _ALPHABET) & (tokens.lengths[among] > _LETTER_PLACES)
+    both = counts[:-1] & counts[1:]
+    pairs = (letters[:-1] * _ALPHABET + letters[1:])[both].astype(np.intp)
+    return pairs, tokens.owners[among][both.nonzero()[1]]

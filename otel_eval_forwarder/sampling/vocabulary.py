@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned
-from otel_eval_forwarder.sampling.counts import HashCounter
-from otel_eval_forwarder.sampling.rows import STORED_FLOAT, Floats, Hashes, Rows
-from otel_eval_forwarder.sampling.spelling import PAIRS
-from otel_eval_forwarder.sampling.tokens import is_symbol
+from otel_eval_forwarder.sampling.hashes import STORED_FLOAT, Flags, Floats, HashCounter, Hashes, HashRows
+from otel_eval_forwarder.sampling.tokens import PAIRS, is_symbol
 from otel_eval_forwarder.sampling.tuning import TUNING
 
 
@@ -31,7 +30,7 @@ class Vocabulary:
         turns = max(self.turns, float(counts.max(initial=1))) + 1
         return 1 - np.log(counts) / math.log(turns)
 
-    def novelty(self, words: Rows, counts: Floats) -> Floats:
+    def novelty(self, words: HashRows, counts: Floats) -> Floats:
         """Each word's part in its text's novelty, which nears 1 when all its words are hardly ever seen."""
         rarity = self.rarity(counts) * ~is_symbol(words.hashes)
         parts: Floats = np.square(np.square(rarity)) / (words.sum(rarity) + 1)[words.owners]
@@ -71,8 +70,43 @@ class Vocabulary:
 
 
 def _words(candidates: Sequence[Candidate]) -> Hashes:
-    return Rows.unpack([candidate.words + candidate.context for candidate in candidates]).hashes
+    return HashRows.unpack([candidate.words + candidate.context for candidate in candidates]).hashes
 
 
 def _repeats(candidates: Sequence[Candidate]) -> Hashes:
     return np.array([(candidate.wording, candidate.request) for candidate in candidates], np.uint32).ravel()
+
+
+# Tells junk from requests, without hiding a new topic or language.
+#
+# A word is *shared* when a differently worded request has it too. Boilerplate, which nearly all of them
+# have, is no evidence either way.
+
+
+@dataclass(frozen=True)
+class JunkFlags:
+    junk: Flags
+    outlier: Flags
+    """Several words, hardly any of them shared: a new language, or junk that is spelt like one."""
+
+
+def flag_junk(candidates: Sequence[Candidate], words: HashRows, vocabulary: Vocabulary) -> JunkFlags:
+    copies = vocabulary.repeats.of(np.array([c.wording for c in candidates], np.uint32))
+    spelling = np.array([c.spelling for c in candidates])
+    answers = np.array([bool(c.context) for c in candidates], bool)
+
+    others = vocabulary.turns - copies
+    sharers = vocabulary.words.of(words.hashes) - copies[words.owners]
+    own = ~is_symbol(words.hashes) & (
+        sharers < TUNING.boilerplate * np.maximum(others, TUNING.least_evidence)[words.owners]
+    )
+    length = words.sum(own)
+    shared = words.sum(own & (sharers > 0.1))
+    familiar = words.sum(own & (sharers >= max(2, vocabulary.turns / 1000)))
+
+    mash = (spelling < TUNING.misspelt) & (2 * familiar < length) & (copies < TUNING.meant_copies)
+    unheard_of = (2 * shared < length) & (shared < TUNING.shared_enough) & (others >= TUNING.least_evidence)
+    # In a conversation, a bare number or name is an answer.
+    scrap = ((length == 0) | (unheard_of & (length < 3) & (copies < TUNING.meant_copies))) & ~answers
+    junk = mash | scrap
+    return JunkFlags(junk, unheard_of & ~junk & ~answers)

@@ -65,7 +65,7 @@ def choose_among(ledger: Ledger, turns: Turns, settings: Settings, total: int) -
             "agent_budgets": budgets,
             "baseline_share": 0 if again else settings.baseline_share,
         }
-        for found in offline.Replay(some, settings.model_copy(update=own)).windows():
+        for found in offline.OfflineSampler(some, settings.model_copy(update=own)).windows():
             sampled.extend(map(_uncounted, found) if again else found)
     return sampled
 

@@ -15,8 +15,8 @@ from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled, Screen
+from otel_eval_forwarder.sampling.pool import Entry
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.sampling.sampler import Entry
 from otel_eval_forwarder.selection.budget.one_offs import held_back
 from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import Settings
@@ -72,7 +72,7 @@ def read(bundles: Mapping[bytes, bytes], rules: Rules, advance: Callable[[int], 
     return turns
 
 
-class Replay:
+class OfflineSampler:
     """Does what `serve` does, window by window, with memory in place of its stores."""
 
     def __init__(self, turns: Turns, settings: Settings) -> None:

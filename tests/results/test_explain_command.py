@@ -6,8 +6,7 @@ from sqlalchemy import select
 from otel_eval_forwarder.ledger.tables import contents, evaluated, refusals
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.explanation import explanation
-from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.sampling.signals import Feature
+from otel_eval_forwarder.sampling.reasons import Feature, Reason
 from tests.results.history import REPORT, Chosen, add_round, new_id
 from tests.support.traffic import agent_span, export, sentence, trace_id
 

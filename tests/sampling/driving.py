@@ -4,7 +4,7 @@ from itertools import count
 
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.sampling.choice import choose, split_budget
-from otel_eval_forwarder.sampling.sampler import Entry, Sampler
+from otel_eval_forwarder.sampling.pool import Entry, Sampler
 from otel_eval_forwarder.turns.summary import Summary
 
 AGENT = "housing"

@@ -5,7 +5,7 @@ import pytest
 
 from otel_eval_forwarder.intake.pools import OTHER_AGENTS, Pools
 from otel_eval_forwarder.model.outcomes import Outcome
-from otel_eval_forwarder.sampling.sampler import Entry
+from otel_eval_forwarder.sampling.pool import Entry
 from otel_eval_forwarder.settings import Settings
 from tests.sampling.driving import entries
 

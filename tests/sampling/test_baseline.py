@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from otel_eval_forwarder.sampling.bottom_k import draw
-from otel_eval_forwarder.sampling.choice import Quota, choose, split_budget
+from otel_eval_forwarder.sampling.choice import Quota, choose, draw, split_budget
 from tests.sampling.driving import AGENT, Selected, entries, new_sampler, offer
 from tests.sampling.texts import junk, request_about, requests
 from tests.support.traffic import sentence

@@ -2,7 +2,12 @@ import random
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.choice import Quota, choose
-from otel_eval_forwarder.sampling.memory import PICKS, SELECTIONS, recall, remember
+from otel_eval_forwarder.sampling.farthest_first import (
+    REMEMBERED_PICKS,
+    REMEMBERED_SELECTIONS,
+    recall,
+    remember,
+)
 from otel_eval_forwarder.sampling.reasons import Reason
 from tests.sampling.driving import AGENT, Selected, entries, new_sampler, offer
 from tests.sampling.texts import requests, topics_in
@@ -31,7 +36,7 @@ def test_a_pick_fades_until_it_is_forgotten():
     memory = Selected([BOILER], 1).memory
     picks = [
         Selected([BOILER], 1, memory=after(age, memory), first_id=2).picks[0]
-        for age in (0, 24, 47, SELECTIONS)
+        for age in (0, 24, 47, REMEMBERED_SELECTIONS)
     ]
     assert 0 == picks[0].distance < picks[1].distance < picks[2].distance < picks[3].distance == 1
     assert [pick.reason for pick in picks] == [Reason.REPEAT_FILL] * 3 + [Reason.FARTHEST]
@@ -47,7 +52,7 @@ def test_the_memory_keeps_only_the_newest_picks():
     for number in range(5):
         memory = remember(memory, [Candidate(turn_id=bytes([number]))] * 200)
     remembered = recall(memory)
-    assert len(remembered) == PICKS
+    assert len(remembered) == REMEMBERED_PICKS
     assert {old.pick.turn_id[0] for old in remembered} == {2, 3, 4}
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from otel_eval_forwarder.sampling.rows import Rows
-from otel_eval_forwarder.sampling.signatures import sign, similarity
+from otel_eval_forwarder.sampling.hashes import HashRows
+from otel_eval_forwarder.sampling.similarity import sign, similarity
 
 
 def rows_of(sets):
-    return Rows.unpack([np.array(list(one), "<u4").tobytes() for one in sets])
+    return HashRows.unpack([np.array(list(one), "<u4").tobytes() for one in sets])
 
 
 @pytest.mark.parametrize("permutations", [1, 255, 256, 1000])

@@ -11,7 +11,7 @@ from otel_eval_forwarder.sampling.choice import Quota, choose
 from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import Labelled
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
-from otel_eval_forwarder.selection.offline import Replay
+from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
 from tests.sampling.driving import Selected, entries
 from tests.sampling.texts import answered, requests, topics_in
@@ -23,7 +23,7 @@ def replay(windows, fails, **settings):
     """Each window's picks. `fails` gives a turn's verdict, or each evaluator's, or None for no verdict."""
     timed = [one | {"ended_at": n, "started_at": n} for n, window in enumerate(windows) for one in window]
     turns = {entry.summary.turn_id: (entry.summary, b"") for entry in entries(timed)}
-    replaying, picks = Replay(turns, Settings(**settings)), []
+    replaying, picks = OfflineSampler(turns, Settings(**settings)), []
     for [sampled] in replaying.windows(1):
         picks.append(sampled.picks)
         said = {pick.summary.turn_id: fails(pick.summary) for pick in sampled.picks}

@@ -4,21 +4,122 @@ Distance alone ties at 1 for most candidates, and favours the oddest. So a candi
 distance plus the bonuses and penalties of `Tuning`.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.sampling.junk import flag_junk
-from otel_eval_forwarder.sampling.knn import KnnSimilarity
-from otel_eval_forwarder.sampling.memory import Remembered
-from otel_eval_forwarder.sampling.novelty import Novelty
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Memory, Path
+from otel_eval_forwarder.sampling.hashes import STORED_HASH, Flags, Floats, Hashes, HashRows, spread
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.sampling.rows import STORED_HASH, Flags, Floats, Rows
-from otel_eval_forwarder.sampling.space import Space
-from otel_eval_forwarder.sampling.traits import Traits
+from otel_eval_forwarder.sampling.similarity import KnnSimilarity, Space
 from otel_eval_forwarder.sampling.tuning import TUNING
-from otel_eval_forwarder.sampling.vocabulary import Vocabulary
+from otel_eval_forwarder.sampling.vocabulary import Vocabulary, flag_junk
+
+# An agent's recent picks, which later ones keep away from. Old ones fade, so a topic gets judged again.
+
+# Two days of hourly windows.
+REMEMBERED_SELECTIONS = 48
+# Each costs about a tenth of a millisecond in every selection.
+REMEMBERED_PICKS = 500
+
+
+@dataclass(frozen=True)
+class Remembered:
+    pick: Candidate
+    strength: float
+    """From 1 down to 0: what its similarity to a candidate counts for."""
+
+
+def recall(record: bytes) -> list[Remembered]:
+    remembered: list[Remembered] = []
+    for age, one in enumerate(Memory.FromString(record).selections):
+        worn = max(age / REMEMBERED_SELECTIONS, len(remembered) / REMEMBERED_PICKS)
+        remembered += [Remembered(pick, 1 - worn**2) for pick in one.picks]
+    return remembered
+
+
+def remember(record: bytes, picks: Sequence[Candidate]) -> bytes:
+    if not picks:
+        return record
+    picks = [_requests_only(pick) for pick in picks]
+    memory, room = Memory(), REMEMBERED_PICKS
+    for some in [picks, *(one.picks for one in Memory.FromString(record).selections)][:REMEMBERED_SELECTIONS]:
+        if room > 0:
+            memory.selections.add(picks=some[:room])
+            room -= len(some)
+    return memory.SerializeToString()
+
+
+def forget(record: bytes, erased: Callable[[Candidate], bool]) -> bytes:
+    memory = Memory()
+    for one in Memory.FromString(record).selections:
+        memory.selections.add(picks=[pick for pick in one.picks if not erased(pick)])
+    return memory.SerializeToString()
+
+
+def _requests_only(pick: Candidate) -> Candidate:
+    copy = Candidate.FromString(pick.SerializeToString())
+    copy.ClearField("answer")
+    copy.ClearField("signals")
+    return copy
+
+
+# What a turn's path has that no pick has yet.
+
+
+def _path_features(path: Path) -> set[Hashable]:
+    traits: set[Hashable] = {("length", path.length_class), *(("tool", tool) for tool in path.tools)}
+    if path.tool_error:
+        traits |= {"error", *(("error", tool) for tool in path.tools)}
+    return traits
+
+
+class PathCoverage:
+    def __init__(self, candidates: Sequence[Candidate]) -> None:
+        by_path: defaultdict[bytes, list[int]] = defaultdict(list)
+        for index, candidate in enumerate(candidates):
+            by_path[candidate.path.SerializeToString()].append(index)
+        self._members = list(by_path.values())
+        self._open = [_path_features(Path.FromString(path)) for path in by_path]
+        self._paths_with: defaultdict[Hashable, list[int]] = defaultdict(list)
+        self.new = np.ones(len(candidates), bool)
+        """For each candidate, whether it has a trait that no pick has."""
+        for number, traits in enumerate(self._open):
+            for trait in traits:
+                self._paths_with[trait].append(number)
+
+    def cover(self, path: Path) -> None:
+        for trait in _path_features(path):
+            for number in self._paths_with.pop(trait, ()):
+                self._open[number].remove(trait)
+                self.new[self._members[number]] = bool(self._open[number])
+
+
+# How much each candidate says in words that no other request has, and no pick either: a new topic's mark.
+
+
+class Novelty:
+    def __init__(self, candidates: Sequence[Candidate], words: HashRows, vocabulary: Vocabulary) -> None:
+        # A request's own copies do not make its words familiar, and mash is not novel.
+        copies = vocabulary.repeats.of(np.array([c.wording for c in candidates], np.uint32))
+        counts = np.maximum(vocabulary.words.of(words.hashes) - copies[words.owners], 0) + 1
+        spelt = np.array([c.spelling > TUNING.misspelt for c in candidates])
+        parts = vocabulary.novelty(words, counts) * spelt[words.owners]
+        order = words.hashes.argsort()
+        self._hashes, self._owners, self._parts = words.hashes[order], words.owners[order], parts[order]
+        self.left = words.sum(parts)
+        """For each candidate, from 0 to 1."""
+
+    def cover(self, hashes: Hashes, strength: float) -> None:
+        """A pick has these words."""
+        starts = self._hashes.searchsorted(hashes)
+        places = spread(starts, self._hashes.searchsorted(hashes, "right") - starts)
+        covered = self._parts[places] * strength
+        self._parts[places] -= covered
+        self.left -= np.bincount(self._owners[places], covered, len(self.left))
+
 
 # A signature's values; fewer among very many candidates, since the work grows with their square.
 _PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
@@ -62,13 +163,13 @@ class Ranking:
         room = max(0, _LANDMARK_PAIRS // len(self.turns) - len(reference)) if reference else 0
         self._knn = KnnSimilarity(self._space, self._candidates, np.r_[: min(count, room), self._reference])
         self._nearness = np.zeros(count, np.float32)
-        self._traits = Traits(candidates)
+        self._traits = PathCoverage(candidates)
         self._fingerprints = np.array([c.fingerprint for c in candidates], np.uint64)
         self._closeness = np.zeros(count, np.float32)
         self._nearest = np.full(count, -1)
         self._measured, self._min_distance = False, min_distance
 
-        words = Rows.unpack([c.words for c in candidates])
+        words = HashRows.unpack([c.words for c in candidates])
         self.flags = flag_junk(candidates, words, vocabulary)
         self.repeats = np.isin(
             self._fingerprints, np.array([o.pick.fingerprint for o in remembered], np.uint64)

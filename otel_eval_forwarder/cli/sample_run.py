@@ -10,10 +10,10 @@ from typing import Any
 from otel_eval_forwarder.cli.dataset import RowFormat, dataset_row
 from otel_eval_forwarder.cli.output import note, print_json, progress
 from otel_eval_forwarder.cli.sampled import Scores, summary_lines
-from otel_eval_forwarder.cli.verdicts import VerdictFile
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.loader import read_files
+from otel_eval_forwarder.files.verdicts import VerdictFile
 from otel_eval_forwarder.intake.limits import Collection
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.model.outcomes import Outcome
@@ -87,7 +87,7 @@ def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:
     return redaction.bundles(bundles)
 
 
-class Replayed:
+class SampleRun:
     def __init__(
         self, files: Sequence[Path], settings: Settings, window_seconds: int | None, scorer: Scorer | None
     ) -> None:
@@ -98,7 +98,7 @@ class Replayed:
         self._settings, self._scored = settings, scorer is not None
         self.selections: list[SampledWindow] = []
         self.scores: dict[bytes, Sequence[Any]] = {}
-        replay = offline.Replay(self._turns, settings)
+        replay = offline.OfflineSampler(self._turns, settings)
         for sampled in replay.windows(window_seconds):
             self.selections += sampled
             self.scores |= scorer(sampled, self._turns) if scorer else {}
@@ -116,7 +116,7 @@ class Replayed:
 
     def print_findings(self, *, as_json: bool) -> None:
         from otel_eval_forwarder.cli.findings import print_replayed
-        from otel_eval_forwarder.results.grouping.inputs import Judged, TrafficSample
+        from otel_eval_forwarder.results.grouping import Judged, TrafficSample
 
         picks = [
             (
