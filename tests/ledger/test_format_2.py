@@ -28,7 +28,11 @@ def kept(old, new):
 
 
 def counts(rates):
-    return {(r["agent"], r["evaluator"], r["judge"]): r["baseline"] for r in rates if r["evaluator"]}
+    named = ("agent", "evaluator", "judge", "model", "rubric_version")
+    return {
+        tuple(map(rate.get, named)): (rate["n"], rate["valid"], rate["unanswered"], rate["mean_score"])
+        for rate in rates
+    }
 
 
 def test_scores_reviews_and_findings_are_kept_and_no_unfinished_pick_is_billed_again(

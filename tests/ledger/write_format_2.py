@@ -23,8 +23,9 @@ from tests.support.traffic import WORDS, agent_span, export, request, trace_id
 
 
 def command(*words):
-    with redirect_stdout(io.StringIO()) as out:
+    with redirect_stdout(io.TextIOWrapper(out := io.BytesIO())) as text:
         app(list(words), standalone_mode=False)
+        text.flush()
     return [json.loads(line) for line in out.getvalue().splitlines()]
 
 
