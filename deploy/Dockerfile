@@ -1,5 +1,5 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag otel-eval-forwarder:local .
-FROM python:3.11-slim AS base
+FROM python:3.14-slim AS base
 
 FROM base AS build
 # For the local judge, build with --build-arg EXTRAS=postgres,local.
