@@ -9,11 +9,9 @@ import msgspec
 
 from otel_eval_forwarder.admin.query import CoveredTimes, Listing, OpenWindow, PageRequest, page_of
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import funnel, spending
-from otel_eval_forwarder.results import funnel as picks
 from otel_eval_forwarder.results.comparison import Comparison, compare, worse_versions
 from otel_eval_forwarder.results.explanation import explanation, turns_of
 from otel_eval_forwarder.results.failures import Failure
@@ -43,7 +41,6 @@ from otel_eval_forwarder.results.scope import (
     NotFoundError,
     Scope,
     keys_called,
-    parse_range,
     stored_agents,
 )
 from otel_eval_forwarder.results.scores import Score, scores_of
@@ -53,18 +50,22 @@ from otel_eval_forwarder.results.versions import versions_in_order
 from otel_eval_forwarder.selection.budget.day import Today, today
 from otel_eval_forwarder.settings import Settings
 
-_LEADING_FINDINGS = 5  # At the top of another page.
-_FINDINGS_PER_PAGE = 25  # On one page of their own.
-_EXAMPLES_PER_PAGE = 10  # Of unanswered turns, on one page.
+_LEADING_FINDINGS = 5  # The overview and an agent's page begin with this many.
+_AGENTS_PER_PAGE = 50
+_FINDINGS_PER_PAGE = 25
+_EXAMPLES_PER_PAGE = 10
+_SPENDERS_PER_PAGE = 12
+_MATCHES = 20
+_CHARTED_DAYS = 30
 
 
 class FindingsView(msgspec.Struct, frozen=True):
     findings: Listing[Finding]
-    """The open ones, and then the closed and the dismissed."""
+    """Open findings come first, and then the closed and the dismissed."""
 
 
 class UnansweredExample(msgspec.Struct, frozen=True):
-    """What this replica no longer has is None."""
+    """A turn with no answer. A field is None if this replica no longer has it."""
 
     turn_id: str
     settled_at: datetime | None = None
@@ -82,41 +83,41 @@ class FindingView(msgspec.Struct, frozen=True, kw_only=True):
     unanswered: Listing[UnansweredExample] | None = None
 
 
-def findings_view(asked: PageRequest) -> FindingsView:
-    found = findings(asked.db, _filtered_agents(asked), every=True)
-    return FindingsView(page_of(found, asked.query.page, _FINDINGS_PER_PAGE))
+def findings_view(request: PageRequest) -> FindingsView:
+    found = findings(request.db, _filtered_agents(request), every=True)
+    return FindingsView(page_of(found, request.query.page, _FINDINGS_PER_PAGE))
 
 
-def finding_view(asked: PageRequest) -> FindingView:
-    db, finding = asked.db, finding_by_id(asked.db, asked.query.id)
+def finding_view(request: PageRequest) -> FindingView:
+    db, finding = request.db, finding_by_id(request.db, request.query.id)
     if finding.evaluator is None:
-        listed = page_of(finding.trace_ids, asked.query.page, _EXAMPLES_PER_PAGE)
-        examples = [_unanswered(asked, trace_id) for trace_id in listed.rows]
+        listed = page_of(finding.trace_ids, request.query.page, _EXAMPLES_PER_PAGE)
+        examples = [_unanswered_example(request, trace_id) for trace_id in listed.rows]
         return FindingView(
             finding=finding,
-            course=unanswered_course(db, finding, asked.settings.window_seconds),
+            course=unanswered_course(db, finding, request.settings.window_seconds),
             versions=[],
             failing=Listing([], 1, False, 0),
             unanswered=Listing(examples, listed.page, listed.more, listed.total),
         )
     return FindingView(
         finding=finding,
-        course=course(db, finding.id, asked.settings.window_seconds),
+        course=course(db, finding.id, request.settings.window_seconds),
         versions=by_version(db, finding.id),
-        failing=asked.failing(EVERYTHING, finding.evaluator, finding.id),
+        failing=request.failing(EVERYTHING, finding.evaluator, finding.id),
     )
 
 
-def _filtered_agents(asked: PageRequest) -> list[str] | None:
-    """Those that the filter lets through, or None without one."""
-    return list(filter(asked.finds, stored_agents(asked.db))) if asked.query.find else None
+def _filtered_agents(request: PageRequest) -> list[str] | None:
+    """The agents that match `find`, or None if the page has no such filter."""
+    return list(filter(request.passes_filter, stored_agents(request.db))) if request.query.find else None
 
 
-def _unanswered(asked: PageRequest, trace_id: str) -> UnansweredExample:
+def _unanswered_example(request: PageRequest, trace_id: str) -> UnansweredExample:
     """The trace's last turn that has no answer."""
     with suppress(NotFoundError):
-        for turn_id in reversed(turns_of(asked.db, asked.settings, trace_id)):
-            found, turn = explanation(asked.db, asked.settings, turn_id)
+        for turn_id in reversed(turns_of(request.db, request.settings, trace_id)):
+            found, turn = explanation(request.db, request.settings, turn_id)
             if found.outcome == Outcome.NO_RESPONSE:
                 return UnansweredExample(
                     turn_id, found.settled_at, found.user_text, turn.error if turn else None
@@ -124,15 +125,10 @@ def _unanswered(asked: PageRequest, trace_id: str) -> UnansweredExample:
     return UnansweredExample(trace_id)
 
 
-# One agent: how it is doing, and whether its newest version is worse.
-
-_MATCHES = 20  # Shown of a search. More words narrow it.
-
-
 class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     agent: str
     keys: list[str]
-    """Those that the name covers, such as its versions. The figures are of them all."""
+    """The agent keys that the name covers, such as its versions. The figures join them all."""
     budget: int
     covered: CoveredTimes | None
     findings: Listing[Finding]
@@ -146,7 +142,7 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     matches: Listing[PickSummary]
     """With `search`: the picks that did not fail, and whose request has its words."""
     scores: dict[str, list[Score]]
-    """Of the matches, by turn ID."""
+    """The matches' scores, by turn ID."""
     windows: Listing[WindowSummary]
     refusals: list[RefusalCount]
     setbacks: list[Setback]
@@ -156,73 +152,72 @@ class ComparisonView(msgspec.Struct, frozen=True):
     comparison: Comparison
     versions: list[str]
     refused: int
-    """The turns of all its versions that no pass rate covers."""
+    """How many of the agent's turns, in all versions, no pass rate covers."""
     refused_share: float | None
 
 
-def agent_view(asked: PageRequest) -> AgentView:
-    db, query, name, keys = asked.db, asked.query, asked.agent.strip(), _keys(asked, asked.agent)
-    scope = replace(asked.scope, agents=keys)
-    tallies = [tally for tally in asked.tallies if tally.agent in keys]
+def agent_view(request: PageRequest) -> AgentView:
+    db, query, name, keys = (
+        request.db,
+        request.query,
+        request.agent.strip(),
+        _agent_keys(request, request.agent),
+    )
+    scope = replace(request.scope, agents=keys)
+    tallies = [tally for tally in request.tallies_in_range if tally.agent in keys]
     current = sum(open_traffic(tallies).values(), Traffic())
     seen = sum(traffic(db, scope).values(), current)
-    matches, scores = _matches(asked, scope)
+    matches, scores = _matches(request, scope)
     return AgentView(
         agent=name,
         keys=list(keys),
-        budget=asked.settings.budget_for(name),
-        covered=asked.covered(scope, current),
+        budget=request.settings.budget_for(name),
+        covered=request.covered_times(scope, current),
         findings=page_of(by_kind(findings(db, keys)), 1, _LEADING_FINDINGS),
-        comparison=comparison_of(asked, name),
+        comparison=_latest_comparison(request, name),
         funnel=funnel.funnel(seen, sum(funnel.progress(db, scope).values(), Counter())),
-        open_window=asked.open_window(current),
+        open_window=request.open_window(current),
         rates=joint_rates(db, name, scope),
-        history=history(db, name, scope, asked.settings.window_seconds),
+        history=history(db, name, scope, request.settings.window_seconds),
         agreement=agreement(db, scope),
-        failing=asked.failing(scope, query.evaluator.removeprefix("builtin.") or None),
+        failing=request.failing(scope, query.evaluator.removeprefix("builtin.") or None),
         matches=matches,
         scores=scores,
-        windows=asked.windows(scope),
+        windows=request.windows(scope),
         refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
     )
 
 
-def comparison_view(asked: PageRequest) -> ComparisonView:
-    _keys(asked, asked.agent)  # A name that is not stored is "not found" here too.
-    found = compare(asked.db, asked.agent, old=asked.query.old or None, new=asked.query.new or None)
-    scope = Scope(agents=_keys(asked, found.agent))
-    seen = sum(traffic(asked.db, scope).values(), Traffic())
-    return ComparisonView(found, list(versions_in_order(asked.db, scope)), seen.refused, seen.refused_share)
+def comparison_view(request: PageRequest) -> ComparisonView:
+    _agent_keys(request, request.agent)  # A name that is not stored is "not found" here too.
+    found = compare(request.db, request.agent, old=request.query.old or None, new=request.query.new or None)
+    scope = Scope(agents=_agent_keys(request, found.agent))
+    seen = sum(traffic(request.db, scope).values(), Traffic())
+    return ComparisonView(found, list(versions_in_order(request.db, scope)), seen.refused, seen.refused_share)
 
 
-def comparison_of(asked: PageRequest, name: str) -> Comparison | None:
-    """None unless the name is one agent's, with two versions."""
+def _latest_comparison(request: PageRequest, name: str) -> Comparison | None:
+    """Compares the two newest versions. Returns None unless the name is one agent's, with two versions."""
     try:
-        return compare(asked.db, name)
+        return compare(request.db, name)
     except (NotFoundError, UsageError):
         return None
 
 
-def _keys(asked: PageRequest, name: str) -> tuple[str, ...]:
-    known = {*stored_agents(asked.db), *(tally.agent for tally in asked.all_tallies)}
+def _agent_keys(request: PageRequest, name: str) -> tuple[str, ...]:
+    known = {*stored_agents(request.db), *(tally.agent for tally in request.open_tallies)}
     if keys := keys_called(name.strip(), sorted(known)):
         return tuple(keys)
     raise NotFoundError("No trace of that agent is stored. The overview lists the agents.")
 
 
-def _matches(asked: PageRequest, scope: Scope) -> tuple[Listing[PickSummary], dict[str, list[Score]]]:
-    found = picks_asking(asked.db, scope, asked.query.search) if asked.query.search.strip() else []
-    scores = scores_of(asked.db, [pick.turn_id for pick in found])
+def _matches(request: PageRequest, scope: Scope) -> tuple[Listing[PickSummary], dict[str, list[Score]]]:
+    found = picks_asking(request.db, scope, request.query.search) if request.query.search.strip() else []
+    scores = scores_of(request.db, [pick.turn_id for pick in found])
     others = [pick for pick in found if all(score.verdict != "fail" for score in scores[pick.turn_id])]
     listed = page_of(others, 1, _MATCHES)
     return listed, {pick.turn_id: scores[pick.turn_id] for pick in listed.rows}
-
-
-# What was spent, and what one window's budget went to.
-
-_SPENDERS_PER_PAGE, _PICKS_PER_PAGE = 12, 100  # On one page.
-_CHARTED_DAYS = 30
 
 
 class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -243,58 +238,23 @@ class BudgetView(msgspec.Struct, frozen=True, kw_only=True):
     windows: Listing[WindowSummary]
 
 
-class WindowView(msgspec.Struct, frozen=True, kw_only=True):
-    window: WindowSummary
-    not_covered: int
-    """About how many of the valid turns are like no pick."""
-    diverse: Listing[PickSummary]
-    baseline: Listing[PickSummary]
-    scores: dict[str, list[Score]]
-    """By turn ID."""
-
-
-def budget_view(asked: PageRequest) -> BudgetView:
-    db, settings, scope = asked.db, asked.settings, asked.scope
+def budget_view(request: PageRequest) -> BudgetView:
+    db, settings, scope = request.db, request.settings, request.scope
     return BudgetView(
-        limits=limits_of(settings),
+        limits=_limits(settings),
         currency=settings.currency,
-        spending=today(db, settings, asked.now),
-        month=spending.month(db, settings, asked.now),
-        days=spending.days(db, settings, asked.now, _CHARTED_DAYS),
-        covered=asked.covered(scope, Traffic()),
-        agents=page_of(spending.by_agent(db, settings, scope), asked.query.page, _SPENDERS_PER_PAGE),
+        spending=today(db, settings, request.now),
+        month=spending.month(db, settings, request.now),
+        days=spending.days(db, settings, request.now, _CHARTED_DAYS),
+        covered=request.covered_times(scope, Traffic()),
+        agents=page_of(spending.by_agent(db, settings, scope), request.query.page, _SPENDERS_PER_PAGE),
         evaluators=spending.by_evaluator(db, settings, scope),
-        windows=asked.windows(scope),
+        windows=request.windows(scope),
     )
 
 
-def window_view(asked: PageRequest) -> WindowView:
-    db, query = asked.db, asked.query
-    scope = replace(parse_range(query.start, query.end, asked.now), agents=(asked.agent,), exact=True)
-    found = picks.windows(db, scope, most=1)
-    if not found:
-        raise NotFoundError("No window of that agent starts and ends at those times. Its page lists them.")
-    chosen = picks.picks_in(db, scope)
-    diverse, baseline = (
-        page_of([pick for pick in chosen if pick.chosen == kind], query.page, _PICKS_PER_PAGE)
-        for kind in (Kind.DIVERSE, Kind.BASELINE)
-    )
-    return WindowView(
-        window=found[0],
-        not_covered=max(0, round(found[0].valid - sum(pick.stands_for for pick in chosen))),
-        diverse=diverse,
-        baseline=baseline,
-        scores=dict(scores_of(db, [pick.turn_id for pick in (*diverse.rows, *baseline.rows)])),
-    )
-
-
-def limits_of(settings: Settings) -> Limits:
+def _limits(settings: Settings) -> Limits:
     return Limits(settings.daily_limit, settings.daily_token_limit, settings.daily_cost_limit)
-
-
-# The overview: what is broken, and whether the sidecar is working.
-
-_AGENTS_PER_PAGE = 50  # On one page.
 
 
 class AgentSummary(msgspec.Struct, frozen=True):
@@ -308,7 +268,7 @@ class Reception(msgspec.Struct, frozen=True):
 
     open_traces: int
     refused_exports: dict[str, int]
-    """Since it started, by cause: `denied`, `invalid`, `too_large` or `retry`."""
+    """Exports refused since the replica started, by cause: `denied`, `invalid`, `too_large` or `retry`."""
 
 
 class Overview(msgspec.Struct, frozen=True, kw_only=True):
@@ -319,7 +279,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     findings: Listing[Finding]
     worse_versions: list[Comparison]
     funnel: Funnel
-    """Of all agents, whatever the filter."""
+    """The funnel counts all agents, whatever the filter."""
     open_window: OpenWindow
     today: Day
     spending: Today
@@ -330,33 +290,39 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     agreement: list[Agreement]
 
 
-def overview_view(asked: PageRequest) -> Overview:
-    db, scope, settings = asked.db, asked.scope, asked.settings
-    closed, current, picked = traffic(db, scope), open_traffic(asked.tallies), funnel.progress(db, scope)
+def overview_view(request: PageRequest) -> Overview:
+    db, scope, settings = request.db, request.scope, request.settings
+    closed, current, picked = (
+        traffic(db, scope),
+        open_traffic(request.tallies_in_range),
+        funnel.progress(db, scope),
+    )
     seen = {agent: closed.get(agent, Traffic()) + current.get(agent, Traffic()) for agent in closed | current}
-    wanted = sorted(filter(asked.finds, seen), key=lambda agent: (-seen[agent].received, agent))
-    filtered = replace(scope, agents=tuple(wanted)) if asked.query.find else scope
-    listed = page_of(wanted, asked.query.page, _AGENTS_PER_PAGE)
+    wanted = sorted(filter(request.passes_filter, seen), key=lambda agent: (-seen[agent].received, agent))
+    filtered = replace(scope, agents=tuple(wanted)) if request.query.find else scope
+    listed = page_of(wanted, request.query.page, _AGENTS_PER_PAGE)
     rated = defaultdict(list)
     for rate in rates(db, replace(scope, agents=tuple(listed.rows)), closed):
         rated[rate.agent].append(rate)
     summaries = [AgentSummary(a, funnel.funnel(seen[a], picked[a]), rated[a]) for a in listed.rows]
     in_open_window = sum(current.values(), Traffic())
-    worse = [name for name, version in worse_versions(db).items() if asked.finds(f"{name}:{version}")]
-    compared = (comparison_of(asked, name) for name in worse[:_LEADING_FINDINGS])
+    worse = [
+        name for name, version in worse_versions(db).items() if request.passes_filter(f"{name}:{version}")
+    ]
+    compared = (_latest_comparison(request, name) for name in worse[:_LEADING_FINDINGS])
     return Overview(
-        has_traffic=bool(seen or asked.all_tallies or stored_agents(db)),
-        reception=_reception(asked.metrics),
-        covered=asked.covered(scope, in_open_window),
-        findings=page_of(by_kind(findings(db, _filtered_agents(asked))), 1, _LEADING_FINDINGS),
+        has_traffic=bool(seen or request.open_tallies or stored_agents(db)),
+        reception=_reception(request.metrics),
+        covered=request.covered_times(scope, in_open_window),
+        findings=page_of(by_kind(findings(db, _filtered_agents(request))), 1, _LEADING_FINDINGS),
         worse_versions=[one for one in compared if one and one.conclusion == "worse"],
         funnel=funnel.funnel(sum(seen.values(), Traffic()), sum(picked.values(), Counter())),
-        open_window=asked.open_window(in_open_window),
-        today=spending.days(db, settings, asked.now, 1)[0],
-        spending=today(db, settings, asked.now),
-        limits=limits_of(settings),
+        open_window=request.open_window(in_open_window),
+        today=spending.days(db, settings, request.now, 1)[0],
+        spending=today(db, settings, request.now),
+        limits=_limits(settings),
         agents=Listing(summaries, listed.page, listed.more, listed.total),
-        refusals=funnel.refused(db, filtered, asked.tallies),
+        refusals=funnel.refused(db, filtered, request.tallies_in_range),
         setbacks=funnel.setbacks(db, filtered),
         agreement=agreement(db, filtered),
     )

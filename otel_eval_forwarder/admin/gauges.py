@@ -28,8 +28,8 @@ from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.selection.budget.day import Stop, today
 from otel_eval_forwarder.settings import Settings
 
-_PATIENCE_SECONDS = 2  # Well within Prometheus's default time-out of 10 s.
-_MAX_AGE_SECONDS = 120  # Of the last reading, when it stands in for a slow one. Two default scrapes.
+_PATIENCE_SECONDS = 2  # A scrape waits this long, well within Prometheus's default time-out of 10 s.
+_MAX_AGE_SECONDS = 120  # The last reading stands in for a slow one for two default scrape intervals.
 
 _Sample = tuple[str, tuple[str, ...], float | None]  # A gauge's name, its labels, and its value.
 
@@ -43,7 +43,7 @@ class Gauges:
         self._last = (0.0, self._down)
 
     async def text(self) -> bytes:
-        """Never waits long. A slow reading goes on in the background, and serves a later scrape."""
+        """Never waits long for the ledger. A slow reading goes on, and serves a later scrape."""
         try:
             return await asyncio.wait_for(self._worker.run("gauges", self._read), _PATIENCE_SECONDS)
         except TimeoutError:
@@ -108,7 +108,7 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
 
 
 def _findings(db: Connection, keys: Sequence[str]) -> Iterator[_Sample]:
-    """By the key without its version."""
+    """These gauges name an agent without its version."""
     counts, shares = open_totals(db)
     worse = worse_versions(db)
     for agent in sorted({split_version(key)[0] for key in keys}):

@@ -28,31 +28,33 @@ from otel_eval_forwarder.results.findings import dismiss_kind, finding_by_id
 from otel_eval_forwarder.results.scope import EVERYTHING, moment
 from otel_eval_forwarder.settings import Settings
 
+T = TypeVar("T")
+
+# A page's template and its JSON route get the same value from its view.
 VIEWS: Mapping[str, Callable[[PageRequest], msgspec.Struct]] = {
     "overview": agent_views.overview_view,
     "findings": agent_views.findings_view,
     "finding": agent_views.finding_view,
     "agent": agent_views.agent_view,
     "compare": agent_views.comparison_view,
-    "window": agent_views.window_view,
+    "window": turn_views.window_view,
     "budget": agent_views.budget_view,
     "trace": turn_views.trace_view,
 }
-
-
-# Serves each view as a page and as JSON under /api, and a finding's examples as a file.
-
 _ASSETS = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
 _ROW_FORMATS = ("agent", "evaluation", "chat")
 _MAX_REUSED_BYTES = 2**20  # A conversation is shown whole, and can take many megabytes.
+# A note and an answer, with up to twelve bytes for a character once it is encoded, and the other fields.
+_MAX_FORM_BYTES = 25 * reviews.MAX_CHARACTERS
+_EXPIRED = "Nothing was changed, since this form is not from the running sidecar. Go back, reload, and retry."
 
 
 @dataclass(frozen=True)
-class _Prepared:
+class _PreparedPage:
     status: int
     body: bytes
     reusable: bool
-    """Not if its reader is waiting for it to change."""
+    """False for an error, and for a page whose reader is waiting for it to change."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Pages:
         content_type = "application/json" if as_json else "text/html"
         return web.Response(status=page.status, body=page.body, content_type=content_type, charset="utf-8")
 
-    def _prepare(self, name: str, as_json: bool, given: Mapping[str, str]) -> _Prepared:
+    def _prepare(self, name: str, as_json: bool, given: Mapping[str, str]) -> _PreparedPage:
         now, query, paused = self.clock(), Query(), None
         try:
             with self.ledger.read() as db:
@@ -93,15 +95,15 @@ class Pages:
         except ForwarderError as error:
             status = status_of(error)
             if as_json:
-                return _Prepared(status, msgspec.json.encode({"error": str(error)}), reusable=False)
+                return _PreparedPage(status, msgspec.json.encode({"error": str(error)}), reusable=False)
             body = self._render("error", Links(name, query), now, paused, error=str(error), status=status)
-            return _Prepared(status, body, reusable=False)
+            return _PreparedPage(status, body, reusable=False)
         if as_json:
             caveats = {"dry_run": not self.settings.sending, "banner": self.settings.page_banner}
             body = msgspec.json.encode(caveats | {"paused": paused} | msgspec.structs.asdict(view))
         else:
             body = self._render(name, Links(name, query), now, paused, view=view)
-        return _Prepared(200, body, reusable=not isinstance(view, Overview) or view.has_traffic)
+        return _PreparedPage(200, body, reusable=not isinstance(view, Overview) or view.has_traffic)
 
     def _render(self, name: str, links: Links, now: float, paused: str | None, **values: object) -> bytes:
         return render(
@@ -148,15 +150,6 @@ async def _serve_asset(name: str, _: web.Request) -> web.Response:
 @cache
 def _asset(name: str) -> bytes:
     return files(__package__).joinpath("static", name).read_bytes()
-
-
-# What the pages can change: a review of a verdict, and a finding's dismissal.
-
-T = TypeVar("T")
-
-# A note and an answer, with up to twelve bytes for a character once it is encoded, and the other fields.
-_MAX_FORM_BYTES = 25 * reviews.MAX_CHARACTERS
-_EXPIRED = "Nothing was changed, since this form is not from the running sidecar. Go back, reload, and retry."
 
 
 class _ReviewForm(msgspec.Struct, frozen=True):
@@ -207,7 +200,7 @@ class Forms:
                 change(db, form)
 
         await asyncio.to_thread(write)
-        self.pages.forget()
+        self.pages.clear()
         return web.Response(status=303, headers={hdrs.LOCATION: back})
 
     def _review(self, db: Connection, form: _ReviewForm) -> None:

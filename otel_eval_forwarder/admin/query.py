@@ -24,7 +24,7 @@ from otel_eval_forwarder.settings import Settings
 
 T = TypeVar("T")
 
-_FAILURES_PER_PAGE, _WINDOWS_PER_PAGE = 10, 12  # On one page.
+_FAILURES_PER_PAGE, _WINDOWS_PER_PAGE = 10, 12
 _PageNumber = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 
 
@@ -48,7 +48,7 @@ class Query(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, given: Mapping[str, str]) -> Self:
-        if name == "window" and "start" not in given:  # Its ends may also be given as the range.
+        if name == "window" and "start" not in given:  # A window may also be named by the range.
             ends = {"since": "start", "until": "end"}
             given = {ends.get(key, key): value for key, value in given.items()}
         try:
@@ -64,7 +64,7 @@ class Listing(msgspec.Struct, Generic[T], frozen=True):
     page: int
     more: bool
     total: int | None
-    """On all pages. Windows are not counted."""
+    """The rows on all pages. None for windows, which are not counted."""
 
 
 def page_of(rows: Sequence[T], page: int, size: int) -> Listing[T]:
@@ -88,6 +88,8 @@ class CoveredTimes(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class PageRequest:
+    """Everything that a view reads from."""
+
     db: Connection
     settings: Settings
     metrics: Metrics
@@ -104,26 +106,24 @@ class PageRequest:
             raise UsageError("Name the agent: add ?agent=NAME to the address.")
         return self.query.agent
 
-    def finds(self, agent: str) -> bool:
-        """Whether the filter lets that agent through."""
+    def passes_filter(self, agent: str) -> bool:
         return self.query.find.strip().casefold() in agent.casefold()
 
     @cached_property
-    def all_tallies(self) -> list[OpenTally]:
-        """Of the open window."""
+    def open_tallies(self) -> list[OpenTally]:
         return open_tallies(self.settings.state_dir)
 
     @property
-    def tallies(self) -> list[OpenTally]:
-        """The same, if the open window is in the range."""
+    def tallies_in_range(self) -> list[OpenTally]:
+        """The open window's tallies, or none if that window lies outside the range."""
         scope, (start, end) = self.scope, self._window
         in_range = (scope.since or 0) < end and (scope.until is None or scope.until > start)
-        return self.all_tallies if in_range else []
+        return self.open_tallies if in_range else []
 
     def open_window(self, seen: Traffic) -> OpenWindow:
         return OpenWindow(moment(self._window.end), seen.received, seen.valid)
 
-    def covered(self, scope: Scope, in_open_window: Traffic) -> CoveredTimes | None:
+    def covered_times(self, scope: Scope, in_open_window: Traffic) -> CoveredTimes | None:
         ends: list[float] = [*funnel.earliest_and_latest(self.db, scope)]
         if in_open_window.received:
             ends += [self._window.start, self.now]
@@ -154,8 +154,6 @@ class PageRequest:
         return Window.at(self.now, self.settings.window_seconds)
 
 
-# The pages' addresses. They are relative, so that the pages also work under a proxy's path prefix.
-
 _DEFAULTS = asdict(Query())
 
 
@@ -165,7 +163,7 @@ def path_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class Links:
-    """From one page."""
+    """Addresses as seen from one page. They are relative, so they work under a proxy's path prefix too."""
 
     name: str
     query: Query
@@ -173,7 +171,7 @@ class Links:
     @property
     def kept(self) -> dict[str, str]:
         """The range and the filter, which every link and form carries on."""
-        return _given({"since": self.query.since, "until": self.query.until, "find": self.query.find})
+        return _non_default({"since": self.query.since, "until": self.query.until, "find": self.query.find})
 
     def to(self, name: str, **parameters: object) -> str:
         return _address(path_of(name), parameters | self.kept | parameters)
@@ -181,16 +179,16 @@ class Links:
     def here(self, **changes: object) -> str:
         return _address(path_of(self.name), asdict(self.query) | changes)
 
-    def alike(self, path: str) -> str:
+    def with_parameters(self, path: str) -> str:
         """Another route with this page's parameters: its JSON, or the target of one of its forms."""
         return _address(path, asdict(self.query))
 
 
 def _address(path: str, parameters: dict[str, object]) -> str:
-    return f"./{path}?{urlencode(_given(parameters))}".removesuffix("?")
+    return f"./{path}?{urlencode(_non_default(parameters))}".removesuffix("?")
 
 
-def _given(parameters: dict[str, object]) -> dict[str, str]:
+def _non_default(parameters: dict[str, object]) -> dict[str, str]:
     return {
         key: f"{value:%Y-%m-%dT%H:%M:%SZ}" if isinstance(value, datetime) else str(value)
         for key, value in parameters.items()

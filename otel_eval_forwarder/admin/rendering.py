@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 _JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
-_ONE_LINE = 60  # Characters of JSON that need no indenting.
-_MAX_FORMATTED = 100_000  # Indenting multiplies its size.
+_ONE_LINE = 60  # JSON of up to this many characters is not indented.
+_MAX_FORMATTED = 100_000  # Longer JSON is shown as it is, since indenting multiplies its size.
 
 
 def render(template: str, **values: object) -> bytes:
@@ -30,12 +30,12 @@ def render(template: str, **values: object) -> bytes:
 
 
 def _with_code(text: str) -> Markup:
-    """The product's messages put commands in backticks."""
+    """Marks up as code what the product's messages put in backticks."""
     return _wrapped(re.split(r"`([^`]+)`", text), Markup("<code>{}</code>").format)
 
 
 def _as_json(text: str) -> str:
-    """Indented, with each string in its own writing direction. What is not JSON stays as it is."""
+    """Indents JSON, and gives each string its own writing direction. Other text stays as it is."""
     if len(text) > _MAX_FORMATTED or isinstance(leniently(text), str):  # Also if it nests too deep.
         return text
     try:
@@ -46,7 +46,7 @@ def _as_json(text: str) -> str:
 
 
 def _json_string(content: str) -> Markup:
-    """Each of its lines stands alone, so that one in Arabic reads from the right after one in English."""
+    """Isolates each line of a string, so that Arabic reads from the right after a line of English."""
     lines = re.sub(r"\\.", lambda pair: "\n" if pair[0] == r"\n" else pair[0], content).split("\n")
     return Markup('"<bdi>{}</bdi>"').format(Markup("</bdi>\\n\n<bdi>").join(lines))
 
@@ -57,7 +57,7 @@ def _wrapped(pieces: list[str], wrap: Callable[[str], Markup]) -> Markup:
 
 
 def _is_web_address(url: str | None) -> bool:
-    """Any other scheme could run a script when it is clicked."""
+    """Only HTTP addresses become links, since another scheme could run a script."""
     return (url or "").lower().startswith(("https://", "http://"))
 
 

@@ -26,6 +26,8 @@ from otel_eval_forwarder.settings import Settings
 
 
 class Control(Protocol):
+    """What the admin port asks of the running sidecar."""
+
     def alive(self) -> bool:
         """False once only a restart can help. Called on the event loop, so it must not block."""
 
@@ -33,16 +35,14 @@ class Control(Protocol):
         """Why exports should go elsewhere for now. Called on the event loop, so it must not block."""
 
     def flush(self) -> Mapping[str, object]:
-        """Choose now. May block."""
+        """Makes the open window's picks now. May block."""
 
     def judge(self, trace_id: str) -> Mapping[str, object]:
-        """Pick a trace's turns now. It takes 32 hex digits. May block."""
+        """Picks the turns of a trace, whose ID is 32 hex digits. May block."""
 
     def purge(self, kind: str, value: str) -> Mapping[str, object]:
-        """Erase the stored content of a trace, a conversation, a user or an agent. May block."""
+        """Erases the stored content of a trace, a conversation, a user or an agent. May block."""
 
-
-# The admin port's routes.
 
 _MAX_BODY_BYTES = 64 * 2**10  # JSON bodies hold only IDs, names and a pause's reason.
 _HEADERS = {
@@ -76,8 +76,8 @@ class _ResumeBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     discard: bool = False
 
 
-class _Operations:
-    """The routes that machines use."""
+class _MachineRoutes:
+    """Probes, metrics, and the routes behind `flush`, `judge` and `purge`."""
 
     def __init__(self, metrics: Metrics, gauges: Gauges, control: Control, pages: CachingWorker) -> None:
         self._metrics, self._gauges, self._control, self._pages = metrics, gauges, control, pages
@@ -101,16 +101,16 @@ class _Operations:
         return await self._act(self._control.flush)
 
     async def purge(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _PurgeBody, 'the strings "kind" and "value"')
-        return await self._act(partial(self._control.purge, asked.kind, asked.value))
+        body = await _read_body(request, _PurgeBody, 'the strings "kind" and "value"')
+        return await self._act(partial(self._control.purge, body.kind, body.value))
 
     async def judge(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _JudgeBody, 'the string "trace_id"')
-        return await self._act(partial(self._control.judge, identifiers.trace_id(asked.trace_id)))
+        body = await _read_body(request, _JudgeBody, 'the string "trace_id"')
+        return await self._act(partial(self._control.judge, identifiers.trace_id(body.trace_id)))
 
     async def _act(self, action: Callable[[], Mapping[str, object]]) -> web.Response:
         async with self._acting:
-            return await _change(action, self._pages)
+            return await _apply_change(action, self._pages)
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,12 @@ class _PauseSwitch:
     clock: Callable[[], float]
 
     async def pause(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _PauseBody, 'at most "reason", a string of up to 500 characters')
-        return await _change(partial(self._pause, " ".join(asked.reason.split())), self.pages)
+        body = await _read_body(request, _PauseBody, 'at most "reason", a string of up to 500 characters')
+        return await _apply_change(partial(self._pause, " ".join(body.reason.split())), self.pages)
 
     async def resume(self, request: web.Request) -> web.Response:
-        asked = await _body(request, _ResumeBody, 'at most "discard", which is true or false')
-        return await _change(partial(self._resume, asked.discard), self.pages)
+        body = await _read_body(request, _ResumeBody, 'at most "discard", which is true or false')
+        return await _apply_change(partial(self._resume, body.discard), self.pages)
 
     def _pause(self, reason: str) -> Mapping[str, object]:
         with self.ledger.write() as db:
@@ -138,15 +138,15 @@ class _PauseSwitch:
             return pause.resume(db, self.clock(), discard=discard)
 
 
-async def _change(action: Callable[[], Mapping[str, object]], pages: CachingWorker) -> web.Response:
+async def _apply_change(action: Callable[[], Mapping[str, object]], pages: CachingWorker) -> web.Response:
     try:
         done = await asyncio.to_thread(action)
     finally:
-        pages.forget()
+        pages.clear()
     return web.Response(body=msgspec.json.encode(dict(done)), content_type="application/json")
 
 
-async def _body(request: web.Request, shape: type[T], fields: str) -> T:
+async def _read_body(request: web.Request, shape: type[T], fields: str) -> T:
     try:
         return msgspec.json.decode(await request.read() or b"{}", type=shape)
     except (ValueError, RecursionError):
@@ -161,8 +161,8 @@ def create_app(
     *,
     clock: Callable[[], float] = time.time,
 ) -> web.Application:
-    pages, scrapes = CachingWorker(), CachingWorker()  # Apart, so that a slow page does not hold up a scrape.
-    operations = _Operations(metrics, Gauges(settings, ledger, scrapes, clock), control, pages)
+    pages, scrapes = CachingWorker(), CachingWorker()  # A slow page must not hold up a scrape.
+    machine = _MachineRoutes(metrics, Gauges(settings, ledger, scrapes, clock), control, pages)
     switch, token = _PauseSwitch(ledger, pages, clock), form_token(settings)
 
     @web.middleware
@@ -188,12 +188,12 @@ def create_app(
     app.on_cleanup.append(close)
     app.add_routes(
         [
-            web.get("/healthz", operations.health),
-            web.get("/readyz", operations.readiness),
-            web.get("/metrics", operations.scrape),
-            web.post("/flush", operations.flush),
-            web.post("/judge", operations.judge),
-            web.post("/purge", operations.purge),
+            web.get("/healthz", machine.health),
+            web.get("/readyz", machine.readiness),
+            web.get("/metrics", machine.scrape),
+            web.post("/flush", machine.flush),
+            web.post("/judge", machine.judge),
+            web.post("/purge", machine.purge),
             web.post("/pause", switch.pause),
             web.post("/resume", switch.resume),
             *Pages(settings, ledger, metrics, pages, clock, token).routes(),

@@ -9,9 +9,9 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 
 T = TypeVar("T")
 
-_MAX_JOBS = 32  # Waiting or remembered. A page that is remembered has a megabyte at most.
+_MAX_JOBS = 32  # Counts waiting jobs and cached results. A cached page has a megabyte at most.
 # A result is reused for this many times as long as it took, so reloading it costs a tenth of a core.
-_REST = 10
+_REUSE_FACTOR = 10
 _MAX_REUSE_SECONDS = 10
 
 
@@ -30,11 +30,11 @@ class CachingWorker:
         return result
 
     def drop(self, key: Hashable) -> None:
-        """That result is not to be reused."""
+        """Keeps one result from being reused."""
         self._jobs.pop(key, None)
 
-    def forget(self) -> None:
-        """What was read before now is out of date."""
+    def clear(self) -> None:
+        """Forgets every result, after a change that outdates them."""
         self._jobs.clear()
 
     def close(self) -> None:
@@ -60,7 +60,7 @@ class CachingWorker:
             if future.cancelled() or future.exception():
                 expire()
             else:
-                loop.call_later(min(_REST * (loop.time() - started), _MAX_REUSE_SECONDS), expire)
+                loop.call_later(min(_REUSE_FACTOR * (loop.time() - started), _MAX_REUSE_SECONDS), expire)
 
         future.add_done_callback(finished)
         return future

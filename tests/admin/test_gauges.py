@@ -94,7 +94,7 @@ def test_while_the_database_is_down_the_process_still_reports():
 
 def test_a_stalled_database_holds_up_neither_scrapes_nor_probes(store_settings, ledger, monkeypatch):
     now, freed, read = [NOW], threading.Event(), ledger.read
-    monkeypatch.setattr("otel_eval_forwarder.admin.worker._REST", 0)
+    monkeypatch.setattr("otel_eval_forwarder.admin.worker._REUSE_FACTOR", 0)
     with serving(Settings(**store_settings), ledger, lambda: now[0]) as admin:
         assert scrape(admin)["ledger_up",] == 1
         monkeypatch.setattr(gauges, "_PATIENCE_SECONDS", 0.01)
