@@ -113,7 +113,7 @@ class Metrics:
         self.deliver_queue_bytes = gauge("deliver_queue_bytes", "Traces waiting for Application Insights.")
         self.relayed = counter(
             "relayed",
-            "Exports for the relay's back end: sent, partial, retry, rejected or dropped.",
+            "Exports for the relay's back end, or of `scores`: sent, partial, retry, rejected or dropped.",
             "signal",
             "result",
         )

@@ -30,7 +30,7 @@ def results_steps(runtime: Runtime) -> list[Step]:
     if settings.webhook_url:
         steps.append(Step("alert", Webhook(settings, ledger, metrics, clock=clock).step, seconds=1))
     if settings.results_endpoint:
-        steps.append(Step("announce", ScoreEvents(settings, ledger, metrics, clock=clock).step))
+        steps.append(Step("announce", ScoreEvents(ledger, runtime.queue).step))
     return steps
 
 

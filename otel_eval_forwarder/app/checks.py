@@ -22,7 +22,6 @@ from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.judging.local.scoring import can_judge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.relay import targets
-from otel_eval_forwarder.results import events
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ class Checks:
         return connect(self._settings, self._credential)
 
     def _other_settings(self) -> _Said:
-        for check_settings in (connection.check_settings, targets.check_settings, events.check_settings):
+        for check_settings in (connection.check_settings, targets.check_settings):
             check_settings(self._settings)
         if self._settings.dry_run:
             return "warning", f"{PREFIX}DRY_RUN is set, so no run is created."

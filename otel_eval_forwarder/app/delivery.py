@@ -15,8 +15,9 @@ from otel_eval_forwarder.judging.pick_delivery import PickDelivery
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.relay.exporter import Destination, Exporter
-from otel_eval_forwarder.relay.queue import APPINSIGHTS
-from otel_eval_forwarder.relay.targets import target_of
+from otel_eval_forwarder.relay.queue import APPINSIGHTS, SCORES
+from otel_eval_forwarder.relay.senders import ToBackend, sender_for
+from otel_eval_forwarder.relay.targets import Target, relay_target, results_target
 
 if TYPE_CHECKING:
     from azure.core.credentials import TokenCredential
@@ -51,7 +52,9 @@ class Exporters:
         self.steps = [Step("expire", self._expire, _EXPIRE_SECONDS, leader_only=False)]
         settings = runtime.settings
         for signal in Signal if settings.relay_endpoint else ():
-            self._add("relay", _to_relay(runtime, signal))
+            self._add_backend(signal, relay_target(settings))
+        if settings.results_endpoint:
+            self._add_backend(SCORES, results_target(settings))
         if settings.deliver == "all" or self._picks:
             self._add("deliver", _to_appinsights(runtime))
         if self._picks:
@@ -62,7 +65,7 @@ class Exporters:
         deadline, late = time.monotonic() + seconds, threading.Event()
         _run_until(deadline, [partial(exporter.drain, late) for exporter in self._exporters])
         late.set()
-        if self._picks:  # Or the fleet would deliver them again.
+        if self._picks:  # Unreported, the fleet would deliver the picks again.
             _run_until(max(deadline, time.monotonic() + _REPORT_SECONDS), [self._picks.report])
         left = +self._runtime.queue.waiting
         for destination, count in left.items():
@@ -75,6 +78,9 @@ class Exporters:
                 "%d %s stay in %s until the next start.", count, what, self._runtime.settings.state_dir
             )
         return not left
+
+    def _add_backend(self, name: str, target: Target) -> None:
+        self._add("relay", ToBackend(self._runtime.queue, name, sender_for(target), self._runtime.metrics))
 
     def _add(self, name: str, destination: Destination) -> None:
         runtime = self._runtime
@@ -94,13 +100,6 @@ def _pick_delivery(runtime: Runtime) -> PickDelivery | None:
     return PickDelivery(settings, runtime.ledger, runtime.queue, runtime.clock) if wanted else None
 
 
-def _to_relay(runtime: Runtime, signal: Signal) -> Destination:
-    from otel_eval_forwarder.relay.senders import GrpcSender, HttpSender, ToRelay
-
-    sender = GrpcSender if runtime.settings.relay_protocol == "grpc" else HttpSender
-    return ToRelay(runtime.queue, signal, sender(target_of(runtime.settings)), runtime.metrics)
-
-
 def _to_appinsights(runtime: Runtime) -> Destination:
     from otel_eval_forwarder.appinsights.delivery import Deliverer
     from otel_eval_forwarder.judging.foundry.credential import Credential
@@ -112,7 +111,7 @@ def _to_appinsights(runtime: Runtime) -> Destination:
 
 
 def _run_until(deadline: float, jobs: Iterable[Callable[[], None]]) -> None:
-    """Each in a daemon thread, so that a call that hangs cannot hold up the stop."""
+    """Run each job in a daemon thread, so that a call that hangs cannot hold up the stop."""
 
     def run(job: Callable[[], None]) -> None:
         try:

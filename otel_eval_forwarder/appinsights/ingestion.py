@@ -21,7 +21,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING, Connection
 from otel_eval_forwarder.appinsights.failures import DeliveryError, refusal
 from otel_eval_forwarder.appinsights.tokens import NoTokenError, TokenPolicy
-from otel_eval_forwarder.otlp.backoff import retry_after
+from otel_eval_forwarder.retry import retry_after
 
 _CONNECT_SECONDS = 4
 _READ_SECONDS = 100  # Patience is cheap, since a request that is given up on may have been stored.

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from otel_eval_forwarder.appinsights.connection import RESOURCE_ID, resource_id
 from otel_eval_forwarder.appinsights.values import DELIVERED
 from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.otlp.backoff import retry_after
+from otel_eval_forwarder.retry import retry_after
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:

@@ -1,8 +1,6 @@
 """Pauses between the attempts to reach a back end."""
 
 import random
-import time
-from email.utils import mktime_tz, parsedate_tz
 
 _LONGEST_ASKED = 3600  # A mistaken Retry-After must not stop the work for days.
 
@@ -21,12 +19,3 @@ class Backoff:
 
     def reset(self) -> None:
         self._pause = 0.0
-
-
-def retry_after(header: str | None) -> float:
-    """The seconds that a Retry-After header asks for, as a number or as a date."""
-    text = (header or "").strip()
-    if text.isdecimal():
-        return float(text)
-    date = parsedate_tz(text)
-    return max(0.0, mktime_tz(date) - time.time()) if date else 0.0

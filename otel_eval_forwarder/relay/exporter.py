@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from otel_eval_forwarder.otlp.backoff import Backoff
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.relay.queue import Queue, Queued
+from otel_eval_forwarder.retry import RetryGate
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Result(StrEnum):
     PARTIAL = "partial"
     REJECTED = "rejected"
     DUPLICATE = "duplicate"
-    """All of it had been sent before."""
+    """Every span had been sent before."""
     RETRY = "retry"
     UNCONFIRMED = "unconfirmed"
     """The request went out, and no reply came."""
@@ -34,8 +34,10 @@ class Result(StrEnum):
 class Attempt:
     result: Result
     cause: str = ""
-    """In our words, since the destination's may quote the data."""
+    """What went wrong, in the project's own words: the destination's may quote the data."""
     retry_after: float = 0.0
+    too_large: bool = False
+    """Whether the request was rejected for its size, so that smaller ones may be taken."""
 
 
 class Destination(Protocol):
@@ -51,7 +53,7 @@ class Destination(Protocol):
     def count(self, result: Result) -> None: ...
 
     def describe(self, attempt: Attempt) -> str:
-        """A failure, for the log."""
+        """Word a failure for the log."""
 
 
 class Exporter:
@@ -59,8 +61,7 @@ class Exporter:
         self, queue: Queue, destination: Destination, *, clock: Callable[[], float], rng: random.Random
     ) -> None:
         self._queue, self._destination, self._clock = queue, destination, clock
-        self._backoff = Backoff(rng, destination.longest_pause)
-        self._failed_at = self._pause = 0.0
+        self._gate = RetryGate(clock, rng, destination.longest_pause)
         self._log = RateLimitedLog(log, clock)
         self._lock = threading.Lock()
 
@@ -70,18 +71,17 @@ class Exporter:
             pass
 
     def drain(self, stopping: threading.Event) -> None:
-        """As `run`, but a pause is not waited out."""
+        """End any pause, and send what can be sent."""
         with self._lock:
-            self._pause = 0
+            self._gate.open()
         self.run(stopping)
 
     def step(self) -> bool:
         """Send one batch. Returns whether to go on."""
         with self._lock:
-            now = self._clock()
-            if 0 <= now - self._failed_at < self._pause or not self._queue.waiting[self._destination.name]:
+            if self._gate.closed or not self._queue.waiting[self._destination.name]:
                 return False
-            attempts = self._destination.send_next(now)
+            attempts = self._destination.send_next(self._clock())
             done = [row for row, attempt in attempts if attempt.result.final]
             self._queue.remove(done)
             for _, attempt in attempts:
@@ -89,7 +89,7 @@ class Exporter:
                 if attempt.cause:
                     self._log.warn(attempt.result, self._destination.describe(attempt))
             if done:
-                self._backoff.reset()
-            asked = [attempt.retry_after for _, attempt in attempts if not attempt.result.final]
-            self._failed_at, self._pause = self._clock(), self._backoff.failed(max(asked)) if asked else 0
+                self._gate.succeeded()
+            if asked := [attempt.retry_after for _, attempt in attempts if not attempt.result.final]:
+                self._gate.failed(max(asked))
             return bool(done) and not asked

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ class QueueFile:
             return self.db.execute(query, values).fetchall()
 
     def among(self, query: str, values: Sequence[object]) -> list[Any]:
-        """Runs a query that has `IN ({})`."""
+        """Run a query whose `IN ({})` stands for the values."""
         slices = state.chunks(values)
         return [row for some in slices for row in self.read(query.format(",".join("?" * len(some))), *some)]
 
@@ -98,13 +99,11 @@ class QueueFile:
             raise state.failure(self._path, error) from None
 
 
-# What this replica has sent to Application Insights. Only IDs are kept, and only the newest.
-
-_REMEMBERED = 1_000_000  # Of spans, and of agent traces: about 100 MB together.
+_REMEMBERED = 1_000_000  # Sent spans, and receipts: about 100 MB together.
 
 
 class SentSpans:
-    """Application Insights keeps every copy that it gets, so no span here is sent again."""
+    """The newest spans that this replica sent to Application Insights, which keeps every copy it gets."""
 
     def __init__(self, file: QueueFile) -> None:
         self._file = file
@@ -115,7 +114,7 @@ class SentSpans:
         }
 
     def with_many_agents(self, keys: Sequence[bytes]) -> set[bytes]:
-        """The traces of which several agent spans were sent. A run that names one judges them all."""
+        """The traces with several agent spans sent. A run that names such a trace judges all its turns."""
         query = "SELECT agent_of FROM sent_spans WHERE agent_of IN ({}) GROUP BY 1 HAVING count(*) > 1"
         return {row[0] for row in self._file.among(query, keys)}
 
@@ -144,68 +143,25 @@ class Receipts:
             db.execute("DELETE FROM receipts WHERE id <= (SELECT max(id) FROM receipts) - ?", (_REMEMBERED,))
 
 
-# Finds the traces in a relayed export of spans or logs, and rewrites it without some of them.
-
-
-def traces_in(signal: Signal, export: bytes) -> Iterable[tuple[bytes, bytes]]:
-    """Trace IDs, each with a bundle of its items in one scope."""
-    for group in Bundle.FromString(export).spans:
-        for scope in group.scopes:
-            by_trace: dict[bytes, list[bytes]] = {}
-            for item in scope.items:
-                by_trace.setdefault(_trace_id(signal, item), []).append(item)
-            by_trace.pop(b"", None)
-            for trace_id, items in by_trace.items():
-                bundle = Bundle()
-                groups = bundle.spans if signal is Signal.TRACES else bundle.logs
-                groups.add(resource=group.resource).scopes.add(scope=scope.scope, items=items)
-                yield trace_id, bundle.SerializeToString()
-
-
-def without(signal: Signal, export: bytes, trace_ids: Collection[bytes]) -> bytes:
-    """An export that has none of them is returned as it is. Emptied scopes and resources go too."""
-    request, changed = Bundle.FromString(export), False
-    for group in list(request.spans):
-        for scope in list(group.scopes):
-            kept = [item for item in scope.items if _trace_id(signal, item) not in trace_ids]
-            changed |= len(kept) < len(scope.items)
-            scope.items[:] = kept
-            if not kept:
-                group.scopes.remove(scope)
-        if not group.scopes:
-            request.spans.remove(group)
-    return request.SerializeToString() if changed else export
-
-
-def _trace_id(signal: Signal, item: bytes) -> bytes:
-    try:
-        return (
-            Span.FromString(item).trace_id if signal is Signal.TRACES else LogRecord.FromString(item).trace_id
-        )
-    except DecodeError:
-        return b""
-
-
-# What waits on disk to be sent on: exports for the relay, and traces for Application Insights.
-
 log = logging.getLogger(__name__)
 
 APPINSIGHTS = "appinsights"
-"""A destination. Each of the relay's signals is another."""
+SCORES = "scores"
+"""These two are destinations in the queue, as is each of the relay's signals."""
 
 _ROW_BYTES = 64  # What SQLite adds to a row, so that tiny ones are bounded too.
-_OLDEST_RELAYED = "id = (SELECT min(id) FROM exports WHERE key = x'')"
+_OLDEST_RELAYED = f"id = (SELECT min(id) FROM exports WHERE key = x'' AND destination != '{SCORES}')"
 
 
 @dataclass(frozen=True)
 class Item:
     packed: bytes
-    """An export for the relay, or a bundle for Application Insights."""
+    """An OTLP export, or a bundle for Application Insights."""
     key: bytes = b""
     """The trace ID under which it is delivered."""
     trace_id: bytes = b""
     turn_id: bytes = b""
-    """Set for a pick."""
+    """Empty unless the item is a pick."""
 
     @property
     def size(self) -> int:
@@ -230,12 +186,14 @@ class Queue:
         self._log = RateLimitedLog(log, time.monotonic)
         self._file = QueueFile(settings.state_dir)
         self.sent_spans, self.receipts = SentSpans(self._file), Receipts(self._file)
+        self._rewriting = threading.Lock()
+        """Keeps a split from moving content out of an erasure's sight."""
         self._count()
         metrics.relay_queue_bytes.set_function(self._relay_bytes)
         metrics.deliver_queue_bytes.set_function(lambda: self._bytes[APPINSIGHTS])
 
     def relay(self, signal: Signal, export: bytes) -> None:
-        """Takes binary OTLP. In a full queue, the oldest exports make room."""
+        """Queue a binary OTLP export. In a full queue, the oldest exports make room."""
         if not export:
             return
         item, limit = Item(pack(export)), self._settings.relay_queue_bytes
@@ -250,12 +208,17 @@ class Queue:
             self._metrics.relayed.labels(lost, "dropped").inc()
             self._warn_full("relay's", "RELAY")
 
+    def announce(self, export: bytes) -> None:
+        """Queue an export of score events. The caller bounds them, since the rest can wait in the ledger."""
+        with self._file.transaction(self._count):
+            self._insert(SCORES, [Item(pack(export))])
+
     def deliver(
         self, traces: Iterable[tuple[bytes, bytes]], *, spare: bool = False, bounded: bool = True
     ) -> None:
-        """Takes trace IDs with packed bundles, and drops those that do not fit.
+        """Queue packed bundles under their trace IDs, and drop those that do not fit.
 
-        Putting a span again is harmless, since each is sent once. Spans that are no agent's get only
+        Queuing a span again is harmless, since each is sent once. Spans outside any agent get only
         `spare` room: the first half of the queue.
         """
         limit = self._settings.deliver_queue_bytes / (2 if spare else 1)
@@ -274,18 +237,18 @@ class Queue:
             self._insert(APPINSIGHTS, picks)
 
     def queued(self, keys: Sequence[bytes]) -> dict[bytes, str]:
-        """Those that wait, each with the cause of its last failure."""
+        """The keys that still wait, each with the cause of its last failure."""
         return dict(
             self._file.among("SELECT key, max(note) FROM exports WHERE key IN ({}) GROUP BY key", keys)
         )
 
     def delivered(self, keys: Sequence[bytes]) -> set[bytes]:
-        """The traces of which this replica has delivered all that it was given, and that was one turn."""
+        """The one-turn traces that this replica has delivered whole."""
         unfit = self.queued(keys).keys() | self.sent_spans.with_many_agents(keys)
         return {key for key, failure in self.receipts.of(keys).items() if not failure and key not in unfit}
 
     def due(self, destination: str, now: float, most: int, room: int) -> list[Queued]:
-        """The next rows, up to `room` packed bytes but at least one. Those that were postponed come last."""
+        """The next rows, up to `room` packed bytes but at least one. Postponed rows come last."""
         query = """SELECT id, packed, key, turn_id, in_doubt FROM exports
             WHERE destination = ? AND due_at <= ? ORDER BY due_at, id LIMIT ?"""
         found: list[Queued] = []
@@ -300,6 +263,17 @@ class Queue:
         change = "UPDATE exports SET due_at = ?, note = ?, in_doubt = ? WHERE id = ?"
         with self._file.transaction() as db:
             db.executemany(change, [(until, note, in_doubt, row.id) for row in rows])
+
+    def split(self, row: Queued) -> bool:
+        """Replace an export by its two halves, first in line. Returns False if it has only one item."""
+        with self._rewriting, self._file.transaction(self._count) as db:
+            query = "SELECT destination, queued_at, due_at, packed FROM exports WHERE id = ?"
+            for destination, queued_at, due_at, packed in db.execute(query, (row.id,)).fetchall():
+                if not (halves := _halves(unpack(packed))):
+                    return False
+                self._delete("id = ?", row.id)
+                self._insert(destination, [Item(pack(half)) for half in halves], queued_at, due_at - 1)
+        return True
 
     def remove(self, rows: Iterable[Queued]) -> None:
         with self._file.transaction(self._count):
@@ -321,19 +295,20 @@ class Queue:
 
     def erase(self, covered: Callable[[bytes, bytes], bool]) -> set[bytes]:
         """Erase each trace of which any part is `covered(trace_id, bundle)`. Returns their IDs."""
-        erased = {
-            trace_id
-            for _, destination, own, content in self._contents()
-            for trace_id, bundle in ([(own, content)] if own else traces_in(Signal(destination), content))
-            if covered(trace_id, bundle)
-        }
-        for row, destination, own, content in self._contents() if erased else ():
-            if own:
-                rest = b"" if own in erased else content
-            else:
-                rest = without(Signal(destination), content, erased)
-            if rest != content:
-                self._rewrite(row, rest)
+        with self._rewriting:
+            erased = {
+                trace_id
+                for _, destination, own_id, content in self._contents()
+                for trace_id, bundle in ([(own_id, content)] if own_id else _traces_in(destination, content))
+                if covered(trace_id, bundle)
+            }
+            for row, destination, own_id, content in self._contents() if erased else ():
+                if own_id:
+                    rest = b"" if own_id in erased else content
+                else:
+                    rest = _without(destination, content, erased)
+                if rest != content:
+                    self._rewrite(row, rest)
         self._file.release_space()
         return erased
 
@@ -341,7 +316,7 @@ class Queue:
         self._file.close()
 
     def _contents(self) -> Iterator[tuple[int, str, bytes, bytes]]:
-        """One at a time, so that others can use the queue meanwhile."""
+        """Read the rows one at a time, so that other threads can use the queue meanwhile."""
         for (row,) in self._file.read("SELECT id FROM exports WHERE destination != ?", Signal.METRICS):
             query = "SELECT destination, trace_id, packed FROM exports WHERE id = ?"
             for destination, trace_id, packed in self._file.read(query, row):
@@ -356,12 +331,14 @@ class Queue:
             db.execute("UPDATE exports SET packed = ?, size = ? WHERE id = ?", (item.packed, item.size, row))
             self._count()
 
-    def _insert(self, destination: str, items: Iterable[Item]) -> None:
-        insert = """INSERT INTO exports (destination, queued_at, size, key, trace_id, turn_id, packed)
-            VALUES (?, ?, ?, ?, ?, ?, ?)"""
+    def _insert(
+        self, destination: str, items: Iterable[Item], queued_at: float | None = None, due_at: float = 0
+    ) -> None:
+        insert = """INSERT INTO exports (destination, queued_at, due_at, size, key, trace_id, turn_id, packed)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
+        place = destination, queued_at or time.time(), due_at
         for one in items:
-            values = destination, time.time(), one.size, one.key, one.trace_id, one.turn_id, one.packed
-            self._file.db.execute(insert, values)
+            self._file.db.execute(insert, (*place, one.size, one.key, one.trace_id, one.turn_id, one.packed))
             self.waiting[destination] += 1
             self._bytes[destination] += one.size
 
@@ -386,3 +363,59 @@ class Queue:
     def _warn_full(self, which: str, stem: str) -> None:
         fix = f"Mend its destination, or raise {PREFIX}{stem}_QUEUE_BYTES."
         self._log.warn(stem, f"The {which} queue is full, so data is dropped. {fix}")
+
+
+def signal_of(destination: str) -> Signal:
+    """The signal of an OTLP destination's exports."""
+    return Signal.LOGS if destination == SCORES else Signal(destination)
+
+
+def _traces_in(destination: str, export: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each trace ID in an export of spans or logs, with a bundle of its items in one scope."""
+    for group in Bundle.FromString(export).spans:
+        for scope in group.scopes:
+            by_trace: dict[bytes, list[bytes]] = {}
+            for item in scope.items:
+                by_trace.setdefault(_trace_id(destination, item), []).append(item)
+            by_trace.pop(b"", None)
+            for trace_id, items in by_trace.items():
+                bundle = Bundle()
+                groups = bundle.spans if destination == Signal.TRACES else bundle.logs
+                groups.add(resource=group.resource).scopes.add(scope=scope.scope, items=items)
+                yield trace_id, bundle.SerializeToString()
+
+
+def _trace_id(destination: str, item: bytes) -> bytes:
+    try:
+        return (Span if destination == Signal.TRACES else LogRecord).FromString(item).trace_id
+    except DecodeError:
+        return b""
+
+
+def _without(destination: str, export: bytes, trace_ids: Collection[bytes]) -> bytes:
+    return _filtered(export, lambda _, item: _trace_id(destination, item) not in trace_ids)
+
+
+def _halves(export: bytes) -> list[bytes]:
+    """Two exports with half of the spans, log records or metrics each. Empty if there is only one."""
+    half = sum(len(scope.items) for group in Bundle.FromString(export).spans for scope in group.scopes) // 2
+    if not half:
+        return []
+    return [_filtered(export, lambda place, _: place < half), _filtered(export, lambda at, _: at >= half)]
+
+
+def _filtered(export: bytes, keep: Callable[[int, bytes], bool]) -> bytes:
+    """The export with the items that `keep(place, item)` accepts, and byte for byte if that is all."""
+    request, changed, places = Bundle.FromString(export), False, count()
+    for group in request.spans:
+        for scope in group.scopes:
+            kept = [item for item in scope.items if keep(next(places), item)]
+            changed |= len(kept) < len(scope.items)
+            scope.items[:] = kept
+        for place in reversed(range(len(group.scopes))):
+            if not group.scopes[place].items:
+                del group.scopes[place]
+    for place in reversed(range(len(request.spans))):
+        if not request.spans[place].scopes:
+            del request.spans[place]
+    return request.SerializeToString() if changed else export

@@ -20,8 +20,8 @@ _HEADER = re.compile(r"\s*([\w.-]+)\s*=\s*([ -~]*?)\s*", re.ASCII)
 _SIGNAL_PATH = re.compile(f"({'|'.join(signal.http_path for signal in Signal)})?/*$")
 
 
-def base_url(stem: str, endpoint: str) -> SplitResult:
-    """The setting `STEM_ENDPOINT`, less a signal's own path."""
+def _base_url(stem: str, endpoint: str) -> SplitResult:
+    """Read the setting `STEM_ENDPOINT`, without any signal's own path."""
     try:
         url = urlsplit(endpoint)
         usable = url.scheme in ("http", "https") and url.port != 0 and "@" not in url.netloc
@@ -36,16 +36,14 @@ def base_url(stem: str, endpoint: str) -> SplitResult:
     return url._replace(path=_SIGNAL_PATH.sub("", url.path), fragment="")
 
 
-def headers(stem: str, secret: SecretStr | None) -> dict[str, str]:
-    """The setting `STEM_HEADERS`, whose values may be percent-encoded."""
+def _headers(stem: str, secret: SecretStr | None) -> dict[str, str]:
+    """Read the setting `STEM_HEADERS`, whose values may be percent-encoded."""
     text = secret.get_secret_value() if secret else ""
     pairs = [_HEADER.fullmatch(unquote(item)) for item in re.split(r"[,\n]", text) if item.strip()]
     if not all(pairs):
         raise UsageError(f"{PREFIX}{stem}_HEADERS takes ASCII NAME=VALUE pairs with commas between them.")
     return {pair[1].lower(): pair[2] for pair in pairs if pair}
 
-
-# Where the relay sends, checked at start-up.
 
 _LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
 _Ip = IPv4Address | IPv6Address
@@ -54,17 +52,44 @@ _Ip = IPv4Address | IPv6Address
 @dataclass(frozen=True)
 class Target:
     url: SplitResult
-    address: Address
     headers: dict[str, str] = field(repr=False)
-    ca_file: Path | None
-    identity: tuple[Path, Path] | None
+    protocol: str = "http/protobuf"
+    ca_file: Path | None = None
+    identity: tuple[Path, Path] | None = None
     """A client certificate and its key."""
+    patient: bool = False
+    """Whether data outlasts every refusal that does not fault the data itself, such as a wrong token.
+
+    OTLP has a client drop it, which spares a busy relay's queue. Scores are few, and were paid for.
+    """
+
+    @property
+    def address(self) -> Address:
+        default_port = 443 if self.url.scheme == "https" else 80
+        return Address(unquote(self.url.hostname or ""), self.url.port or default_port)
+
+    def tls(self) -> ssl.SSLContext | None:
+        """None if the defaults will do. Raises UsageError for a file that cannot be used."""
+        if not self.ca_file and not self.identity:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.ca_file:
+            load_authorities(context, "RELAY", self.ca_file)
+        else:
+            context.load_default_certs()
+        if self.identity:
+            load_identity(context, "RELAY", *self.identity)
+        return context
 
 
 def check_settings(settings: Settings) -> None:
+    if settings.results_endpoint:
+        results_target(settings)
     if not settings.relay_endpoint:
         return
-    address = target_of(settings).address
+    target = relay_target(settings)
+    target.tls()
+    address = target.address
     listeners = {
         "GRPC": settings.grpc_address,
         "HTTP": settings.http_address,
@@ -78,37 +103,29 @@ def check_settings(settings: Settings) -> None:
             )
 
 
-def target_of(settings: Settings) -> Target:
-    url = base_url("RELAY", settings.relay_endpoint or "")
+def results_target(settings: Settings) -> Target:
+    """The back end for score events."""
+    url = _base_url("RESULTS", settings.results_endpoint or "")
+    return Target(url, _headers("RESULTS", settings.results_headers), patient=True)
+
+
+def relay_target(settings: Settings) -> Target:
+    url = _base_url("RELAY", settings.relay_endpoint or "")
     if settings.relay_protocol == "grpc" and (url.path or url.query):
         raise UsageError(
             f"{PREFIX}RELAY_ENDPOINT has a path, which gRPC cannot use. Remove it, or set "
             f"{PREFIX}RELAY_PROTOCOL=http/protobuf."
         )
-    _check_tls(settings, url.scheme)
-    certificate, key = settings.relay_cert_file, settings.relay_key_file
-    return Target(
-        url=url,
-        address=Address(unquote(url.hostname or ""), url.port or (443 if url.scheme == "https" else 80)),
-        headers=headers("RELAY", settings.relay_headers),
-        ca_file=settings.relay_ca_file,
-        identity=(certificate, key) if certificate and key else None,
-    )
-
-
-def _check_tls(settings: Settings, scheme: str) -> None:
     authorities, certificate, key = settings.relay_ca_file, settings.relay_cert_file, settings.relay_key_file
-    if (authorities or certificate or key) and scheme != "https":
+    if (authorities or certificate or key) and url.scheme != "https":
         raise UsageError(f"The relay has TLS files, so {PREFIX}RELAY_ENDPOINT must start with https://.")
     if bool(certificate) != bool(key):
         raise UsageError(
             f"A client certificate needs both {PREFIX}RELAY_CERT_FILE and {PREFIX}RELAY_KEY_FILE."
         )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if authorities:
-        load_authorities(context, "RELAY", authorities)
-    if certificate:
-        load_identity(context, "RELAY", certificate, key)
+    identity = (certificate, key) if certificate and key else None
+    headers = _headers("RELAY", settings.relay_headers)
+    return Target(url, headers, settings.relay_protocol, authorities, identity)
 
 
 def _reaches(host: str, listener: str) -> bool:
@@ -120,7 +137,7 @@ def _reaches(host: str, listener: str) -> bool:
 
 
 def _resolve(host: str) -> set[_Ip]:
-    """A name that does not resolve yet is a back end that is still starting."""
+    """A name that does not resolve yet gives no address: its back end may still be starting."""
     if host.lower().rstrip(".").rpartition(".")[2] == "localhost":
         return set(_LOOPBACK.values())
     try:

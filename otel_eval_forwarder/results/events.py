@@ -1,14 +1,9 @@
-"""Sends each score to an OTLP back end as a `gen_ai.evaluation.result` event, at least once.
+"""Queues each score for an OTLP back end, as a `gen_ai.evaluation.result` event.
 
-A score is marked `announced` only after the back end has answered, so a crash in between sends it
-again. The OpenTelemetry SDK's exporter is not used: it sleeps between its own retries, and does not
-tell an outage from a rejection.
+A score is marked `announced` only once it is in the queue, so a crash in between sends it twice.
 """
 
-import logging
-import random
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
@@ -20,42 +15,22 @@ from otel_eval_forwarder import __version__
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import picks, scores
-from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.backoff import Backoff
-from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.relay.targets import base_url, headers
-from otel_eval_forwarder.results.posting import post
-from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
-
-log = logging.getLogger(__name__)
+from otel_eval_forwarder.relay.queue import SCORES, Queue
+from otel_eval_forwarder.relay.targets import check_settings as check_settings
+from otel_eval_forwarder.settings import agent_names
 
 EVENT_NAME = "gen_ai.evaluation.result"
 _SERVICE = "otel-eval-forwarder"
 _BATCH = 200  # With reasons of a few kilobytes, a request stays under the usual 1 MiB limit.
-_MAX_PAUSE_SECONDS = 300
-# The back end will never take these events. Any other refusal can be mended, so they wait.
-_REJECTIONS = (400, 413)
-
-
-def check_settings(settings: Settings) -> None:
-    if settings.results_endpoint:
-        _logs_url(settings.results_endpoint)
-        _headers(settings)
 
 
 class ScoreEvents:
-    def __init__(
-        self, settings: Settings, ledger: Ledger, metrics: Metrics, *, clock: Callable[[], float] = time.time
-    ) -> None:
-        self._url = _logs_url(settings.results_endpoint) if settings.results_endpoint else ""
-        self._headers = _headers(settings) if self._url else {}
-        self._ledger, self._metrics, self._clock = ledger, metrics, clock
-        self._backoff = Backoff(random.Random(), _MAX_PAUSE_SECONDS)
-        self._pause = self._failed_at = 0.0
+    def __init__(self, ledger: Ledger, queue: Queue) -> None:
+        self._ledger, self._queue = ledger, queue
 
     def step(self) -> None:
-        """Send one batch, unless there is no endpoint or it failed a short while ago."""
-        if not self._url or 0 <= self._clock() - self._failed_at < self._pause:
+        """Queue one batch, once the last has gone. A backlog is safer in the ledger, which a fleet shares."""
+        if self._queue.waiting[SCORES]:
             return
         with self._ledger.read() as db:
             rows = db.execute(
@@ -71,36 +46,12 @@ class ScoreEvents:
                 .where(~scores.c.announced)
                 .limit(_BATCH)
             ).all()
-        if rows and self._send(_export(rows)):
-            self._backoff.reset()
+        if rows:
+            self._queue.announce(_export(rows))
             sent = tuple_(scores.c.turn_id, scores.c.evaluator).in_([(r.turn_id, r.evaluator) for r in rows])
             ids = scores.c.turn_id.in_({row.turn_id for row in rows})
             with self._ledger.write() as db:
                 db.execute(scores.update().where(ids, sent).values(announced=True))
-
-    def _send(self, body: bytes) -> bool:
-        """Whether the back end has given its last word on these events."""
-        reply = post(self._url, body, self._headers)
-        if reply.status in _REJECTIONS:
-            self._report(f"rejected some scores with status {reply.status}. They are not sent again")
-        elif not reply.taken:
-            self._failed_at, self._pause = self._clock(), self._backoff.failed(reply.retry_after)
-            self._report(f"{reply.problem}. Scores are kept, and sent again in {self._pause:.0f} s")
-            return False
-        return True
-
-    def _report(self, problem: str) -> None:
-        self._metrics.errors.labels("score_events").inc()
-        log.warning("%sRESULTS_ENDPOINT %s.", PREFIX, problem)
-
-
-def _logs_url(endpoint: str) -> str:
-    url = base_url("RESULTS", endpoint)
-    return url._replace(path=url.path + Signal.LOGS.http_path).geturl()
-
-
-def _headers(settings: Settings) -> dict[str, str]:
-    return headers("RESULTS", settings.results_headers) | {"content-type": "application/x-protobuf"}
 
 
 def _export(rows: Sequence[Row[Any]]) -> bytes:

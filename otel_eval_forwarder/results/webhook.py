@@ -16,17 +16,18 @@ from urllib.parse import urlsplit
 import msgspec
 from sqlalchemy import select
 
+from otel_eval_forwarder.http_client import HttpClient, NoReplyError
 from otel_eval_forwarder.ledger.alerts import Alert, claim_alert, set_due, waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.tables.findings import findings
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.backoff import Backoff
-from otel_eval_forwarder.results.posting import post
+from otel_eval_forwarder.retry import RetryGate
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 log = logging.getLogger(__name__)
 
 _MAX_PAUSE_SECONDS = 300
+_TIMEOUT_SECONDS = 10
 _TEAMS_HOSTS = (".office.com", ".logic.azure.com", ".logic.azure.us", ".powerplatform.com")
 _TEAMS_ERROR = re.compile(rb"returned HTTP error (\d{3})")  # Teams' connectors say so under status 200.
 _LINK_TEXT = "Open the page"
@@ -37,36 +38,36 @@ class Webhook:
         self, settings: Settings, ledger: Ledger, metrics: Metrics, *, clock: Callable[[], float]
     ) -> None:
         self._settings, self._ledger, self._metrics, self._clock = settings, ledger, metrics, clock
-        self._url = settings.webhook_url.get_secret_value() if settings.webhook_url else ""
-        self._backoff = Backoff(random.Random(), _MAX_PAUSE_SECONDS)
-        self._pause = self._failed_at = 0.0
+        self._client = HttpClient(settings.webhook_url.get_secret_value() if settings.webhook_url else "")
+        self._gate = RetryGate(clock, random.Random(), _MAX_PAUSE_SECONDS)
 
     def step(self) -> None:
         """Send one alert. Slack takes one a second."""
-        if 0 <= self._clock() - self._failed_at < self._pause or not (alert := self._claim()):
+        if self._gate.closed or not (alert := self._claim()):
             return
-        reply = post(
-            self._url,
-            msgspec.json.encode(message(self._settings, alert)),
-            {"content-type": "application/json"},
-        )
-        if reply.taken and (hidden := _TEAMS_ERROR.search(reply.body)):
-            reply = replace(reply, status=int(hidden[1]))
-        if reply.taken:
-            self._backoff.reset()
-        else:
-            self._failed_at, self._pause = self._clock(), self._backoff.failed(reply.retry_after)
+        problem, asked = self._post(alert)
+        if problem:
+            seconds = self._gate.failed(asked)
             self._metrics.errors.labels("webhook").inc()
-            fix = f" Check the URL and {PREFIX}WEBHOOK_FORMAT." if reply.status in range(300, 429) else ""
-            log.warning(
-                "%sWEBHOOK_URL %s. The alert is sent again in %.0f s.%s",
-                PREFIX,
-                reply.problem,
-                self._pause,
-                fix,
-            )
+            log.warning("%sWEBHOOK_URL %s. The alert is sent again in %.0f s.", PREFIX, problem, seconds)
+        else:
+            self._gate.succeeded()
         with self._ledger.write() as db:
-            set_due(db, alert.key, None if reply.taken else self._clock() + self._pause)
+            set_due(db, alert.key, self._gate.opens_at if problem else None)
+
+    def _post(self, alert: Alert) -> tuple[str, float]:
+        """What went wrong, if anything did, and the pause that the service asks for."""
+        body, headers = message(self._settings, alert), {"content-type": "application/json"}
+        try:
+            reply = self._client.request("", msgspec.json.encode(body), headers, seconds=_TIMEOUT_SECONDS)
+        except NoReplyError as error:
+            return str(error), 0
+        if reply.ok and (hidden := _TEAMS_ERROR.search(reply.body)):
+            reply = replace(reply, status=int(hidden[1]))
+        if reply.ok:
+            return "answered with a web page. Check the URL and any proxy" if reply.is_web_page else "", 0
+        fix = f". Check the URL and {PREFIX}WEBHOOK_FORMAT" if reply.status < 429 else ""
+        return f"answered {reply.status}{fix}", reply.retry_after
 
     def _claim(self) -> Alert | None:
         with self._ledger.read() as db:

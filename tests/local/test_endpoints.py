@@ -22,7 +22,9 @@ def sent(settings_with):
     def request(**given):
         seen, chat = [], ChatModel(settings_with(**given))
         reply = httpx2.Response(200, json={"choices": [{"message": {"content": "{}"}}]})
-        chat._client = httpx2.Client(transport=httpx2.MockTransport(lambda each: seen.append(each) or reply))
+        chat._client._client = httpx2.Client(
+            transport=httpx2.MockTransport(lambda each: seen.append(each) or reply)
+        )
         chat._credential = SimpleNamespace(get_token=lambda scope: SimpleNamespace(token=scope))
         chat.complete(PROMPT)
         return seen[0]

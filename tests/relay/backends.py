@@ -61,6 +61,8 @@ class Backend:
         self.received, self.headers, self.requests = [], {}, 0
         self.refuse = lambda signal, body: None
         self.retry_after, self.rejected_items = None, 0
+        self.reply_headers, self.reply_body = {}, None
+        """For HTTP only."""
 
     def __enter__(self):
         self.start()
@@ -103,8 +105,10 @@ class HttpBackend(Backend):
                 self.send_response(status or 200)
                 if backend.retry_after:
                     self.send_header("Retry-After", str(backend.retry_after))
+                for name, value in backend.reply_headers.items():
+                    self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(reply.SerializeToString())
+                self.wfile.write(backend.reply_body or reply.SerializeToString())
 
             def log_message(self, *_):
                 pass

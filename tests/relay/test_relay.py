@@ -9,12 +9,14 @@ import trustme
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.relay.queue import FILE_NAME, Queue
-from otel_eval_forwarder.relay.senders import GrpcSender, HttpSender, ToRelay
-from otel_eval_forwarder.relay.targets import target_of
+from otel_eval_forwarder.relay.queue import APPINSIGHTS, FILE_NAME, Queue
+from otel_eval_forwarder.relay.senders import ToBackend, sender_for
+from otel_eval_forwarder.relay.targets import relay_target
 from otel_eval_forwarder.settings import Settings
-from tests.relay.backends import BACKENDS, GrpcBackend, HttpBackend, eventually, export
+from tests.appinsights.spans import spans_of, trace_id
+from tests.relay.backends import BACKENDS, REQUESTS, GrpcBackend, HttpBackend, eventually, export
 from tests.relay.rig import exporting
 
 either = pytest.mark.parametrize("kind", BACKENDS)
@@ -34,11 +36,11 @@ def counted(metrics, result, signal="traces"):
 @contextmanager
 def stepped(backend, path, **more):
     settings = settings_for(backend, path, **more)
-    sender = (GrpcSender if backend.protocol == "grpc" else HttpSender)(target_of(settings))
+    sender = sender_for(relay_target(settings))
     with (
         closing(sender),
         exporting(
-            settings, lambda queue, metrics: [ToRelay(queue, s, sender, metrics) for s in Signal]
+            settings, lambda queue, metrics: [ToBackend(queue, s, sender, metrics) for s in Signal]
         ) as rig,
     ):
         rig.put = lambda name, signal=Signal.TRACES: rig.queue.relay(signal, export(signal, name))
@@ -114,8 +116,8 @@ def test_every_span_arrives_in_order_across_both_restarts(kind, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "refusal", "asked", "result"),
     [
-        *((HttpBackend, status, 40, "retry") for status in (429, 502, 503, 504)),
-        *((HttpBackend, status, None, "rejected") for status in (307, 400, 401, 413, 500)),
+        *((HttpBackend, status, 40, "retry") for status in (301, 308, 429, 502, 503, 504)),
+        *((HttpBackend, status, None, "rejected") for status in (400, 401, 413, 500)),
         (GrpcBackend, "UNAVAILABLE", 40, "retry"),
         (GrpcBackend, "RESOURCE_EXHAUSTED", 40, "retry"),
         (GrpcBackend, "RESOURCE_EXHAUSTED", None, "rejected"),
@@ -143,6 +145,60 @@ def test_a_partial_success_is_counted_and_not_sent_again(kind, tmp_path):
         rig.put("one")
         assert all_sent(rig)
     assert counted(rig.metrics, "partial") == 1
+
+
+def test_a_partial_success_is_read_from_json_too(tmp_path):
+    with HttpBackend() as backend, stepped(backend, tmp_path) as rig:
+        backend.reply_body = b'{"partialSuccess": {"rejectedSpans": "1"}}'
+        rig.put("one")
+        assert all_sent(rig)
+    assert counted(rig.metrics, "partial") == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "result"),
+    [
+        (b"\n<!DOCTYPE html><title>Sign in</title>", "text/html; charset=utf-8", "retry"),
+        (b"\xef\xbb\xbf<html></html>", "application/octet-stream", "retry"),
+        (b"OK", "text/html", "sent"),
+        (b"{}", "application/json", "sent"),
+        (b"\n<\x12:" + b"w" * 58, "application/x-protobuf", "sent"),
+    ],
+)
+def test_a_web_page_with_status_200_is_not_a_receipt(tmp_path, body, kind, result):
+    with HttpBackend() as backend, stepped(backend, tmp_path) as rig:
+        backend.reply_body, backend.reply_headers = body, {"Content-Type": kind}
+        rig.put("one")
+        assert all_sent(rig) == (result == "sent")
+    assert counted(rig.metrics, result) == 1
+
+
+def test_a_redirect_is_followed_within_the_server_and_waited_out_beyond_it(tmp_path):
+    with (
+        HttpBackend() as other,
+        HttpBackend() as backend,
+        stepped(backend, tmp_path, relay_headers="x-key=k") as rig,
+    ):
+        backend.refuse = lambda *_: None if backend.headers[":path"].startswith("/moved") else 308
+        backend.reply_headers = {"Location": f"{other.url}/v1/traces"}
+        rig.put("one")
+        assert not all_sent(rig)
+        backend.reply_headers = {"Location": "/moved/v1/traces"}
+        assert all_sent(rig)
+    assert (backend.span_names(), backend.headers["x-key"], other.requests) == (["one"], "k", 0)
+
+
+@pytest.mark.parametrize(("kind", "refusal"), [(HttpBackend, 413), (GrpcBackend, "RESOURCE_EXHAUSTED")])
+def test_an_export_that_is_too_large_is_split_in_order_even_across_an_outage(kind, refusal, tmp_path):
+    names = [f"span {n}" for n in range(20)]
+    huge, outage = "x" * 500, 503 if kind is HttpBackend else "UNAVAILABLE"
+    with kind() as backend, stepped(backend, tmp_path) as rig:
+        backend.refuse = lambda _, body: outage if backend.requests == 6 else len(body) > 200 and refusal
+        rig.queue.relay(Signal.TRACES, b"".join(export("traces", n) for n in [*names[:9], huge, *names[9:]]))
+        rig.put("later")
+        eventually(lambda: all_sent(rig))
+    assert backend.span_names() == [*names, "later"]
+    assert counted(rig.metrics, "rejected") == 1
 
 
 def test_a_signal_that_is_refused_does_not_hold_up_the_others(tmp_path):
@@ -194,14 +250,42 @@ def test_a_full_disk_refuses_the_export_and_loses_nothing(tmp_path):
     assert backend.span_names() == ["kept"]
 
 
-def test_the_exports_that_the_first_release_queued_are_sent_in_order(tmp_path):
-    shutil.copy(Path(__file__).parent / "released" / FILE_NAME, tmp_path)
+def released_queue(commit, folder):
+    shutil.copy(Path(__file__).parent / "released" / f"{commit}.db", folder / FILE_NAME)
+
+
+@pytest.mark.parametrize("commit", ["5801f98", "33e2ded"])
+def test_the_exports_that_a_release_queued_are_sent_in_order(tmp_path, commit):
+    released_queue(commit, tmp_path)
     with HttpBackend() as backend, stepped(backend, tmp_path) as rig:
         rig.put("three")
-        rig.queue.expire(rig.clock.now - 60)
-        assert all_sent(rig)
+        rig.queue.expire(0)
+        rig.run()
+        assert not any(rig.queue.waiting[signal] for signal in Signal)
     assert backend.span_names() == ["one", "two", "three"]
     assert backend.received[3:] == [("logs", export("logs", "log")), ("metrics", export("metrics", "metric"))]
+
+
+def test_the_first_release_s_exports_do_not_count_as_expired(tmp_path):
+    released_queue("5801f98", tmp_path)
+    with stepped(HttpBackend(), tmp_path) as rig:
+        rig.queue.expire(rig.clock.now - 60)
+        assert rig.queue.waiting.total() == 4
+
+
+def test_a_release_s_deliveries_receipts_and_sent_spans_are_kept(tmp_path):
+    released_queue("33e2ded", tmp_path)
+    keys = [trace_id(number) for number in range(1, 6)]
+    with closing(Queue(Settings(state_dir=tmp_path), Metrics())) as queue:
+        rows = queue.due(APPINSIGHTS, 100, 9, 2**20)
+        assert [(row.key, row.turn_id, row.in_doubt) for row in rows] == [
+            (keys[0], b"", False),
+            (keys[1], keys[1], True),
+        ]
+        assert [len(spans_of(REQUESTS["traces"].FromString(unpack(row.packed)))) for row in rows] == [2, 2]
+        assert queue.queued(keys) == {keys[0]: "", keys[1]: "No reply came."}
+        assert queue.receipts.of(keys) == {keys[2]: "", keys[3]: "", keys[4]: "It was rejected."}
+        assert (queue.delivered(keys), queue.sent_spans.among([1, 3, 4])) == ({keys[2]}, {1, 3})
 
 
 def test_a_damaged_queue_is_left_untouched(tmp_path):

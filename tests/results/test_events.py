@@ -1,64 +1,63 @@
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import contextmanager
 
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.results.events import ScoreEvents, check_settings
+from otel_eval_forwarder.relay.queue import SCORES
+from otel_eval_forwarder.relay.senders import ToBackend, sender_for
+from otel_eval_forwarder.relay.targets import check_settings, results_target
+from otel_eval_forwarder.results.events import ScoreEvents
 from otel_eval_forwarder.settings import Settings
+from tests.relay.backends import HttpBackend
+from tests.relay.rig import exporting
 from tests.results.history import SPAN_ID, Chosen, add_round, many
 from tests.support.environment import free_port
 
 
-class Collector(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        status, headers = self.server.replies.pop(0) if self.server.replies else (200, {})
-        self.server.requests.append((self.path, self.headers))
-        if status == 200:
-            groups = ExportLogsServiceRequest.FromString(body).resource_logs
-            self.server.events += [record for g in groups for s in g.scope_logs for record in s.log_records]
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
+@pytest.fixture
+def collector():
+    with HttpBackend() as backend:
+        yield backend
 
 
 @pytest.fixture
-def collector():
-    with HTTPServer(("127.0.0.1", 0), Collector) as server:
-        server.replies, server.requests, server.events = [], [], []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+def sidecar(ledger, tmp_path):
+    @contextmanager
+    def sidecar(url, **given):
+        settings = Settings(results_endpoint=url, state_dir=tmp_path / "queue", **given)
+        sender = sender_for(results_target(settings))
+        with exporting(settings, lambda queue, metrics: [ToBackend(queue, SCORES, sender, metrics)]) as rig:
+            rig.step = lambda: (ScoreEvents(ledger, rig.queue).step(), rig.run())
+            yield rig
+
+    return sidecar
 
 
-def sender(ledger, url, clock=lambda: 0, **settings):
-    return ScoreEvents(Settings(results_endpoint=url, **settings), ledger, Metrics(), clock=clock)
+def events_at(collector):
+    requests = [ExportLogsServiceRequest.FromString(body) for _, body in collector.received]
+    return [
+        e for request in requests for g in request.resource_logs for s in g.scope_logs for e in s.log_records
+    ]
 
 
 def attributes(event):
     return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in event.attributes}
 
 
-def test_each_score_is_sent_once_and_tied_to_its_trace(ledger, collector):
+def test_each_score_is_sent_once_and_tied_to_its_trace(ledger, collector, sidecar):
     pick = Chosen({"coherence": "fail", "violence": "errored"}, reason="Off the point.")
     add_round(ledger, [pick], agent="shop:3")
-    events = sender(ledger, collector.url + "/", results_headers="x-key=a%20b, x-team=qa")
-    events.step()
-    events.step()
-    ((path, headers),) = collector.requests
+    with sidecar(collector.url + "/", results_headers="x-key=a%20b, x-team=qa") as rig:
+        rig.step()
+        rig.step()
+    assert collector.requests == 1
+    path, headers = collector.headers[":path"], collector.headers
     assert (path, headers["x-key"], headers["x-team"]) == ("/v1/logs", "a b", "qa")
-    assert {(e.event_name, e.trace_id.hex(), e.span_id) for e in collector.events} == {
+    assert {(e.event_name, e.trace_id.hex(), e.span_id) for e in events_at(collector)} == {
         ("gen_ai.evaluation.result", pick.trace_id, SPAN_ID)
     }
-    failed, errored = sorted(map(attributes, collector.events), key=lambda a: a["gen_ai.evaluation.name"])
+    failed, errored = sorted(map(attributes, events_at(collector)), key=lambda a: a["gen_ai.evaluation.name"])
     assert failed == {
         "gen_ai.evaluation.name": "coherence",
         "gen_ai.evaluation.score.value": 2,
@@ -73,43 +72,64 @@ def test_each_score_is_sent_once_and_tied_to_its_trace(ledger, collector):
     assert "gen_ai.evaluation.score.label" not in errored
 
 
-def test_a_backlog_goes_in_batches(ledger, collector):
+@pytest.mark.parametrize("limit", [2**20, 5000])
+def test_a_backlog_goes_in_batches_that_the_back_end_takes(ledger, collector, sidecar, limit):
     add_round(ledger, many(25, {f"judge{number}": "pass" for number in range(9)}))
-    events = sender(ledger, collector.url)
-    for _ in range(3):
-        events.step()
-    assert len(collector.requests) == 2
-    assert len({(e.trace_id, attributes(e)["gen_ai.evaluation.name"]) for e in collector.events}) == 225
+    collector.refuse = lambda _, body: len(body) > limit and 413
+    with sidecar(collector.url) as rig:
+        for _ in range(3):
+            rig.step()
+    sent = [(e.trace_id, attributes(e)["gen_ai.evaluation.name"]) for e in events_at(collector)]
+    assert len(sent) == len(set(sent)) == 225
+    assert (collector.requests == 2) == (limit == 2**20)
 
 
-@pytest.mark.parametrize("status", [401, 429, 503, 302])
-def test_scores_outlast_a_refusal_and_wait_as_long_as_asked(ledger, collector, caplog, status):
+@pytest.mark.parametrize("status", [302, 401, 404, 429, 500, 503])
+def test_scores_outlast_a_refusal_and_wait_as_long_as_asked(ledger, collector, sidecar, caplog, status):
     add_round(ledger, [Chosen("pass", reason="MARKER")])
-    collector.replies.append((status, {"Retry-After": "30", "Location": collector.url + "/elsewhere"}))
-    now = [0]
-    events = sender(ledger, collector.url, lambda: now[0], results_headers="x-key=MARKER")
-    for now[0], sent in ((0, 0), (29, 0), (30, 1)):
-        events.step()
-        assert len(collector.events) == sent
-    assert [path for path, _ in collector.requests] == ["/v1/logs"] * 2
+    collector.refuse, collector.retry_after = lambda *_: collector.requests == 1 and status, 30
+    collector.reply_headers = {"Location": collector.url + "/elsewhere"}
+    with sidecar(collector.url, results_headers="x-key=MARKER") as rig:
+        for rig.clock.now, sent in ((0, 0), (29, 0), (30, 1)):
+            rig.step()
+            assert len(events_at(collector)) == sent
+    assert (collector.requests, collector.headers[":path"]) == (2, "/v1/logs")
     assert str(status) in caplog.text
     assert "MARKER" not in caplog.text
 
 
-def test_scores_outlast_an_outage_and_a_restart(ledger, collector):
+def test_scores_outlast_an_outage_a_full_relay_and_a_restart(ledger, collector, sidecar):
     add_round(ledger, [Chosen("pass")])
-    sender(ledger, f"http://127.0.0.1:{free_port()}").step()
-    sender(ledger, collector.url).step()
-    assert len(collector.events) == 1
+    with sidecar(f"http://127.0.0.1:{free_port()}", relay_queue_bytes=200) as rig:
+        rig.step()
+        for number in range(5):
+            rig.queue.relay("logs", bytes([number]))
+    with sidecar(collector.url) as rig:
+        rig.step()
+        rig.step()
+    assert len(events_at(collector)) == 1
 
 
-def test_a_rejected_batch_does_not_block_later_scores(ledger, collector):
-    collector.replies.append((400, {}))
-    events, later = sender(ledger, collector.url), Chosen("pass")
-    for chosen in (Chosen("pass"), later):
-        add_round(ledger, [chosen])
-        events.step()
-    assert [event.trace_id.hex() for event in collector.events] == [later.trace_id]
+def test_an_erasure_reaches_queued_scores(ledger, collector, sidecar):
+    add_round(ledger, [erased := Chosen("pass"), kept := Chosen("pass")])
+    with sidecar(collector.url) as rig:
+        ScoreEvents(ledger, rig.queue).step()
+        rig.queue.erase(lambda trace_id, _: trace_id.hex() == erased.trace_id)
+        rig.run()
+    assert [event.trace_id.hex() for event in events_at(collector)] == [kept.trace_id]
+
+
+@pytest.mark.parametrize(("status", "result"), [(400, "rejected"), (None, "partial")])
+def test_refused_scores_are_counted_and_do_not_block_later_ones(ledger, collector, sidecar, status, result):
+    later = Chosen("pass")
+    with sidecar(collector.url) as rig:
+        for chosen, collector.rejected_items in ((Chosen("pass"), 1), (later, 0)):
+            collector.refuse = lambda *_: collector.requests == 1 and status
+            add_round(ledger, [chosen])
+            rig.step()
+    assert (collector.requests, events_at(collector)[-1].trace_id.hex()) == (2, later.trace_id)
+    labels = {"signal": "scores", "result": result}
+    assert rig.metrics.registry.get_sample_value("eval_forwarder_relayed_total", labels) == 1
 
 
 @pytest.mark.parametrize(

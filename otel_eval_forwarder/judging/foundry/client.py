@@ -24,7 +24,7 @@ from otel_eval_forwarder.judging.foundry.replies import (
     read_run,
 )
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
-from otel_eval_forwarder.otlp.backoff import retry_after
+from otel_eval_forwarder.retry import retry_after
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:

@@ -2,22 +2,19 @@
 
 import json
 import re
-import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import httpx2
 import msgspec
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.http_client import HttpClient, HttpReply, NoReplyError
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.judging.local.prompts import Prompt
 from otel_eval_forwarder.ledger.judgements import Usage
-from otel_eval_forwarder.otlp.backoff import retry_after
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.settings.types import is_loopback
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.judging.foundry.credential import Credential
@@ -26,8 +23,6 @@ _AZURE_HOST = re.compile(r".+\.(?:openai|cognitiveservices|services\.ai)\.azure\
 _AZURE_DEPLOYMENT = "/openai/deployments/"
 _AZURE_API_VERSION = "api-version=2024-10-21"
 _REASONING_TOKENS = 60_000  # What Microsoft's library allows a reasoning model.
-_CONNECT_SECONDS = 5
-_MAX_REPLY_BYTES = 4 * 2**20  # Several times the longest output.
 _MAX_DETAIL = 1000
 _NO_SCHEMAS = re.compile(rb"response.format|json.schema", re.IGNORECASE)
 
@@ -113,6 +108,7 @@ class ChatModel:
             url = url._replace(query=url.query or _AZURE_API_VERSION)
         elif azure:
             url = url._replace(path="/openai/v1", query="")
+        self._client = HttpClient(url.geturl())
         self._url, self._azure = url, bool(azure) or _AZURE_DEPLOYMENT in url.path
         self._scope = f"https://cognitiveservices.azure.{azure[1]}/.default" if azure else ""
         self._takes_schemas = True
@@ -132,14 +128,14 @@ class ChatModel:
             body["max_completion_tokens"] = self.output_tokens(prompt)
         else:
             body |= {"max_tokens": self.output_tokens(prompt), "temperature": prompt.temperature}
-        response, content = self._request("chat/completions", body, self._settings.judge_timeout_seconds)
-        if schema and response.status_code in (400, 422) and _NO_SCHEMAS.search(content):
+        response = self._request("chat/completions", body, self._settings.judge_timeout_seconds)
+        if schema and response.status in (400, 422) and _NO_SCHEMAS.search(response.body):
             self._takes_schemas = False
             return self.complete(prompt)
-        if not response.is_success:
-            raise self._failure(response, content)
+        if not response.ok:
+            raise self._failure(response)
         try:
-            reply = msgspec.convert(json.loads(content), _ChatReply, strict=False)
+            reply = msgspec.convert(json.loads(response.body), _ChatReply, strict=False)
             choice, used = reply.choices[0], reply.usage or _ChatUsage()
         except (ValueError, RecursionError, IndexError):
             raise JudgeError(Cause.UNCLEAR, f"The reply is not a chat completion. {_CHECK_URL}.") from None
@@ -149,24 +145,16 @@ class ChatModel:
 
     def models(self) -> list[str] | None:
         """Free. None if the server answers but lists none, or lists models where calls name deployments."""
-        response, content = self._request("models", None, min(10, self._settings.judge_timeout_seconds))
-        if response.status_code == 401 or (response.is_server_error and response.status_code != 501):
-            raise self._failure(response, content)
+        response = self._request("models", None, min(10, self._settings.judge_timeout_seconds))
+        if response.status == 401 or (response.status >= 500 and response.status != 501):
+            raise self._failure(response)
         try:
-            return None if self._azure else [str(model["id"]) for model in json.loads(content)["data"]]
+            return None if self._azure else [str(model["id"]) for model in json.loads(response.body)["data"]]
         except (ValueError, RecursionError, LookupError, TypeError):
             return None
 
     def close(self) -> None:
-        if client := self.__dict__.pop("_client", None):
-            client.close()
-
-    @cached_property
-    def _client(self) -> httpx2.Client:
-        # A kept connection that the server has closed would look like a call that was lost on its way.
-        limits = httpx2.Limits(max_keepalive_connections=0)
-        nearby = self._url.scheme == "http" and is_loopback(self._url.hostname or "")
-        return httpx2.Client(limits=limits, trust_env=not nearby)
+        self._client.close()
 
     @cached_property
     def _credential(self) -> "Credential":
@@ -184,37 +172,28 @@ class ChatModel:
         except ForwarderError as error:
             raise JudgeError(Cause.DENIED, f"{PREFIX}JUDGE_API_KEY is not set. {error}") from None
 
-    def _request(self, path: str, body: Any, seconds: float) -> tuple[httpx2.Response, bytes]:
-        request = self._client.stream(
-            "POST" if body else "GET",
-            self._url._replace(path=f"{self._url.path}/{path}").geturl(),
-            content=json.dumps(body) if body else None,
-            headers={"Content-Type": "application/json", **self._authorization()},
-            timeout=httpx2.Timeout(seconds, connect=min(_CONNECT_SECONDS, seconds)),
-        )
-        deadline, content = time.monotonic() + seconds, bytearray()
+    def _request(self, path: str, body: Any, seconds: float) -> HttpReply:
+        headers = {"Content-Type": "application/json", **self._authorization()}
         try:
-            with request as response:
-                for chunk in response.iter_bytes():
-                    content += chunk
-                    if time.monotonic() > deadline or len(content) > _MAX_REPLY_BYTES:
-                        raise httpx2.ReadTimeout("The reply does not end.")
-        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.InvalidURL) as error:
-            message = f"Cannot connect to the model at {self.host} ({error}). Is it running? {_CHECK_URL}."
-            raise JudgeError(Cause.UNREACHABLE, message) from None
-        except httpx2.TimeoutException:
-            message = f"The model gave no answer in {seconds:g} s ({PREFIX}JUDGE_TIMEOUT_SECONDS)."
-            raise JudgeError(Cause.UNCLEAR, message) from None
-        except httpx2.HTTPError:
+            return self._client.request(
+                f"/{path}", body and json.dumps(body).encode(), headers, seconds=seconds
+            )
+        except NoReplyError as error:
+            if not error.sent:
+                message = f"Cannot connect to the model: {self.host} {error}. Is it running? {_CHECK_URL}."
+                raise JudgeError(Cause.UNREACHABLE, message) from None
+            if error.timed_out:
+                raise JudgeError(
+                    Cause.UNCLEAR, f"The model {error} ({PREFIX}JUDGE_TIMEOUT_SECONDS)."
+                ) from None
             raise JudgeError(Cause.UNCLEAR, "The model's reply was cut off.") from None
-        return response, bytes(content)
 
-    def _failure(self, response: httpx2.Response, content: bytes) -> JudgeError:
-        status, said = response.status_code, " ".join(content.decode(errors="replace").split())
+    def _failure(self, response: HttpReply) -> JudgeError:
+        status, said = response.status, " ".join(response.body.decode(errors="replace").split())
         detail = (said.replace(self._key, "[key]") if self._key else said)[:_MAX_DETAIL]
-        if status in _STATUSES or response.is_redirect:
+        if status in _STATUSES or status < 400:
             known = _STATUSES.get(status, _ABSENT)
-        elif response.is_client_error and status not in (408, 499):
+        elif status < 500 and status not in (408, 499):
             known = (Cause.REJECTED, "The model's server rejected the call.")
         else:  # The model may have answered, and a gateway have lost it.
             known = (Cause.UNCLEAR, "The model's server failed.")
@@ -222,5 +201,6 @@ class ChatModel:
             known = next((found for sign, found in _SYMPTOMS if re.search(sign, detail.lower())), known)
         elif status == 429 and "insufficient_quota" in detail:
             known = _NO_CREDIT
-        wait = retry_after(response.headers.get("retry-after"))
-        return JudgeError(known[0], f"HTTP {status}: {known[1]}", detail=detail, retry_after=wait)
+        return JudgeError(
+            known[0], f"HTTP {status}: {known[1]}", detail=detail, retry_after=response.retry_after
+        )
