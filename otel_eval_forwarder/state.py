@@ -138,5 +138,5 @@ def release_space(db: sqlite3.Connection) -> None:
 
 
 def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
-    """Slices that fit into one statement."""
+    """Cut a list into slices that each fit into one SQL statement."""
     return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,22 +1,17 @@
-"""`purge`"""
+"""`purge`: erase the content of a trace, conversation, user or agent."""
 
-import time
 from collections.abc import Iterator
-from contextlib import closing
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, start
-from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.foundry.identifiers import trace_id
-from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.erasure.erasers import Receipt
-    from otel_eval_forwarder.erasure.targets import PurgeTarget
 
 
 def purge(
@@ -48,59 +43,17 @@ def purge(
     asked = [(kind, value.strip()) for kind, value in given.items() if value is not None]
     if len(asked) + receipts != 1 or not all(value for _, value in asked):
         raise UsageError("Give exactly one of --trace, --conversation, --user, --agent and --receipts.")
+    from otel_eval_forwarder.app.purge import earlier_receipts, erase
     from otel_eval_forwarder.erasure.targets import PurgeTarget
 
-    subjects = [PurgeTarget(kind, trace_id(value) if kind == "trace" else value) for kind, value in asked]
-    for receipt in _earlier(settings) if receipts else [_erase(settings, *subjects)]:
+    targets = [PurgeTarget(kind, trace_id(value) if kind == "trace" else value) for kind, value in asked]
+    for receipt in earlier_receipts(settings) if receipts else [erase(settings, *targets)]:
         if as_json:
             print_json(receipt)
         else:
             typer.echo("\n".join(_lines(receipt)))
-        if subjects and not receipt.erased:
+        if targets and not receipt.erased:
             note(f"No content of that {receipt.kind} was found. Check the ID, unless it was already erased.")
-
-
-def _erase(settings: Settings, subject: "PurgeTarget") -> "Receipt":
-    from otel_eval_forwarder import state
-    from otel_eval_forwarder.admin.client import post
-    from otel_eval_forwarder.erasure.erasers import LedgerEraser, Receipt, ReplicaEraser
-    from otel_eval_forwarder.intake.file import FILE_NAME
-    from otel_eval_forwarder.intake.intake import Intake
-    from otel_eval_forwarder.ledger.database import Ledger, ledger_in_use
-    from otel_eval_forwarder.metrics import Metrics
-    from otel_eval_forwarder.model.windows import Clock
-    from otel_eval_forwarder.relay.queue import Queue
-
-    if not (settings.state_dir / FILE_NAME).is_file():  # As for an operator with a fleet's database.
-        with ledger_in_use(settings) as ledger:
-            eraser = LedgerEraser(settings, ledger, time.time)
-            return eraser.receipt(eraser.begin(subject), subject)
-    try:
-        with (
-            state.exclusive(settings.state_dir),
-            closing(Ledger(settings, holds_state=True)) as ledger,
-            closing(Queue(settings, metrics := Metrics())) as queue,
-            closing(Intake(settings, metrics, Clock(), queue)) as intake,
-        ):
-            eraser = ReplicaEraser(settings, intake, queue, ledger, time.time)
-            return eraser.receipt(eraser.purge(subject), subject)
-    except state.StateInUseError:
-        reply = post(settings, "/purge", {"kind": subject.kind, "value": subject.value})
-    try:
-        return msgspec.convert(reply, Receipt)
-    except msgspec.ValidationError:
-        raise ForwarderError(
-            "The sidecar is older and gave no receipt. Upgrade it, and purge again."
-        ) from None
-
-
-def _earlier(settings: Settings) -> list["Receipt"]:
-    from otel_eval_forwarder.erasure.erasers import receipt_for
-    from otel_eval_forwarder.ledger.database import ledger_in_use
-    from otel_eval_forwarder.ledger.erasures import recorded
-
-    with ledger_in_use(settings) as ledger, ledger.read() as db:
-        return [receipt_for(db, settings, erasure) for erasure in recorded(db)]
 
 
 def _lines(receipt: "Receipt") -> Iterator[str]:

@@ -32,8 +32,6 @@ from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import rules_from
 
-# What a purge erased, and what must still be erased elsewhere.
-
 
 class ReplicaDone(msgspec.Struct, frozen=True):
     replica: str
@@ -51,7 +49,7 @@ class SentRun(msgspec.Struct, frozen=True):
 
 
 class Receipt(msgspec.Struct, frozen=True, kw_only=True):
-    """It holds only IDs, and not the subject's."""
+    """What a purge erased, and what must still be erased elsewhere. It does not name its target."""
 
     erased: int
     """How many traces had content."""
@@ -60,19 +58,19 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     kind: str
     trace_ids: list[str]
     replicas: list[ReplicaDone]
-    """Those that have carried it out so far."""
+    """The replicas that have carried out the erasure so far."""
     delivered_trace_ids: list[str]
-    """In Application Insights."""
+    """The erased traces that are already in Application Insights."""
     runs: list[SentRun]
     notes: list[str]
 
 
 def receipt_for(
-    db: Connection, settings: Settings, erasure: Erasure, subject: PurgeTarget | None = None
+    db: Connection, settings: Settings, erasure: Erasure, target: PurgeTarget | None = None
 ) -> Receipt:
-    """Given the subject, it also lists the copies that earlier erasures of it knew of."""
+    """With a target, the receipt also lists the copies that earlier erasures of that target found."""
     reports = erasures.reports_of(db, erasure)
-    earlier = [one for one in erasures.resembling(db, erasure) if subject and subject.is_of(one)]
+    earlier = [one for one in erasures.resembling(db, erasure) if target and target.is_of(one)]
     found = _together(reports)
     copies = found | _together([report for one in earlier for report in erasures.reports_of(db, one)])
     runs = defaultdict(list)
@@ -116,35 +114,35 @@ class LedgerEraser:
     def __init__(self, settings: Settings, ledger: Ledger, clock: Callable[[], float]) -> None:
         self._settings, self._ledger, self._clock = settings, ledger, clock
 
-    def begin(self, subject: PurgeTarget) -> Erasure:
-        """Erase it in the ledger, and record it for the replicas."""
-        erasure = subject.erasure(self._settings, known_keys(self._settings, self._ledger), self._clock())
-        coverage = self._coverage(erasure)
-        owners = [owner for owner, bundle in stored_turns(self._ledger) if coverage.turn(owner, bundle)]
+    def begin(self, target: PurgeTarget) -> Erasure:
+        """Erase the target in the ledger, and record the erasure for the replicas."""
+        erasure = target.erasure(self._settings, known_keys(self._settings, self._ledger), self._clock())
+        matches = self._filter(erasure)
+        owners = [owner for owner, bundle in stored_turns(self._ledger) if matches.turn(owner, bundle)]
         with self._ledger.write() as db:
             erasures.record(db, erasure)
-            erasures.report(db, erasure, LEDGER, self._erase(db, coverage, owners), self._clock())
-            learning.erase_agents(db, coverage.agent)
+            erasures.report(db, erasure, LEDGER, self._erase(db, matches, owners), self._clock())
+            learning.erase_agents(db, matches.agent)
         self._ledger.scrub()
         return erasure
 
-    def receipt(self, erasure: Erasure, subject: PurgeTarget) -> Receipt:
-        """In a fleet, it first gives the other running replicas time to report."""
+    def receipt(self, erasure: Erasure, target: PurgeTarget) -> Receipt:
+        """Make the receipt. In a fleet, first give the other running replicas time to report."""
         time.sleep(_REPORTING_SECONDS if self._ledger.shared else 0)
         with self._ledger.read() as db:
-            return receipt_for(db, self._settings, erasure, subject)
+            return receipt_for(db, self._settings, erasure, target)
 
-    def _coverage(self, erasure: Erasure) -> TargetFilter:
+    def _filter(self, erasure: Erasure) -> TargetFilter:
         return TargetFilter(erasure, known_keys(self._settings, self._ledger), rules_from(self._settings))
 
-    def _erase(self, db: Connection, coverage: TargetFilter, owners: Sequence[Owner]) -> Erased:
+    def _erase(self, db: Connection, matches: TargetFilter, owners: Sequence[Owner]) -> Erased:
         turn_ids = {owner.turn_id for owner in owners}
-        learning.erase(db, lambda turn: turn.turn_id in turn_ids or coverage.learned(turn))
+        learning.erase(db, lambda turn: turn.turn_id in turn_ids or matches.learned(turn))
         return erase_turns(db, owners, self._clock(), delivering=self._settings.judge == "traces")
 
 
 class ReplicaEraser(LedgerEraser):
-    """Nothing may be published during a call."""
+    """Also erases in this replica's intake and queue. Nothing may be published during a call."""
 
     def __init__(
         self, settings: Settings, intake: Intake, queue: Queue, ledger: Ledger, clock: Callable[[], float]
@@ -153,12 +151,12 @@ class ReplicaEraser(LedgerEraser):
         self._intake, self._queue = intake, queue
         self._new_at = clock() if intake.is_new else None
         self.caught_up = threading.Event()
-        """Until it is set, what this replica had queued may have been purged, and must not be sent."""
+        """While this event is clear, the queue may hold purged content and must not be sent."""
         if intake.is_new:
             self.caught_up.set()
 
-    def purge(self, subject: PurgeTarget) -> Erasure:
-        erasure = self.begin(subject)
+    def purge(self, target: PurgeTarget) -> Erasure:
+        erasure = self.begin(target)
         self.catch_up()
         return erasure
 
@@ -177,11 +175,11 @@ class ReplicaEraser(LedgerEraser):
         self.caught_up.set()
 
     def _carry_out(self, erasure: Erasure) -> None:
-        coverage = self._coverage(erasure)
+        matches = self._filter(erasure)
         with self._ledger.read() as db:
             reports = erasures.reports_of(db, erasure)
         known = {bytes.fromhex(one) for r in reports for one in r.found.with_content | r.found.picked}
-        trace_ids = self._intake.erase(coverage, known)
+        trace_ids = self._intake.erase(matches, known)
         delivered = [
             key for key, failure in self._queue.receipts.of([*trace_ids, *known]).items() if not failure
         ]
@@ -190,8 +188,8 @@ class ReplicaEraser(LedgerEraser):
         meanwhile = stored_turns(
             self._ledger, erasure.at - CLOCK_SKEW_SECONDS, erasure.at + _PUBLISHING_SECONDS
         )
-        owners = [owner for owner, bundle in meanwhile if bundle and coverage.turn(owner, bundle)]
+        owners = [owner for owner, bundle in meanwhile if bundle and matches.turn(owner, bundle)]
         with self._ledger.write() as db:
-            found |= self._erase(db, coverage, owners) if owners else Erased()
+            found |= self._erase(db, matches, owners) if owners else Erased()
             erasures.report(db, erasure, self._intake.replica, found, self._clock())
         self._ledger.scrub()

@@ -38,7 +38,7 @@ class PurgeTarget:
         return as_label(value.lower() if self.kind == "trace" else value)
 
     def erasure(self, settings: Settings, keys: Collection[str], now: float) -> Erasure:
-        """`keys` are those of redaction, which may have masked the name itself."""
+        """Describe a purge of this target. `keys` are redaction's keys, since the name may be masked."""
         salt = secrets.token_hex(16)
         masked = {redaction.text(self.name) for key in keys for redaction in _redactions(settings, key)}
         return Erasure(
@@ -56,7 +56,7 @@ class PurgeTarget:
 
 
 class TargetFilter:
-    """Implements `intake.candidates.Covering` for one erasure."""
+    """Tells which stored turns, agents and learned records belong to one erasure's target."""
 
     def __init__(self, erasure: Erasure, keys: Collection[str], rules: Rules) -> None:
         self._erasure, self._rules = erasure, rules
@@ -95,7 +95,7 @@ class TargetFilter:
 
 
 def _redactions(settings: Settings, key: str) -> list[Redaction]:
-    """With every kind too, since this process may lack the settings under which the turns were stored."""
+    """Try every kind too, since the turns may have been stored under other settings than these."""
     choices = (settings, settings.model_copy(update={"redact": REDACT_KINDS}))
     return [open_redaction(one.model_copy(update={"redact_key": None}), key.encode) for one in choices]
 

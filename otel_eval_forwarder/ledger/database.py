@@ -138,7 +138,7 @@ class Ledger:
             return (db.scalar(select(func.max(tables.signals.c.at))) or 0) > time.time()
 
     def _carry_over(self) -> None:
-        """The file goes once PostgreSQL has it all, since no purge would reach it any more."""
+        """Move `ledger.db` into PostgreSQL. The file is then deleted, since no purge would reach it."""
         path = self._settings.state_dir / FILE_NAME
         if self._path or not _has_content(path):
             return
@@ -175,7 +175,7 @@ def storable(text: str) -> str:
 
 
 def refuse_if_left_behind(settings: Settings) -> None:
-    """For a command that spends within the limits, which it could not without the day's account."""
+    """Refuse to spend from PostgreSQL while today's spending is still in a `ledger.db` beside it."""
     if settings.database_url and _has_content(path := settings.state_dir / FILE_NAME):
         raise ForwarderError(
             f"The database lacks what {path} has spent and picked. Start `serve` once with these settings, "
@@ -185,7 +185,7 @@ def refuse_if_left_behind(settings: Settings) -> None:
 
 @contextmanager
 def ledger_in_use(settings: Settings) -> Iterator[Ledger]:
-    """For a command that, in the wrong place, would do nothing and look as if it had worked."""
+    """Open a ledger that a sidecar has used. On a new one, a command would do nothing and seem to work."""
     has_intake = _has_content(settings.state_dir / _INTAKE)
     if has_intake or settings.database_url or _has_content(settings.state_dir / FILE_NAME):
         with closing(Ledger(settings)) as ledger:

@@ -57,13 +57,13 @@ class JudgedRun(msgspec.Struct, frozen=True, order=True):
 
 
 class Erased(msgspec.Struct, kw_only=True):
-    """Trace IDs, and where copies had gone."""
+    """The IDs of the traces that an erasure found, and where copies of them had gone."""
 
     with_content: set[str] = set()
     picked: set[str] = set()
-    """Also those whose content had gone before."""
+    """Every picked trace, including those whose content had already expired."""
     delivered: set[str] = set()
-    """As Application Insights knows them."""
+    """The trace IDs under which Application Insights has them."""
     runs: set[JudgedRun] = set()
 
     def __or__(self, other: "Erased") -> "Erased":
@@ -92,13 +92,13 @@ def reports_of(db: Connection, erasure: Erasure) -> list[ErasureReport]:
 
 
 def recorded(db: Connection, *conditions: ColumnElement[bool]) -> list[Erasure]:
-    """Oldest first."""
+    """The erasures that meet the conditions, oldest first."""
     rows = db.execute(select(erasures).where(*conditions).order_by(erasures.c.at))
     return [msgspec.convert(row, Erasure, from_attributes=True) for row in rows]
 
 
 def resembling(db: Connection, erasure: Erasure) -> list[Erasure]:
-    """Those that may have had the same subject."""
+    """The erasures that may have had the same target as this one."""
     return recorded(db, erasures.c.kind == erasure.kind, erasures.c.short_hash == erasure.short_hash)
 
 
@@ -120,8 +120,6 @@ def prune_erasures(db: Connection, before: float) -> None:
     db.execute(erasures.delete().where(erasures.c.at < before))
     db.execute(new_replicas.delete().where(new_replicas.c.started_at < before))
 
-
-# Finds whose turns the ledger holds, and erases their text. Counts and verdicts stay.
 
 _SLICE = 50  # Turns in memory at once.
 _ERASED_NOTE = "The cause was erased with a turn's content, since it may have quoted it."
@@ -179,7 +177,7 @@ def erase_turns(db: Connection, owners: Collection[Owner], now: float, *, delive
 
 
 def erase_text(db: Connection, turn_ids: Sequence[str]) -> None:
-    """These picks' content, and all that may quote it but findings' labels."""
+    """Erase these picks' content and every text that may quote it, except findings' labels."""
     db.execute(contents.delete().where(contents.c.turn_id.in_(turn_ids)))
     for table in (scores, calls):
         db.execute(table.update().where(table.c.turn_id.in_(turn_ids)).values(reason=""))

@@ -12,7 +12,6 @@ from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.tables import shortlists, signals
 
 LEASE_SECONDS = 9  # How long a dead replica delays the fleet. It is renewed after a third of this.
-# Replicas of format 1 compete for a lease of their own, "forwarder". They can no longer choose or send.
 _LEADER, _FLUSH = "leader", "flush"
 
 
@@ -45,7 +44,7 @@ class Lease:
         return is_new and asker != self._replica
 
     def ask_for_flush(self) -> None:
-        """It also covers what replicas that have since stopped published for this window."""
+        """Ask every replica to flush. Shortlists that stopped replicas left for this window are flushed too."""
         if self._ledger.shared:
             with self._ledger.write() as db:
                 _, now = self._signal(db, _FLUSH, self._clock())

@@ -1,4 +1,4 @@
-"""Keeps the ledger level: what is past its age or a cap goes, a slice at a time."""
+"""Deletes what is past its retention or a size limit from the ledger, a slice at a time."""
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, or_, select
 

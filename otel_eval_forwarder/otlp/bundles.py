@@ -44,7 +44,7 @@ def unpack(packed: bytes) -> bytes:
 
 
 def join(parts: list[bytes]) -> bytes:
-    """Packed bundles as one."""
+    """Merge packed bundles into one."""
     return parts[0] if len(parts) == 1 else pack(b"".join(map(unpack, parts)))
 
 
@@ -53,11 +53,9 @@ def digest(bundle: bytes) -> int:
     return xxhash.xxh3_64_intdigest(bundle) >> 1
 
 
-# Takes exports apart, and puts bundles together. A bad span never costs its neighbours.
-
 MAX_ITEMS = 500_000  # The Collector's batches hold 8,192, and an SDK's 512.
 KEY_BYTES = 8
-_SMALL_EXPORT = 8 * 2**20  # One that may be parsed whole, which takes several times its size.
+_SMALL_EXPORT = 8 * 2**20  # An export up to this size is parsed whole, which takes several times its size.
 _MAX_REPEATED_BYTES = 128 * 2**20  # Each trace gets its own copy of the resource and the scope.
 _REUSED_BYTES = 2**20  # Reusing a message is quick, but it never frees what it once held.
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
@@ -82,7 +80,7 @@ class Fragment(msgspec.Struct, frozen=True, gc=False, array_like=True):
     trace_id: bytes
     bundle: bytes
     keys: bytes
-    """Those of its items, joined."""
+    """The keys of its spans and log records, joined."""
     overflowed: bool = False
 
     @classmethod
@@ -144,7 +142,7 @@ def _is_gen_ai(record: bytes) -> bool:
 def decode(
     signal: Signal, export: bytes, rejections: Rejections, keeps_log: Callable[[bytes], bool] = _is_gen_ai
 ) -> list[SpanBatch]:
-    """The valid items. Of logs, only some records that belong to a trace are kept. Of metrics, nothing."""
+    """Return the valid spans, or the log records that have a trace and pass `keeps_log`. Metrics give none."""
     try:
         scopes = _scopes(Bundle.FromString(export).spans, is_log=signal is Signal.LOGS)
     except DecodeError:
@@ -155,11 +153,11 @@ def decode(
         raise TooLargeError(f"An export may hold {MAX_ITEMS:,} spans or log records.")
     if signal is Signal.LOGS:
         batches = [
-            _one_by_one(origin, list(filter(keeps_log, items)), rejections) for origin, items in scopes
+            _decode_each(origin, list(filter(keeps_log, items)), rejections) for origin, items in scopes
         ]
     else:
-        sound = _parses_whole(export) and _at_once(export, scopes)
-        batches = sound or [_one_by_one(*scope, rejections) for scope in scopes]
+        valid = _parses_whole(export) and _decode_together(export, scopes)
+        batches = valid or [_decode_each(*scope, rejections) for scope in scopes]
     if sum(batch.origin.size * len(set(batch.trace_ids)) for batch in batches) > _MAX_REPEATED_BYTES:
         raise TooLargeError("This export's resource is too large to store with each trace.")
     return [batch for batch in batches if batch.items]
@@ -170,17 +168,17 @@ def split(signal: Signal, export: bytes, rejections: Rejections) -> list[Fragmen
 
 
 def batches_in(bundle: bytes) -> list[SpanBatch]:
-    """Of a bundle whose items have passed `decode`."""
+    """Take apart a bundle whose items have already passed `decode`."""
     groups = Bundle.FromString(bundle)
     spans, logs = _scopes(groups.spans, is_log=False), _scopes(groups.logs, is_log=True)
-    sound = _at_once(bundle, spans) or []
-    return sound + [_one_by_one(*scope, Rejections()) for scope in (logs if sound else spans + logs)]
+    valid = _decode_together(bundle, spans) or []
+    return valid + [_decode_each(*scope, Rejections()) for scope in (logs if valid else spans + logs)]
 
 
 def partition(
     batches: Iterable[SpanBatch], trace_ids: Container[bytes]
 ) -> tuple[list[SpanBatch], list[SpanBatch]]:
-    """What belongs to these traces, and the rest."""
+    """Divide the items into those of the given traces, and the rest."""
     theirs, others = [], []
     for batch in batches:
         flags = list(map(trace_ids.__contains__, batch.trace_ids))
@@ -192,7 +190,7 @@ def partition(
 
 
 def encode(batches: Iterable[SpanBatch]) -> bytes:
-    """All of them as one bundle."""
+    """Put the batches together as one bundle."""
     bundle = Bundle()
     for batch in batches:
         _add_scope(bundle, batch.origin).extend(batch.items)
@@ -200,7 +198,7 @@ def encode(batches: Iterable[SpanBatch]) -> bytes:
 
 
 def without(batches: Iterable[SpanBatch], keys: Mapping[bytes, Container[bytes]]) -> list[SpanBatch]:
-    """All but the items with these keys, which are given by trace."""
+    """Leave out the items with the given keys. `keys` maps a trace ID to its keys."""
     kept = (
         batch.where(key not in keys.get(t, ()) for t, key in zip(batch.trace_ids, batch.keys, strict=True))
         for batch in batches
@@ -209,7 +207,7 @@ def without(batches: Iterable[SpanBatch], keys: Mapping[bytes, Container[bytes]]
 
 
 def fragments(batches: Iterable[SpanBatch]) -> list[Fragment]:
-    """One for each trace."""
+    """Regroup the batches into one fragment for each trace."""
     parts: defaultdict[bytes, list[bytes]] = defaultdict(list)
     keys: defaultdict[bytes, list[bytes]] = defaultdict(list)
     for batch in batches:
@@ -257,17 +255,17 @@ def _parses_whole(export: bytes) -> bool:
         return False
 
 
-def _at_once(export: bytes, scopes: list[tuple[Origin, list[bytes]]]) -> list[SpanBatch] | None:
+def _decode_together(export: bytes, scopes: list[tuple[Origin, list[bytes]]]) -> list[SpanBatch] | None:
     """Reads all IDs in one call to protobuf's C code. None if a span lacks a valid one."""
     columns = SpanIds.FromString(export).group.scope.spans
     trace_ids, span_ids = columns.trace_ids[:], columns.span_ids[:]
-    sound = (
+    valid = (
         len(trace_ids) == len(span_ids) == sum(len(items) for _, items in scopes)
         and (set(map(len, trace_ids)), set(map(len, span_ids))) == ({16}, {8})
         and _NO_TRACE not in trace_ids
         and _NO_SPAN not in span_ids
     )
-    if not sound:
+    if not valid:
         return None
     batches, end = [], 0
     for origin, items in scopes:
@@ -276,7 +274,7 @@ def _at_once(export: bytes, scopes: list[tuple[Origin, list[bytes]]]) -> list[Sp
     return batches
 
 
-def _one_by_one(origin: Origin, items: list[bytes], rejections: Rejections) -> SpanBatch:
+def _decode_each(origin: Origin, items: list[bytes], rejections: Rejections) -> SpanBatch:
     batch = SpanBatch(origin, [], [], [])
     try:
         Resource.FromString(origin.resource)

@@ -73,7 +73,7 @@ _LAYOUTS = {
 
 
 def signal_of(export: Fields) -> Signal | None:
-    """Which signal it holds, if any."""
+    """The signal that an export holds, or None if the object is no export."""
     return next(
         (s for s, layout in _LAYOUTS.items() if any(map(export.__contains__, layout.resources))), None
     )

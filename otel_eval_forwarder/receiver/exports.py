@@ -1,8 +1,4 @@
-"""How each refusal is spelt in HTTP and gRPC, after OTLP's "Failures" and "Throttling" sections.
-
-Exporters retry 503 and UNAVAILABLE but drop the data after 500, INTERNAL or UNKNOWN. So whatever is
-not the request's own fault is `RETRY`. RESOURCE_EXHAUSTED without RetryInfo is not retried.
-"""
+"""What HTTP and gRPC share: refusals, replies, access, back-pressure, and the storing of an export."""
 
 import asyncio
 import hmac
@@ -36,6 +32,12 @@ RETRY_SECONDS = 1  # An SDK gives an export 10 s in all, so a longer pause leave
 
 
 class Refusal(Enum):
+    """How each refusal is spelt in HTTP and gRPC, after OTLP's "Failures" and "Throttling" sections.
+
+    Exporters retry 503 and UNAVAILABLE but drop the data after 500, INTERNAL or UNKNOWN. So whatever is
+    not the request's own fault is `RETRY`. RESOURCE_EXHAUSTED without RetryInfo is not retried.
+    """
+
     INVALID = ("invalid", 400, code_pb2.INVALID_ARGUMENT)
     DENIED = ("denied", 401, code_pb2.UNAUTHENTICATED)
     NOT_FOUND = ("invalid", 404, code_pb2.NOT_FOUND)
@@ -64,8 +66,6 @@ def retry_info() -> error_details_pb2.RetryInfo:
     return error_details_pb2.RetryInfo(retry_delay=Duration(seconds=RETRY_SECONDS))
 
 
-# The reply to an accepted export.
-
 _REPLIES: dict[Signal, tuple[Callable[..., Message], str]] = {
     Signal.TRACES: (ExportTraceServiceResponse, "rejected_spans"),
     Signal.LOGS: (ExportLogsServiceResponse, "rejected_log_records"),
@@ -81,15 +81,13 @@ def reply_to(signal: Signal, rejections: Rejections) -> Message:
     return kind(partial_success={count_field: rejections.count, "error_message": rejections.cause})
 
 
-# What HTTP and gRPC share: access, back-pressure, and the one function that takes an export.
-
 log = logging.getLogger(__name__)
 
 Sink = Callable[[Signal, bytes, Rejections], None]
 """Stores a protobuf export durably, or raises."""
 
-READ_SECONDS = 30  # For a whole request to arrive. Exporters give up after 10 s by default.
-WAIT_SECONDS = 3  # In a queue. After that, a refusal still leaves the exporter time to try again.
+READ_SECONDS = 30  # The time for a whole request to arrive. Exporters give up after 10 s by default.
+WAIT_SECONDS = 3  # The longest wait in a queue. A refusal then still leaves the exporter time to try again.
 _THREADS = 2  # One decodes while the other waits for the disk.
 _MAX_REQUESTS = 256  # In flight. More would wait for seconds, and their bodies with them.
 _SPARE_BYTES = 16 * 2**20  # In flight beside one request of the greatest size.
@@ -105,7 +103,7 @@ class Request:
 
 
 class Exports:
-    """Call it from the event loop only."""
+    """Admits and stores exports. Only the event loop may call it."""
 
     def __init__(self, settings: Settings, metrics: Metrics, sink: Sink) -> None:
         self._metrics, self._sink = metrics, sink

@@ -13,7 +13,9 @@ from otel_eval_forwarder.otlp.tls import load_authorities, load_identity
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import Address
 
-GRACE_SECONDS = 2  # For requests under way at a stop. One that is cut off was never acknowledged.
+GRACE_SECONDS = (
+    2  # The time that open requests get at a stop. A request that is cut off was never acknowledged.
+)
 
 
 def unusable(address: Address, setting: str, cause: str) -> ForwarderError:

@@ -63,9 +63,6 @@ class PortSettings(Group):
         return self
 
 
-# The settings for reading traces.
-
-
 class ReadingSettings(Group):
     """Reading traces"""
 
@@ -98,9 +95,6 @@ class ReadingSettings(Group):
         (),
         "`NAME=PATTERN` pairs, such as `url.path=/health*`. A match in a turn, or above it, excludes it.",
     )
-
-
-# The settings for the budget and the daily limits.
 
 
 class SpendingSettings(Group):
@@ -150,9 +144,6 @@ class SpendingSettings(Group):
         return f"{amount:,.{4 if 0 < amount < 0.1 else 2}f} {self.currency}"
 
 
-# The settings for the sampler.
-
-
 class SamplingSettings(Group):
     """Sampling"""
 
@@ -166,9 +157,6 @@ class SamplingSettings(Group):
         le=1,
     )
     seed: int = setting(0, "Keys the random draw. Every replica of a fleet needs the same.", ge=0, lt=2**63)
-
-
-# The settings for turns that must be judged.
 
 
 class RequestSettings(Group):
@@ -185,9 +173,6 @@ class RequestSettings(Group):
         "Stored spans of those turns, and of a day's crashed ones. Past it, the oldest go early.",
         gt=0,
     )
-
-
-# The settings for the judges.
 
 
 class JudgingSettings(Group):
@@ -246,9 +231,6 @@ class JudgingSettings(Group):
     results_headers: SecretStr | None = setting(None, "`NAME=VALUE` headers for that endpoint.")
 
 
-# The settings for the local judge, and for rubrics.
-
-
 def _base_url(value: str) -> str:
     """Plain HTTP is allowed anywhere: a model server in the same cluster rarely has a certificate."""
     url = urlsplit(value)
@@ -285,9 +267,6 @@ class LocalJudgeSettings(Group):
     )
 
 
-# The settings for findings and alerts.
-
-
 def _web_url(value: str) -> str:
     try:
         url = urlsplit(value)
@@ -320,8 +299,6 @@ class AlertSettings(Group):
         None, "Where people reach the pages, for the links in alerts. Unset, it is the admin address."
     )
 
-
-# The settings for redaction, and for how long content is kept.
 
 REDACT_KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "secret")
 
@@ -358,9 +335,6 @@ class PrivacySettings(Group):
     @property
     def redacting(self) -> bool:
         return bool(self.redact or self.redact_file)
-
-
-# The settings for Application Insights and the relay.
 
 
 class AppInsightsSettings(Group):
@@ -403,9 +377,6 @@ class RelaySettings(Group):
     relay_queue_bytes: ByteSize = setting(
         "512MiB", "Exports waiting for the back end. Past it, the oldest are dropped and counted.", gt=0
     )
-
-
-# The settings for storage and limits.
 
 
 class StorageSettings(Group):
@@ -462,8 +433,6 @@ class StorageSettings(Group):
         return url
 
 
-# Every group of settings, as one value. `docs/settings.md` is generated from the groups.
-
 GROUPS = (
     PortSettings,
     ReadingSettings,
@@ -511,6 +480,6 @@ class Settings(
 
 
 def agent_names(key: str) -> tuple[str, str, str]:
-    """What a setting may call the agent `name:version [attribute=value]`, most exact first."""
+    """The names that a setting may use for the agent `name:version [attribute=value]`, most exact first."""
     versioned = key.partition(" [")[0]
     return key, versioned, versioned.rpartition(":")[0] or versioned

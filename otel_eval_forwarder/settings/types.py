@@ -40,9 +40,6 @@ class Group(BaseModel):
     model_config = ConfigDict(frozen=True, validate_default=True, allow_inf_nan=False, extra="forbid")
 
 
-# The kinds of value that settings take, read as people type them.
-
-
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -88,7 +85,7 @@ def _pairs(value: Any) -> Any:
 
 
 def _table(value: Any) -> Any:
-    """Pairs split at the last `=`, since an agent's key may hold one."""
+    """Split each pair at the last `=`, since an agent's key may hold one."""
     if not isinstance(value, str):
         return value
     split = (f"{name}={rest}".rpartition("=") for name, rest in _pairs(value))

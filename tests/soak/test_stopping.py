@@ -1,4 +1,5 @@
 import signal
+import sys
 import threading
 
 import pytest
@@ -7,8 +8,14 @@ from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger import tables
 from tests.support.environment import free_port
-from tests.support.sidecar import Sidecar, until
+from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, trace_id, traces, web_span
+
+
+def serve_with_sighup(action):
+    """The command for `serve`, whatever the suite itself does with SIGHUP. `nohup` ignores it."""
+    script = f"import os, signal, sys; signal.signal(signal.SIGHUP, signal.{action}); "
+    return [sys.executable, "-c", script + "os.execv(sys.argv[1], sys.argv[1:])", *COMMAND, "serve"]
 
 
 def test_sigterm_ends_in_time_while_foundry_hangs_and_loses_nothing(tmp_path, long):
@@ -33,7 +40,8 @@ def test_sigterm_ends_in_time_while_foundry_hangs_and_loses_nothing(tmp_path, lo
 
 def test_a_stop_delivers_what_has_not_settled_and_says_what_it_leaves(tmp_path, long):
     with AppInsightsStandIn() as insights:
-        with Sidecar(tmp_path, insights.environment(), deliver="all", settle_seconds=600) as sidecar:
+        command = serve_with_sighup("SIG_DFL")
+        with Sidecar(tmp_path, insights.environment(), command, deliver="all", settle_seconds=600) as sidecar:
             sidecar.send(export([*map(web_span, range(20)), agent_span(20), child_span(21)]))
             sidecar.process.send_signal(signal.SIGHUP)
             assert sidecar.process.wait(30) == 0

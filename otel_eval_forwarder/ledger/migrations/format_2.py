@@ -1,4 +1,7 @@
-"""The tables that format 2 added, as they were then."""
+"""Format 2: turns, three judges, money and findings. The new tables are defined here as they were then.
+
+A trace of format 1 is one turn, whose ID is the trace's.
+"""
 
 from typing import Any
 
@@ -180,11 +183,6 @@ Table(
     Column("unanswered", BigInteger, nullable=False),
 )
 
-
-# Turns, three judges, money and findings.
-#
-# A trace of format 1 is one turn, whose ID is the trace's. The renames also fence off replicas of format 1
-# that are still running: they can publish, but every statement by which they would choose or send fails.
 
 _RENAMED = {
     ("trace_id", "turn_id"): ("picks", "contents", "decisions", "scores", "evaluated"),
