@@ -24,9 +24,9 @@ from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.reviews import agreement
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.traffic import traffic
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.selection.budget.day import Stop, today
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import split_version
 
 _PATIENCE_SECONDS = 2  # A scrape waits this long, well within Prometheus's default time-out of 10 s.
 _MAX_AGE_SECONDS = 120  # The last reading stands in for a slow one for two default scrape intervals.

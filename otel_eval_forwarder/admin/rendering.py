@@ -13,8 +13,8 @@ from otel_eval_forwarder.admin.turn_views import TURNS_PER_PAGE
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import figures
 from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.settings import PREFIX
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.values import leniently
 
 if TYPE_CHECKING:

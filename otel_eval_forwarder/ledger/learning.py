@@ -11,10 +11,10 @@ from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables.sampling import examples, memories, reference_samples
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
 from otel_eval_forwarder.sampling.choice import Choice
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.farthest_first import forget
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled
 from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.turns.agents import split_version
 
 REFERENCE_TURNS = 2048
 """Kept of each agent's newest samples: enough to size a kind of request that is 1% of the traffic."""

@@ -1,4 +1,4 @@
-"""The closed list of outcomes that metrics, output and docs share."""
+"""The closed lists of outcomes and of hints, which metrics, output and docs share."""
 
 from enum import StrEnum
 
@@ -27,6 +27,39 @@ class Outcome(StrEnum):
 
 
 VALID = frozenset({Outcome.ELIGIBLE, Outcome.DUPLICATE})
+
+
+class Hint(StrEnum):
+    """The exact cause of a refusal. It is stored with a short detail, and `hint_text` words the two."""
+
+    NONE = ""
+    """The outcome's general fix applies."""
+    TEXT = "text"
+    """The detail is the whole hint, as formats 1 and 2 stored it."""
+    READER_FAILED = "reader_failed"
+    EXCLUDED = "excluded"
+    """The detail is the setting."""
+    OVERFLOWED = "overflowed"
+    ONLY_LOGS = "only_logs"
+    ONLY_MODEL_CALLS = "only_model_calls"
+    STILL_RUNNING = "still_running"
+    CALLER_MISSING = "caller_missing"
+    SHARED_TRACE = "shared_trace"
+    NO_ARRAY = "no_array"
+    NO_TEXT = "no_text"
+    NO_USER_MESSAGE = "no_user_message"
+    MID_LOOP = "mid_loop"
+    CONTENT_OFF = "content_off"
+    """The detail is the library, if its switch is known."""
+    FAILED_UNRECORDED = "failed_unrecorded"
+    """The detail is the error's type, a slash and the library."""
+    UPLOADED = "uploaded"
+    UNRECOGNISED_INPUT = "unrecognised_input"
+    PAUSED = "paused"
+    """The turn has no answer but did not crash, so it is no part of the unanswered share."""
+    CRASHED = "crashed"
+    """The detail is the error's type, which groups unanswered turns."""
+
 
 PAUSED = "The run paused for an approval or an outside tool. That is no failure: its resumed run is read."
 """The hint of a `no_response` turn that is no crash, and so no part of the unanswered share."""

@@ -20,9 +20,9 @@ from otel_eval_forwarder.results.findings import by_kind, findings
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.sequential import Observed, difference
 from otel_eval_forwarder.results.traffic import Traffic, traffic
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.selection.budget.day import today
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import split_version
 
 _RECENT_SECONDS = 3600  # An older verdict or window is no news when a webhook is first set.
 _JUMP, _JUMP_RISK = 0.02, 0.01  # A share must have risen by more than the first, with this much doubt.

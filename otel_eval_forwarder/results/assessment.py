@@ -29,8 +29,8 @@ from otel_eval_forwarder.results.grouping import Evidence, Judged, Known, Traffi
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic, traffic
 from otel_eval_forwarder.results.versions import versions_in_order
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
 

@@ -19,7 +19,7 @@ from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_ve
 from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed
 from otel_eval_forwarder.results.sequential import Observed, difference, size_to_decide
 from otel_eval_forwarder.results.versions import Version, figures, versions_in_order
-from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.turns.agents import split_version
 
 RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.013, 0.002, 0.035
 # Fisher's test is for one look. At this level it keeps within its risk over many, as the tests simulate.

@@ -24,7 +24,7 @@ from otel_eval_forwarder.results.scope import (
     stored_agents,
 )
 from otel_eval_forwarder.results.traffic import REFUSED
-from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.turns.agents import split_version
 
 State = Literal["open", "closed", "dismissed"]
 

@@ -14,9 +14,9 @@ from xxhash import xxh3_64_hexdigest
 
 from otel_eval_forwarder.ledger.findings import FindingRecord, Member
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.hashes import Flags, Floats, HashRows, Indices
 from otel_eval_forwarder.sampling.tokens import words_by_hash
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.summary import Summary
 

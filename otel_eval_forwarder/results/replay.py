@@ -9,7 +9,7 @@ from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
 from otel_eval_forwarder.results.grouping import Evidence, Judged, TrafficSample, Unanswered, find
 from otel_eval_forwarder.results.scope import moment
-from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.summary import Summary
 
 

@@ -11,8 +11,8 @@ from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.ledger.tables import picks, selections
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.settings import agent_names
+from otel_eval_forwarder.turns.agents import split_version
 
 # Under a binding daily limit most selections have no pick, and their count saves looking for one.
 PICKED = selections.join(picks, (selections.c.chosen > 0) & (picks.c.selection_id == selections.c.id))

@@ -13,7 +13,7 @@ from otel_eval_forwarder.results.rates import JUDGE, JUDGED
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.sequential import Observed
 from otel_eval_forwarder.results.traffic import traffic
-from otel_eval_forwarder.sampling.families import split_version
+from otel_eval_forwarder.turns.agents import split_version
 
 Criterion = tuple[str, ...]
 """An evaluator, and the judge, model and rubric version that scored for it."""

@@ -19,10 +19,10 @@ import msgspec
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned, PoolSnapshot
 from otel_eval_forwarder.sampling.aggregation import Aggregated, aggregate, chunks
 from otel_eval_forwarder.sampling.choice import BottomK, Quota, draw, drawn_number, lowest, split_budget
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.farthest_first import Ranking
 from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.summary import Summary
 
 # Contenders kept for each pick, and at least: more found no more topics.

@@ -10,10 +10,10 @@ from otel_eval_forwarder.ledger import learning
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice, Quota, choose
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import Labelled, Screen
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import split_version
 
 # After looking for new verdicts, a trainer rests so many times as long as that took.
 _REST, _LONGEST_REST_SECONDS = 50, 60

@@ -13,7 +13,6 @@ from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, ReferenceSample
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled, Screen
 from otel_eval_forwarder.sampling.pool import Entry
 from otel_eval_forwarder.sampling.reasons import Reason
@@ -21,6 +20,7 @@ from otel_eval_forwarder.selection.budget.one_offs import held_back
 from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.reader import read_turns
 from otel_eval_forwarder.turns.summary import Rules, Summary
 

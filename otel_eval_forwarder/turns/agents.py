@@ -21,6 +21,7 @@ MAX_KEY_LENGTH = 200
 
 _UUID = r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _PLACEHOLDER_ID = re.compile(rf"{_UUID}|agent", re.IGNORECASE)
+_VERSION_ATTRIBUTE = re.compile(r" \[[^=\]]*version=([^\]]*)\]")
 # A word that is new for each instance, with the separator before it.
 _INSTANCE = re.compile(
     rf"""[-_.:/#@ ]? (?<![0-9A-Za-z~]) (?:
@@ -83,7 +84,7 @@ def stable_id(span: Span) -> str:
 
 
 def service_name(span: Span) -> str:
-    return service_of(span)[0] or UNKNOWN
+    return service_of(span).name or UNKNOWN
 
 
 def agent_key(span: Span, rules: Rules) -> str:
@@ -93,6 +94,15 @@ def agent_key(span: Span, rules: Rules) -> str:
         values = ((n, text_of(span.attributes, n) or text_of(resource, n)) for n in rules.key_attributes)
         key += "".join(f" [{name}={value}]" for name, value in values if value)
     return as_label(key)
+
+
+@lru_cache(maxsize=1024)
+def split_version(key: str) -> tuple[str, str]:
+    """An agent's key without its version, and the version: from `name:2` or `name [app.version=2]`."""
+    _, versioned, name = agent_names(key)
+    attributes = key[len(versioned) :]
+    parts = [versioned[len(name) + 1 :], *_VERSION_ATTRIBUTE.findall(attributes)]
+    return name + _VERSION_ATTRIBUTE.sub("", attributes), "/".join(filter(None, parts))
 
 
 def as_label(text: str) -> str:

@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from otel_eval_forwarder.turns.dialects import Span, ToolRun
 from otel_eval_forwarder.turns.dialects.conventions import TOOL
-from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn, speakers
+from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn, failure_of, speakers
 from otel_eval_forwarder.turns.messages import Message, Part, ToolCall, ToolResult, Turn, calls_in
-from otel_eval_forwarder.turns.reader import failure_of
 from otel_eval_forwarder.turns.trace import Trace
 from otel_eval_forwarder.turns.user_request import own_words, request_index
 from otel_eval_forwarder.turns.values import UnreadableError, as_text

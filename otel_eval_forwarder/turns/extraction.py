@@ -349,3 +349,13 @@ def _outputs(
             if reply := last_reply(theirs):
                 return theirs, reply, theirs_in_place
     return outputs, None, in_place
+
+
+def failure_of(turn_spans: TurnSpans, found: Extraction) -> Span | None:
+    """The failed span that best tells why a turn has no answer."""
+    if found.response and found.response.paused:
+        return None
+    steps = sorted((span for span in found.work if span.kind in (MODEL, TOOL)), key=by_end)
+    candidates = (*reversed(turn_spans.agents), *steps[-1:], *turn_spans.wrappers)
+    failed = [span for span in candidates if span.failed]
+    return next((span for span in failed if span.error_type()), failed[0] if failed else None)

@@ -1,6 +1,7 @@
-"""Each library's own switch for message content."""
+"""The words that tell a user how to fix a refusal, with each library's own switch for message content."""
 
-from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.model.outcomes import PAUSED, Hint, Outcome, crash_hint
+from otel_eval_forwarder.settings import PREFIX
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _LATEST = f"set {_CAPTURE}=SPAN_ONLY and OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental"
@@ -57,5 +58,53 @@ SWITCHES = {
 }
 
 
-def switch_for(library: str) -> str:
-    return next((s for start, s in SWITCHES.items() if library.startswith(start)), Outcome.NO_CONTENT.hint)
+_ANY_COPY = f"{PREFIX}DELIVER=chosen, or {PREFIX}JUDGE=inline or local"
+_ONLY_MODEL_CALLS = (
+    f"It has model calls with no agent or workflow span above them. Set {PREFIX}MODEL_CALLS_AS_TURNS=true to "
+    "sample those, unless they are a judge's own or a background job's."
+)
+_TEXTS = {
+    Hint.TEXT: "{}",
+    Hint.READER_FAILED: "The sidecar failed to read it. Please report the line that it logged.",
+    Hint.EXCLUDED: PREFIX + "{} excludes it.",
+    Hint.OVERFLOWED: f"The trace passed {PREFIX}MAX_TRACE_SPANS or {PREFIX}MAX_TRACE_BYTES. "
+    "Raise that limit.",
+    Hint.ONLY_LOGS: "Only its log records came. Export the spans too, and check that none are sampled out.",
+    Hint.ONLY_MODEL_CALLS: _ONLY_MODEL_CALLS,
+    Hint.STILL_RUNNING: f"{_ONLY_MODEL_CALLS} If an agent is still running, its turn is read when its span "
+    "arrives.",
+    Hint.CALLER_MISSING: "Only a sub-agent's span has arrived: its caller is still running, or that span was "
+    "lost. The turn is read again when it arrives.",
+    Hint.SHARED_TRACE: "Its trace holds several turns, and a trace run selects by trace ID. "
+    f"Set {_ANY_COPY}.",
+    Hint.NO_ARRAY: f"Foundry reads only JSON arrays of messages. Write one, or set {_ANY_COPY}.",
+    Hint.NO_TEXT: "The user's message has pictures, audio or files, but no text to sample by.",
+    Hint.NO_USER_MESSAGE: "The turn has no user message, and a judge needs one. Record its task under the "
+    "role user.",
+    Hint.MID_LOOP: "The messages hold none of the user's. Keep a tool loop in one trace, under a span of "
+    "your own.",
+    Hint.UPLOADED: "The content was uploaded, and references such as gen_ai.input.messages_ref are not "
+    "fetched. Record the messages on the span too.",
+    Hint.UNRECOGNISED_INPUT: "The span's input is recorded, but no request was recognised in it. Instrument "
+    "the model's client too, or pass the request as an argument named question, query, input or messages.",
+    Hint.PAUSED: PAUSED,
+    Hint.CRASHED: crash_hint("{}"),
+}
+
+
+def hint_text(outcome: str, code: str, detail: str = "") -> str:
+    """The sentences for a stored outcome, `Hint` and detail. Empty for a valid turn."""
+    match code:
+        case Hint.CONTENT_OFF:
+            return SWITCHES.get(detail, Outcome.NO_CONTENT.hint)
+        case Hint.FAILED_UNRECORDED:
+            error, _, library = detail.partition("/")
+            switch = hint_text(outcome, Hint.CONTENT_OFF, library)
+            failure = f"The agent failed with {error} and recorded no message."
+            return f"{failure} If its other traces have none: {switch}"
+    return _TEXTS[Hint(code)].format(detail) if code in _TEXTS else Outcome(outcome).hint
+
+
+def switch_key(library: str) -> str:
+    """A library's key in `SWITCHES`, or empty."""
+    return next((start for start in SWITCHES if library.startswith(start)), "")

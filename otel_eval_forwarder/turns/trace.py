@@ -6,6 +6,7 @@ Any bytes load. Parents may be missing and may form cycles, and every walk here 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -13,7 +14,7 @@ from google.protobuf.message import DecodeError
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView
 from otel_eval_forwarder.turns.dialects import Span, read_span
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, TOOL, WORKFLOW
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, ENVIRONMENTS, TOOL, WORKFLOW
 from otel_eval_forwarder.turns.values import Attributes, text_of
 
 NO_PARENT = (b"", bytes(8))
@@ -157,16 +158,25 @@ def resource_of(span: Span) -> Attributes:
     return _attributes(span.group.resource)
 
 
-def service_of(span: Span) -> tuple[str, str]:
-    """Its name and version."""
+class Service(NamedTuple):
+    name: str
+    version: str
+    environment: str
+
+
+def service_of(span: Span) -> Service:
+    """What a span's resource says of the service. Resources repeat, so the small ones are cached."""
     resource = span.group.resource
     return (_service if len(resource) < _CACHED_RESOURCE_BYTES else _service.__wrapped__)(resource)
 
 
 @lru_cache(maxsize=256)
-def _service(resource: bytes) -> tuple[str, str]:
+def _service(resource: bytes) -> Service:
     attributes = _attributes(resource)
-    return text_of(attributes, "service.name").strip(), text_of(attributes, "service.version").strip()
+    name, version, *environments = (
+        text_of(attributes, key).strip() for key in ("service.name", "service.version", *ENVIRONMENTS)
+    )
+    return Service(name, version, next(filter(None, environments), ""))
 
 
 def _attributes(resource: bytes) -> Attributes:

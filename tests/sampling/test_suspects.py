@@ -8,11 +8,11 @@ from otel_eval_forwarder.demo.bookshop import visits
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.estimate import estimate
 from otel_eval_forwarder.sampling.choice import Quota, choose
-from otel_eval_forwarder.sampling.families import split_version
 from otel_eval_forwarder.sampling.learner import Labelled
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
 from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import split_version
 from tests.sampling.driving import Selected, entries
 from tests.sampling.texts import answered, requests, topics_in
 

@@ -189,9 +189,9 @@ def test_one_log_record_for_each_message_is_enough(name):
     assert list(turn.tools) == capture.expected["tool_names"]
 
 
-@pytest.mark.parametrize("capture", [c for c in VALID if len(c.read().run.agents) > 1], ids=str)
+@pytest.mark.parametrize("capture", [c for c in VALID if len(c.read().turn_spans.agents) > 1], ids=str)
 def test_a_handoff_or_tool_loop_is_not_complete_before_its_last_agent(capture):
-    trace, agents = capture.trace, capture.read().run.agents
+    trace, agents = capture.trace, capture.read().turn_spans.agents
     between = agents[-1].view.start
     ended = [Span.FromString(span.item) for span in trace.spans.values() if span.view.end <= between]
     assert agents[0].id in {span.span_id for span in ended}

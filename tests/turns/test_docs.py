@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.turns.dialects.conventions import AGENT
-from otel_eval_forwarder.turns.hints import SWITCHES
+from otel_eval_forwarder.turns.hints import SWITCHES, hint_text
 from otel_eval_forwarder.turns.messages import calls_in
 from tests.turns import instrumentations
 from tests.turns.builders import ANSWER, QUESTION, spans_of, summary
@@ -39,7 +39,7 @@ def agent_spans(capture):
 
 def switch_of(framework):
     spans = agent_spans(CAPTURES[f"{framework}/plain"])
-    return min(spans, key=lambda span: span.view.start).content_hint()
+    return hint_text(Outcome.NO_CONTENT, *min(spans, key=lambda span: span.view.start).content_hint())
 
 
 def test_the_outcomes_are_the_closed_list():

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.otel_eval_forwarder/records/v1/span_view.proto\x12\x1eotel_eval_forwarder.records.v1\"\x9d\x03\n\x08SpanView\x12\x0f\n\x07span_id\x18\x02 \x01(\x0c\x12\x16\n\x0eparent_span_id\x18\x04 \x01(\x0c\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0c\n\x04kind\x18\x06 \x01(\x05\x12\r\n\x05start\x18\x07 \x01(\x06\x12\x0b\n\x03\x65nd\x18\x08 \x01(\x06\x12L\n\nattributes\x18\t \x03(\x0b\x32\x38.otel_eval_forwarder.records.v1.SpanView.AttributesEntry\x12\x39\n\x06\x65vents\x18\x0b \x03(\x0b\x32).otel_eval_forwarder.records.v1.EventView\x12:\n\x06status\x18\x0f \x01(\x0b\x32*.otel_eval_forwarder.records.v1.StatusView\x12\r\n\x05\x66lags\x18\x10 \x01(\x07\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"\xc6\x01\n\tEventView\x12\x0c\n\x04name\x18\x02 \x01(\t\x12M\n\nattributes\x18\x03 \x03(\x0b\x32\x39.otel_eval_forwarder.records.v1.EventView.AttributesEntry\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"+\n\nStatusView\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\x05\"\xb7\x02\n\x07LogView\x12\x0c\n\x04time\x18\x01 \x01(\x06\x12\x37\n\x04\x62ody\x18\x05 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView\x12K\n\nattributes\x18\x06 \x03(\x0b\x32\x37.otel_eval_forwarder.records.v1.LogView.AttributesEntry\x12\x0f\n\x07span_id\x18\n \x01(\x0c\x12\x15\n\robserved_time\x18\x0b \x01(\x06\x12\x12\n\nevent_name\x18\x0c \x01(\t\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"\xbe\x01\n\x0cResourceView\x12P\n\nattributes\x18\x01 \x03(\x0b\x32<.otel_eval_forwarder.records.v1.ResourceView.AttributesEntry\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"\xd5\x03\n\tValueView\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x66lag\x18\x02 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x03 \x01(\x03H\x00\x12\x10\n\x06number\x18\x04 \x01(\x01H\x00\x12@\n\x05items\x18\x05 \x01(\x0b\x32/.otel_eval_forwarder.records.v1.ValueView.ItemsH\x00\x12\x42\n\x06\x66ields\x18\x06 \x01(\x0b\x32\x30.otel_eval_forwarder.records.v1.ValueView.FieldsH\x00\x12\x0e\n\x04\x64\x61ta\x18\x07 \x01(\x0cH\x00\x1a\x42\n\x05Items\x12\x39\n\x06values\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.ValueView\x1a\xa0\x01\n\x06\x46ields\x12\x46\n\x06values\x18\x01 \x03(\x0b\x32\x36.otel_eval_forwarder.records.v1.ValueView.Fields.Field\x1aN\n\x05\x46ield\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueViewB\x06\n\x04kindb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.otel_eval_forwarder/records/v1/span_view.proto\x12\x1eotel_eval_forwarder.records.v1\"\xb2\x03\n\x08SpanView\x12\x0f\n\x07span_id\x18\x02 \x01(\x0c\x12\x13\n\x0btrace_state\x18\x03 \x01(\x0c\x12\x16\n\x0eparent_span_id\x18\x04 \x01(\x0c\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0c\n\x04kind\x18\x06 \x01(\x05\x12\r\n\x05start\x18\x07 \x01(\x06\x12\x0b\n\x03\x65nd\x18\x08 \x01(\x06\x12L\n\nattributes\x18\t \x03(\x0b\x32\x38.otel_eval_forwarder.records.v1.SpanView.AttributesEntry\x12\x39\n\x06\x65vents\x18\x0b \x03(\x0b\x32).otel_eval_forwarder.records.v1.EventView\x12:\n\x06status\x18\x0f \x01(\x0b\x32*.otel_eval_forwarder.records.v1.StatusView\x12\r\n\x05\x66lags\x18\x10 \x01(\x07\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"\xc6\x01\n\tEventView\x12\x0c\n\x04name\x18\x02 \x01(\t\x12M\n\nattributes\x18\x03 \x03(\x0b\x32\x39.otel_eval_forwarder.records.v1.EventView.AttributesEntry\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"+\n\nStatusView\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\x05\"\xb7\x02\n\x07LogView\x12\x0c\n\x04time\x18\x01 \x01(\x06\x12\x37\n\x04\x62ody\x18\x05 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView\x12K\n\nattributes\x18\x06 \x03(\x0b\x32\x37.otel_eval_forwarder.records.v1.LogView.AttributesEntry\x12\x0f\n\x07span_id\x18\n \x01(\x0c\x12\x15\n\robserved_time\x18\x0b \x01(\x06\x12\x12\n\nevent_name\x18\x0c \x01(\t\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"\xbe\x01\n\x0cResourceView\x12P\n\nattributes\x18\x01 \x03(\x0b\x32<.otel_eval_forwarder.records.v1.ResourceView.AttributesEntry\x1a\\\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueView:\x02\x38\x01\"\xd5\x03\n\tValueView\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x66lag\x18\x02 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x03 \x01(\x03H\x00\x12\x10\n\x06number\x18\x04 \x01(\x01H\x00\x12@\n\x05items\x18\x05 \x01(\x0b\x32/.otel_eval_forwarder.records.v1.ValueView.ItemsH\x00\x12\x42\n\x06\x66ields\x18\x06 \x01(\x0b\x32\x30.otel_eval_forwarder.records.v1.ValueView.FieldsH\x00\x12\x0e\n\x04\x64\x61ta\x18\x07 \x01(\x0cH\x00\x1a\x42\n\x05Items\x12\x39\n\x06values\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.ValueView\x1a\xa0\x01\n\x06\x46ields\x12\x46\n\x06values\x18\x01 \x03(\x0b\x32\x36.otel_eval_forwarder.records.v1.ValueView.Fields.Field\x1aN\n\x05\x46ield\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x38\n\x05value\x18\x02 \x01(\x0b\x32).otel_eval_forwarder.records.v1.ValueViewB\x06\n\x04kindb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,29 +40,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESOURCEVIEW_ATTRIBUTESENTRY']._loaded_options = None
   _globals['_RESOURCEVIEW_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_SPANVIEW']._serialized_start=83
-  _globals['_SPANVIEW']._serialized_end=496
-  _globals['_SPANVIEW_ATTRIBUTESENTRY']._serialized_start=404
-  _globals['_SPANVIEW_ATTRIBUTESENTRY']._serialized_end=496
-  _globals['_EVENTVIEW']._serialized_start=499
-  _globals['_EVENTVIEW']._serialized_end=697
-  _globals['_EVENTVIEW_ATTRIBUTESENTRY']._serialized_start=404
-  _globals['_EVENTVIEW_ATTRIBUTESENTRY']._serialized_end=496
-  _globals['_STATUSVIEW']._serialized_start=699
-  _globals['_STATUSVIEW']._serialized_end=742
-  _globals['_LOGVIEW']._serialized_start=745
-  _globals['_LOGVIEW']._serialized_end=1056
-  _globals['_LOGVIEW_ATTRIBUTESENTRY']._serialized_start=404
-  _globals['_LOGVIEW_ATTRIBUTESENTRY']._serialized_end=496
-  _globals['_RESOURCEVIEW']._serialized_start=1059
-  _globals['_RESOURCEVIEW']._serialized_end=1249
-  _globals['_RESOURCEVIEW_ATTRIBUTESENTRY']._serialized_start=404
-  _globals['_RESOURCEVIEW_ATTRIBUTESENTRY']._serialized_end=496
-  _globals['_VALUEVIEW']._serialized_start=1252
-  _globals['_VALUEVIEW']._serialized_end=1721
-  _globals['_VALUEVIEW_ITEMS']._serialized_start=1484
-  _globals['_VALUEVIEW_ITEMS']._serialized_end=1550
-  _globals['_VALUEVIEW_FIELDS']._serialized_start=1553
-  _globals['_VALUEVIEW_FIELDS']._serialized_end=1713
-  _globals['_VALUEVIEW_FIELDS_FIELD']._serialized_start=1635
-  _globals['_VALUEVIEW_FIELDS_FIELD']._serialized_end=1713
+  _globals['_SPANVIEW']._serialized_end=517
+  _globals['_SPANVIEW_ATTRIBUTESENTRY']._serialized_start=425
+  _globals['_SPANVIEW_ATTRIBUTESENTRY']._serialized_end=517
+  _globals['_EVENTVIEW']._serialized_start=520
+  _globals['_EVENTVIEW']._serialized_end=718
+  _globals['_EVENTVIEW_ATTRIBUTESENTRY']._serialized_start=425
+  _globals['_EVENTVIEW_ATTRIBUTESENTRY']._serialized_end=517
+  _globals['_STATUSVIEW']._serialized_start=720
+  _globals['_STATUSVIEW']._serialized_end=763
+  _globals['_LOGVIEW']._serialized_start=766
+  _globals['_LOGVIEW']._serialized_end=1077
+  _globals['_LOGVIEW_ATTRIBUTESENTRY']._serialized_start=425
+  _globals['_LOGVIEW_ATTRIBUTESENTRY']._serialized_end=517
+  _globals['_RESOURCEVIEW']._serialized_start=1080
+  _globals['_RESOURCEVIEW']._serialized_end=1270
+  _globals['_RESOURCEVIEW_ATTRIBUTESENTRY']._serialized_start=425
+  _globals['_RESOURCEVIEW_ATTRIBUTESENTRY']._serialized_end=517
+  _globals['_VALUEVIEW']._serialized_start=1273
+  _globals['_VALUEVIEW']._serialized_end=1742
+  _globals['_VALUEVIEW_ITEMS']._serialized_start=1505
+  _globals['_VALUEVIEW_ITEMS']._serialized_end=1571
+  _globals['_VALUEVIEW_FIELDS']._serialized_start=1574
+  _globals['_VALUEVIEW_FIELDS']._serialized_end=1734
+  _globals['_VALUEVIEW_FIELDS_FIELD']._serialized_start=1656
+  _globals['_VALUEVIEW_FIELDS_FIELD']._serialized_end=1734
 # @@protoc_insertion_point(module_scope)

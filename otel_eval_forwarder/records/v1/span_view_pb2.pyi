@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SpanView(_message.Message):
-    __slots__ = ("span_id", "parent_span_id", "name", "kind", "start", "end", "attributes", "events", "status", "flags")
+    __slots__ = ("span_id", "trace_state", "parent_span_id", "name", "kind", "start", "end", "attributes", "events", "status", "flags")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class SpanView(_message.Message):
         value: ValueView
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ValueView, _Mapping]] = ...) -> None: ...
     SPAN_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACE_STATE_FIELD_NUMBER: _ClassVar[int]
     PARENT_SPAN_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +27,7 @@ class SpanView(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     FLAGS_FIELD_NUMBER: _ClassVar[int]
     span_id: bytes
+    trace_state: bytes
     parent_span_id: bytes
     name: str
     kind: int
@@ -35,7 +37,7 @@ class SpanView(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[EventView]
     status: StatusView
     flags: int
-    def __init__(self, span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., name: _Optional[str] = ..., kind: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ..., events: _Optional[_Iterable[_Union[EventView, _Mapping]]] = ..., status: _Optional[_Union[StatusView, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
+    def __init__(self, span_id: _Optional[bytes] = ..., trace_state: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., name: _Optional[str] = ..., kind: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., attributes: _Optional[_Mapping[str, ValueView]] = ..., events: _Optional[_Iterable[_Union[EventView, _Mapping]]] = ..., status: _Optional[_Union[StatusView, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
 
 class EventView(_message.Message):
     __slots__ = ("name", "attributes")

@@ -12,6 +12,7 @@ DEFINITIONS = "gen_ai.tool.definitions"
 TOOL_NAME, CALL_ID = "gen_ai.tool.name", "gen_ai.tool.call.id"
 ARGUMENTS = "gen_ai.tool.call.arguments"
 RESULT = "gen_ai.tool.call.result"
+ENVIRONMENTS = ("deployment.environment.name", "deployment.environment", "langfuse.environment")
 
 
 # What a span is to an agent's run. OTLP's own `SpanKind` is another thing: client, server and so on.

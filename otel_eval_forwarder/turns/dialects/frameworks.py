@@ -62,6 +62,8 @@ class VercelAiSpan(Span):
         *("ai.result.", "ai.toolCall.args", "ai.toolCall.result", "ai.value"),
     )
     LIBRARY = "gen_ai"
+    MODELS = ("ai.model.id", *Span.MODELS)
+    TOKENS = (*Span.TOKENS, ("ai.usage.promptTokens", "ai.usage.completionTokens"))
     SESSIONS = (
         *(_METADATA + key for key in ("sessionId", "session_id", "threadId", "conversationId")),
         *Span.SESSIONS,
@@ -70,6 +72,9 @@ class VercelAiSpan(Span):
 
     def classify(self) -> GenAiKind:
         return _KINDS.get(self.text(_OPERATION)) or super().classify()
+
+    def metadata(self, *keys: str) -> str:
+        return self.text(*(_METADATA + key for key in keys))
 
     def agent_name(self) -> str:
         return super().agent_name() or self.text("ai.telemetry.functionId")

@@ -3,7 +3,7 @@
 import re
 from typing import Any, ClassVar
 
-from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.turns.dialects import conventions, langchain
 from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, OTHER, TOOL, WORKFLOW, GenAiKind
 from otel_eval_forwarder.turns.dialects.parts import tool_result
@@ -30,10 +30,6 @@ _UNNAMED = re.compile(
     r"|[cC]rew|(Crew|Flow)_[-\w]{36}|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|Step \d+"
     r"|ReAct|Predict(\(.*\))?|ChainOfThought|invocation( \[.*\])?"
 )
-_UNRECOGNISED = (
-    "The span's input is recorded, but no request was recognised in it. Instrument the model's client too, "
-    "or pass the request as an argument named question, query, input or messages."
-)
 
 
 class FunctionSpan(Span):
@@ -55,7 +51,6 @@ class FunctionSpan(Span):
         return bool(self.metadata("langgraph_node"))
 
     def metadata(self, *keys: str) -> str:
-        """The first of these in the metadata that the application or LangChain gave the run."""
         if self.METADATA:
             return self.text(*(self.METADATA + key for key in keys)).strip('"')
         text = self.text("metadata")
@@ -133,6 +128,6 @@ class FunctionSpan(Span):
     def paused(self) -> bool:
         return self.raised(langchain.INTERRUPTS) or '"__interrupt__"' in self.text(self.RETURNED)
 
-    def content_hint(self) -> str:
+    def content_hint(self) -> tuple[Hint, str]:
         is_on = self.is_recorded(self.GIVEN) and (self.failed or self.is_recorded(self.RETURNED))
-        return _UNRECOGNISED if is_on else super().content_hint()
+        return (Hint.UNRECOGNISED_INPUT, "") if is_on else super().content_hint()

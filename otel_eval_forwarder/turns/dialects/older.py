@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from otel_eval_forwarder.turns.dialects.chat_formats import messages_from, said
 from otel_eval_forwarder.turns.dialects.conventions import MODEL, OTHER, GenAiKind
 from otel_eval_forwarder.turns.dialects.payloads import request_in, response_in
-from otel_eval_forwarder.turns.dialects.span import Span, ToolRun, numbered
+from otel_eval_forwarder.turns.dialects.span import Span, ToolRun, numbered, tokens_in
 from otel_eval_forwarder.turns.messages import Message
 from otel_eval_forwarder.turns.values import as_text, decoded, leniently, text_of
 
@@ -86,6 +86,7 @@ _PROVIDERS = (
     ),
 )
 _PREFIXES = tuple(f"llm.{provider}." for provider in _PROVIDERS)
+_USAGES = tuple(prefix + "usage" for prefix in _PREFIXES)
 
 
 class LiteLlmSpan(OlderSpan):
@@ -96,6 +97,10 @@ class LiteLlmSpan(OlderSpan):
     CONTENT = _PREFIXES
     LIBRARY = "litellm"
     USERS = (*OlderSpan.USERS, "llm.user", "metadata.user_api_key_end_user_id")
+    MODELS = (*OlderSpan.MODELS, *(prefix + "model" for prefix in _PREFIXES))
+
+    def tokens(self) -> tuple[int, int]:
+        return counts if any(counts := super().tokens()) else tokens_in(leniently(self.text(*_USAGES)))
 
     def own_inputs(self) -> list[Message]:
         return request_in(self._raw("messages", "contents", "system")) or super().own_inputs()

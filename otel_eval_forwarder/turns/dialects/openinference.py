@@ -33,6 +33,8 @@ class OpenInferenceSpan(FunctionSpan):
         *("retrieval.documents", "reranker.", "embedding.embeddings"),
     )
     LIBRARY = "openinference"
+    MODELS = ("llm.request.model_name", "llm.model_name", *FunctionSpan.MODELS)
+    TOKENS = (("llm.token_count.prompt", "llm.token_count.completion"), *FunctionSpan.TOKENS)
 
     def classify(self) -> GenAiKind:
         # For LangChain, any span with "agent" in its name has the type AGENT.

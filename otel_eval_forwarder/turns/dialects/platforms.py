@@ -31,6 +31,8 @@ class LangfuseSpan(FunctionSpan):
     MARKS = (TYPE,)
     CONTENT = (GIVEN, RETURNED, "langfuse.trace.input", "langfuse.trace.output")
     LIBRARY = "langfuse"
+    MODELS = (_OBSERVATION + "model.name", *Span.MODELS)
+    USAGE = _OBSERVATION + "usage_details"
     METADATA = _OBSERVATION + "metadata."
     SESSIONS = (*Span.SESSIONS, "langfuse.session.id")
     USERS = (*Span.USERS, "langfuse.user.id")
@@ -119,6 +121,8 @@ class MlflowSpan(FunctionSpan):
         "invocation_params",
     )
     LIBRARY = "mlflow"
+    MODELS = ("mlflow.llm.model", *Span.MODELS)
+    USAGE = "mlflow.chat.tokenUsage"
     SESSIONS = (*Span.SESSIONS, "mlflow.trace.session")
     USERS = (*Span.USERS, "mlflow.trace.user")
 

@@ -3,6 +3,7 @@
 A dialect is a subclass that overrides what its library records in another way.
 """
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 
+from otel_eval_forwarder.model.outcomes import Hint
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, SpanView
 from otel_eval_forwarder.turns.dialects import conventions, langchain, span_events
@@ -26,11 +28,12 @@ from otel_eval_forwarder.turns.dialects.conventions import (
     WORKFLOW,
     GenAiKind,
 )
-from otel_eval_forwarder.turns.hints import switch_for
+from otel_eval_forwarder.turns.hints import switch_key
 from otel_eval_forwarder.turns.messages import WITHHELD, Message
 from otel_eval_forwarder.turns.values import (
     Attributes,
     decoded,
+    first_of,
     is_placeholder,
     leniently,
     plain,
@@ -41,10 +44,12 @@ from otel_eval_forwarder.turns.values import (
 _STATUS_ERROR = 2
 _TOOL_STATUS = "gen_ai.tool.status"
 _MERGED_TOOLS = "(merged tools)"  # A span that Google's ADK adds beside those of parallel calls.
-_UPLOADED = (
-    "The content was uploaded, and references such as gen_ai.input.messages_ref are not fetched. Record the "
-    "messages on the span too."
-)
+# The percentage of traces that Azure Monitor's samplers keep, in Python and in the other languages.
+_SAMPLE_RATES = ("_MS.sampleRate", "microsoft.sample_rate")
+# OpenTelemetry's samplers keep a trace whose 56 random bits are at least this threshold, given in hex.
+_THRESHOLD = re.compile(rb"(?:^|,)\s*ot=(?:[^,;]*;)*th:([0-9a-f]{1,14})\s*(?:[;,]|$)")
+_MOST_WEIGHT = 1e6  # No application keeps fewer traces, and sums of weights must stay exact.
+_MOST_TOKENS = 10**9
 
 
 class ToolRun(msgspec.Struct, frozen=True, gc=False):
@@ -73,6 +78,15 @@ class Span(msgspec.Struct, gc=False, eq=False):
     """Its key in `frameworks.SWITCHES`, if the instrumentation scope can't be relied on."""
     SESSIONS: ClassVar[tuple[str, ...]] = (conventions.CONVERSATION_ID, "session.id")
     USERS: ClassVar[tuple[str, ...]] = ("user.id", "enduser.id")
+    MODELS: ClassVar[tuple[str, ...]] = ("gen_ai.request.model", "gen_ai.response.model")
+    """The requested model comes first, since a call that fails has no other."""
+    TOKENS: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"),
+        ("gen_ai.usage.prompt_tokens", "gen_ai.usage.completion_tokens"),
+    )
+    """Pairs of attributes that count the tokens of the input and of the output."""
+    USAGE: ClassVar[str] = ""
+    """An attribute that has both counts in one object."""
 
     id: bytes
     parent_id: bytes
@@ -118,6 +132,35 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def user(self) -> str:
         return "" if self.names.isdisjoint(self.USERS) else self.text(*self.USERS)
+
+    def metadata(self, *keys: str) -> str:
+        """The first of these keys in the metadata that the application gave the library."""
+        return ""
+
+    def model(self) -> str:
+        return self.text(*self.MODELS).strip('"')
+
+    def environment(self) -> str:
+        return self.text(*conventions.ENVIRONMENTS)
+
+    def tokens(self) -> tuple[int, int]:
+        """The counts of input and output tokens. A count that wasn't recorded is 0."""
+        for given, made in self.TOKENS:
+            if given in self.names or made in self.names:
+                return _count(self.number(given)), _count(self.number(made))
+        return tokens_in(leniently(self.text(self.USAGE)))
+
+    def weight(self) -> float:
+        """How many spans this one stands for, or 0 if it doesn't say that it was sampled."""
+        kept = 1.0
+        if self.view.trace_state and (threshold := _THRESHOLD.search(self.view.trace_state)):
+            kept -= int(threshold[1], 16) / 16 ** len(threshold[1])
+        elif self.names.isdisjoint(_SAMPLE_RATES):
+            return 0.0
+        percentage = self.number(_SAMPLE_RATES[0]) or self.number(_SAMPLE_RATES[1])
+        if 0 < percentage < 100:
+            kept *= percentage / 100
+        return 1 / max(kept, 1 / _MOST_WEIGHT)
 
     def inputs(self) -> tuple[list[Message], bool]:
         """What the span was given, and whether Foundry can read that as it was sent."""
@@ -215,9 +258,11 @@ class Span(msgspec.Struct, gc=False, eq=False):
             else None
         )
 
-    def content_hint(self) -> str:
-        """What to do when no message of the user's can be read."""
-        return _UPLOADED if self.content(f"{INPUT}_ref") else switch_for(self.LIBRARY or self.library())
+    def content_hint(self) -> tuple[Hint, str]:
+        """What to do when no message of the user's can be read, with the hint's detail."""
+        if self.content(f"{INPUT}_ref"):
+            return Hint.UPLOADED, ""
+        return Hint.CONTENT_OFF, switch_key(self.LIBRARY or self.library())
 
     def library(self) -> str:
         return library_of(self.scope.scope)
@@ -228,6 +273,16 @@ class Span(msgspec.Struct, gc=False, eq=False):
             if key in self.names and (text := text_of(self.attributes, key).strip()):
                 return text
         return ""
+
+    def number(self, key: str) -> float:
+        """An attribute as a number, also where it was sent as text. 0 if it is absent or no number."""
+        if key not in self.names:
+            return 0
+        value = self.attributes[key]
+        try:
+            return value.integer or value.number or float(value.text or 0)
+        except ValueError:
+            return 0
 
     def content(self, key: str) -> Any:
         """An attribute of the span, its events or its log records. None if it is absent or withheld."""
@@ -247,6 +302,20 @@ def library_of(scope: bytes) -> str:
         return InstrumentationScope.FromString(scope).name
     except DecodeError:
         return ""
+
+
+def tokens_in(usage: Any) -> tuple[int, int]:
+    """The counts of input and output tokens in a model API's object of usage."""
+    if not isinstance(usage, dict):
+        return 0, 0
+    return (
+        _count(first_of(usage, "input_tokens", "prompt_tokens", "input", "promptTokens")),
+        _count(first_of(usage, "output_tokens", "completion_tokens", "output", "completionTokens")),
+    )
+
+
+def _count(value: Any) -> int:
+    return int(value) if isinstance(value, int | float) and 0 < value < _MOST_TOKENS else 0
 
 
 def _is_blank(messages: list[Message]) -> bool:
