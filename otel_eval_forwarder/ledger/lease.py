@@ -44,7 +44,7 @@ class Lease:
         return is_new and asker != self._replica
 
     def ask_for_flush(self) -> None:
-        """Ask every replica to flush. Shortlists that stopped replicas left for this window are flushed too."""
+        """Ask every replica to flush, and flush what stopped replicas published for this window."""
         if self._ledger.shared:
             with self._ledger.write() as db:
                 _, now = self._signal(db, _FLUSH, self._clock())

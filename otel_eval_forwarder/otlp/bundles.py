@@ -142,7 +142,7 @@ def _is_gen_ai(record: bytes) -> bool:
 def decode(
     signal: Signal, export: bytes, rejections: Rejections, keeps_log: Callable[[bytes], bool] = _is_gen_ai
 ) -> list[SpanBatch]:
-    """Return the valid spans, or the log records that have a trace and pass `keeps_log`. Metrics give none."""
+    """Return the valid spans, or the log records that have a trace and pass `keeps_log`."""
     try:
         scopes = _scopes(Bundle.FromString(export).spans, is_log=signal is Signal.LOGS)
     except DecodeError:
