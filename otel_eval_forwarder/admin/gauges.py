@@ -24,7 +24,7 @@ from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.reviews import agreement
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.traffic import traffic
-from otel_eval_forwarder.selection.budget.day import Stop, today
+from otel_eval_forwarder.selection.budget import Stop, today
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.agents import split_version
 

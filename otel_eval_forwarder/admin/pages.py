@@ -19,7 +19,7 @@ from otel_eval_forwarder.admin.query import Links, PageRequest, Query, path_of
 from otel_eval_forwarder.admin.rendering import render
 from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger, storable
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.redaction import Redaction
@@ -89,7 +89,7 @@ class Pages:
         now, query, paused = self.clock(), Query(), None
         try:
             with self.ledger.read() as db:
-                paused = current.note if (current := pause.current(db)) else None
+                paused = current.note if (current := spending.current_pause(db)) else None
                 query = Query.of(name, given)
                 view = VIEWS[name](PageRequest(db, self.settings, self.metrics, query, now))
         except ForwarderError as error:

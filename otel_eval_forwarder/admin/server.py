@@ -18,7 +18,7 @@ from otel_eval_forwarder.admin.pages import Forms, Pages
 from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
@@ -131,11 +131,11 @@ class _PauseSwitch:
 
     def _pause(self, reason: str) -> Mapping[str, object]:
         with self.ledger.write() as db:
-            return pause.pause(db, reason, self.clock()).reply
+            return spending.pause(db, reason, self.clock()).reply
 
     def _resume(self, discard: bool) -> Mapping[str, object]:
         with self.ledger.write() as db:
-            return pause.resume(db, self.clock(), discard=discard)
+            return spending.resume(db, self.clock(), discard=discard)
 
 
 async def _apply_change(action: Callable[[], Mapping[str, object]], pages: CachingWorker) -> web.Response:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import describe
-from otel_eval_forwarder.judging.arrival import Arrivals
-from otel_eval_forwarder.judging.pick_delivery import PickDelivery
+from otel_eval_forwarder.judging.arrival import Arrivals, PickDelivery
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.relay.exporter import Destination, Exporter

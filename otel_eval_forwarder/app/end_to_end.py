@@ -22,7 +22,7 @@ from otel_eval_forwarder.judging.now import judge_now
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.otlp.bundles import pack
-from otel_eval_forwarder.selection.budget.day import refuse_if_paused
+from otel_eval_forwarder.selection.budget import refuse_if_paused
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:

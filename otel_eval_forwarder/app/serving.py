@@ -20,7 +20,7 @@ from otel_eval_forwarder.appinsights import connection as appinsights
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.judging import judges
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
@@ -82,7 +82,7 @@ def _prepare(ledger: Ledger) -> None:
     """The first use of the ledger creates or upgrades it."""
     try:
         with ledger.read() as db:
-            if paused := pause.current(db):
+            if paused := spending.current_pause(db):
                 log.warning("%s", paused.note)
     except StoreUnavailableError as error:
         if not ledger.shared:

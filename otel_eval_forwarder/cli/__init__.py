@@ -19,7 +19,6 @@ from otel_eval_forwarder.cli import (
     findings,
     flush,
     judge,
-    pause,
     purge,
     results,
     review,
@@ -27,6 +26,7 @@ from otel_eval_forwarder.cli import (
     serve,
     spending,
 )
+from otel_eval_forwarder.cli import spending as pause
 from otel_eval_forwarder.cli.output import note
 from otel_eval_forwarder.errors import ForwarderError
 

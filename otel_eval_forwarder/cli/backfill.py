@@ -60,7 +60,7 @@ def backfill(
     from otel_eval_forwarder.judging.judges import Judges, check_settings
     from otel_eval_forwarder.ledger.database import Ledger, refuse_if_left_behind
     from otel_eval_forwarder.selection.backfill import choose_among, record
-    from otel_eval_forwarder.selection.budget.day import left_today, refuse_if_paused
+    from otel_eval_forwarder.selection.budget import left_today, refuse_if_paused
 
     refuse_if_left_behind(settings)
     ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
@@ -170,7 +170,7 @@ def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
 
 
 def _forward(ledger: "Ledger", settings: Settings, judges: "Judges", since: float, *, wait: bool) -> None:
-    from otel_eval_forwarder.app.backfill import forward
+    from otel_eval_forwarder.app.judging import forward
     from otel_eval_forwarder.ledger.backfills import open_selections
     from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
 

@@ -99,7 +99,7 @@ def _score(score: Mapping[str, Any]) -> str:
 
 def summary_lines(selections: Sequence["SampledWindow"]) -> Iterator[str]:
     from otel_eval_forwarder.sampling.reasons import Reason
-    from otel_eval_forwarder.selection.budget.one_offs import ONE_OFF_HINT
+    from otel_eval_forwarder.selection.budget import ONE_OFF_HINT
 
     turns = [turn for selection in selections for turn in selection.turns]
     dispositions = [turn.disposition for turn in turns]

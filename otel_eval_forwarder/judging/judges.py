@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from otel_eval_forwarder.judging.foundry.client import connect, project_endpoint
 from otel_eval_forwarder.judging.foundry.definitions import Definitions
-from otel_eval_forwarder.judging.foundry.inline import InlineJudge
-from otel_eval_forwarder.judging.foundry.traces import TraceJudge
+from otel_eval_forwarder.judging.foundry.runs import InlineJudge, TraceJudge
 from otel_eval_forwarder.judging.judge import Judge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for

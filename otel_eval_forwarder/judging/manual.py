@@ -21,7 +21,7 @@ from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.states import MANUAL, PickState
 from otel_eval_forwarder.redaction import Redaction
-from otel_eval_forwarder.selection.budget.day import refuse_if_paused
+from otel_eval_forwarder.selection.budget import refuse_if_paused
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from otel_eval_forwarder.judging.judge import Ending, Job
 from otel_eval_forwarder.judging.manual import Bill
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Judgement
-from otel_eval_forwarder.selection.budget.day import refuse_if_paused
+from otel_eval_forwarder.selection.budget import refuse_if_paused
 
 
 @dataclass

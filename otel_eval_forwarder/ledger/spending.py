@@ -1,12 +1,15 @@
-"""Each UTC day's account of turns and tokens."""
+"""Each UTC day's account, and the switch that pauses all spending."""
 
 from dataclasses import asdict, dataclass, fields
+from datetime import UTC, datetime
+from typing import TypedDict
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
-from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, PickState, Verdict
-from otel_eval_forwarder.ledger.tables import batches, picks, scores, spending
+from otel_eval_forwarder.ledger.database import insert, storable
+from otel_eval_forwarder.ledger.picks import UNCALLED, move, unsent
+from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, UNSENT, PickState, Verdict
+from otel_eval_forwarder.ledger.tables import batches, pauses, picks, scores, spending
 from otel_eval_forwarder.ledger.tables.judging import calls
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 
@@ -93,3 +96,54 @@ def _today(now: float) -> ColumnElement[bool]:
 
 def _turns(db: Connection, which: ColumnElement[bool]) -> int:
     return int(db.scalar(select(func.sum(batches.c.size)).where(which)) or 0)
+
+
+# The switch that stops all spending, on every replica.
+
+_DISCARDED = "Discarded by `resume --discard`, so it is never sent."
+
+
+@dataclass(frozen=True)
+class Pause:
+    reason: str
+    at: float
+
+    @property
+    def reply(self) -> dict[str, object]:
+        return {"paused": True, "reason": self.reason}
+
+    @property
+    def note(self) -> str:
+        why = f": {self.reason.rstrip('.')}" if self.reason else ""
+        since = datetime.fromtimestamp(self.at, UTC)
+        return f"Spending is paused since {since:%Y-%m-%d %H:%M} UTC{why}. `resume` restarts it."
+
+
+class Resumed(TypedDict):
+    paused: bool
+    was_paused: bool
+    waiting: int
+    discarded: int
+
+
+def current_pause(db: Connection) -> Pause | None:
+    row = db.execute(select(pauses.c.reason, pauses.c.at).order_by(pauses.c.at)).first()
+    return Pause(*row) if row else None
+
+
+def pause(db: Connection, reason: str, now: float) -> Pause:
+    """Pausing again can change only the reason."""
+    earlier = current_pause(db) or Pause("", now)
+    paused = Pause(storable(reason) or earlier.reason, earlier.at)
+    db.execute(pauses.delete())
+    db.execute(pauses.insert().values(reason=paused.reason, at=paused.at))
+    return paused
+
+
+def resume(db: Connection, now: float, *, discard: bool) -> Resumed:
+    was_paused, discarded = bool(db.execute(pauses.delete()).rowcount), 0
+    if was_paused and discard:
+        discarded = move(db, picks.c.state.in_(UNSENT) | UNCALLED, PickState.EXPIRED, _DISCARDED, now)
+    elif was_paused:
+        move(db, picks.c.state == PickState.CHOSEN, PickState.CHOSEN, "", now)  # Their time starts anew.
+    return Resumed(paused=False, was_paused=was_paused, waiting=unsent(db), discarded=discarded)

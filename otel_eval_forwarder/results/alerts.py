@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from sqlalchemy import Connection, func, select
 
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.alerts import Alert, alerted_findings
 from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.selections import SERVE
@@ -20,7 +20,7 @@ from otel_eval_forwarder.results.findings import by_kind, findings
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.sequential import Observed, difference
 from otel_eval_forwarder.results.traffic import Traffic, traffic
-from otel_eval_forwarder.selection.budget.day import today
+from otel_eval_forwarder.selection.budget import today
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.agents import split_version
 
@@ -37,7 +37,7 @@ def stopped(db: Connection, settings: Settings, now: float) -> list[Alert]:
     day = today(db, settings, now)
     if not settings.sending or not day.stopped_by:
         return []
-    paused = pause.current(db)
+    paused = spending.current_pause(db)
     key = f"stopped:{day.stopped_by}:{paused.at if paused else int(now // DAY_SECONDS)}"
     return [Alert(key, "Spending has stopped", day.stopped, "budget", quiet_seconds=DAY_SECONDS)]
 

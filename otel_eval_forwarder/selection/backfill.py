@@ -15,8 +15,7 @@ from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
-from otel_eval_forwarder.selection.budget.day import left_today
-from otel_eval_forwarder.selection.budget.shares import apportion
+from otel_eval_forwarder.selection.budget import apportion, left_today
 from otel_eval_forwarder.selection.offline import Turns
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import rules_from

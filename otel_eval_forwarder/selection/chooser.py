@@ -9,7 +9,7 @@ from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.kill_points import kill_point
-from otel_eval_forwarder.ledger import pause, shortlists
+from otel_eval_forwarder.ledger import shortlists, spending
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
@@ -103,7 +103,7 @@ class Chooser:
         self.step()
         with self._ledger.read() as db:
             chosen, limited = chosen_since(db, began)
-            paused = pause.current(db) is not None
+            paused = spending.current_pause(db) is not None
         return Flushed(
             valid=valid,
             chosen=None if self._ledger.shared else chosen,

@@ -35,8 +35,7 @@ from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.selection.budget.one_offs import ONE_OFF_HINT
-from otel_eval_forwarder.selection.budget.window import Grant, grants
+from otel_eval_forwarder.selection.budget import ONE_OFF_HINT, Grant, grants
 from otel_eval_forwarder.selection.learning import experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks

@@ -16,7 +16,7 @@ from otel_eval_forwarder.sampling.choice import Quota, split_budget
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled, Screen
 from otel_eval_forwarder.sampling.pool import Entry
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.selection.budget.one_offs import held_back
+from otel_eval_forwarder.selection.budget import held_back
 from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks

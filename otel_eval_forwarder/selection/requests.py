@@ -24,8 +24,7 @@ from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.aggregation import describe
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.selection.budget.day import allowed
-from otel_eval_forwarder.selection.budget.window import requests_left
+from otel_eval_forwarder.selection.budget import allowed, requests_left
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.stored import read_stored
 from otel_eval_forwarder.turns.summary import Summary, rules_from

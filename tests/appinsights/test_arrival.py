@@ -10,9 +10,8 @@ import pytest
 from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.judging.arrival import Arrivals
-from otel_eval_forwarder.judging.pick_delivery import PickDelivery
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.judging.arrival import Arrivals, PickDelivery
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.arrivals import never_delivered
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
@@ -250,12 +249,12 @@ def test_a_pause_holds_back_delivery_however_long_it_lasts(outbox, insights):
     outbox.choose(1)
     arrivals = outbox.arrivals()
     with outbox.ledger.write() as db:
-        pause.pause(db, "The bill", outbox.now)
+        spending.pause(db, "The bill", outbox.now)
     outbox.run(arrivals, 3 * 86_400, every=86_400)
     assert (outbox.states(), copies(insights)) == (["chosen"], {})
     assert "The bill" in outbox.picks()[0].note
     with outbox.ledger.write() as db:
-        pause.resume(db, outbox.now, discard=False)
+        spending.resume(db, outbox.now, discard=False)
     arrivals.step()
     assert (outbox.states(), copies(insights)) == (["waiting"], {1: 1})
 

@@ -9,8 +9,7 @@ from otel_eval_forwarder.appinsights.history import HistoryReader
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.pause import pause
-from otel_eval_forwarder.ledger.spending import spend
+from otel_eval_forwarder.ledger.spending import pause, spend
 from otel_eval_forwarder.ledger.tables import evaluated, selections
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.settings import Settings, load_settings
@@ -52,7 +51,7 @@ def foundry(insights, monkeypatch):
             stand_in.environment() | insights.environment() | insights.query_environment() | quick
         ).items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr("otel_eval_forwarder.app.backfill._STEP_SECONDS", 0.02)
+        monkeypatch.setattr("otel_eval_forwarder.app.judging._STEP_SECONDS", 0.02)
         yield stand_in
 
 
@@ -169,7 +168,7 @@ def test_a_read_limit_gives_a_sample_and_says_so(past, foundry, backfill):
 def test_the_next_backfill_takes_up_what_could_not_be_sent(past, foundry, monkeypatch, backfill):
     foundry.outage = 403
     with monkeypatch.context() as patch:
-        patch.setattr("otel_eval_forwarder.app.backfill._LEAST_PATIENCE", 0)
+        patch.setattr("otel_eval_forwarder.app.judging._LEAST_PATIENCE", 0)
         assert re.search(r"12 pick.* stay in the outbox", backfill("support", status=1)[1])
     foundry.outage = None
     assert not backfill("support", "--no-wait")[0]

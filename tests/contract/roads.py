@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from otel_eval_forwarder.appinsights.spans import outgoing
-from otel_eval_forwarder.judging.foundry import inline
+from otel_eval_forwarder.judging.foundry import runs
 from otel_eval_forwarder.judging.judge import Case
 from otel_eval_forwarder.otlp.bundles import Rejections, pack
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
@@ -67,7 +67,7 @@ RECORDED = list(_recorded())
 
 
 def inline_item(recorded):
-    return json.loads(inline._row(recorded.case))
+    return json.loads(runs._row(recorded.case))
 
 
 def trace_item(recorded):

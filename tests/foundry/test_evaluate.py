@@ -8,8 +8,7 @@ from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.delivery import Deliverer
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.pause import pause
-from otel_eval_forwarder.ledger.spending import Spent, spent_on
+from otel_eval_forwarder.ledger.spending import Spent, pause, spent_on
 from otel_eval_forwarder.ledger.tables import evaluated, picks
 from otel_eval_forwarder.settings import load_settings
 from otel_eval_forwarder.turns.summary import own_trace_id

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_eval_forwarder.judging.foundry.replies import read_item, read_run
-from otel_eval_forwarder.judging.foundry.verdicts import verdicts
+from otel_eval_forwarder.judging.foundry.replies import read_item, read_run, verdicts
 from otel_eval_forwarder.ledger.judgements import Criteria, Usage
 
 PASS, FAIL = {"passed": True, "score": 5}, {"passed": False, "score": 2}

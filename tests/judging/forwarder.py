@@ -7,11 +7,11 @@ from collections import Counter
 from time import sleep
 
 from otel_eval_forwarder.judging.arrival import Arrivals
-from otel_eval_forwarder.judging.dispatch import Dispatcher
+from otel_eval_forwarder.judging.driver import Dispatcher
 from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.spending import spent_on
-from otel_eval_forwarder.selection.budget.day import today
+from otel_eval_forwarder.selection.budget import today
 from otel_eval_forwarder.settings import Settings
 from tests.support.replica import Replica
 from tests.support.traffic import trace_id, traces

@@ -8,7 +8,7 @@ import pytest
 from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.judging.local.chat import ChatModel
-from otel_eval_forwarder.ledger import batches, pause, scores, tables
+from otel_eval_forwarder.ledger import batches, scores, spending, tables
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.tables.judging import calls
 from tests.judging.forwarder import POLL, RECONCILE
@@ -137,12 +137,12 @@ def test_the_token_limit_stops_new_runs(sidecar, services):
 def test_a_pause_stops_spending_until_it_is_lifted(sidecar, services):
     sent = sidecar.choose()
     with sidecar.ledger.write() as db:
-        pause.pause(db, "The bill", sidecar.time.now)
+        spending.pause(db, "The bill", sidecar.time.now)
     sidecar.forward_for(3 * POLL)
     assert (services.billed, sidecar.states) == ([], {"waiting": 3})
     assert "The bill" in sidecar.notes
     with sidecar.ledger.write() as db:
-        pause.resume(db, sidecar.time.now, discard=False)
+        spending.resume(db, sidecar.time.now, discard=False)
     sidecar.forward_for(4 * POLL)
     assert (services.billed, sidecar.states) == (sent, {"scored": 3})
 
@@ -205,8 +205,8 @@ def test_discarding_covers_the_turns_of_an_open_run_that_the_model_has_not_seen(
     local.choose()
     local.forward()
     with local.ledger.write() as db:
-        pause.pause(db, "", local.time.now)
-        assert pause.resume(db, local.time.now, discard=True)["discarded"] == 3
+        spending.pause(db, "", local.time.now)
+        assert spending.resume(db, local.time.now, discard=True)["discarded"] == 3
     local.forward_for(3 * POLL)
     assert (services.billed, local.states, local.spent.traces) == ([], {"expired": 3}, 0)
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from otel_eval_forwarder.demo.standin.foundry_project import TOKENS_PER_JUDGEMENT
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.selection.budget.day import today
+from otel_eval_forwarder.selection.budget import today
 from tests.judging.forwarder import POLL
 from tests.support.replica import DAY, HOUR, MIDNIGHT
 

@@ -9,7 +9,7 @@ from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.now import judge_now
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.spending import spent_on
 from tests.local.jobs import case, tool_case
@@ -91,7 +91,7 @@ def test_scores_that_were_paid_for_outlive_a_failure(settings, model):
 
 def test_a_pause_stops_it(settings, model):
     with closing(Ledger(settings)) as ledger, ledger.write() as db:
-        pause.pause(db, "audit", time.time())
+        spending.pause(db, "audit", time.time())
     with pytest.raises(ForwarderError, match="paused"), judge_now(settings, print) as judging:
         judging.judge(CASES)
     assert (model.requests, spent(settings).manual) == ([], 0)

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from otel_eval_forwarder.ledger import pause
+from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.alerts import Alert, claim_alert
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.results.watching import Watcher
@@ -110,7 +110,7 @@ def test_each_stop_of_spending_is_told_once(ledger, run):
     assert "DAILY_LIMIT is reached" in run(daily_limit=1)[0]
     assert run(NOW + HOUR, daily_limit=1) == []
     with ledger.write() as db:
-        pause.pause(db, "Audit", NOW)
+        spending.pause(db, "Audit", NOW)
     assert ["Audit" in text for text in run(NOW + HOUR)] == [True]
 
 
@@ -125,7 +125,7 @@ def test_each_stop_of_spending_is_told_once(ledger, run):
 )
 def test_an_alert_waits_through_a_refusal_and_a_restart(ledger, hook, run, caplog, reply):
     with ledger.write() as db:
-        pause.pause(db, "", NOW)
+        spending.pause(db, "", NOW)
     hook.replies.append(reply)
     assert [len(run(NOW + seconds)) for seconds in (0, 0.1, 31, 62)] == [1, 0, 1, 0]
     assert "WEBHOOK_URL answered" in caplog.text
@@ -134,7 +134,7 @@ def test_an_alert_waits_through_a_refusal_and_a_restart(ledger, hook, run, caplo
 
 def test_an_alert_that_another_replica_is_sending_is_left_alone_unless_it_dies(ledger, hook, run):
     with ledger.write() as db:
-        pause.pause(db, "", NOW)
+        spending.pause(db, "", NOW)
     hook.replies.append((500, {}, b""))
     run()
     with ledger.write() as db:

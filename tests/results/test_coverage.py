@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import Column, Integer, MetaData, Table, create_engine, select
 
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
-from otel_eval_forwarder.selection.budget.shares import allowance
+from otel_eval_forwarder.selection.budget import allowance
 
 TRIALS = 4000
 DAY = np.arange(24)

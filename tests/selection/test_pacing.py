@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otel_eval_forwarder.sampling.choice import Quota
-from otel_eval_forwarder.selection.budget.shares import allowance, apportion
+from otel_eval_forwarder.selection.budget import allowance, apportion
 
 QUOTAS = st.dictionaries(st.text("abc", max_size=2), st.builds(Quota, st.integers(0, 9), st.integers(0, 40)))
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.foundry import failures
+from otel_eval_forwarder.judging.foundry import advice
 from otel_eval_forwarder.judging.foundry.definitions import Eval
 from otel_eval_forwarder.judging.foundry.replies import (
     FINGERPRINT,
@@ -190,10 +190,10 @@ class Foundry:
                 self._token_expires = 0
                 self._credential.renew()
             wait = retry_after(error.response.headers.get("retry-after"))
-            raise failures.from_status(error.status_code, error_text(error.body), wait) from None
+            raise advice.error_for_status(error.status_code, error_text(error.body), wait) from None
         except openai.APIConnectionError as error:
             if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
-                message = f"{failures.UNREACHABLE} ({error.__cause__})"
+                message = f"{advice.UNREACHABLE} ({error.__cause__})"
                 raise JudgeError(Cause.UNREACHABLE, message) from None
             raise JudgeError(Cause.UNCLEAR, "Foundry's reply timed out or was cut off.") from None
         try:

@@ -1,23 +1,36 @@
-"""What Foundry's two judges share: a job is one run, which is found again by the key in its metadata."""
+"""Foundry's two judges. A batch is one run, which is found again by the key in its metadata."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import ClassVar, Literal
 
+import msgspec
+
 from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.judging.foundry import failures
+from otel_eval_forwarder.judging.foundry import advice, sources
 from otel_eval_forwarder.judging.foundry.client import Foundry
 from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
 from otel_eval_forwarder.judging.foundry.evals import REFUSED, Evals
-from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY, EvalRun, OutputItem
+from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY, EvalRun, OutputItem, verdicts
 from otel_eval_forwarder.judging.foundry.sources import Source
-from otel_eval_forwarder.judging.foundry.verdicts import verdicts
-from otel_eval_forwarder.judging.judge import Capacity, Case, Cause, Ending, Job, JudgeError, Report, Started
+from otel_eval_forwarder.judging.judge import (
+    REMOVED,
+    Capacity,
+    Case,
+    Cause,
+    Ending,
+    Job,
+    JudgeError,
+    Report,
+    Started,
+)
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Criteria
 from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.turns.row_formats import agent_row
+from otel_eval_forwarder.turns.stored import stored_turn
 
 
 class FoundryJudge(ABC):
@@ -79,7 +92,7 @@ class FoundryJudge(ABC):
             elif run.final:
                 ending = self._ending(job, run, self._foundry.items(job.criteria.eval_id, run))
             elif self._clock() >= job.created_at + self._settings.run_timeout_seconds:
-                note = f"It did not end within {PREFIX}RUN_TIMEOUT_SECONDS. {failures.STUCK}"
+                note = f"It did not end within {PREFIX}RUN_TIMEOUT_SECONDS. {advice.STUCK}"
                 ending = Ending({}, "expired", note)
         return Report(run.usage, ending, run.report_url)
 
@@ -99,21 +112,21 @@ class FoundryJudge(ABC):
         return Ending(
             judged,
             *self._fate_of_the_rest(run, items, accounted=len(judged) == len(found) and not short),
-            advice={turn_id: failures.why_errored(judgements) for turn_id, judgements in judged.items()},
-            provisional=short and len(found) < len(job.cases) and not failures.found_no_data(run.error),
+            advice={turn_id: advice.why_errored(judgements) for turn_id, judgements in judged.items()},
+            provisional=short and len(found) < len(job.cases) and not advice.found_no_data(run.error),
         )
 
     def _fate_of_the_rest(
         self, run: EvalRun, items: Sequence[OutputItem], *, accounted: bool
     ) -> tuple[Literal["missing", "failed"], str]:
-        if not items and failures.found_no_data(run.error):
+        if not items and advice.found_no_data(run.error):
             return "missing", self.not_judged_note
         if run.status == "canceled" or (run.status == "failed" and not items):
-            return "failed", failures.why_not_completed(run.status, run.error)
+            return "failed", advice.why_not_completed(run.status, run.error)
         if not accounted:
-            return "failed", failures.UNMATCHED
+            return "failed", advice.UNMATCHED
         if run.status == "failed":
-            return "missing", failures.why_not_completed(run.status, run.error)
+            return "missing", advice.why_not_completed(run.status, run.error)
         return "missing", self.not_judged_note
 
     @contextmanager
@@ -128,3 +141,76 @@ class FoundryJudge(ABC):
                 except ForwarderError as failure:
                     raise ForwarderError(str(failure)) from None
             raise
+
+
+# JUDGE=inline: a run carries the turns as rows, so Application Insights plays no part.
+
+MAX_ROW_BYTES = 2_000_000  # Foundry's limit.
+REQUEST_BYTES = 4_000_000  # Foundry states none. This much is sent well within a request's time-out.
+_MOST_ROWS = 1000  # Far under Foundry's limit, so that a poll can read all the items.
+
+
+class InlineJudge(FoundryJudge):
+    name = "inline"
+    reads_insights = False
+    material = Material.ROWS
+    not_judged_note = "Foundry's run has no item for this turn. Its report may say why."
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(_MOST_ROWS, REQUEST_BYTES, request_seconds=self._foundry.request_seconds)
+
+    def weigh(self, case: Case) -> int:
+        return len(_row(case))
+
+    def _source(self, cases: Sequence[Case]) -> sources.Source:
+        rows = []
+        for case in cases:
+            with suppress(JudgeError):  # It was erased after it was weighed.
+                rows.append(msgspec.json.decode(_row(case)))
+        return sources.rows(rows)
+
+    def _subject(self, item: OutputItem) -> str:
+        return item.turn_id
+
+    def _id(self, case: Case) -> str:
+        return case.turn_id
+
+
+def _row(case: Case) -> bytes:
+    """As JSON, which also turns a tool's NaN into the null that a request can carry."""
+    packed = case.content()
+    if not (turn := packed and stored_turn(bytes.fromhex(case.turn_id), packed)):
+        raise JudgeError(Cause.REJECTED, REMOVED)
+    row = msgspec.json.encode({"turn_id": case.turn_id, "trace_id": case.trace_id, **agent_row(turn)})
+    if len(row) > MAX_ROW_BYTES:
+        raise JudgeError(Cause.REJECTED, "Even shortened, it is over Foundry's limit of 2 MB for a row.")
+    return row
+
+
+# JUDGE=traces: a run names the turns by trace ID, and Foundry reads them from Application Insights.
+
+
+class TraceJudge(FoundryJudge):
+    name = "traces"
+    reads_insights = True
+    material = Material.TRACES
+    not_judged_note = advice.NO_TRACE_DATA
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(sources.MAX_IDS, request_seconds=self._foundry.request_seconds)
+
+    def weigh(self, case: Case) -> int:
+        return 0
+
+    def _source(self, cases: Sequence[Case]) -> sources.Source:
+        ages = [self._clock() - case.started_at for case in cases]
+        hours = min(self._settings.max_lookback_hours, sources.lookback_hours(max(ages)))
+        return sources.traces(self._settings, list(map(self._id, cases)), hours, min(ages))
+
+    def _subject(self, item: OutputItem) -> str:
+        return item.trace_id
+
+    def _id(self, case: Case) -> str:
+        return case.delivered_id

@@ -75,7 +75,7 @@ _SYMPTOMS = (
 )
 
 
-def from_status(status: int, detail: str, retry_after: float) -> JudgeError:
+def error_for_status(status: int, detail: str, retry_after: float) -> JudgeError:
     if status in _STATUSES:
         cause, message = _STATUSES[status]
     elif 400 <= status < 500 and status not in _UNCLEAR_STATUSES:
