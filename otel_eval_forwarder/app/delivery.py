@@ -100,7 +100,7 @@ def _pick_delivery(runtime: Runtime) -> PickDelivery | None:
 
 
 def _to_appinsights(runtime: Runtime) -> Destination:
-    from otel_eval_forwarder.appinsights.delivery import Deliverer
+    from otel_eval_forwarder.appinsights.ingestion import Deliverer
     from otel_eval_forwarder.judging.foundry.credential import Credential
     from otel_eval_forwarder.relay.delivery import ToAppInsights
 

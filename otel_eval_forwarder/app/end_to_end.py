@@ -51,7 +51,7 @@ def prove_trace_run(
     tell: Callable[[str], None],
 ) -> str:
     """Foundry reads Application Insights as the project's own identity, so nothing else shows its roles."""
-    from otel_eval_forwarder.appinsights.delivery import Deliverer  # It loads Azure Monitor's libraries.
+    from otel_eval_forwarder.appinsights.ingestion import Deliverer  # It loads Azure Monitor's libraries.
 
     with ledger.read() as db:
         refuse_if_paused(db)

@@ -1,4 +1,4 @@
-"""Checks the Application Insights settings, with no Azure library loaded."""
+"""The Application Insights settings, checked, and its fixed names. No Azure library is loaded here."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,8 +12,29 @@ from otel_eval_forwarder.settings.types import AzureUrl
 CONNECTION_STRING = "APPLICATIONINSIGHTS_CONNECTION_STRING"
 RESOURCE_ID = "APPINSIGHTS_RESOURCE_ID"
 
+# Unless these are set before it is built, the exporter reports to Microsoft, asks the cloud's
+# metadata address about the machine, and lets a remote service change its settings.
+OFF_SWITCHES = (
+    "APPLICATIONINSIGHTS_STATSBEAT_DISABLED_ALL",
+    "APPLICATIONINSIGHTS_CONTROLPLANE_DISABLED",
+    "APPLICATIONINSIGHTS_SDKSTATS_DISABLED",
+    "APPLICATIONINSIGHTS_OPENTELEMETRY_RESOURCE_METRIC_DISABLED",
+)
+# The seven attributes that have the larger limit, and the column of AppGenAIContent that holds each.
+CONTENT_COLUMNS = {
+    "gen_ai.input.messages": "InputMessages",
+    "gen_ai.output.messages": "OutputMessages",
+    "gen_ai.system_instructions": "SystemInstructions",
+    "gen_ai.tool.definitions": "ToolDefinitions",
+    "gen_ai.tool.call.arguments": "ToolCallArguments",
+    "gen_ai.tool.call.result": "ToolCallResult",
+    "gen_ai.evaluation.explanation": "EvaluationExplanation",
+}
+DELIVERED = "eval_forwarder.delivered"
+"""Marks each agent span that the sidecar sent, to tell it from the application's own copy."""
+
 _KEY = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# Found anywhere in the text, so that the resource's address in the portal does as well.
+# The ID may stand anywhere in the text, so that the resource's address in the portal works too.
 _RESOURCE = re.compile(
     r"(?:^|/)(subscriptions/[\w-]+/resourceGroups/[\w.()-]+/providers/microsoft\.insights/components/[^/?#]+)",
     re.IGNORECASE,

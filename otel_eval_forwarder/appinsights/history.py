@@ -1,4 +1,8 @@
-"""Reads an agent's past traces back from Application Insights."""
+"""Reads an agent's past traces back from Application Insights.
+
+A query that hits a limit returns some of its rows and says so. Such rows are never used, since a trace
+that lacks a span reads as another conversation. The query is halved instead.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +17,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from xxhash import xxh64_digest
 
+from otel_eval_forwarder.appinsights.connection import CONTENT_COLUMNS, DELIVERED
 from otel_eval_forwarder.appinsights.queries import (
     IS_AGENT_SPAN,
     MARGIN_SECONDS,
@@ -22,7 +27,6 @@ from otel_eval_forwarder.appinsights.queries import (
     literal,
     literals,
 )
-from otel_eval_forwarder.appinsights.values import CONTENT_COLUMNS, DELIVERED
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.turns.dialects.conventions import INPUT, OUTPUT
 
@@ -33,7 +37,7 @@ _MESSAGES = (INPUT, OUTPUT)
 
 
 def bundle_of(trace_id: bytes, spans: Sequence[Record], contents: Sequence[Record]) -> bytes:
-    """Of two copies of a span, the sidecar's repaired one is kept."""
+    """Rebuild a trace from its rows. Where a span has two copies, the sidecar's repaired one is kept."""
     copies = {row.get("id"): row for row in sorted(spans, key=lambda row: DELIVERED in _dimensions(row))}
     held: defaultdict[object, list[Record]] = defaultdict(list)
     for content in contents:
@@ -51,7 +55,7 @@ def bundle_of(trace_id: bytes, spans: Sequence[Record], contents: Sequence[Recor
 
 
 def has_pointer(span: Record) -> bool:
-    """Whether its messages were moved to the content table."""
+    """Whether the span's messages were moved to the content table."""
     values = _dimensions(span)
     return any(_is_pointer(values.get(key, "")) for key in _MESSAGES)
 
@@ -115,11 +119,6 @@ def _attributes(values: Mapping[str, str]) -> list[KeyValue]:
     ]
 
 
-# Reads an agent's past traces back from Application Insights.
-#
-# A query that hits a limit returns some of its rows and says so. Such rows are never used, since a
-# trace that lacks a span reads as another conversation. The query is halved instead.
-
 _TRACES_A_QUERY = 100  # At a few hundred kilobytes each, well under the limit of about 100 MiB.
 _HELD_BYTES = 512 * 2**20  # Packed, in memory.
 _MOST_HALVINGS = 8
@@ -130,7 +129,7 @@ _CONTENT_TABLES = (("AppGenAIContent", "TraceId"), ("genAIContent", "operation_I
 @dataclass
 class Past:
     bundles: dict[bytes, bytes] = field(default_factory=dict)
-    """Packed, by trace ID."""
+    """Each trace's packed bundle, by its ID."""
     unreadable: int = 0
     """Traces that even a query of their own did not return whole."""
     withheld: int = 0
@@ -144,7 +143,7 @@ class HistoryReader:
         self._content_tables = list(_CONTENT_TABLES)
 
     def trace_ids(self, agent: str, most: int) -> list[str]:
-        """In the order of a hash, so that the first of them are a uniform sample of all."""
+        """List the agent's traces in the order of a hash, so that the first are a uniform sample."""
         query = (
             f"let agent = {literal(agent)};\n"
             "union dependencies, requests\n"

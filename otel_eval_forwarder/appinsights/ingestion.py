@@ -1,4 +1,4 @@
-"""One request through the Azure Monitor exporter, and what became of each span in it.
+"""Sends spans to Application Insights through the Azure Monitor exporter, and tells what became of each.
 
 The exporter answers only success or failure. So its retry policy is replaced by one that never
 retries and keeps the reply, which says what was refused and whether to try again.
@@ -6,7 +6,8 @@ retries and keeps the reply, which says what was refused and whether to try agai
 
 import logging
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,17 +16,106 @@ from azure.core.credentials import TokenCredential
 from azure.core.exceptions import AzureError, ServiceRequestError
 from azure.core.pipeline import PipelineRequest, PipelineResponse
 from azure.core.pipeline.policies import HTTPPolicy
-from azure.monitor.opentelemetry.exporter import AzureMonitorTraceExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import ReadableSpan
 
-from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING, Connection
-from otel_eval_forwarder.appinsights.failures import DeliveryError, refusal
+from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING, OFF_SWITCHES, Connection, connection
+from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
 from otel_eval_forwarder.appinsights.tokens import NoTokenError, TokenPolicy
+from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.retry import retry_after
+from otel_eval_forwarder.settings import PREFIX, Settings
 
 _CONNECT_SECONDS = 4
 _READ_SECONDS = 100  # Patience is cheap, since a request that is given up on may have been stored.
 _SILENT = "Application Insights' ingestion endpoint did not answer."
+_REQUEST_BYTES = 2**20  # Goes out well within the time-out, even on a slow link.
+_WRONG_RESOURCE = f"Check {CONNECTION_STRING} against the resource's Overview page."
+_DAILY_CAP = "The resource has reached its daily cap. Raise it, or wait for its reset."
+_FIXES = {
+    401: f"If the resource requires Entra authentication, set {PREFIX}DELIVER_WITH_ENTRA=true.",
+    402: _DAILY_CAP,
+    403: "The sidecar's identity needs Monitoring Metrics Publisher on the resource.",
+    404: _WRONG_RESOURCE,
+    439: _DAILY_CAP,
+}
+# These statuses fault the trace. Any other refusal passes or can be mended, so the trace waits.
+_REJECTIONS = (206, 400, 413)
+
+
+class DeliveryError(ForwarderError):
+    def __init__(
+        self, message: str, *, retryable: bool, retry_after: float = 0.0, in_doubt: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.in_doubt = in_doubt
+        """Whether the request may have been stored all the same."""
+
+
+Errors = Mapping[int, DeliveryError | None]
+"""Each span's error by its digest, or None if the span was taken."""
+
+
+class Deliverer:
+    """Serves one thread at a time."""
+
+    def __init__(self, settings: Settings, credential: TokenCredential | None) -> None:
+        self._ingestion = _Ingestion(
+            connection(settings), credential if settings.deliver_with_entra else None
+        )
+        self._max_content = settings.max_content_characters
+
+    def deliver(self, export: ExportTraceServiceRequest) -> None:
+        """Send one trace, in one attempt."""
+        spans = outgoing(export, self._max_content)
+        errors = {digest: error for reply in self.send(spans) for digest, error in reply.items()}
+        if failure := failure_of(spans, errors):
+            raise failure
+
+    def send(self, spans: Iterable[Outgoing]) -> Iterator[Errors]:
+        """Yields what became of each request's spans, before the next request starts."""
+        requests = _requests(spans)
+        while requests:
+            request = requests.popleft()
+            try:
+                errors = self._ingestion.send([one.span for one in request])
+            except DeliveryError as error:
+                if error.retryable:
+                    yield {one.digest: error for one in request}
+                    untried = DeliveryError(str(error), retryable=True, retry_after=error.retry_after)
+                    yield {one.digest: untried for rest in requests for one in rest}
+                    return
+                if half := len(request) // 2:  # Halve it until the span at fault is alone.
+                    requests.extendleft((request[half:], request[:half]))
+                    continue
+                errors = {0: error}
+            yield {one.digest: errors.get(place) for place, one in enumerate(request)}
+
+    def close(self) -> None:
+        self._ingestion.close()
+
+
+def failure_of(trace: Sequence[Outgoing], errors: Errors) -> DeliveryError | None:
+    """Foundry reads agent spans alone, so the rejection of another span does not cost the trace."""
+    refused = [(one, error) for one in trace if (error := errors.get(one.digest))]
+    retry = max((error for _, error in refused if error.retryable), key=lambda e: e.in_doubt, default=None)
+    return retry or next(
+        (error for one, error in refused if one.is_agent or len(refused) == len(trace)), None
+    )
+
+
+def _requests(items: Iterable[Outgoing]) -> deque[list[Outgoing]]:
+    requests: deque[list[Outgoing]] = deque()
+    room = 0
+    for item in items:
+        if item.size > room:
+            requests.append([])
+            room = _REQUEST_BYTES
+        requests[-1].append(item)
+        room -= item.size
+    return requests
 
 
 class _ItemError(msgspec.Struct, rename="camel"):
@@ -52,11 +142,14 @@ class _ReplyRecorder(HTTPPolicy[Any, Any]):
         return response
 
 
-class Ingestion:
-    """Serves one thread at a time. Import this module only once the exporter's off switches are set."""
+class _Ingestion:
+    """Makes one request at a time."""
 
     def __init__(self, connection: Connection, credential: TokenCredential | None) -> None:
-        # It logs each rejected envelope whole, prompts included.
+        os.environ.update(dict.fromkeys(OFF_SWITCHES, "true"))  # The exporter reads some at its import.
+        from azure.monitor.opentelemetry.exporter import AzureMonitorTraceExporter
+
+        # The exporter logs each rejected envelope whole, prompts included.
         logging.getLogger("azure.monitor.opentelemetry.exporter").setLevel(logging.CRITICAL + 1)
         self._recorder = _ReplyRecorder()
         self._silent = False
@@ -65,7 +158,7 @@ class Ingestion:
             if credential
             else {}
         )
-        # It parses the variable even when given a string, and fails on a quote or a last semicolon.
+        # The exporter parses the variable even when given a string, and fails on a quote or a final `;`.
         as_typed = os.environ.pop(CONNECTION_STRING, None)
         try:
             self._exporter = AzureMonitorTraceExporter(
@@ -89,7 +182,7 @@ class Ingestion:
         self._recorder.seen = None
         try:
             self._exporter.export(spans)
-        except (AttributeError, TypeError, ValueError):  # It trusts the types of well-known attributes.
+        except (AttributeError, TypeError, ValueError):  # The exporter trusts known attributes' types.
             self._recorder.seen = None
         seen, self._recorder.seen = self._recorder.seen, None
         if seen is None:
@@ -135,7 +228,7 @@ def _refused(response: Any, spans: Sequence[ReadableSpan]) -> dict[int, Delivery
             ) from None
         errors = []
     if status not in (200, 206):
-        raise refusal(status, (errors[0].message or "") if errors else "", asked)
+        raise _refusal(status, (errors[0].message or "") if errors else "", asked)
     # Each span is one item, and its events follow it. An event cannot be sent again without its span.
     places: dict[int | None, int] = {}
     index = 0
@@ -143,7 +236,25 @@ def _refused(response: Any, spans: Sequence[ReadableSpan]) -> dict[int, Delivery
         places[index] = place
         index += 1 + len(span.events)
     return {
-        places[e.index]: refusal(e.status_code or 400, e.message or "", asked)
+        places[e.index]: _refusal(e.status_code or 400, e.message or "", asked)
         for e in errors
         if e.index in places
     }
+
+
+def _refusal(status: int, message: str, retry_after: float) -> DeliveryError:
+    """The service's own words are never repeated, since they can quote a prompt."""
+    message = message.lower()
+    if "sampled out" in message:
+        return DeliveryError(
+            "Application Insights' ingestion sampling dropped it. Under Usage and estimated costs, set "
+            "Data sampling to 100%.",
+            retryable=False,
+        )
+    wrong_key = "instrumentation key" in message
+    if status in _REJECTIONS and not wrong_key:
+        return DeliveryError(f"Application Insights rejected it with status {status}.", retryable=False)
+    fix = _FIXES.get(status, _WRONG_RESOURCE if wrong_key else "")
+    return DeliveryError(
+        f"Application Insights answered {status}. {fix}".rstrip(), retryable=True, retry_after=retry_after
+    )

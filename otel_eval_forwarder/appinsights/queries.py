@@ -8,8 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
-from otel_eval_forwarder.appinsights.connection import RESOURCE_ID, resource_id
-from otel_eval_forwarder.appinsights.values import DELIVERED
+from otel_eval_forwarder.appinsights.connection import DELIVERED, RESOURCE_ID, resource_id
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.retry import retry_after
 from otel_eval_forwarder.settings import PREFIX, Settings

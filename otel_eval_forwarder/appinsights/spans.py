@@ -1,9 +1,13 @@
 """Turns an OTLP export into the SDK's spans, which are what the Azure Monitor exporter takes."""
 
-from collections.abc import Iterator
+import json
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -11,10 +15,23 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode
 from opentelemetry.trace import Status as SdkStatus
 
-from otel_eval_forwarder.appinsights.values import DELIVERED, properties
+from otel_eval_forwarder.appinsights.connection import CONTENT_COLUMNS, DELIVERED
 from otel_eval_forwarder.otlp.bundles import digest
+from otel_eval_forwarder.records.v1.span_view_pb2 import ValueView
 from otel_eval_forwarder.turns.dialects.conventions import INPUT, INVOKE_AGENT, OPERATION
 from otel_eval_forwarder.turns.repair import REPAIRED
+from otel_eval_forwarder.turns.values import MAX_CONTENT, plain
+
+SHORTENED = "eval_forwarder.shortened"
+"""Names the attributes that were over their limit."""
+
+_PROPERTY_LIMIT = 8192
+_STACK_LIMIT = 32_768
+_STACKS = ("exception.message", "exception.stacktrace")
+_MARK = "…[cut]"
+_SHORTEST_TEXT = 64  # Roles, types and IDs stay whole.
+
+Scalar = str | bool | int | float
 
 _KINDS = {
     Span.SPAN_KIND_SERVER: SpanKind.SERVER,
@@ -29,7 +46,7 @@ _ENVELOPE_BYTES = 700  # The fields and tags that the exporter puts around each 
 @dataclass(frozen=True)
 class Outgoing:
     digest: int
-    """Of its trace ID and span ID."""
+    """A hash of the trace ID and span ID."""
     is_agent: bool
     size: int
     """About how many bytes it takes in a request."""
@@ -37,7 +54,7 @@ class Outgoing:
 
 
 def outgoing(export: ExportTraceServiceRequest, max_content: int) -> list[Outgoing]:
-    """Takes one trace. Agent spans come last, so that it is whole by the time that it can be found."""
+    """Convert one trace. Agent spans come last, so that the trace is whole once a query can find it."""
     return sorted(_spans(export, max_content), key=lambda item: item.is_agent)
 
 
@@ -54,7 +71,7 @@ def _spans(export: ExportTraceServiceRequest, max_content: int) -> Iterator[Outg
                 if span.span_id in moved:
                     attributes[_ORIGINAL_KIND], kind = kind.name, SpanKind.INTERNAL
                 if is_agent := _is_agent(span):
-                    # Of a resource, the exporter itself keeps only the role, instance and version.
+                    # The exporter itself keeps only a resource's role, instance and version.
                     attributes = described | attributes | {DELIVERED: "true"}
                 failed = span.status.code == Status.STATUS_CODE_ERROR
                 readable = ReadableSpan(
@@ -97,3 +114,49 @@ def _has(span: Span, key: str) -> bool:
 
 def _context(trace_id: bytes, span_id: bytes) -> SpanContext:
     return SpanContext(int.from_bytes(trace_id), int.from_bytes(span_id), is_remote=False)
+
+
+def properties(attributes: Iterable[KeyValue], max_content: int = MAX_CONTENT) -> dict[str, Scalar]:
+    """Attribute values that the Azure Monitor exporter will neither `repr` nor cut."""
+    values: dict[str, Scalar] = {}
+    shortened = []
+    for attribute in attributes:
+        key, value = attribute.key, plain(ValueView.FromString(attribute.value.SerializeToString()))
+        if isinstance(value, list | dict):
+            value = _dump(value)
+        limit = max_content if key in CONTENT_COLUMNS else _STACK_LIMIT if key in _STACKS else _PROPERTY_LIMIT
+        if isinstance(value, str) and len(value) > limit:
+            value = _shorten(value, limit)
+            shortened.append(key)
+        if value is not None:
+            values[key] = value
+    if shortened:
+        values[SHORTENED] = _cut(",".join(shortened), _PROPERTY_LIMIT)
+    return values
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _shorten(text: str, limit: int) -> str:
+    """JSON stays JSON: its longest texts are cut, all to one length, until it fits."""
+    try:
+        value = json.loads(text)
+        if len(_dump(_cut(value, _SHORTEST_TEXT))) > limit:
+            return _dump(f"{len(text)} characters of JSON {_MARK}")
+        lengths = range(_SHORTEST_TEXT, limit + 1)
+        fitting = bisect_right(lengths, limit, key=lambda length: len(_dump(_cut(value, length))))
+        return _dump(_cut(value, lengths[fitting - 1]))
+    except (ValueError, RecursionError):
+        return str(_cut(text, limit))
+
+
+def _cut(value: Any, length: int) -> Any:
+    if isinstance(value, list):
+        return [_cut(item, length) for item in value]
+    if isinstance(value, dict):
+        return {key: _cut(item, length) for key, item in value.items()}
+    if isinstance(value, str) and len(value) > length:
+        return value[: length - len(_MARK)] + _MARK
+    return value

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_eval_forwarder.demo.bookshop import ADVISER_AGENT, flaw
-from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.demo.standins import DemoAppInsights, DemoFoundry
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.settings import PREFIX, Settings, load_settings
 from otel_eval_forwarder.settings.environment import KNOWN
@@ -40,8 +39,8 @@ _SETTINGS = {
 @dataclass(frozen=True)
 class Stage:
     settings: Settings
-    foundry: FoundryStandIn
-    insights: AppInsightsStandIn
+    foundry: DemoFoundry
+    insights: DemoAppInsights
     process: subprocess.Popen[bytes]
     log: Path
 
@@ -66,8 +65,8 @@ def stage(admin: Address | None) -> Iterator[Stage]:
             del os.environ[name]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otel-eval-forwarder-demo-")))
-        insights = stack.enter_context(AppInsightsStandIn())
-        foundry = stack.enter_context(FoundryStandIn(insights))
+        insights = stack.enter_context(DemoAppInsights())
+        foundry = stack.enter_context(DemoFoundry(insights))
         foundry.flaw = flaw
         own = _SETTINGS | _addresses(admin) | {"STATE_DIR": folder}
         variables = (

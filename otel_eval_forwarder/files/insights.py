@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 from dateutil import parser
 
+from otel_eval_forwarder.appinsights.connection import CONTENT_COLUMNS
 from otel_eval_forwarder.appinsights.history import Record, bundle_of, has_pointer
-from otel_eval_forwarder.appinsights.values import CONTENT_COLUMNS
 from otel_eval_forwarder.files.containers import MAX_FILE_BYTES
 from otel_eval_forwarder.files.formats import MISTYPED, Export
 from otel_eval_forwarder.otlp.bundles import Rejections, UndecodableError

@@ -6,8 +6,7 @@ no reply is sent again only if a query shows that it did not arrive. Other trace
 
 from collections.abc import Sequence
 
-from otel_eval_forwarder.appinsights.delivery import Deliverer, Errors, failure_of
-from otel_eval_forwarder.appinsights.failures import DeliveryError
+from otel_eval_forwarder.appinsights.ingestion import Deliverer, DeliveryError, Errors, failure_of
 from otel_eval_forwarder.appinsights.queries import MARGIN_SECONDS, Logs, QueryError
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
 from otel_eval_forwarder.metrics import Metrics

@@ -3,7 +3,7 @@
 import json
 import time
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from tests.standins.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, fetch, rows, until
 from tests.support.traffic import agent_span, export, sentence, trace_id, traces
 

@@ -2,9 +2,9 @@ from contextlib import closing
 
 import pytest
 
-from otel_eval_forwarder.appinsights.delivery import Deliverer
-from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
+from otel_eval_forwarder.appinsights.ingestion import Deliverer
 from otel_eval_forwarder.settings import Settings
+from tests.standins.appinsights import AppInsightsStandIn
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from sqlalchemy import func, select
 
 from otel_eval_forwarder.appinsights.history import HistoryReader
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.spending import pause, spend
 from otel_eval_forwarder.ledger.tables import evaluated, selections
@@ -17,6 +16,7 @@ from otel_eval_forwarder.turns.stored import read_stored
 from otel_eval_forwarder.turns.summary import Rules
 from otel_eval_forwarder.turns.trace import load
 from tests.appinsights.spans import Credential, trace, trace_id
+from tests.standins.foundry import FoundryStandIn
 from tests.support.commands import invoke
 from tests.support.environment import free_port
 from tests.support.traffic import agent_span, request

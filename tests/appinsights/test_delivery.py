@@ -9,10 +9,9 @@ from azure.core.exceptions import ClientAuthenticationError
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from otel_eval_forwarder.appinsights import ingestion
-from otel_eval_forwarder.appinsights.delivery import OFF_SWITCHES, Deliverer
-from otel_eval_forwarder.appinsights.failures import DeliveryError
-from otel_eval_forwarder.appinsights.values import SHORTENED, properties
-from otel_eval_forwarder.demo.standin.appinsights import LOST_REPLY
+from otel_eval_forwarder.appinsights.connection import OFF_SWITCHES
+from otel_eval_forwarder.appinsights.ingestion import Deliverer, DeliveryError
+from otel_eval_forwarder.appinsights.spans import SHORTENED, properties
 from otel_eval_forwarder.settings import Settings
 from tests.appinsights.spans import (
     AGENT_SPAN,
@@ -25,6 +24,7 @@ from tests.appinsights.spans import (
     trace,
     trace_id,
 )
+from tests.standins.appinsights import LOST_REPLY
 from tests.support.environment import free_port
 
 
@@ -186,7 +186,7 @@ class Spy:
             os._exit(0)
 
 sys.meta_path.insert(0, Spy())
-from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.appinsights.ingestion import Deliverer
 from otel_eval_forwarder.settings import load_settings
 Deliverer(load_settings(), None)
 """

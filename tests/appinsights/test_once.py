@@ -13,16 +13,15 @@ import pytest
 
 from otel_eval_forwarder.app.delivery import Exporters
 from otel_eval_forwarder.app.runtime import Runtime
-from otel_eval_forwarder.appinsights import delivery, ingestion
-from otel_eval_forwarder.appinsights.delivery import Deliverer
-from otel_eval_forwarder.appinsights.failures import DeliveryError
+from otel_eval_forwarder.appinsights import ingestion
+from otel_eval_forwarder.appinsights.ingestion import Deliverer, DeliveryError
 from otel_eval_forwarder.appinsights.queries import Logs
-from otel_eval_forwarder.demo.standin.appinsights import LOST_REPLY
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.relay import queue as memory
 from otel_eval_forwarder.settings import Settings
 from tests.appinsights.spans import INPUT, Credential, attributes, messages, spans_of, trace, trace_id
 from tests.relay.rig import delivering
+from tests.standins.appinsights import LOST_REPLY
 
 
 class KilledError(BaseException):
@@ -150,7 +149,7 @@ def test_a_silent_server_leaves_a_request_in_doubt_only_if_all_of_it_went_out(
         spans_of(export)[0].events.add(name="exception").attributes.add(
             key="exception.stacktrace"
         ).value.string_value = "x" * 32_000
-    monkeypatch.setattr(delivery, "_REQUEST_BYTES", 2**30)
+    monkeypatch.setattr(ingestion, "_REQUEST_BYTES", 2**30)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         settings = Settings(
@@ -191,12 +190,12 @@ def test_a_span_that_breaks_the_exporter_costs_only_its_trace(insights, start):
 
 
 def test_a_trace_that_fails_every_request_that_it_is_in_holds_up_no_other(insights, start, monkeypatch):
-    reply = insights.reply
+    handle = insights.handle
 
-    def poisoned(path, token, body):
-        return (500, {}) if trace_id(1).hex() in str(body) else reply(path, token, body)
+    def poisoned(*request):
+        return (500, {}, {}) if trace_id(1).hex() in str(request) else handle(*request)
 
-    monkeypatch.setattr(insights, "reply", poisoned)
+    monkeypatch.setattr(insights, "handle", poisoned)
     put(rig := start(), *map(trace, range(1, 9)))
     run(rig, 1200)
     assert spans(insights) == dict.fromkeys(range(2, 9), 2)

@@ -1,7 +1,7 @@
 import pytest
 
 from otel_eval_forwarder.appinsights.connection import check_settings, connection, resource_id, setup_warnings
-from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.appinsights.ingestion import Deliverer
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.settings import Settings, load_settings
 from tests.appinsights.spans import trace

@@ -11,10 +11,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from otel_eval_forwarder.appinsights.values import DELIVERED
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from otel_eval_forwarder.appinsights.connection import DELIVERED
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.turns.summary import own_trace_id
+from tests.standins.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import (
     agent_attributes,

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.otlp.signals import Signal
 from tests.receiver.clients import otlp_json
+from tests.standins.foundry import FoundryStandIn
 from tests.support.commands import invoke
 from tests.support.sidecar import run
 from tests.support.traffic import agent_span, child_span, export, trace_id

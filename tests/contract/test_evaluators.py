@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
 from otel_eval_forwarder.judging.foundry.replies import read_item
@@ -18,7 +17,9 @@ from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt, evaluator_class
 from otel_eval_forwarder.judging.local.scoring import Scorer, row_of
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.contract.roads import RECORDED, inline_item, trace_item
+from tests.standins.model import ModelStandIn
 
 NAMES = [name for name, entry in BUILT_IN.items() if entry.inputs and entry.needs_model]
 # Where each prompt that shows tool results has them.

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger import tables
+from tests.standins.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import trace_id, traces
 

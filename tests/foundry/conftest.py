@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from tests.standins.appinsights import AppInsightsStandIn
+from tests.standins.foundry import FoundryStandIn
 from tests.support.commands import invoke
 
 

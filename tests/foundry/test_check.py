@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry_project import NO_TRACE_DATA
-from otel_eval_forwarder.demo.standin.model import ModelStandIn
+from otel_eval_forwarder.judging.foundry.advice import NO_TRACE_DATA
+from tests.standins.model import ModelStandIn
 from tests.support.environment import free_port
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import select
 
-from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.appinsights.ingestion import Deliverer
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.spending import Spent, pause, spent_on
 from otel_eval_forwarder.ledger.tables import evaluated, picks

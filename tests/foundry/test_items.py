@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from otel_eval_forwarder.appinsights.delivery import Deliverer
+from otel_eval_forwarder.appinsights.ingestion import Deliverer
 from otel_eval_forwarder.settings import load_settings
 from tests.support.traffic import agent_span, request, trace_id
 

@@ -7,7 +7,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
+from tests.standins.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import agent_attributes, sentence, traces
 

@@ -2,11 +2,11 @@
 
 import json
 
-from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.states import UNFINISHED
 from tests.receiver.clients import otlp_json
+from tests.standins.appinsights import AppInsightsStandIn
+from tests.standins.foundry import FoundryStandIn
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import agent_span, export, messages, sentence
 

@@ -2,9 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL
+from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from tests.judging.forwarder import Forwarder
+from tests.standins.foundry import FoundryStandIn
 
 
 @pytest.fixture

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.ledger import batches, scores, spending, tables
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.judging.forwarder import POLL, RECONCILE
+from tests.standins.model import ModelStandIn
 from tests.support.replica import DAY, HOUR
 from tests.support.traffic import sentence, trace_id
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from otel_eval_forwarder.demo.standin.foundry_project import TOKENS_PER_JUDGEMENT
+from otel_eval_forwarder.demo.standins import TOKENS_PER_JUDGEMENT
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.selection.budget import today
 from tests.judging.forwarder import POLL

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry_project import NO_TRACE_DATA, TOKENS_PER_JUDGEMENT
+from otel_eval_forwarder.demo.standins import TOKENS_PER_JUDGEMENT
+from otel_eval_forwarder.judging.foundry.advice import NO_TRACE_DATA
 from otel_eval_forwarder.ledger import tables
 from tests.judging.forwarder import POLL, RECONCILE
 from tests.support.commands import invoke

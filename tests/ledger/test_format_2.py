@@ -9,7 +9,7 @@ from pathlib import Path
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from otel_eval_forwarder.demo.standin.foundry_project import StoredRun
+from otel_eval_forwarder.demo.standins import StoredRun
 from otel_eval_forwarder.ledger import tables
 from tests.support.commands import invoke
 from tests.support.released import released_python

@@ -14,7 +14,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from otel_eval_forwarder.demo.standin.foundry_project import StoredRun
+from otel_eval_forwarder.demo.standins import StoredRun
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger

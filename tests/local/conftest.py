@@ -2,11 +2,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.model import MODEL, ModelStandIn
 from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.local.jobs import Runner
+from tests.standins.model import ModelStandIn
 
 
 @pytest.fixture

@@ -5,14 +5,14 @@ from contextlib import closing
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL
+from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.now import judge_now
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.spending import spent_on
 from tests.local.jobs import case, tool_case
+from tests.standins.foundry import FoundryStandIn
 
 CASES = {"support": [case(1), tool_case(2)], "sales": [case(3)]}
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry_project import TOKENS_PER_JUDGEMENT
+from otel_eval_forwarder.demo.standins import TOKENS_PER_JUDGEMENT
 from otel_eval_forwarder.ledger import spending as pause
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.tables import batches

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.demo.standin.foundry_project import JUDGE_MODEL
+from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from otel_eval_forwarder.ledger import learning, tables
 from otel_eval_forwarder.ledger.reviews import record_review
 from otel_eval_forwarder.ledger.states import Verdict
@@ -14,6 +13,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Memory
 from otel_eval_forwarder.selection import learning as selecting
 from otel_eval_forwarder.selection.learning import Trainer, experience
 from tests.sampling.texts import answered
+from tests.standins.foundry import FoundryStandIn
 from tests.support.replica import NEVER_CALLED
 from tests.support.sidecar import Sidecar, rows, until
 from tests.support.traffic import agent_span, export, trace_id

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
-from otel_eval_forwarder.demo.standin.model import ModelStandIn
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.settings import PREFIX
 from tests.receiver.clients import over_grpc
+from tests.standins.appinsights import AppInsightsStandIn
+from tests.standins.foundry import FoundryStandIn
+from tests.standins.model import ModelStandIn
 from tests.support.released import released_python
 from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, sentence, trace_id

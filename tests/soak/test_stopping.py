@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from otel_eval_forwarder.demo.standin.appinsights import AppInsightsStandIn
-from otel_eval_forwarder.demo.standin.foundry import FoundryStandIn
 from otel_eval_forwarder.ledger import tables
+from tests.standins.appinsights import AppInsightsStandIn
+from tests.standins.foundry import FoundryStandIn
 from tests.support.environment import free_port
 from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, trace_id, traces, web_span

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from otel_eval_forwarder.demo.standin.server import Json
+from otel_eval_forwarder.demo.standins import Json, RefusalError
 from otel_eval_forwarder.judging.evaluators import BUILT_IN
 
 _TraceId = Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
@@ -27,12 +27,6 @@ _REQUIRED = {  # Of each kind of custom evaluator.
     "code": {"deployment_name", "pass_threshold"},
     "rubric": {"model"},
 }
-
-
-class RefusalError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):

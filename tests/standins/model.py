@@ -5,11 +5,11 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from otel_eval_forwarder.demo.standin.foundry_judge import LABEL
-from otel_eval_forwarder.demo.standin.server import Answer, Fault, Json, JsonServer, error_body
+from otel_eval_forwarder.demo.standins import LABEL, Answer, Json, error_body
 from otel_eval_forwarder.settings import PREFIX
+from tests.standins.faults import Fault, Faulty
 
 MODEL = "stand-in-model"
 
@@ -29,7 +29,7 @@ class ChatRequest:
         return "\n".join(str(message["content"]) for message in self.body["messages"])
 
 
-class ModelStandIn:
+class ModelStandIn(Faulty):
     def __init__(self) -> None:
         self.passes: Callable[[str], bool] = lambda prompt: True
         self.reply: Callable[[str], str | None] = self.verdict
@@ -45,16 +45,9 @@ class ModelStandIn:
         self.most_at_once = self._at_once = 0
         self._lock = threading.Lock()
 
-    def __enter__(self) -> Self:
-        self._server = JsonServer(self._handle)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.close()
-
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self._server.server_port}/v1"
+        return f"{self.origin}/v1"
 
     def environment(self) -> dict[str, str]:
         return {f"{PREFIX}JUDGE": "local", f"{PREFIX}JUDGE_URL": self.url, f"{PREFIX}JUDGE_MODEL": MODEL}
@@ -70,11 +63,9 @@ class ModelStandIn:
         reason = f"{LABEL} told to {'pass' if passes else 'fail'} this."
         return json.dumps({"reason": reason, "score": score, "result": score, "status": "completed"})
 
-    def _handle(self, route: str, query: Json, headers: Any, body: Json) -> Answer:
+    def handle(self, route: str, query: Json, headers: Any, body: Json) -> Answer:
         if route == "GET /v1/models":
-            return (
-                self._server.fail(Fault(self.outage)) if self.outage else (200, {"data": [{"id": MODEL}]}, {})
-            )
+            return self._fail(Fault(self.outage)) if self.outage else (200, {"data": [{"id": MODEL}]}, {})
         if not _ROUTE.fullmatch(route):
             return 404, error_body("No such route."), {}
         request = ChatRequest(route.removeprefix("POST "), query, headers, body)
@@ -88,7 +79,7 @@ class ModelStandIn:
         try:
             if billed:
                 self.on_request(request)
-            return self._server.fail(fault) if fault else (200, self._completion(request), {})
+            return self._fail(fault) if fault else (200, self._completion(request), {})
         finally:
             with self._lock:
                 self._at_once -= 1
