@@ -33,7 +33,6 @@ from otel_eval_forwarder.receiver.over_http import serve_http
 from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, listen
 from otel_eval_forwarder.relay import targets as relay_target
 from otel_eval_forwarder.relay.queue import Queue
-from otel_eval_forwarder.results import events
 from otel_eval_forwarder.selection.chooser import Chooser
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import is_loopback
@@ -42,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, clock: Clock) -> None:
-    for part in (judges, appinsights, relay_target, events):
+    for part in (judges, appinsights, relay_target):
         part.check_settings(settings)
     metrics, stopping = Metrics(), threading.Event()
     with ExitStack() as stack:

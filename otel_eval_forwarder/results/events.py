@@ -16,7 +16,6 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import picks, scores
 from otel_eval_forwarder.relay.queue import SCORES, Queue
-from otel_eval_forwarder.relay.targets import check_settings as check_settings
 from otel_eval_forwarder.settings import agent_names
 
 EVENT_NAME = "gen_ai.evaluation.result"

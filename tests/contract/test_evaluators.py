@@ -17,9 +17,8 @@ from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt, evaluator_class
 from otel_eval_forwarder.judging.local.scoring import Scorer, row_of
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.contract.roads import RECORDED, inline_item, trace_item
-from tests.standins.model import ModelStandIn
+from tests.standins.model import MODEL, ModelStandIn
 
 NAMES = [name for name, entry in BUILT_IN.items() if entry.inputs and entry.needs_model]
 # Where each prompt that shows tool results has them.

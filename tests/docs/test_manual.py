@@ -14,11 +14,10 @@ from otel_eval_forwarder import metrics
 from otel_eval_forwarder.cli import app
 from otel_eval_forwarder.settings import load_settings
 from otel_eval_forwarder.settings.environment import KNOWN
-from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.docs.reference import DOCS, PAGES, metrics_page
 from tests.standins.appinsights import AppInsightsStandIn
 from tests.standins.foundry import FoundryStandIn
-from tests.standins.model import ModelStandIn
+from tests.standins.model import MODEL, ModelStandIn
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import traces

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from otel_eval_forwarder.judging.foundry.advice import NO_TRACE_DATA
+from tests.standins.foundry import NO_TRACE_DATA
 from tests.standins.model import ModelStandIn
 from tests.support.environment import free_port
 

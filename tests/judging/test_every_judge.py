@@ -10,9 +10,8 @@ from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.ledger import batches, scores, spending, tables
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.tables.judging import calls
-from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.judging.forwarder import POLL, RECONCILE
-from tests.standins.model import ModelStandIn
+from tests.standins.model import MODEL, ModelStandIn
 from tests.support.replica import DAY, HOUR
 from tests.support.traffic import sentence, trace_id
 

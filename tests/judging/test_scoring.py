@@ -3,9 +3,9 @@ import math
 import pytest
 
 from otel_eval_forwarder.demo.standins import TOKENS_PER_JUDGEMENT
-from otel_eval_forwarder.judging.foundry.advice import NO_TRACE_DATA
 from otel_eval_forwarder.ledger import tables
 from tests.judging.forwarder import POLL, RECONCILE
+from tests.standins.foundry import NO_TRACE_DATA
 from tests.support.commands import invoke
 from tests.support.replica import DAY, HOUR
 from tests.support.traffic import trace_id, traces

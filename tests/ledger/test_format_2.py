@@ -9,8 +9,8 @@ from pathlib import Path
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from otel_eval_forwarder.demo.standins import StoredRun
 from otel_eval_forwarder.ledger import tables
+from tests.standins.foundry import FaultyRun
 from tests.support.commands import invoke
 from tests.support.released import released_python
 
@@ -57,7 +57,7 @@ def test_scores_reviews_and_findings_are_kept_and_no_unfinished_pick_is_billed_a
 
     time.now = old["now"]
     foundry.evals.update(old["evals"])
-    foundry.runs.extend(StoredRun(**run) for run in old["runs"])
+    foundry.runs.extend(FaultyRun(**run) for run in old["runs"])
     sidecar = start(**given)
     with sidecar.ledger.read() as db:
         context = MigrationContext.configure(db, opts={"compare_type": False})

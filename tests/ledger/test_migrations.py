@@ -14,12 +14,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from otel_eval_forwarder.demo.standins import StoredRun
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import PickState
 from otel_eval_forwarder.settings import Settings
+from tests.standins.foundry import FaultyRun
 from tests.support.released import released_python
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import agent_span, export, traces
@@ -52,7 +52,7 @@ def test_a_pick_in_every_state_survives_a_killed_migration_and_none_is_billed_ag
 
     time.now = old["now"]
     foundry.evals.update(old["evals"])
-    foundry.runs.extend(StoredRun(**run) for run in old["runs"])
+    foundry.runs.extend(FaultyRun(**run) for run in old["runs"])
     sidecar = start(**store_settings)
     with sidecar.ledger.read() as db:
         assert (

@@ -5,9 +5,8 @@ import pytest
 from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.local.jobs import Runner
-from tests.standins.model import ModelStandIn
+from tests.standins.model import MODEL, ModelStandIn
 
 
 @pytest.fixture

@@ -15,12 +15,11 @@ from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.otlp.signals import Signal
-from otel_eval_forwarder.turns.dialects.conventions import MODEL
 from tests.redaction.values import ALL, VALUES, leaked
 from tests.relay.backends import REQUESTS, HttpBackend
 from tests.standins.appinsights import AppInsightsStandIn
 from tests.standins.foundry import FoundryStandIn
-from tests.standins.model import ModelStandIn
+from tests.standins.model import MODEL, ModelStandIn
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, fetch, until
 from tests.support.traffic import traces
