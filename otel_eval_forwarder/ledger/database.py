@@ -18,6 +18,7 @@ from sqlalchemy import (
     URL,
     Connection,
     Engine,
+    StaticPool,
     Table,
     create_engine,
     event,
@@ -162,6 +163,19 @@ class Ledger:
 
     def _transaction(self, *, writing: bool) -> AbstractContextManager[Connection]:
         return _transaction(self._engine, self._path, writing=writing)
+
+
+class MemoryLedger(Ledger):
+    """A ledger that is never written to disk, for one thread of a command that stores nothing."""
+
+    def __init__(self) -> None:
+        self._path, self._prepared, self._preparing = Path(":memory:"), True, threading.Lock()
+        self._engine = create_engine(
+            "sqlite://", connect_args={"isolation_level": None}, poolclass=StaticPool, hide_parameters=True
+        )
+        with self.write() as db:
+            db.exec_driver_sql("PRAGMA temp_store = MEMORY")
+            migrate(db)
 
 
 def insert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:

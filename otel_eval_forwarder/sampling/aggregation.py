@@ -1,42 +1,45 @@
-"""Sums up each turn's text, context and path in one representation, and learns from it."""
+"""The aggregation stage: turns each summary into a `Candidate`, and counts its words in the vocabulary.
+
+A candidate holds hashes only: the tokens of the request, of the conversation before it and of the answer,
+and the turn's *path*, which is its tools, whether one failed, and its length. Two turns are exact duplicates
+when their request, earlier conversation and path are all the same.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from operator import attrgetter
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
 from otel_eval_forwarder.sampling.hashes import Floats, HashRows, pack_hashes
-from otel_eval_forwarder.sampling.learner import Screen
-from otel_eval_forwarder.sampling.reasons import signals_of, warnings_of
+from otel_eval_forwarder.sampling.learner import Screen, signals_of, warnings_of
 from otel_eval_forwarder.sampling.tokens import Tokens, count_pairs, plausibility, tokenize
 from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.turns.summary import Summary
 
-# Of a longer text both ends are read: a request comes before or after what was pasted with it.
+# Both ends of a long request are read, since the question comes before or after what was pasted with it.
 _TEXT_END = 4000
 _CONTEXT = 1000
 # An answer that goes wrong mostly shows it in how it opens or closes.
 _ANSWER_END = 300
-# These keep a candidate under a kilobyte.
+# The most tokens and tools that a candidate keeps, which hold it to about a kilobyte.
 _MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS, _MOST_ANSWER = 64, 32, 16, 96
-# Small enough for the processor's cache, and for the result to depend little on the caller's batches.
+# A chunk fits the processor's cache, and makes the result depend little on the caller's batch size.
 _CHUNK_TURNS, _CHUNK_CHARACTERS = 512, 100_000
-# A word teaches spelling between these counts: mash seldom repeats, and a template would drown the rest.
+# Spelling is learned from words seen this often. Keyboard mash is rarer, and a template's words commoner.
 _TEACHES_FROM, _TEACHES_TO = 3, 50
 
 
 @dataclass(frozen=True)
 class Aggregated:
-    """Most turns never become candidates, so their records are made on demand."""
+    """A batch of turns. Most never become candidates, so `candidates` makes their records on demand."""
 
     summaries: Sequence[Summary]
     fingerprints: list[int]
-    promise: list[float]
+    unusualness: list[float]
     """From 0 to 1: a cheap guess at how much each turn would add to a pool."""
     words: list[bytes]
     context: list[bytes]
@@ -75,7 +78,7 @@ class Aggregated:
 
 
 def describe(summary: Summary) -> Candidate:
-    """The record of a turn that went through no pool."""
+    """The candidate record of a turn that went through no pool, such as a requested one."""
     return next(aggregate([summary], Vocabulary()).candidates([0]))
 
 
@@ -109,12 +112,12 @@ def aggregate(summaries: Sequence[Summary], vocabulary: Vocabulary) -> Aggregate
     spelling = _spell(tokens, words, counts - same_wording[words.owners] + 1, vocabulary)
 
     novelty = words.sum(vocabulary.novelty(words, counts)) * (spelling > TUNING.misspelt)
-    promise = np.maximum.reduce([novelty, novel_context, vocabulary.rarity(same_path) ** 2])
+    unusualness = np.maximum.reduce([novelty, novel_context, vocabulary.rarity(same_path) ** 2])
     if max(map(len, packed)) > 4 * _MOST_WORDS:
-        packed = _telling(words, counts, vocabulary, _MOST_WORDS).pack()
+        packed = _rarest(words, counts, vocabulary, _MOST_WORDS).pack()
     fingerprints = [_fingerprint(summary, path) for summary, path in zip(summaries, paths, strict=True)]
     return Aggregated(
-        summaries, fingerprints, promise.tolist(), packed, context, wordings, requests, spelling, paths
+        summaries, fingerprints, unusualness.tolist(), packed, context, wordings, requests, spelling, paths
     )
 
 
@@ -123,7 +126,7 @@ def _ends(text: str, end: int) -> str:
 
 
 def _answers(summaries: Sequence[Summary]) -> HashRows:
-    """Of too many tokens the lowest stay, so like answers keep like ones."""
+    """Each answer's tokens. A long answer keeps its lowest hashes, so similar answers keep the same ones."""
     tokens = tokenize([_ends(summary.answer, _ANSWER_END) for summary in summaries])
     rows = HashRows.of_sets(tokens.hashes, tokens.owners, len(summaries))
     return rows.where(np.arange(len(rows.hashes)) - rows.bounds()[rows.owners] < _MOST_ANSWER)
@@ -135,9 +138,9 @@ def _fingerprint(summary: Summary, path: bytes) -> int:
 
 
 def _paths(summaries: Sequence[Summary]) -> list[bytes]:
-    runs = list(map(attrgetter("tools", "tool_error", "steps"), summaries))
-    paths = {run: _path(*run) for run in set(runs)}
-    return list(map(paths.__getitem__, runs))
+    fields = [(summary.tools, summary.tool_error, summary.steps) for summary in summaries]
+    paths = {one: _path(*one) for one in set(fields)}
+    return [paths[one] for one in fields]
 
 
 def _path(calls: tuple[str, ...], tool_error: bool, steps: int) -> bytes:
@@ -158,13 +161,11 @@ def _context(summaries: Sequence[Summary], vocabulary: Vocabulary) -> tuple[list
     # Counted apart from the user text's, or each turn would make its own words look common.
     rows = HashRows.of_sets(tokens.hashes ^ np.uint32(0x9E3779B8), tokens.owners, len(texts))
     counts = vocabulary.words.add(rows.hashes)
-    return _telling(rows, counts, vocabulary, _MOST_CONTEXT).pack(), rows.sum(
-        vocabulary.novelty(rows, counts)
-    )
+    return _rarest(rows, counts, vocabulary, _MOST_CONTEXT).pack(), rows.sum(vocabulary.novelty(rows, counts))
 
 
-def _telling(rows: HashRows, counts: Floats, vocabulary: Vocabulary, most: int) -> HashRows:
-    """At most so many of each row's tokens. Rare ones are likelier to stay, and like texts keep like ones."""
+def _rarest(rows: HashRows, counts: Floats, vocabulary: Vocabulary, most: int) -> HashRows:
+    """Keep at most `most` tokens of each row. Rare ones are favoured, and similar texts keep the same."""
     lots = rows.hashes / 2**32 / (vocabulary.rarity(counts) ** 3 + 1e-9)
     order = np.argsort(rows.owners + lots / (lots + 1))
     keep = np.empty(len(order), bool)
@@ -173,7 +174,7 @@ def _telling(rows: HashRows, counts: Floats, vocabulary: Vocabulary, most: int) 
 
 
 def _spell(tokens: Tokens, words: HashRows, counts: Floats, vocabulary: Vocabulary) -> Floats:
-    """Learn from the words that other requests share, then judge the rest. `counts` leaves out copies."""
+    """Learn spelling from shared words, and score each text's rare words. `counts` leaves out copies."""
     rare = max(_TEACHES_FROM, vocabulary.turns / 1000)
     wanted = words.where(counts < max(_TEACHES_TO, rare))
     if not len(wanted.hashes):

@@ -1,4 +1,9 @@
-"""The choice among the candidates of one or many replicas."""
+"""Spends one window's budget on the candidates of one or many replicas: baseline, suspects, farthest-first.
+
+The baseline is a bottom-k sample. Each turn draws a number, a keyed hash of its ID, and the lowest win. Every
+replica gives a turn the same number, so a fleet's lowest are among each replica's lowest, however uneven
+their traffic is.
+"""
 
 import heapq
 from collections.abc import Collection, Container, Iterable, Sequence
@@ -12,11 +17,6 @@ from otel_eval_forwarder.sampling.learner import Labelled
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.suspects import Suspects
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
-
-# The turns with the lowest numbers. With keyed hashes of their IDs for numbers, that is a uniform sample.
-#
-# Every replica gives a turn the same number, so the lowest of a fleet are among the lowest of each
-# replica, however uneven their traffic is.
 
 NO_LIMIT = 2**64 - 1
 
@@ -32,11 +32,13 @@ def drawn_number(candidate: Candidate, seed: int) -> int:
 
 
 def lowest(candidates: Iterable[Candidate], seed: int) -> list[Candidate]:
-    """Each turn once, the lowest number first."""
+    """The candidates in the order of the draw, each turn once."""
     return sorted({c.turn_id: c for c in candidates}.values(), key=lambda c: drawn_number(c, seed))
 
 
 class BottomK:
+    """The `size` candidates that were entered with the lowest numbers."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.members: dict[bytes, Candidate] = {}
@@ -45,7 +47,7 @@ class BottomK:
         self._highest_first: list[tuple[int, bytes]] = []
 
     def enter(self, drawn: int, candidate: Candidate) -> list[bytes]:
-        """Returns the IDs of those that lose their place."""
+        """Returns the IDs of the members that lose their place."""
         if drawn <= self.limit and candidate.turn_id not in self.members:
             self.members[candidate.turn_id] = candidate
             heapq.heappush(self._highest_first, (-drawn, candidate.turn_id))
@@ -80,7 +82,7 @@ class Quota:
         return min(self.diverse, int(round(self.total * share, 6)))
 
     def within(self, most: int) -> "Quota":
-        """Diverse picks are cut first."""
+        """This quota cut to `most` picks. Diverse picks are cut first."""
         baseline = min(self.baseline, most)
         return Quota(baseline, min(self.diverse, most - baseline))
 
@@ -88,7 +90,7 @@ class Quota:
 @dataclass(frozen=True)
 class Choice:
     decisions: Sequence[Decision]
-    """One for each distinct candidate. The picks come first, in the order in which they were made."""
+    """A decision for each candidate. The picks come first, in the order in which they were made."""
     memory: bytes
     picked: Sequence[Candidate]
     reference: ReferenceSample
@@ -127,11 +129,11 @@ def choose(
     complete_to = min((s.complete_to for s in shortlists if s.HasField("complete_to")), default=NO_LIMIT)
     drawn = [c for c in allowed[: quota.baseline] if drawn_number(c, seed) <= complete_to]
     candidates = drawn + [c for c in allowed[len(drawn) :] if c.turn_id not in requested]
-    running = {candidate.turn_id for candidate in candidates}
+    considered = {candidate.turn_id for candidate in candidates}
     excluded = [
         Decision(turn_id=c.turn_id, reason=Reason.ALREADY_PICKED)
         for c in everyone
-        if c.turn_id not in running
+        if c.turn_id not in considered
     ]
     reference = _reference(shortlists, seed)
     if not candidates:
@@ -147,9 +149,9 @@ def choose(
     for index in range(len(drawn)):
         picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
         ranking.take(index)
-    if (most := quota.suspects(suspect_share)) and ranking.running.any():
+    if (most := quota.suspects(suspect_share)) and ranking.available.any():
         suspects = Suspects(candidates, labelled, [*reference.turns, *traffic])
-        for index, suspicion in suspects.likeliest(most, len(drawn), ranking.running, ranking.repeats):
+        for index, suspicion in suspects.likeliest(most, len(drawn), ranking.available, ranking.repeats):
             picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
             picks[index].suspicion.CopyFrom(suspicion)
             ranking.take(index)

@@ -1,7 +1,14 @@
 """Farthest-first: again and again, take the candidate that is farthest from all those taken.
 
-Distance alone ties at 1 for most candidates, and favours the oddest. So a candidate's score is its k-NN
-distance plus the bonuses and penalties of `Tuning`.
+It starts from the baseline, the suspects and recent windows' picks. Short requests share few words, so plain
+distance ties at 1 for most candidates and favours the oddest. A candidate's score is therefore its k-NN
+distance with these corrections, whose sizes are in `Tuning`:
+
+- A request with many copies is held to be nearer to a pick, since its topic is likely to be covered.
+- The first picks favour words that no other request or pick has, which finds a new topic.
+- A tool, failing tool or length that no pick of the window has outweighs any wording, up to a share.
+- Tool errors and outliers always stand out, so each is held back once it has had its share.
+- Exact repeats of earlier windows' picks come after all other requests, and junk after them.
 """
 
 from collections import defaultdict
@@ -17,11 +24,9 @@ from otel_eval_forwarder.sampling.similarity import KnnSimilarity, Space
 from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary, flag_junk
 
-# An agent's recent picks, which later ones keep away from. Old ones fade, so a topic gets judged again.
-
-# Two days of hourly windows.
+# Picks are remembered for two days of hourly windows. They fade meanwhile, so a topic gets judged again.
 REMEMBERED_SELECTIONS = 48
-# Each costs about a tenth of a millisecond in every selection.
+# A remembered pick costs about a tenth of a millisecond in every selection.
 REMEMBERED_PICKS = 500
 
 
@@ -29,14 +34,14 @@ REMEMBERED_PICKS = 500
 class Remembered:
     pick: Candidate
     strength: float
-    """From 1 down to 0: what its similarity to a candidate counts for."""
+    """From 1 down to 0: what the pick's similarity to a candidate counts for."""
 
 
 def recall(record: bytes) -> list[Remembered]:
     remembered: list[Remembered] = []
     for age, one in enumerate(Memory.FromString(record).selections):
-        worn = max(age / REMEMBERED_SELECTIONS, len(remembered) / REMEMBERED_PICKS)
-        remembered += [Remembered(pick, 1 - worn**2) for pick in one.picks]
+        faded = max(age / REMEMBERED_SELECTIONS, len(remembered) / REMEMBERED_PICKS)
+        remembered += [Remembered(pick, 1 - faded**2) for pick in one.picks]
     return remembered
 
 
@@ -66,41 +71,39 @@ def _requests_only(pick: Candidate) -> Candidate:
     return copy
 
 
-# What a turn's path has that no pick has yet.
-
-
 def _path_features(path: Path) -> set[Hashable]:
-    traits: set[Hashable] = {("length", path.length_class), *(("tool", tool) for tool in path.tools)}
+    features: set[Hashable] = {("length", path.length_class), *(("tool", tool) for tool in path.tools)}
     if path.tool_error:
-        traits |= {"error", *(("error", tool) for tool in path.tools)}
-    return traits
+        features |= {"error", *(("error", tool) for tool in path.tools)}
+    return features
 
 
 class PathCoverage:
+    """Which candidates have a tool, failing tool or length that no pick has yet."""
+
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         by_path: defaultdict[bytes, list[int]] = defaultdict(list)
         for index, candidate in enumerate(candidates):
             by_path[candidate.path.SerializeToString()].append(index)
         self._members = list(by_path.values())
-        self._open = [_path_features(Path.FromString(path)) for path in by_path]
+        self._uncovered = [_path_features(Path.FromString(path)) for path in by_path]
         self._paths_with: defaultdict[Hashable, list[int]] = defaultdict(list)
         self.new = np.ones(len(candidates), bool)
-        """For each candidate, whether it has a trait that no pick has."""
-        for number, traits in enumerate(self._open):
-            for trait in traits:
-                self._paths_with[trait].append(number)
+        """For each candidate, whether it has a feature that no pick has."""
+        for number, features in enumerate(self._uncovered):
+            for feature in features:
+                self._paths_with[feature].append(number)
 
     def cover(self, path: Path) -> None:
-        for trait in _path_features(path):
-            for number in self._paths_with.pop(trait, ()):
-                self._open[number].remove(trait)
-                self.new[self._members[number]] = bool(self._open[number])
-
-
-# How much each candidate says in words that no other request has, and no pick either: a new topic's mark.
+        for feature in _path_features(path):
+            for number in self._paths_with.pop(feature, ()):
+                self._uncovered[number].remove(feature)
+                self.new[self._members[number]] = bool(self._uncovered[number])
 
 
 class Novelty:
+    """How much of each candidate is in words that no other request or pick has, as in a new topic."""
+
     def __init__(self, candidates: Sequence[Candidate], words: HashRows, vocabulary: Vocabulary) -> None:
         # A request's own copies do not make its words familiar, and mash is not novel.
         copies = vocabulary.repeats.of(np.array([c.wording for c in candidates], np.uint32))
@@ -113,7 +116,7 @@ class Novelty:
         """For each candidate, from 0 to 1."""
 
     def cover(self, hashes: Hashes, strength: float) -> None:
-        """A pick has these words."""
+        """Take the novelty out of the words of a pick."""
         starts = self._hashes.searchsorted(hashes)
         places = spread(starts, self._hashes.searchsorted(hashes, "right") - starts)
         covered = self._parts[places] * strength
@@ -121,11 +124,13 @@ class Novelty:
         self.left -= np.bincount(self._owners[places], covered, len(self.left))
 
 
-# A signature's values; fewer among very many candidates, since the work grows with their square.
+# A signature has fewer values among very many candidates, since the work grows with their square.
 _PERMUTATIONS, _FEW_PERMUTATIONS, _MANY_CANDIDATES = 240, 64, 4000
-# Candidates are landmarks as far as this many similarities allow, at four bytes each.
+# The most similarities to landmarks that are kept, at four bytes each.
 _LANDMARK_PAIRS = 6_000_000
-# Repeats of earlier picks come after all other requests, and junk after them.
+# Requests are called alike when they share half of their words' weight.
+_ALIKE = 0.5
+# Penalties that outweigh any distance.
 _REPEAT, _JUNK = 100, 200
 
 
@@ -136,7 +141,7 @@ class _Capped:
         self._members = members
         self._left = max(1, round(picks * share))
         self.over = np.zeros_like(members)
-        """Nobody at first, and every member once the share is spent."""
+        """For each candidate, whether it is a member and the share is spent."""
 
     def spend(self, pick: int) -> None:
         self._left -= int(self._members[pick])
@@ -145,6 +150,8 @@ class _Capped:
 
 
 class Ranking:
+    """The candidates' distances to the picks so far, brought up to date as each pick is taken."""
+
     def __init__(
         self,
         candidates: Sequence[Candidate],
@@ -153,7 +160,7 @@ class Ranking:
         remembered: Sequence[Remembered] = (),
         min_distance: float = 0,
     ) -> None:
-        """With a `min_distance`, junk and whatever is nearer than that to a pick are out of the running."""
+        """With a `min_distance`, junk and whatever is nearer than that to a pick are ruled out."""
         count = len(candidates)
         self.turns = [*candidates, *reference, *(old.pick for old in remembered)]
         self._candidates, self._reference = slice(count), slice(count, count + len(reference))
@@ -163,7 +170,7 @@ class Ranking:
         room = max(0, _LANDMARK_PAIRS // len(self.turns) - len(reference)) if reference else 0
         self._knn = KnnSimilarity(self._space, self._candidates, np.r_[: min(count, room), self._reference])
         self._nearness = np.zeros(count, np.float32)
-        self._traits = PathCoverage(candidates)
+        self._paths = PathCoverage(candidates)
         self._fingerprints = np.array([c.fingerprint for c in candidates], np.uint64)
         self._closeness = np.zeros(count, np.float32)
         self._nearest = np.full(count, -1)
@@ -176,18 +183,18 @@ class Ranking:
         )
         copies = vocabulary.repeats.of(np.array([c.request for c in candidates], np.uint32))
         self._popularity = 1 + TUNING.copies_weight * np.log(copies)
-        self._merit = -1.0 * (_REPEAT * self.repeats + _JUNK * self.flags.junk)
-        self.running = ~self.flags.junk
-        """Whether each is no junk, and is neither taken nor ruled out."""
+        self._base_score = -1.0 * (_REPEAT * self.repeats + _JUNK * self.flags.junk)
+        self.available = ~self.flags.junk
+        """For each candidate, whether it is neither junk, taken nor ruled out."""
         self._drop(self.flags.junk & bool(min_distance))
         self._novelty = Novelty(candidates, words, vocabulary)
         self._errors = np.array([c.path.tool_error for c in candidates])
-        self._error_rate = sum(w.path.tool_error for w in reference) / max(1, len(reference))
+        self._error_rate = sum(turn.path.tool_error for turn in reference) / max(1, len(reference))
         for index, old in enumerate(remembered, self._reference.stop):
-            self._approach(index, old.strength)
+            self._measure_from(index, old.strength)
 
     def distance(self, index: int) -> float | None:
-        """To the nearest pick so far, if there is any."""
+        """A candidate's distance to the nearest pick so far, if there is any."""
         return float(self._distances(index)) if self._measured else None
 
     def nearest(self, index: int) -> bytes:
@@ -197,26 +204,26 @@ class Ranking:
         self._drop(np.isin(self._fingerprints, np.array(list(fingerprints), np.uint64)))
 
     def take(self, index: int) -> None:
-        """Its exact duplicates are out of the running too."""
+        """Make a candidate a pick, and rule out its exact duplicates."""
         self._drop(self._fingerprints == self._fingerprints[index])
-        self._traits.cover(self.turns[index].path)
-        self._approach(index, 1)
+        self._paths.cover(self.turns[index].path)
+        self._measure_from(index, 1)
 
     def farthest(self, count: int) -> Iterator[tuple[int, Reason]]:
-        """Each is taken when the next is asked for, so its distance can be read first."""
+        """The next picks. Each is taken only when the next is asked for, so its distance can be read."""
         outliers = _Capped(self.flags.outlier, count, TUNING.outlier_share)
         errors = _Capped(self._errors, count, max(TUNING.error_share, self._error_rate))
         new_paths = max(1, int(count * TUNING.path_share))
         for place in range(count):
             over = outliers.over | errors.over
-            score = self._merit - self._nearness * self._popularity - TUNING.over_share_penalty * over
+            score = self._base_score - self._nearness * self._popularity - TUNING.over_share_penalty * over
             if place < count * TUNING.novelty_share:
                 score += TUNING.novelty_bonus * self._novelty.left * ~over
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return
             best = (
-                int((score + TUNING.path_bonus * (self._traits.new & ~over)).argmax()) if new_paths else plain
+                int((score + TUNING.path_bonus * (self._paths.new & ~over)).argmax()) if new_paths else plain
             )
             new_paths -= best != plain
             yield best, self._reason(best, for_path=best != plain)
@@ -225,15 +232,15 @@ class Ranking:
             errors.spend(best)
 
     def shares(self, picks: Sequence[int]) -> Floats:
-        """For each pick, the share of the other turns that are like it, and more so than any other."""
+        """For each pick, the share of the other turns that are much like it, and nearest to it."""
         picked = {self.turns[index].turn_id for index in picks}
         others = np.array([turn.turn_id not in picked for turn in self.turns[self._reference]], bool)
         alike = np.array([self._space.similarity(index, self._reference)[others] for index in picks])
-        owners = alike.argmax(axis=0)[alike.max(axis=0) > TUNING.chance_similarity]
+        owners = alike.argmax(axis=0)[alike.max(axis=0) >= _ALIKE]
         return np.bincount(owners, minlength=len(picks)) / max(1, int(others.sum()))
 
     def _drop(self, out: Flags) -> None:
-        self._merit[out], self.running[out] = -np.inf, False
+        self._base_score[out], self.available[out] = -np.inf, False
 
     def _distances(self, among: int | slice = slice(None)) -> Floats:
         """Rounded here, so that the distance in a decision is the one that it was made by."""
@@ -247,7 +254,7 @@ class Ranking:
             return Reason.REPEAT_FILL
         return Reason.NEW_PATH if for_path else Reason.FARTHEST
 
-    def _approach(self, index: int, strength: float) -> None:
+    def _measure_from(self, index: int, strength: float) -> None:
         alike = self._space.similarity(index, self._candidates)
         np.maximum(self._nearness, strength * self._knn.of(index, alike), out=self._nearness)
         self._novelty.cover(np.frombuffer(self.turns[index].words, STORED_HASH), strength)

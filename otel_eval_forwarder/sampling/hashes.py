@@ -38,6 +38,8 @@ def spread(starts: Indices, lengths: Indices) -> Indices:
 
 @dataclass(frozen=True)
 class HashRows:
+    """Many short lists of hashes in one array."""
+
     hashes: Hashes
     owners: Indices
     """The row of each hash, ascending."""
@@ -73,15 +75,15 @@ class HashRows:
         return HashRows(self.hashes[keep], self.owners[keep], self.count)
 
 
-# A table of how often each hash was seen.
-
-# What has faded below this is forgotten.
-_FAINTEST = 0.2
+# A hash whose count has faded below this is forgotten.
+_LEAST_COUNT = 0.2
 
 
 class HashCounter:
+    """How often each hash was seen."""
+
     def __init__(self, records: Sequence[HashCounts] = ()) -> None:
-        """The sum of the records."""
+        """Starts as the sum of the stored records."""
         hashes = np.frombuffer(b"".join(record.hashes for record in records), STORED_HASH)
         counts = np.frombuffer(b"".join(record.counts for record in records), STORED_FLOAT)
         self._hashes, places = np.unique(hashes, return_inverse=True)
@@ -91,7 +93,7 @@ class HashCounter:
         return len(self._hashes)
 
     def of(self, hashes: Hashes) -> Floats:
-        """At least 1, since whoever asks has seen it."""
+        """The count of each hash. It is at least 1, since the caller has seen it."""
         if not len(self):
             return np.ones(len(hashes), np.float32)
         places = self._hashes.searchsorted(hashes).clip(max=len(self) - 1)
@@ -99,7 +101,7 @@ class HashCounter:
         return counts
 
     def add(self, hashes: Hashes) -> Floats:
-        """Count each, and return its new count."""
+        """Count each hash, and return its new count."""
         distinct, inverse, times = np.unique(hashes, return_inverse=True, return_counts=True)
         places = self._hashes.searchsorted(distinct)
         new = self._hashes.take(places, mode="clip") != distinct if len(self) else np.ones(len(places), bool)
@@ -112,7 +114,7 @@ class HashCounter:
 
     def fade(self, factor: float) -> None:
         self._counts *= factor
-        self._keep(self._counts >= _FAINTEST)
+        self._keep(self._counts >= _LEAST_COUNT)
 
     def limit(self, size: int) -> None:
         """When over the size, forget the rarest, and enough of them to leave room."""

@@ -1,11 +1,15 @@
 """Learns from an agent's verdicts which of its turns are likely to fail: one ridge regression.
 
-Its features are the words of the answer and of the request, the tools, and some numbers. It is fitted anew
-from the judged turns each time, so nothing else is stored, and an erased turn leaves no trace in it.
+The features are three *channels* of hashes (the answer's words, the request's words, the tools) and some
+numbers. Before any verdict, only the warnings and an odd answer count. Once a turn has failed, a rare or long
+request and an answer with many figures start as mildly suspicious too. The regression is fitted anew from the
+judged turns each time, so it is the same on every replica, and an erased turn leaves no trace in it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,23 +17,51 @@ from scipy.sparse import csr_array
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.sampling.hashes import Floats, Hashes, HashRows, pack_hashes
-from otel_eval_forwarder.sampling.reasons import SIGNALS, WARNINGS, Feature
+from otel_eval_forwarder.sampling.reasons import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
+from otel_eval_forwarder.turns.summary import Summary
 
 MOST_LABELLED = 1000
 """The newest judged turns of an agent that are learned from. A fit's work grows with their cube."""
 CHANNELS = (Feature.ANSWER_WORDS, Feature.REQUEST_WORDS, Feature.TOOLS)
-# The weightiest words of each channel that a pool's gate is given: 16 KiB.
+# A `Screen` keeps this many of each channel's words, those with the largest weights: 16 KiB.
 _GATE_WORDS = 2048
 # A warning is rare, so its own standard deviation would make it weigh more than any word.
 _WARNING_SPREAD = 1 / 3
 _DIFFICULTY = (Feature.RARE_REQUEST, Feature.REQUEST_LENGTH, Feature.FIGURES)
 
 
+WARNINGS = (Feature.TOOL_ERROR, Feature.LOOPS, Feature.CUT_OFF, Feature.REPEATED)
+"""Signals from 0 to 1 that are suspicious before any verdict."""
+SIZES = (Feature.LATENCY, Feature.STEPS, Feature.REQUEST_LENGTH, Feature.ANSWER_LENGTH, Feature.FIGURES)
+"""Signals kept as logarithms. Only verdicts can say whether more or less is worse."""
+SIGNALS = WARNINGS + SIZES
+"""What a turn shows apart from its words, in the order in which a candidate stores it."""
+
+_WARNINGS_OF = attrgetter("tool_error", "loops", "cut_off", "repeated")
+
+
+def warnings_of(summaries: Sequence[Summary]) -> Floats:
+    """A matrix with a row for each turn, and a column for each of WARNINGS."""
+    values = np.fromiter(chain.from_iterable(map(_WARNINGS_OF, summaries)), np.float32)
+    return values.reshape(-1, len(WARNINGS)).clip(max=1)
+
+
+def signals_of(summaries: Sequence[Summary]) -> Floats:
+    sizes = [(s.latency, s.steps, len(s.user_text), len(s.answer), _figures(s.answer)) for s in summaries]
+    return np.hstack([warnings_of(summaries), np.log1p(sizes, dtype=np.float32)])
+
+
+def _figures(text: str) -> float:
+    """Digits in each hundred bytes."""
+    encoded = text.encode("utf-8", "surrogatepass")
+    return 100 * (len(encoded) - len(encoded.translate(None, b"0123456789"))) / (len(encoded) or 1)
+
+
 class Labelled(NamedTuple):
     turn: Candidate
     failed: float
-    """The share of its evaluators that failed it. One that fails everything then hides no other."""
+    """The share of evaluators that failed the turn, so that one that fails everything hides no other."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +102,7 @@ def features_of(turns: Sequence[Candidate]) -> FeatureTable:
     for packed in ([turn.answer for turn in turns], [turn.words for turn in turns], tools):
         rows = HashRows.unpack(packed)
         hashes, columns, counts = np.unique(rows.hashes, return_inverse=True, return_counts=True)
-        # The root: a rare word tells more, but few verdicts will ever bear on it.
+        # The square root, since a rare word tells more but gets few verdicts.
         idf = np.sqrt(1 - np.log(counts) / np.log(len(turns) + 1), dtype=np.float32)
         values = idf[columns] * _scale(rows)[rows.owners]
         features.hashes.append(hashes)
@@ -80,12 +112,12 @@ def features_of(turns: Sequence[Candidate]) -> FeatureTable:
 
 
 def recency(count: int) -> Floats:
-    """What each of so many verdicts counts for, newest first."""
+    """The weights of `count` verdicts, newest first."""
     return 0.5 ** (np.arange(count) / TUNING.half_life)
 
 
 def fit(features: FeatureTable, failed: Floats) -> Fit:
-    """`failed` is for the first turns of the features, newest first. Without any, the fit is the prior."""
+    """`failed` labels the table's first rows, newest first. With no label, the fit is the prior."""
     count, causes = len(failed), list(features.numbers)
     values = np.array(list(features.numbers.values())).T
     centres = np.where([cause in WARNINGS for cause in causes], 0, values.mean(axis=0))
@@ -150,6 +182,6 @@ class Screen:
 
 
 def _scale(rows: HashRows) -> Floats:
-    """Makes a long text weigh as much as a short one."""
+    """For each row, the factor that makes a long text weigh as much as a short one."""
     scale: Floats = 1 / np.sqrt(np.diff(rows.bounds()).clip(min=1), dtype=np.float32)
     return scale

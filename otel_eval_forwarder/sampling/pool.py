@@ -1,11 +1,12 @@
-"""One agent's candidates for one window.
+"""The pools: the candidates that are kept of each agent's turns until its window ends.
 
 A turn is held while it is in the bottom-k sample for the baseline, among the likeliest to fail, or a
 *contender* for farthest-first.
 
-No two contenders are exact duplicates. Until there is a pool's worth of them, every distinct turn
-becomes one, so the budget can always be filled. After that a turn must pass the gate, and each time
-the contenders have doubled, farthest-first decides which stay.
+No two contenders are exact duplicates. Until the pool's room is full, every distinct turn becomes one, so
+the budget can always be filled. After that a turn must pass a gate, which favours rare words and rare paths.
+Each time the contenders reach twice the room, farthest-first evicts the most redundant half. So a rare
+request outlives a flood.
 """
 
 import heapq
@@ -25,23 +26,23 @@ from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.summary import Summary
 
-# Contenders kept for each pick, and at least: more found no more topics.
+# A pool's room for contenders. More room found no more topics.
 _ROOM_PER_PICK, _LEAST_ROOM = 5, 150
-# A large budget is already a large pool.
+# The most room beyond the budget, since a large budget is already a large pool.
 _MOST_SPARE_ROOM = 2000
 _SHORTLIST_PER_PICK = 2
 # Likely failures kept for each suspect: the choice knows more than the screen, and keeps them apart.
 _SCREENED_PER_SUSPECT = 6
-# Drawn beyond the baseline's quota, to stand in for those that were judged before or are purged.
+# Turns drawn beyond the baseline's quota, to stand in for any that were judged before or are purged.
 _SPARE_DRAWS = 8
-_REFERENCE = 256
-_WORDS = 65_536
+_REFERENCE_TURNS = 256
+_VOCABULARY_WORDS = 65_536
 # Farthest-first takes quadratic time, so a large pool is thinned in parts.
 _PART = 2000
-# A candidate's record and its places in the tables, apart from its tokens.
+# The memory of a candidate's record and its places in the tables, apart from its tokens.
 _RECORD_BYTES = 1000
-# How far a pool can be squeezed: a 32nd still leaves 2,048 words.
-_TIGHTEST = 32
+# A pool's memory is halved down to a 32nd at most, which still leaves 2,048 words.
+_MOST_SHRINKING = 32
 
 
 @dataclass
@@ -58,25 +59,25 @@ class Pool:
         """The bytes of the held turns' spans."""
         self._budget, self._seed = quota.total, seed
         self._drawn = BottomK(quota.baseline and quota.baseline + _SPARE_DRAWS)
-        self._reference = BottomK(_REFERENCE if self._budget else 0)
+        self._reference = BottomK(_REFERENCE_TURNS if self._budget else 0)
         self._screened = BottomK(min(_SCREENED_PER_SUSPECT * suspects, _MOST_SPARE_ROOM))
         self._contenders: dict[int, Candidate] = {}
         self._held: dict[bytes, Candidate] = {}
         self._room = self._budget and min(
             max(_LEAST_ROOM, _ROOM_PER_PICK * self._budget), self._budget + _MOST_SPARE_ROOM
         )
-        self._squeezed = 1
+        self._shrunk_by = 1
         self._token_bytes = 0
         self._bar = 0.0
 
     @property
     def nbytes(self) -> int:
-        """About how much memory it takes."""
+        """About how much memory the pool takes."""
         record = _RECORD_BYTES + self._token_bytes // max(1, len(self._held))
         return self.vocabulary.nbytes + record * (len(self._held) + len(self._reference.members))
 
     def holder(self, fingerprint: int) -> bytes | None:
-        """The contender that has it."""
+        """The ID of the contender with this fingerprint."""
         return self._contenders[fingerprint].turn_id if fingerprint in self._contenders else None
 
     def offer(
@@ -93,8 +94,8 @@ class Pool:
         for index, summary in enumerate(batch.summaries):
             self.valid += 1
             drawn = draw(summary.turn_id, self._seed)
-            promise, score = (-1, 0) if duplicates[index] else (batch.promise[index], scores[index])
-            contends = promise >= 0 if free > 0 else self._passes(promise + drawn % 1024 / 2**20)
+            unusualness, score = (-1, 0) if duplicates[index] else (batch.unusualness[index], scores[index])
+            contends = unusualness >= 0 if free > 0 else self._passes(unusualness + drawn % 1024 / 2**20)
             free -= contends
             if contends or drawn <= sampled_to or (score > 0 and _rank(score) <= self._screened.limit):
                 wanted[index] = drawn, contends, score
@@ -105,16 +106,12 @@ class Pool:
             self._enter(candidate, contends, changes)
             if len(self._contenders) > 2 * self._room:
                 self._thin(self._room, changes)
-        self.vocabulary.limit(_WORDS // self._squeezed)
+        self.vocabulary.limit(_VOCABULARY_WORDS // self._shrunk_by)
 
     def restore(self, candidates: Iterable[Candidate], learned: Learned) -> None:
         stored = lowest(candidates, self._seed)
         # The draw may have been smaller when these were admitted, and the rest are here for being unusual.
         limits = [candidate.complete_to for candidate in stored if candidate.HasField("complete_to")]
-        if not limits and len(stored) > _SPARE_DRAWS and len(stored) != learned.valid:
-            limits = [
-                drawn_number(stored[_SPARE_DRAWS], self._seed)
-            ]  # Older records: the least that was drawn.
         self._drawn.limit = min([self._drawn.limit, *limits])
         for candidate in stored:
             self._hold(candidate)
@@ -127,7 +124,7 @@ class Pool:
         self.valid = max(learned.valid, len(stored))
 
     def withdraw(self, turn_id: bytes) -> None:
-        """As if it had not been offered."""
+        """Remove a turn, as if it had not been offered."""
         self.valid = max(0, self.valid - 1)
         for sample in (self._drawn, self._reference, self._screened):
             sample.remove(turn_id)
@@ -141,19 +138,19 @@ class Pool:
             if erased(turn):
                 self._reference.remove(turn.turn_id)
 
-    def squeeze(self, changes: Changes) -> bool:
+    def halve_memory(self, changes: Changes) -> bool:
         """Take about half the memory from now on, but keep enough for the budget. False if it can't."""
-        if self._squeezed == _TIGHTEST:
+        if self._shrunk_by == _MOST_SHRINKING:
             return False
-        self._squeezed *= 2
-        self.vocabulary.limit(_WORDS // self._squeezed)
+        self._shrunk_by *= 2
+        self.vocabulary.limit(_VOCABULARY_WORDS // self._shrunk_by)
         self._reference.resize(self._reference.size // 2)
         self._screen_only(self._screened.size // 2, changes)
         self._room = min(self._room, max(self._budget, self._room // 2))
-        self._thin(2 * self._room if self._squeezed < _TIGHTEST else self._room, changes)
+        self._thin(2 * self._room if self._shrunk_by < _MOST_SHRINKING else self._room, changes)
         return True
 
-    def shed(self, changes: Changes) -> bool:
+    def free_disk(self, changes: Changes) -> bool:
         """Free about a quarter of the stored bytes. The draw is never touched. False if it can't."""
         spare = [c for c in self._ranked(len(self._contenders)) if c.turn_id not in self._drawn.members]
         places = {candidate.turn_id: place for place, candidate in enumerate(spare)}
@@ -187,12 +184,11 @@ class Pool:
         learned.reference.extend(self._reference.members.values())
         return learned
 
-    def _passes(self, promise: float) -> bool:
-        """The bar rises with each turn that passes and sinks with time, so that the nth turn
-        has a chance of about room / n: admissions grow with the logarithm of the traffic."""
+    def _passes(self, unusualness: float) -> bool:
+        """The gate. Its bar moves so that the nth turn has a chance of about room / n."""
         if not self._room:
             return False
-        passes = promise >= self._bar
+        passes = unusualness >= self._bar
         step = 1 / (2 * _LEAST_ROOM)
         self._bar = max(0, self._bar + step * (passes - self._room / self.valid))
         return passes
@@ -209,7 +205,7 @@ class Pool:
         candidate.complete_to = max(0, self._drawn.limit)
 
     def _compete(self, candidate: Candidate) -> list[bytes]:
-        """Enter it in the draw and among the likely failures. Returns those that lose a place."""
+        """Enter a candidate in the draw and among the likely failures. Returns the IDs that lose a place."""
         losers = self._drawn.enter(drawn_number(candidate, self._seed), candidate)
         if candidate.screened > 0:
             losers += self._screened.enter(_rank(candidate.screened), candidate)
@@ -225,7 +221,7 @@ class Pool:
         self._token_bytes += len(candidate.words) + len(candidate.context) + len(candidate.answer)
 
     def _release(self, turn_id: bytes, changes: Changes) -> None:
-        """Evict it, unless it has another reason to stay."""
+        """Evict a candidate, unless it has another reason to stay."""
         candidate = self._held[turn_id]
         sampled = turn_id in self._drawn.members or turn_id in self._screened.members
         if sampled or self._contenders.get(candidate.fingerprint) is candidate:
@@ -257,13 +253,11 @@ class Pool:
 
 
 def _rank(score: float) -> int:
-    """The higher the score, the lower its number."""
+    """A score as a number for `BottomK`, which keeps the lowest."""
     return int(2**32 / (1 + score))
 
 
-# Every agent's pool for the current window, within one bound on memory and one on disk.
-
-# The pools' memory. It holds 60 busy agents at full size; past that the largest pools are squeezed.
+# The pools' memory. It holds 60 busy agents at full size; past that the largest pools are halved.
 MEMORY_BYTES = 40 * 2**20
 # The stored spans of all candidates: 25,000 turns of 20 KiB.
 STORED_BYTES = 512 * 2**20
@@ -271,26 +265,28 @@ STORED_BYTES = 512 * 2**20
 _IDLE_BYTES = 12 * 2**20
 # A duplicate is recognised until between one and two times this many other requests have come.
 _RECENT = 50_000
-_UNTAUGHT = Screen()
+_NO_VERDICTS = Screen()
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
     summary: Summary
     size: int
-    """The bytes of its stored spans."""
+    """The bytes of the turn's stored spans."""
 
 
 @dataclass(frozen=True)
 class Admission:
     duplicates: Mapping[bytes, bytes]
-    """Each with the turn that it repeats."""
+    """Each duplicate's ID, with that of the turn that it repeats."""
     admitted: Sequence[Candidate]
-    """To be stored with their spans. A duplicate can be among them, for the baseline."""
+    """New candidates, to be stored with their spans. A duplicate can be among them, for the baseline."""
     evicted: Sequence[bytes]
-    """Candidates of any agent that earlier offers admitted."""
+    """The IDs of candidates, of any agent, that were admitted earlier and are now to be deleted."""
 
 
 class Sampler:
+    """Every agent's pool for the current window, within one bound on memory and one on disk."""
+
     def __init__(
         self,
         *,
@@ -316,11 +312,11 @@ class Sampler:
         self._memory = self._stored = self._idle_bytes = 0
 
     def offer(self, agent: str, entries: Sequence[Entry]) -> Admission:
-        pool = self._pools.get(agent) or self._open(agent, self._wake(agent))
+        pool = self._pools.get(agent) or self._open(agent, self._take_idle(agent))
         summaries = [entry.summary for entry in entries]
         changes = Changes()
         duplicates: dict[bytes, bytes] = {}
-        screen = self.models.get(split_version(agent)[0], _UNTAUGHT)
+        screen = self.models.get(split_version(agent)[0], _NO_VERDICTS)
         self._account(pool, -1)
         for chunk in chunks(summaries):
             batch = aggregate(summaries[chunk], pool.vocabulary)
@@ -329,8 +325,12 @@ class Sampler:
             repeated = [turn_id in duplicates for turn_id in turn_ids]
             pool.offer(batch, [entry.size for entry in entries[chunk]], repeated, screen, changes)
         self._account(pool, +1)
-        self._relieve(lambda: self._memory > self._memory_bytes, lambda p: p.nbytes, Pool.squeeze, changes)
-        self._relieve(lambda: self._stored > self.stored_bytes, lambda p: p.stored, Pool.shed, changes)
+        self._shrink_largest(
+            lambda: self._memory > self._memory_bytes, lambda p: p.nbytes, Pool.halve_memory, changes
+        )
+        self._shrink_largest(
+            lambda: self._stored > self.stored_bytes, lambda p: p.stored, Pool.free_disk, changes
+        )
         return Admission(duplicates, list(changes.admitted.values()), changes.evicted)
 
     def withdraw(self, agent: str, turn_id: bytes) -> None:
@@ -356,11 +356,11 @@ class Sampler:
     def restore(self, agent: str, candidates: Iterable[Candidate], learned: bytes) -> None:
         """Replace whatever is held for the agent."""
         self._close(agent)
-        self._wake(agent)
+        self._take_idle(agent)
         record, stored = Learned.FromString(learned), list(candidates)
         vocabulary = Vocabulary([record])
         if not stored:
-            self._rest(agent, vocabulary)
+            self._keep_idle(agent, vocabulary)
             return
         if not vocabulary.turns:
             vocabulary.relearn(stored)
@@ -376,7 +376,7 @@ class Sampler:
             return PoolSnapshot()
         offered = pool.shortlist(short=shortlist)
         pool.vocabulary.fade()
-        self._rest(agent, pool.vocabulary)
+        self._keep_idle(agent, pool.vocabulary)
         return offered
 
     def _open(self, agent: str, vocabulary: Vocabulary) -> Pool:
@@ -393,14 +393,14 @@ class Sampler:
             self._account(pool, -1)
         return pool
 
-    def _rest(self, agent: str, vocabulary: Vocabulary) -> None:
+    def _keep_idle(self, agent: str, vocabulary: Vocabulary) -> None:
         self._idle[agent] = vocabulary
         self._idle_bytes += vocabulary.nbytes
         while self._idle_bytes > _IDLE_BYTES:
-            self._wake(next(iter(self._idle)))
+            self._take_idle(next(iter(self._idle)))
 
-    def _wake(self, agent: str) -> Vocabulary:
-        """Take its vocabulary from among the idle ones, or make one."""
+    def _take_idle(self, agent: str) -> Vocabulary:
+        """Take an agent's vocabulary from among the idle ones, or make one."""
         if agent not in self._idle:
             return Vocabulary()
         self._idle_bytes -= self._idle[agent].nbytes
@@ -424,7 +424,7 @@ class Sampler:
                 repeated[turn_id] = first
         return repeated
 
-    def _relieve(
+    def _shrink_largest(
         self,
         over: Callable[[], bool],
         size: Callable[[Pool], int],

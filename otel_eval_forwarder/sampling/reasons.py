@@ -1,17 +1,8 @@
-"""Why a valid turn was or was not chosen."""
+"""Why a valid turn was or was not picked: the stored codes, and the sentences that users read."""
 
-from collections.abc import Sequence
 from enum import StrEnum
-from itertools import chain
-from operator import attrgetter
-
-import numpy as np
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.sampling.hashes import Floats
-from otel_eval_forwarder.turns.summary import Summary
-
-# What a turn shows of how it went, apart from its words.
 
 
 class Feature(StrEnum):
@@ -30,7 +21,7 @@ class Feature(StrEnum):
     ANSWER_LENGTH = "answer_length"
     FIGURES = "figures"
     RARE_REQUEST = "rare_request"
-    RARE_ANSWER = "rare_answer"
+    RARE_ANSWER = "rare_answer"  # No longer weighed, but stored decisions name it.
     ODD_ANSWER = "odd_answer"
     ECHO = "echo"
     RECHECK = "recheck"
@@ -57,36 +48,10 @@ _FEATURE_TEXTS = {
     Feature.RARE_REQUEST: "requests about as unusual as its own have failed",
     Feature.RARE_ANSWER: "answers about as unusual as its own have failed",
     Feature.ODD_ANSWER: "its answer is unlike the answers to similar requests",
-    Feature.ECHO: "turns whose answers take up as much of the request have failed",
-    Feature.RECHECK: "requests like it have failed, and it may show whether that is mended",
+    Feature.ECHO: "answers that repeat as much of their request have failed",
+    Feature.RECHECK: "requests like it have failed, and it may show whether that is fixed",
     Feature.STALE: "many requests are like it, and few of them have been judged lately",
 }
-
-WARNINGS = (Feature.TOOL_ERROR, Feature.LOOPS, Feature.CUT_OFF, Feature.REPEATED)
-"""From 0 to 1, and suspicious before any verdict."""
-SIZES = (Feature.LATENCY, Feature.STEPS, Feature.REQUEST_LENGTH, Feature.ANSWER_LENGTH, Feature.FIGURES)
-"""Logarithms. Only verdicts can say whether more or less is worse."""
-SIGNALS = WARNINGS + SIZES
-"""In the order in which a candidate stores them."""
-
-_WARNINGS_OF = attrgetter("tool_error", "loops", "cut_off", "repeated")
-
-
-def warnings_of(summaries: Sequence[Summary]) -> Floats:
-    """A row for each turn."""
-    values = np.fromiter(chain.from_iterable(map(_WARNINGS_OF, summaries)), np.float32)
-    return values.reshape(-1, len(WARNINGS)).clip(max=1)
-
-
-def signals_of(summaries: Sequence[Summary]) -> Floats:
-    sizes = [(s.latency, s.steps, len(s.user_text), len(s.answer), _figures(s.answer)) for s in summaries]
-    return np.hstack([warnings_of(summaries), np.log1p(sizes, dtype=np.float32)])
-
-
-def _figures(text: str) -> float:
-    """Digits in each hundred bytes."""
-    encoded = text.encode("utf-8", "surrogatepass")
-    return 100 * (len(encoded) - len(encoded.translate(None, b"0123456789"))) / (len(encoded) or 1)
 
 
 class Reason(StrEnum):
@@ -119,30 +84,32 @@ class Reason(StrEnum):
 
 
 _TEXTS = {
-    Reason.BASELINE: "It was drawn at random for the baseline, which gives the pass rate.",
-    Reason.SUSPECT: "It was among the likeliest to fail.",
-    Reason.FARTHEST: "It was the farthest from the picks so far, allowing for how rare its words are.",
-    Reason.NEW_PATH: "No pick so far had its tool path, tool error or length of run.",
-    Reason.REPEAT_FILL: "It repeats an earlier window's pick, but budget remained and nothing newer did.",
-    Reason.JUNK_FILL: "It looks like junk, but budget remained and nothing else did.",
+    Reason.BASELINE: "It was picked at random, to measure the pass rate.",
+    Reason.SUSPECT: "It looked likely to fail.",
+    Reason.FARTHEST: "It was unlike the requests that were judged lately.",
+    Reason.NEW_PATH: "No other pick of its window used this tool, had this tool error or took as many steps.",
+    Reason.REPEAT_FILL: "The same request was judged before, but there was budget left and nothing newer.",
+    Reason.JUNK_FILL: "It does not look like a real request, but there was budget left and nothing else.",
     Reason.REQUESTED: "It was asked for, by a setting or by hand.",
-    Reason.BUDGET_SPENT: "The budget went to turns that differed more.",
+    Reason.BUDGET_SPENT: "The window's budget went to requests that were more unusual or likelier to fail.",
     Reason.NO_BUDGET: "Its agent had no budget left in this window.",
-    Reason.DAILY_LIMIT: "The daily limit cut this window's picks, and it was not among those that were left.",
-    Reason.ONE_OFF: "Its agent key is new and had one turn. Such keys share one budget, which was spent.",
-    Reason.TOO_NEAR: "It was nearer to a pick than the least distance allows.",
-    Reason.JUNK: "It looks like junk, which goes last.",
+    Reason.DAILY_LIMIT: "The daily limit left room for fewer picks in this window, and it was not one.",
+    Reason.ONE_OFF: "Its agent is new and had only this turn. Such agents share one budget, which was spent.",
+    Reason.TOO_NEAR: "It was too much like a request that was picked, by the MIN_DISTANCE setting.",
+    Reason.JUNK: "It does not look like a real request, and the budget went to those that do.",
     Reason.ALREADY_PICKED: "It had already been picked or judged.",
-    Reason.DUPLICATE: "Another turn of this window had the same request and ran the same way.",
-    Reason.REDUNDANT: "The pool was full of turns that added more.",
-    Reason.NOT_SHORTLISTED: "Its replica offered the fleet other turns, which differed more.",
-    Reason.PURGED: "Its content was purged before the choice.",
-    Reason.NO_LONGER_VALID: "A setting that changed after it was pooled excludes it.",
+    Reason.DUPLICATE: "Another turn of this window had the same request and used the same tools.",
+    Reason.REDUNDANT: "It was like other requests of this window, and others were kept in its place.",
+    Reason.NOT_SHORTLISTED: "It was like other requests of this window, and its replica put those forward.",
+    Reason.PURGED: "Its content was purged before its window's picks were made.",
+    Reason.NO_LONGER_VALID: "A setting changed before its window's picks were made, and now excludes it.",
 }
 
 
 def explanation(decision: Decision) -> str:
     """The reason as a sentence, with a suspect's causes."""
     text = Reason(decision.reason).text
+    if Feature.STALE in decision.suspicion.causes:
+        text = "It is a spot check."
     causes = "; ".join(Feature(cause).text for cause in decision.suspicion.causes)
     return f"{text.removesuffix('.')}: {causes}." if causes else text

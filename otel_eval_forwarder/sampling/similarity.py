@@ -1,4 +1,9 @@
-"""How alike turns are: by MinHash signatures of their words, and by their nearest neighbours."""
+"""How alike turns are: by MinHash signatures of their words, and by their nearest neighbours.
+
+The *distance* between two turns is 1 minus their weighted Jaccard similarity. A token weighs by its rarity in
+the agent's traffic, so a template weighs next to nothing. The earlier conversation counts most when the
+request says little, so "yes, go ahead" is told apart by what it agrees to.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -36,16 +41,15 @@ def sign(rows: HashRows, weights: Floats, permutations: int) -> Signatures:
 
 
 def similarity(signatures: Signatures, one: Signatures) -> Floats:
-    """Of each column to the one."""
+    """The similarity of each signature to `one`."""
     agree = (signatures == one[:, None]).view(np.uint8)
     shares: Floats = np.add.reduce(agree, axis=0, dtype=np.uint16) * np.float32(1 / len(one))
     return shares
 
 
-# Turns placed so that they can be compared: by their words, each weighed by its rarity, and by path.
-
-
 class Space:
+    """The signatures and paths of some turns, by which any two can be compared."""
+
     def __init__(self, turns: Sequence[Candidate], vocabulary: Vocabulary, permutations: int) -> None:
         self.wordings = np.array([turn.wording for turn in turns], np.uint32)
         self._signatures = sign(*_weigh(turns, self.wordings, vocabulary), permutations)
@@ -54,7 +58,7 @@ class Space:
         self._one_path = len(numbers) == 1
 
     def similarity(self, index: int, among: slice) -> Floats:
-        """From 0 to 1."""
+        """The similarity of one turn to each of some others, from 0 to 1."""
         alike = similarity(self._signatures[:, among], self._signatures[:, index])
         if not self._one_path:
             alike[self._paths[among] != self._paths[index]] *= TUNING.other_path
@@ -77,22 +81,22 @@ def _weigh(turns: Sequence[Candidate], wordings: Hashes, vocabulary: Vocabulary)
 
 
 def _weights(rows: HashRows, vocabulary: Vocabulary) -> Floats:
-    """Boilerplate weighs nothing."""
     return vocabulary.rarity(vocabulary.words.of(rows.hashes))
 
-
-# k-NN similarity: requests with no word in common are alike if their nearest neighbours are.
-#
-# Each turn is taken together with its nearest *landmarks*. These are the reference sample, which shows the
-# many ways in which a popular topic is put, and the candidates, which show the rare topics.
 
 # Neighbours are found for so many turns at a time, which keeps the working arrays small.
 _BLOCK = 128
 
 
 class KnnSimilarity:
+    """Requests with no word in common are alike if their nearest neighbours are.
+
+    Each turn is taken together with its nearest *landmarks*. These are the reference sample, which shows the
+    many ways in which a popular topic is put, and the candidates, which show the rare topics.
+    """
+
     def __init__(self, space: Space, candidates: slice, landmarks: Indices) -> None:
-        """The candidates start at 0. The landmarks may be none."""
+        """`candidates` starts at 0, and `landmarks` may be empty."""
         self._candidates, self._landmarks = candidates, landmarks
         turns, count = len(space.wordings), min(TUNING.neighbours, len(landmarks))
         self._to_landmark = np.empty((len(landmarks), turns), np.float32)
@@ -105,7 +109,7 @@ class KnnSimilarity:
             self._find_neighbours(slice(start, start + _BLOCK), space.wordings)
 
     def of(self, index: int, direct: Floats) -> Floats:
-        """From 0 to about 1, for each candidate. `direct` is their plain similarity to the turn."""
+        """Each candidate's similarity to one turn, from 0 to about 1. `direct` is the plain similarity."""
         if not len(self._landmarks):
             return direct
         among = self._candidates
@@ -118,9 +122,8 @@ class KnnSimilarity:
 
     def _find_neighbours(self, block: slice, wordings: Hashes) -> None:
         alike, count = self._to_landmark[:, block], len(self._neighbours)
-        alike = (
-            alike * (alike <= TUNING.copy_similarity) * (wordings[self._landmarks, None] != wordings[block])
-        )
+        copies = (alike > TUNING.copy_similarity) | (wordings[self._landmarks, None] == wordings[block])
+        alike = alike * ~copies
         neighbours = np.argpartition(-alike, count - 1, axis=0)[:count]
         to_own = np.take_along_axis(alike, neighbours, axis=0)
         weights = to_own**3 * (

@@ -1,7 +1,7 @@
 """The candidates that are likeliest to fail, kept apart so that they show different failures.
 
 Failures that are already known get only a trickle. But one suspect goes to a request like theirs whatever
-its score, since a mended answer no longer looks suspicious, and the mending should be seen. Where little
+its score, since a fixed answer no longer looks suspicious, and the fix should be seen. Where little
 is likely to fail, the last places are *spot checks* of common requests that have not been judged lately.
 """
 
@@ -16,14 +16,12 @@ from otel_eval_forwarder.sampling.learner import FeatureTable, Labelled, feature
 from otel_eval_forwarder.sampling.reasons import Feature
 from otel_eval_forwarder.sampling.tuning import TUNING
 
-# The learner's numbers that come from comparing a turn with the rest of the traffic.
-
 # Turns are compared with all others so many at a time, which keeps the working arrays small.
 _BLOCK = 256
 
 
 def unit_rows(matrix: csr_array, weights: Floats) -> csr_array:
-    """With its columns weighed, so that the product of two rows is their cosine."""
+    """The matrix with weighted columns and rows of length 1, so that a product of rows is a cosine."""
     unit = matrix.copy()
     unit.data *= weights[unit.indices]
     unit.data /= np.sqrt(unit.power(2).sum(axis=1)).repeat(np.diff(matrix.indptr))
@@ -55,7 +53,7 @@ def comparisons(
     answers: csr_array,
     count: int,
 ) -> dict[Feature, Floats]:
-    """For the first `count` turns. The rest are only there to be compared with."""
+    """The learner's numbers that compare each of the first `count` turns with all of the turns."""
     own_requests, own_answers = requests[:count], answers[:count]
     _, in_answers, in_requests = np.intersect1d(features.hashes[0], features.hashes[1], return_indices=True)
     wordings = np.array([turn.wording for turn in turns], np.uint32)
@@ -68,17 +66,16 @@ def comparisons(
         Feature.ODD_ANSWER: -np.sqrt((agreement + doubt * usual) / (evidence + doubt)),
         Feature.ECHO: np.sqrt((own_answers[:, in_answers] * own_requests[:, in_requests]).sum(axis=1)),
         Feature.RARE_REQUEST: -np.sqrt(own_requests @ requests.mean(axis=0)),
-        Feature.RARE_ANSWER: -np.sqrt(own_answers @ answers.mean(axis=0)),
     }
 
 
-# Where a regression could hide: in common requests of a kind that has not been judged lately.
-#
-# Farthest-first keeps away from a topic for many windows once it has been picked, and the baseline mostly draws
-# the commonest few. So a topic in between could stay broken for a day.
-
-
 class Staleness:
+    """Where a regression could hide: in common requests of a kind that has not been judged lately.
+
+    Farthest-first keeps away from a topic for many windows once it has been picked, and the baseline mostly
+    draws the commonest few. So a topic in between could stay broken for a day.
+    """
+
     def __init__(self, turns: csr_array, traffic: csr_array, judged: csr_array) -> None:
         """`judged` is newest first. Neither it nor the traffic may be empty."""
         self._density = nearest(turns, traffic, count=TUNING.crowd).sum(axis=1) / TUNING.crowd
@@ -86,7 +83,7 @@ class Staleness:
         self._covers = nearest(turns, fresh, count=TUNING.covers).data.reshape(turns.shape[0], -1)
 
     def cover(self, similarity: Floats) -> None:
-        """A turn was picked, which is so similar to each."""
+        """Allow for a new pick, given its similarity to each turn."""
         self._covers = np.sort(np.c_[self._covers, similarity])[:, -TUNING.covers :]
 
     @property
@@ -115,22 +112,25 @@ class Suspects:
 
         failing = failed > failed.min(initial=1)  # An evaluator that fails every turn marks none.
         self._failures = [one.turn for one, fails in zip(labelled, failing, strict=True) if fails]
-        places = hstack([answers, requests], format="csr") * 0.5**0.5
-        self._places, self._failed_places = places[among], places[judged][failing]
+        vectors = hstack([answers, requests], format="csr") * 0.5**0.5
+        self._vectors, self._failure_vectors = vectors[among], vectors[judged][failing]
         self._recheck = _near_failures(requests[among], requests[judged], failing)
         self._staleness = (
-            Staleness(places[among], places[among.stop :], places[judged]) if labelled and traffic else None
+            Staleness(vectors[among], vectors[among.stop :], vectors[judged])
+            if labelled and traffic
+            else None
         )
         self._judged = _repeat(candidates, turns[judged])
-        self._known = _near_failures(places[among], places[judged], failing)
+        self._known = _near_failures(vectors[among], vectors[judged], failing)
         self._known |= _repeat(candidates, self._failures)
 
     def likeliest(
         self, count: int, baseline: int, allowed: Flags, repeats: Flags
     ) -> Iterator[tuple[int, Suspicion]]:
-        """The caller clears `allowed` for each one that it takes. Fewer come if few stand out.
+        """Up to `count` suspects. The caller clears `allowed` for each one that it takes.
 
-        The first candidates are the `baseline`. `repeats` of earlier picks wait for the verdicts on those.
+        The first `baseline` candidates are picked already. `repeats` of earlier picks are left out until
+        those have verdicts.
         """
         checks = round(count * TUNING.check_share) if self._staleness else 0
         taken = list(range(baseline))
@@ -139,32 +139,32 @@ class Suspects:
             yield index, self._suspicion(index)
         if self._staleness:
             for index in taken:
-                self._staleness.cover(self._similarity(index, self._places))
+                self._staleness.cover(self._similarity(index, self._vectors))
             for _ in range(min(checks, count + baseline - len(taken), int((allowed & ~repeats).sum()))):
                 index = int(np.where(allowed & ~repeats, self._staleness.values, -np.inf).argmax())
                 yield index, Suspicion(score=self._chance(index), causes=[Feature.STALE])
-                self._staleness.cover(self._similarity(index, self._places))
+                self._staleness.cover(self._similarity(index, self._vectors))
 
     def _failing(self, count: int, checks: int, allowed: Flags, waiting: Flags) -> Iterator[int]:
-        """Only a likely failure takes one of the last places, which are those of the `checks`."""
+        """The likely failures. Only a very likely one takes the last places from the spot `checks`."""
         nearness, trickle = np.zeros(len(allowed)), TUNING.trickle
         recheck = allowed & ~waiting & self._recheck
         for place in range(count):
             repeated = self._judged | (nearness > TUNING.same_words)
             worth = self._lift * np.where(repeated, TUNING.repeat_discount, 1)
-            running = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
+            eligible = allowed & ~waiting & (worth > TUNING.least_lift) & ~(self._known & (trickle <= 0))
             if place >= count - checks:
-                running &= self._mean + worth > TUNING.check_worth
+                eligible &= self._mean + worth > TUNING.check_worth
             if place == 0 and recheck.any():
-                running = recheck
-            if not running.any():
+                eligible = recheck
+            if not eligible.any():
                 return
-            yield (best := int(np.where(running, worth * (1 - nearness), -np.inf).argmax()))
-            nearness = np.maximum(nearness, self._similarity(best, self._places).clip(max=1))
+            yield (best := int(np.where(eligible, worth * (1 - nearness), -np.inf).argmax()))
+            nearness = np.maximum(nearness, self._similarity(best, self._vectors).clip(max=1))
             trickle -= int(self._known[best])
 
     def _similarity(self, index: int, others: csr_array) -> Floats:
-        alike: Floats = others @ self._places[[index]].toarray()[0]
+        alike: Floats = others @ self._vectors[[index]].toarray()[0]
         return alike
 
     def _chance(self, index: int) -> float:
@@ -175,7 +175,7 @@ class Suspects:
         main = sorted((c for c in parts if parts[c] > max(parts.values()) / 3), key=lambda c: -parts[c])
         if self._lift[index] <= TUNING.least_lift:
             main = [Feature.RECHECK]
-        to_failures = self._similarity(index, self._failed_places)
+        to_failures = self._similarity(index, self._failure_vectors)
         alike = to_failures.max(initial=0) > TUNING.chance_similarity
         return Suspicion(
             score=self._chance(index),

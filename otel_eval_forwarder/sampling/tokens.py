@@ -21,11 +21,11 @@ _LONGEST_WORD = 40
 
 _UNSEEN, _OTHER, _SYMBOL, _PAIRED, _TRIPLED, _JOINER, _DIGIT, _LETTER = range(8)
 _JOINERS = "-_+/="  # They hold UUIDs, dates, paths and base64 together.
-# Not hiragana: it mostly spells grammar, so a run of it makes one word.
+# Hiragana is left out, since it mostly spells grammar. A stretch of it makes one word.
 _PAIRED_SCRIPTS = ("CJK", "IDEOGRAPHIC", "KATAKANA", "HANGUL", "YI ")
 _TRIPLED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
-# Filled as characters turn up: classifying all of Unicode would take most of a second.
+# Each character's class is filled in when it first turns up: all of Unicode would take most of a second.
 _CLASSES = np.zeros(sys.maxunicode + 1, np.uint8)
 _PLACES = np.arange(STEM)[:, None]
 _PLACE_FACTORS = (mix(np.arange(1, STEM + 1, dtype=np.uint32)) | 1)[:, None]
@@ -33,7 +33,7 @@ _PLACE_FACTORS = (mix(np.arange(1, STEM + 1, dtype=np.uint32)) | 1)[:, None]
 
 @dataclass(frozen=True)
 class Tokens:
-    """Every occurrence, in no particular order."""
+    """Every token of some texts, in no particular order."""
 
     hashes: Hashes
     owners: Indices
@@ -104,7 +104,7 @@ def _class_of(character: str) -> int:
     return _JOINER if character in _JOINERS else _OTHER
 
 
-def _runs(flags: Flags) -> tuple[Indices, Indices]:
+def _stretches(flags: Flags) -> tuple[Indices, Indices]:
     """The starts and lengths of the stretches that are set. The first and last flags must not be."""
     edges = np.flatnonzero(flags[1:] != flags[:-1]) + 1
     return edges[::2], edges[1::2] - edges[::2]
@@ -113,26 +113,23 @@ def _runs(flags: Flags) -> tuple[Indices, Indices]:
 def _words(classes: NDArray[np.uint8]) -> tuple[Indices, Indices]:
     letters, digits = classes == _LETTER, classes == _DIGIT
     if digits.any():
-        starts, lengths = _runs(classes >= _JOINER)
-        ids = np.unique(starts.searchsorted(_runs(digits)[0], "right") - 1)
+        starts, lengths = _stretches(classes >= _JOINER)
+        ids = np.unique(starts.searchsorted(_stretches(digits)[0], "right") - 1)
         letters[spread(starts[ids], lengths[ids])] = False
-    starts, lengths = _runs(letters)
+    starts, lengths = _stretches(letters)
     keep = lengths <= _LONGEST_WORD
     return starts[keep], lengths[keep]
 
 
 def _grams(flags: Flags, size: int) -> tuple[Indices, Indices]:
     """Every `size` neighbours within a run; a shorter run whole."""
-    starts, lengths = _runs(flags)
+    starts, lengths = _stretches(flags)
     grams = np.maximum(lengths - size + 1, 1)
     return spread(starts, grams), np.minimum(lengths, size).repeat(grams)
 
 
-# Tells keyboard mash from new words, by the pairs of letters in the agent's own traffic.
-#
-# Only a to z count, so another script is never held against a text. Nor is anything held against one
-# before there is traffic to compare it with.
-
+# Keyboard mash is told from new words by the pairs of letters in the agent's own traffic. Only a to z count,
+# so another script never looks misspelt. Nor does any text before there is traffic to compare it with.
 _ALPHABET = 26
 PAIRS = _ALPHABET * _ALPHABET
 

@@ -20,16 +20,16 @@ class Tuning:
     chance_similarity: float = 0.06
     """A neighbour about this alike has half its weight: less is likely to be chance."""
     copy_similarity: float = 0.4
-    """More alike than this is the same request with another name or date in it, and tells nothing new."""
+    """A turn more alike than this is the same request with another name or date in it, and no neighbour."""
 
     # Farthest-first. Bonuses and penalties are distances.
     copies_weight: float = 0.25
     """For each factor of e in a request's copies, its nearness to a pick counts for this much more."""
     novelty_bonus: float = 3.0
-    """For having only words that no other request has, which marks a new topic."""
+    """The bonus for having only words that no other request has, which marks a new topic."""
     novelty_share: float = 0.45
     path_bonus: float = 2.5
-    """For a tool, failing tool or length of run that no pick has. It outweighs any difference in words."""
+    """The bonus for a tool, failing tool or length that no pick has. It outweighs any wording."""
     path_share: float = 0.4
     outlier_share: float = 0.04
     error_share: float = 0.25
@@ -65,9 +65,9 @@ class Tuning:
 
     # Spot checks.
     check_share: float = 0.4
-    """The most of the suspects' places that they take."""
+    """The most of the suspects' places that spot checks take."""
     check_worth: float = 0.2
-    """A suspect that is likelier than this to fail keeps its place from them."""
+    """A suspect that is likelier than this to fail keeps its place from a spot check."""
     crowd: int = 25
     """So many turns of the traffic sample, about 1% of it, show how common a turn's kind is."""
     covers: int = 3

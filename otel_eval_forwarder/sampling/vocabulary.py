@@ -1,4 +1,4 @@
-"""What is usual for one agent: its words, its spelling and its repeated requests."""
+"""What is usual for one agent: its words, its spelling and its repeated requests; and so what is junk."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from otel_eval_forwarder.sampling.tuning import TUNING
 
 class Vocabulary:
     def __init__(self, learned: Sequence[Learned] = ()) -> None:
-        """The sum of what one or many replicas learned."""
+        """Starts as the sum of what one or many replicas learned."""
         self.turns = sum(one.turns for one in learned)
         self.words = HashCounter([one.words for one in learned])
         self.repeats = HashCounter([one.repeats for one in learned])
@@ -77,12 +77,6 @@ def _repeats(candidates: Sequence[Candidate]) -> Hashes:
     return np.array([(candidate.wording, candidate.request) for candidate in candidates], np.uint32).ravel()
 
 
-# Tells junk from requests, without hiding a new topic or language.
-#
-# A word is *shared* when a differently worded request has it too. Boilerplate, which nearly all of them
-# have, is no evidence either way.
-
-
 @dataclass(frozen=True)
 class JunkFlags:
     junk: Flags
@@ -91,6 +85,12 @@ class JunkFlags:
 
 
 def flag_junk(candidates: Sequence[Candidate], words: HashRows, vocabulary: Vocabulary) -> JunkFlags:
+    """Tell junk from requests, without hiding a new topic or language.
+
+    Junk is spelt unlike the agent's usual words, has no word of its own (a bare ID, a number), or is one or
+    two words that nobody else used. A word is *shared* when a differently worded request has it too.
+    Boilerplate, which nearly all requests have, is no evidence either way.
+    """
     copies = vocabulary.repeats.of(np.array([c.wording for c in candidates], np.uint32))
     spelling = np.array([c.spelling for c in candidates])
     answers = np.array([bool(c.context) for c in candidates], bool)

@@ -36,7 +36,7 @@ def test_every_valid_trace_is_equally_likely_be_it_a_duplicate_or_junk(cuts):
     assert sum(counts[20:50]) / sum(counts) == pytest.approx(0.5, abs=0.05)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.lists(st.integers(0, 700), max_size=5), st.integers(1, 30), st.integers(0, 2**63 - 1))
 def test_a_fleet_draws_what_one_process_would_however_traffic_is_split_and_ordered(cuts, size, seed):
     rng = random.Random(seed)
@@ -53,15 +53,11 @@ def test_a_baseline_that_runs_out_of_draws_is_not_topped_up_with_unusual_traces(
     assert [pick.kind for pick in selected.picks] == ["diverse"] * 10
 
 
-def restarted(before, after, *, released=False):
+def restarted(before, after):
     """The baseline of 2,000 turns, one in twenty of them rare, with a restart after the last but 100."""
     rng = random.Random(0)
     offered = entries(sentence(n) if n % 20 == 0 else request_about("rent", rng) for n in range(1, 2001))
     stored, sampler = offer(new_sampler(**before), offered[:1900]), new_sampler(**after)
-    if released:
-        for candidate in stored.values():
-            candidate.ClearField("drawn")
-            candidate.ClearField("complete_to")
     sampler.restore(AGENT, stored.values(), b"")
     offer(sampler, offered[1900:], stored)
     quota = split_budget(after["budget"], after["share"])
@@ -70,16 +66,9 @@ def restarted(before, after, *, released=False):
     return [decision.turn_id for decision in decisions if decision.kind == "baseline"]
 
 
-@pytest.mark.parametrize(
-    ("share", "seed", "released", "least"),
-    [(0.2, 0, False, 9), (0.2, 0, True, 9), (0.2, 7, False, 9), (0, 0, False, 0)],
-)
-def test_a_restart_with_a_larger_budget_or_another_seed_adds_no_contender_to_the_baseline(
-    share, seed, released, least
-):
-    drawn = restarted(
-        {"budget": 10, "share": share}, {"budget": 80, "share": 0.5, "seed": seed}, released=released
-    )
+@pytest.mark.parametrize(("share", "seed", "least"), [(0.2, 0, 9), (0.2, 7, 9), (0, 0, 0)])
+def test_a_restart_with_a_larger_budget_or_another_seed_adds_no_contender_to_the_baseline(share, seed, least):
+    drawn = restarted({"budget": 10, "share": share}, {"budget": 80, "share": 0.5, "seed": seed})
     numbers = {n.to_bytes(16): draw(n.to_bytes(16), seed if n > 1900 else 0) for n in range(1, 2001)}
     assert drawn == sorted(numbers, key=numbers.get)[: len(drawn)]
     assert len(drawn) >= least

@@ -6,7 +6,8 @@ import pytest
 
 from otel_eval_forwarder.sampling.reasons import Reason
 from tests.sampling.driving import AGENT, Selected, entries, new_sampler
-from tests.sampling.texts import junk, request_about, requests
+from tests.sampling.texts import junk, requests
+from tests.support.traffic import sentence
 
 BOILER, BOILER_AGAIN = "the boiler in the kitchen is cold", "The boiler in the kitchen is cold!"
 PARKING = "where can visitors park"
@@ -52,11 +53,15 @@ def test_a_spare_draw_that_copies_a_pick_is_called_a_duplicate():
     assert reasons == [Reason.BASELINE, Reason.DUPLICATE, Reason.DUPLICATE]
 
 
-def test_picks_stand_for_the_traffic_that_is_nearest_to_them():
-    rng = random.Random(0)
-    selected = Selected([request_about("rent", rng) for _ in range(900)] + [PARKING] * 100, 2)
-    assert 500 < sum(pick.stands_for for pick in selected.picks) <= 1000
-    assert 50 < selected.decision_on(PARKING).stands_for < 300
+def test_picks_stand_for_the_traffic_that_is_much_like_them():
+    selected = Selected([f"{BOILER} since day {n}" for n in range(900)] + [PARKING] * 100, 2)
+    assert 900 < sum(pick.stands_for for pick in selected.picks) <= 1000
+    assert 50 < selected.decision_on(PARKING).stands_for < 200
+
+
+def test_a_word_in_common_does_not_make_requests_alike():
+    traffic = [f"boiler {sentence(n)}" if n % 3 else sentence(n) for n in range(300)]
+    assert max(pick.stands_for for pick in Selected(traffic, 5, share=1).picks) == 1
 
 
 def test_a_pick_stands_for_no_turn_that_it_has_nothing_in_common_with():
