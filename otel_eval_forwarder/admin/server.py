@@ -1,7 +1,6 @@
 """The admin port: its guard, and the routes that probes, Prometheus and commands use."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +19,8 @@ from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.settings import Settings
 
 
@@ -158,8 +157,8 @@ def create_app(
     ledger: Ledger,
     metrics: Metrics,
     control: Control,
-    *,
-    clock: Callable[[], float] = time.time,
+    redaction: Redaction,
+    clock: Callable[[], float],
 ) -> web.Application:
     pages, scrapes = CachingWorker(), CachingWorker()  # A slow page must not hold up a scrape.
     machine = _MachineRoutes(metrics, Gauges(settings, ledger, scrapes, clock), control, pages)
@@ -197,7 +196,7 @@ def create_app(
             web.post("/pause", switch.pause),
             web.post("/resume", switch.resume),
             *Pages(settings, ledger, metrics, pages, clock, token).routes(),
-            *Forms(ledger, redaction_for(settings, ledger), pages, clock, token).routes(),
+            *Forms(ledger, redaction, pages, clock, token).routes(),
         ]
     )
     return app

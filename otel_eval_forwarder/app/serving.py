@@ -65,7 +65,8 @@ def serve(settings: Settings, clock: Clock) -> None:
             if settings.relay_endpoint:
                 queue.relay(signal, export)
 
-        asyncio.run(_listen(runtime, background, store))
+        admin = create_app(settings, ledger, metrics, background, redaction, clock.now)
+        asyncio.run(_listen(runtime, background, store, admin))
         ended = background.stop()
         if background.kept_from_fleet:
             log.error("Stopped without handing everything over. Start it again on the same disk.")
@@ -89,7 +90,7 @@ def _prepare(ledger: Ledger) -> None:
         log.warning("%s Traces are received meanwhile.", error)
 
 
-async def _listen(runtime: Runtime, background: Background, sink: Sink) -> None:
+async def _listen(runtime: Runtime, background: Background, sink: Sink, admin: web.Application) -> None:
     settings, stop = runtime.settings, asyncio.Event()
 
     def begin_stop(number: signal.Signals) -> None:
@@ -103,9 +104,8 @@ async def _listen(runtime: Runtime, background: Background, sink: Sink) -> None:
         exports = stack.enter_context(closing(Exports(settings, runtime.metrics, sink)))
         await stack.enter_async_context(serve_http(settings, exports))
         await stack.enter_async_context(serve_grpc(settings, exports))
-        app = create_app(settings, runtime.ledger, runtime.metrics, background, clock=runtime.clock)
-        admin = web.AppRunner(app, access_log=None, shutdown_timeout=GRACE_SECONDS / 2)
-        await stack.enter_async_context(listen(admin, settings.admin_address, "ADMIN_ADDRESS"))
+        runner = web.AppRunner(admin, access_log=None, shutdown_timeout=GRACE_SECONDS / 2)
+        await stack.enter_async_context(listen(runner, settings.admin_address, "ADMIN_ADDRESS"))
         gc.freeze()  # What start-up made lasts, so the collector need never look at it again.
         background.start()
         _announce(settings)

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from otel_eval_forwarder.admin.server import create_app
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
 from tests.results.history import NOW
 
@@ -78,7 +79,8 @@ def serving(settings, ledger, clock=lambda: NOW):
     def run(step):
         return asyncio.run_coroutine_threadsafe(step, loop).result()
 
-    runner = web.AppRunner(create_app(settings, ledger, metrics, sidecar, clock=clock))
+    app = create_app(settings, ledger, metrics, sidecar, redaction_for(settings, ledger), clock)
+    runner = web.AppRunner(app)
     try:
         run(runner.setup())
         run(web.TCPSite(runner, "127.0.0.1", 0).start())
