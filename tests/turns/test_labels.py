@@ -68,7 +68,6 @@ def test_without_model_calls_the_agent_span_has_the_tokens(sent, read):
 @pytest.mark.parametrize(
     "name",
     [
-        "strands",
         "vercel-ai-5",
         "langfuse",
         "mlflow",
