@@ -1,4 +1,4 @@
-"""What exports are wrapped in: gzip, zstd, and the four-byte lengths of the Collector's file exporter."""
+"""Finds the exports in a file's bytes: under gzip or zstd, framed by lengths, binary, or among JSON text."""
 
 import io
 import re
@@ -35,7 +35,7 @@ _CUT_SHORT = "It is cut short, perhaps because it is still being written. What c
 
 
 def payloads(data: bytes, warn: Callable[[str], None]) -> Iterator[bytes]:
-    """Together they take at most MAX_FILE_BYTES."""
+    """A file's messages, unpacked. Together they take at most MAX_FILE_BYTES."""
     data = _decompressed(data, MAX_FILE_BYTES, warn)
     if not _FRAMED.match(data):
         yield data
@@ -70,14 +70,12 @@ def _decompressed(data: bytes, room: int, warn: Callable[[str], None]) -> bytes:
     return output.getvalue()
 
 
-# Binary exports. Nothing but their items says which signal they hold.
-
 _FIXED64 = 1
 _SPAN_TIMES = (7, 8)
 
 
 def read_binary(data: bytes) -> list[Export] | None:
-    """None unless it is binary OTLP. Exports that were joined may be of several signals."""
+    """The exports, or None unless the bytes are binary OTLP. Only an export's items tell its signal."""
     if not data.startswith(b"\n"):  # The tag of an export's first field.
         return None
     try:
@@ -116,12 +114,9 @@ def _is_text(value: bytes) -> bool:
     return value.isascii() and value.decode().isprintable()
 
 
-# Finds the JSON documents in a text: one, one on each line, or several pretty-printed among other lines.
-
-_BLANK = re.compile(
-    rb"(?:[\s\x1e]|\xef\xbb\xbf)*+"
-)  # Files that were joined may each have a byte order mark.
-# After a stretch that is not JSON. The console exporter may follow a program's own unfinished line.
+# Files that were joined may each have a byte order mark.
+_BLANK = re.compile(rb"(?:\s|\xef\xbb\xbf)*+")
+# Where the next document starts after other text. The console exporter may follow an unfinished line.
 _NEXT = re.compile(rb'(?<=\n)(?:\{\s*"|\[\s*\{)|\{\r?\n {4}"(?:name|body)"')
 _OPENING = re.compile(rb'\{\s*["}]|\[\s*[]{]')
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
@@ -130,15 +125,18 @@ _value = msgspec.json.Decoder(msgspec.Raw)
 
 @dataclass(frozen=True)
 class Stretch:
+    """One JSON document of a text, or the lines between two."""
+
     line: int
-    """Where it starts."""
+    """The number of the first line."""
     document: msgspec.Raw | None
     problem: str = ""
-    """Why it is no document. Empty for text that never looked like one."""
+    """Why the stretch is no document. Empty for text that never looked like one."""
     lines: int = 1
 
 
 def stretches(text: bytes) -> Iterator[Stretch]:
+    """A text holds one document, one on each line, or several pretty-printed among other lines."""
     view, line, counted, end = memoryview(text), 1, 0, 0
     while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
         line, counted = line + text.count(b"\n", counted, start), start
@@ -152,7 +150,7 @@ def stretches(text: bytes) -> Iterator[Stretch]:
 
 
 def _document(text: memoryview) -> msgspec.Raw | str:
-    """The one that the text starts with, or what is wrong. Only the decoder's error says where it ends."""
+    """The document that a text starts with, or what is wrong. Only the decoder's error says where it ends."""
     try:
         return _value.decode(text)
     except BAD_JSON as error:

@@ -1,4 +1,4 @@
-"""The pieces from which other formats' spans are rebuilt as OTLP."""
+"""Rebuilds other tools' formats of spans as OTLP: Python's console exporter and Jaeger."""
 
 import re
 from base64 import b64decode
@@ -34,7 +34,7 @@ _KINDS = dict(Span.SpanKind.items())
 
 
 def read_id(text: str, size: int) -> bytes:
-    """Hex that may have lost its leading zeros, or base64, which for an ID ends in `=`. Zero is no ID."""
+    """An ID from hex that may have lost its leading zeros, or from base64. An ID of zeros is empty."""
     digits = _HEX.fullmatch(text)
     value = bytes.fromhex(digits[1].zfill(2 * size)) if digits else b64decode(text, validate=True)
     if len(value) != size:
@@ -43,7 +43,7 @@ def read_id(text: str, size: int) -> bytes:
 
 
 def span_kind(name: str) -> "Span.SpanKind.ValueType":
-    """From `server`, or `SpanKind.SERVER`."""
+    """The kind that `server` or `SpanKind.SERVER` names."""
     return _KINDS.get(f"SPAN_KIND_{name.rpartition('.')[2].upper()}", Span.SPAN_KIND_INTERNAL)
 
 
@@ -68,8 +68,6 @@ def any_value(value: Any) -> AnyValue:
     return AnyValue(string_value=str(value))
 
 
-# What the console exporters of OpenTelemetry's Python SDK print: one object for each span or log record.
-
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _CODES = {"OK": Status.STATUS_CODE_OK, "ERROR": Status.STATUS_CODE_ERROR}
 
@@ -90,6 +88,8 @@ class _ConsoleEvent(msgspec.Struct):
 
 
 class _Printed(msgspec.Struct, kw_only=True):
+    """What a console exporter of OpenTelemetry's Python SDK prints for a span or a log record."""
+
     attributes: dict[str, Any] | None = None
     resource: dict[str, Any] = {}
 
@@ -170,9 +170,7 @@ def _nanoseconds(time: datetime | None) -> int:
     return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
-# One trace of Jaeger's JSON, as its interface downloads it and its API returns it.
-
-_NANOSECONDS = 1000  # In Jaeger's unit of time.
+_NANOSECONDS = 1000  # Jaeger counts in microseconds.
 
 
 class _Tag(msgspec.Struct):
@@ -211,6 +209,7 @@ class _JaegerSpan(msgspec.Struct, rename="camel"):
 
 
 def read_jaeger(trace: Fields, rejections: Rejections) -> Export:
+    """One trace of Jaeger's JSON, as its interface downloads it and its API returns it."""
     processes = msgspec.json.decode(trace.get("processes", b"null"), type=dict[str, _Process] | None) or {}
     export = ExportTraceServiceRequest()
     for raw in msgspec.json.decode(trace["spans"], type=list[msgspec.Raw] | None) or ():
@@ -253,7 +252,7 @@ def _with_origin(span: _JaegerSpan, process: _Process) -> ResourceSpans:
 
 
 def _parent(span: _JaegerSpan) -> bytes:
-    """As Jaeger has it: a span of the same trace that it is a child of, or else one that it follows from."""
+    """A span's parent is the span of the same trace that it is a child of, or else that it follows from."""
     own = [each for each in span.references or () if read_id(each.trace_id, 16) == read_id(span.trace_id, 16)]
     first = min(own, key=lambda each: each.kind != "CHILD_OF", default=None)
     return read_id(first.span_id if first else span.parent_span_id or "", 8)

@@ -65,7 +65,7 @@ def is_row(names: Sequence[str]) -> bool:
 
 
 def table_rows(tables: msgspec.Raw) -> Iterator[dict[str, Any]]:
-    """Of a query's reply, as the API and the Azure CLI give it."""
+    """The rows of a query's reply, as the API and the Azure CLI give it."""
     for table in msgspec.json.decode(tables, type=list[_Table]):
         if not is_row(names := [str(column.get("name")) for column in table.columns]):
             raise UndecodableError("This query's result has no `operation_Id`. Export all the columns.")
@@ -73,13 +73,13 @@ def table_rows(tables: msgspec.Raw) -> Iterator[dict[str, Any]]:
 
 
 def csv_rows(text: bytes) -> list[dict[str, Any]] | None:
-    """None unless it has the header. A spreadsheet may have added a title, or changed the delimiter."""
+    """The rows, or None without a header. A spreadsheet may have added a title or changed the delimiter."""
     csv.field_size_limit(MAX_FILE_BYTES)
     lines = islice(_lines(text[:_HEADER_BYTES]), _HEADER_LINES)
     headers = (
         (number, mark, names)
         for number, line in enumerate(lines)
-        for mark in ",;\t|"
+        for mark in ",;\t"
         if "{" not in line and is_row(names := line.split(mark)) and len(list(filter(str.strip, names))) > 1
     )
     if not (header := next(headers, None)):
@@ -94,7 +94,7 @@ def _lines(text: bytes) -> Iterator[str]:
 
 
 class InsightsRows:
-    """Gathers them from every file, since a span and its content are in different tables."""
+    """Gathers the rows of every file, since a span and its content are in different tables."""
 
     def __init__(self) -> None:
         self._spans: defaultdict[bytes, list[Record]] = defaultdict(list)
@@ -103,7 +103,7 @@ class InsightsRows:
     def add(
         self, rows: Sequence[Mapping[str, Any]], rejections: Rejections, warn: Callable[[str], None]
     ) -> None:
-        """One file's rows. Those of other tables, such as logs and exceptions, are passed over."""
+        """Adds one file's rows. Rows of other tables, such as logs and exceptions, are passed over."""
         cells = [{_plain(name): _cell(value) for name, value in row.items()} for row in rows]
         named = [
             {to: row[found] for to, names in _COLUMNS.items() if (found := _first(names, row))}
@@ -144,7 +144,7 @@ def _plain(column: str) -> str:
 
 
 def _first(names: Sequence[str], row: Mapping[str, Any]) -> str | None:
-    """Of those that it has, one with a value if there is any: a union of tables has the columns of each."""
+    """The first of these columns with a value, or else that the row has. A union has each table's."""
     return min((name for name in names if name in row), key=lambda name: row[name] == "", default=None)
 
 
@@ -186,14 +186,14 @@ def _dimensions(value: Any) -> dict[str, Any]:
 def _milliseconds(text: str) -> float:
     """The last point or comma is the decimal mark, and any before it set off thousands."""
     with suppress(ValueError):
-        value = float(re.sub(r"[\s']|\.(?=.*\.)", "", text[:50].replace(",", ".")))
+        value = float(re.sub(r"\s|\.(?=.*\.)", "", text[:50].replace(",", ".")))
         if 0 <= value < _LONGEST_MILLISECONDS:
             return value
     raise _BadRowError("A `duration` is not a number of milliseconds.")
 
 
 def _time(text: str, day_first: bool) -> datetime:
-    """Without an offset it is taken as UTC."""
+    """A time without an offset is taken as UTC."""
     with suppress(*MISTYPED, ArithmeticError):
         time = parser.parse(
             " ".join(text[:100].split()),

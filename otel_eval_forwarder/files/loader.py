@@ -25,7 +25,7 @@ from otel_eval_forwarder.otlp.json_encoding import Fields, fields_to_protobuf, s
 from otel_eval_forwarder.otlp.signals import Signal
 
 _UNKNOWN = "It is in no format that is known."
-_WRAPPERS = ("data", "trace", "result")  # Of Jaeger's download, and of Tempo's and Jaeger's newer APIs.
+_WRAPPERS = ("data", "trace", "result")  # The keys under which Jaeger and Tempo put their traces.
 _DEEPEST = 4
 _contents = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw] | None)
 
@@ -130,7 +130,7 @@ class FileReader:
                 yield from self._document(each, line, depth + 1)
 
     def _known(self, fields: Fields, document: msgspec.Raw, *, wrapped: bool) -> list[Export] | None:
-        """None if the object is of no known kind."""
+        """The exports in an object, or None if it is of no known kind."""
         signal, names = signal_of(fields), fields.keys()
         if "batches" in names or (wrapped and signal is Signal.TRACES):  # Tempo does not keep to hex IDs.
             export = {"resourceSpans": fields["batches"]} if "batches" in names else fields

@@ -82,8 +82,8 @@ _WORDS = {
     Outcome.DUPLICATE: ("Valid, but it repeats another turn of its window.", ""),
     Outcome.NO_AGENT_SPAN: (
         "Not an agent's trace: no span is an agent's or a workflow's.",
-        "If it is an agent's, turn on the framework's OpenTelemetry instrumentation, or wrap the agent's "
-        "run in a span with gen_ai.operation.name=invoke_agent.",
+        "If it is an agent's, turn on the framework's OpenTelemetry instrumentation, or wrap each of the "
+        "agent's turns in a span with gen_ai.operation.name=invoke_agent.",
     ),
     Outcome.FILTERED: (
         "Excluded by a setting.",
@@ -97,7 +97,7 @@ _WORDS = {
     ),
     Outcome.NO_RESPONSE: (
         "The turn has no answer.",
-        "Look at how the agent's run ended. If it did answer, record that in gen_ai.output.messages.",
+        "Look at how the turn ended. If it did answer, record that in gen_ai.output.messages.",
     ),
     Outcome.BROKEN_SESSION: (
         "The messages can't form a conversation.",

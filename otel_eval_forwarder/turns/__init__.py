@@ -1,1 +1,1 @@
-"""Reads a trace into one normal form and gives it an outcome. No I/O."""
+"""Reads a trace into turns of one normal form, and gives each an outcome. No I/O."""

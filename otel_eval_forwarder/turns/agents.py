@@ -16,7 +16,7 @@ from otel_eval_forwarder.turns.trace import resource_of, service_of
 from otel_eval_forwarder.turns.values import Attributes, as_text, plain, text_of
 
 UNKNOWN = "(unknown)"
-# A key is a metric label, part of an index and a value in a run's metadata, which allows 512 characters.
+# A key is a metric label, part of an index and a value in Foundry's metadata, which allows 512 characters.
 MAX_KEY_LENGTH = 200
 
 _UUID = r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
@@ -34,23 +34,25 @@ _INSTANCE = re.compile(
 )
 
 
-def naming_span(run: TurnSpans, work: list[Span]) -> Span:
-    """The span whose agent a run goes by: the first with a name, and an `invoke_agent` before others."""
-    first = run.agents[0]
+def naming_span(turn_spans: TurnSpans, work: list[Span]) -> Span:
+    """The span that names a turn's agent: the first with a name, and an `invoke_agent` before others."""
+    first = turn_spans.agents[0]
     if first.kind is AGENT and first.agent_name():
         return first
     inner = [span for span in work if span.kind is AGENT]  # A chain's steps, such as a parser, name nothing.
     spans = (
-        (*run.agents, *inner, *run.wrappers) if first.kind is AGENT else (*run.wrappers, *run.agents, *inner)
+        (*turn_spans.agents, *inner, *turn_spans.wrappers)
+        if first.kind is AGENT
+        else (*turn_spans.wrappers, *turn_spans.agents, *inner)
     )
     named = [span for span in spans if span.kind in (AGENT, WORKFLOW) and span.agent_name()]
     return next((span for span in named if span.invokes_agent), named[0] if named else first)
 
 
 def versioned_name(span: Span) -> str:
-    """`name:version`, the name alone, the ID, or the service's name: the first that lasts."""
+    """The first that is stable of `name:version`, the name alone, the ID and the service's name."""
     name, agent_id, version = span.agent_name(), span.agent_id(), span.agent_version()
-    if len(name) + len(agent_id) + len(version) > MAX_KEY_LENGTH:  # The cache keeps them.
+    if len(name) + len(agent_id) + len(version) > MAX_KEY_LENGTH:  # The cache below keeps its arguments.
         name, agent_id, version = as_label(name), as_label(agent_id), as_label(version)
     return _declared_name(name, agent_id, version) or service_name(span)
 
@@ -59,28 +61,29 @@ def versioned_name(span: Span) -> str:
 def _declared_name(name: str, agent_id: str, version: str) -> str:
     if not name:
         return "" if re.search(_UUID, agent_id, re.IGNORECASE) else agent_id
-    if not (lasting := _lasting(name)):
+    if not (stable := _stable_name(name)):
         return ""
     prefix, _, in_id = agent_id.rpartition(":")
     version = version or (in_id if prefix == name and not _PLACEHOLDER_ID.fullmatch(in_id) else "")
-    return f"{lasting.removesuffix(f':{version}')}:{version}" if version else lasting
+    return f"{stable.removesuffix(f':{version}')}:{version}" if version else stable
 
 
-def _lasting(name: str) -> str:
+def _stable_name(name: str) -> str:
+    """A name without the words that are new for each instance."""
     rest, count = _INSTANCE.subn("", name)
     return re.sub(r"\(\)|\[]|\{}", "", rest).strip("-_.:/#@ ") if count else name
 
 
 def display_name(span: Span) -> str:
-    return _lasting(as_label(span.agent_name())) or service_name(span)
+    return _stable_name(as_label(span.agent_name())) or service_name(span)
 
 
 def stable_id(span: Span) -> str:
     """The span's own agent ID, unless that is missing, new for each instance, or the same for all agents."""
     agent_id = span.agent_id()
     # Foundry's host gives a version, and a UUID that lasts: that of the agent's identity.
-    lasts = span.agent_version() or not _PLACEHOLDER_ID.fullmatch(agent_id)
-    return agent_id if lasts and agent_id else versioned_name(span)
+    is_stable = span.agent_version() or not _PLACEHOLDER_ID.fullmatch(agent_id)
+    return agent_id if is_stable and agent_id else versioned_name(span)
 
 
 def service_name(span: Span) -> str:
@@ -106,7 +109,7 @@ def split_version(key: str) -> tuple[str, str]:
 
 
 def as_label(text: str) -> str:
-    """One printable line of bounded length. Long texts that differ stay different."""
+    """A text as one printable line of bounded length. Long texts that differ stay different."""
     if len(text) > MAX_KEY_LENGTH:
         text = f"{text[: MAX_KEY_LENGTH - 9]}~{xxh32_hexdigest(text.encode())}"
     return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)

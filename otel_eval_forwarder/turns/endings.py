@@ -1,8 +1,7 @@
-"""How a run ended: on an answer, on a tool that stands for one, in a pause or in a crash."""
+"""How a turn ended: on an answer, on a tool that stands for one, in a pause or in a crash."""
 
 import re
 from collections.abc import Sequence
-from operator import attrgetter
 
 import msgspec
 
@@ -20,7 +19,6 @@ from otel_eval_forwarder.turns.messages import (
 from otel_eval_forwarder.turns.trace import by_end
 from otel_eval_forwarder.turns.values import as_text
 
-_name = attrgetter("name")
 _PAUSES = frozenset({"interrupt", "suspended", "pause_turn", "requires_action", "input_required"})
 _ERROR = re.compile(r"\W*error\b", re.IGNORECASE)  # How a model is told to try a call again.
 
@@ -33,22 +31,23 @@ class Response(msgspec.Struct, gc=False):
     declared: bool = False
     """Whether the reply is the last thing that an agent span or a model said."""
     in_place: bool = False
+    """Whether the reply stands where a trace run reads it."""
     calls: Sequence[ToolCall] = ()
     tools: tuple[str, ...] = ()
     paused: bool = False
-    """Whether it stopped to wait for an approval or an outside tool."""
+    """Whether the agent stopped to wait for an approval or an outside tool."""
     on_tool: bool = False
-    """Whether it stopped at a tool's call or result, so that another agent span may carry on."""
+    """Whether the agent stopped at a tool's call or result, so that another agent span may carry on."""
 
 
 def conclude(response: Response, agent: Span, work: list[Span], unrecorded: Sequence[str]) -> None:
-    """Settles the reply and the tools' names. `agent` is the run's last agent span, and `work` its own."""
+    """Settles the reply and the tools' names. `agent` is the turn's last agent span, with its `work`."""
     calls = calls_in(response.messages)
-    if calls and any(call.final for call in calls):
+    if any(call.final for call in calls):
         _take_final(response, calls, failed=agent.failed)
         calls = calls_in(response.messages)
     response.calls = calls
-    response.tools = (*map(_name, calls), *unrecorded) if calls else tuple(unrecorded)
+    response.tools = (*[call.name for call in calls], *unrecorded)
     stops_at_tool = calls and _stops_at_tool(response)
     is_doubtful = stops_at_tool or not (response.declared and response.in_place)
     last = response.messages[-1] if response.messages else None
@@ -87,7 +86,7 @@ def _stops_at_tool(response: Response) -> bool:
 
 
 def _end_on_tool(response: Response, agent: Span, work: list[Span], call: ToolCall) -> None:
-    """Words before a call are no answer unless the tool ran, and the run was meant to end there."""
+    """Words before a call are no answer unless the tool ran, and the turn was meant to end there."""
     words, response.reply = response.reply, None
     step = max((span for span in work if span.kind in (MODEL, TOOL)), key=by_end, default=None)
     if agent.failed or (step and step.failed):
@@ -104,7 +103,7 @@ def _end_on_tool(response: Response, agent: Span, work: list[Span], call: ToolCa
     ):
         given = _last_result(response.messages)
         said = _saying(as_text(given)) or words or _saying(_payload(call))
-        # Either may be a mere acknowledgement of the other.
+        # The agent's words and the tool's result may each be a mere acknowledgement of the other.
         response.reply = max(filter(None, (said, words)), key=lambda reply: len(reply.text), default=None)
 
 
@@ -134,8 +133,8 @@ def _was_asked_again(step: Span | None, work: list[Span]) -> bool:
 
 
 def _went_on_before(messages: list[Message], work: list[Span]) -> bool:
-    """Whether the last tools had all worked earlier in the run. A tool that gives the answer would have
-    ended it then, so a limit on its steps did."""
+    """Whether the last tools had all worked earlier in the turn. A tool that gives the answer would have
+    ended the turn then, so a limit on steps did."""
     earlier, last = _last_step(messages)
     failed = {r.id for r in results_in(earlier) if r.failed or _ERROR.match(as_text(r.response))}
     worked = {call.name for call in calls_in(earlier) if call.id not in failed}

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from otel_eval_forwarder.turns.dialects import Span, ToolRun
+from otel_eval_forwarder.turns.dialects import Span, ToolExecution
 from otel_eval_forwarder.turns.dialects.conventions import TOOL
 from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn, failure_of, speakers
 from otel_eval_forwarder.turns.messages import Message, Part, ToolCall, ToolResult, Turn, calls_in
@@ -19,9 +19,7 @@ from otel_eval_forwarder.turns.trace import Trace
 from otel_eval_forwarder.turns.user_request import own_words, request_index
 from otel_eval_forwarder.turns.values import UnreadableError, as_text
 
-# Adds to a turn's messages what only its tool spans show: further calls, results and failures.
-
-_MATCHING: tuple[Callable[[ToolCall | ToolRun], str], ...] = (
+_MATCHING: tuple[Callable[[ToolCall | ToolExecution], str], ...] = (
     lambda one: one.id,
     lambda one: as_text(one.arguments),
     lambda _: "any",
@@ -36,6 +34,7 @@ def error_of(span: Span) -> str:
 
 
 def with_tool_spans(turn: Turn, work: list[Span]) -> list[Message]:
+    """The response, with what only the tool spans show: further calls, results and failures."""
     spans = [span for span in work if span.kind is TOOL and span.tool_name()]
     if not spans:
         return list(turn.response)
@@ -47,13 +46,13 @@ def with_tool_spans(turn: Turn, work: list[Span]) -> list[Message]:
 
 
 def _matched(calls: list[ToolCall], spans: list[Span]) -> tuple[list[Span | None], list[Span]]:
-    """Each call's span, by ID, then by arguments, then in order. And the spans that are no call's."""
+    """Each call's span, by ID, then by arguments, then in order, and the spans that match no call."""
     ran: list[Span | None] = [None] * len(calls)
-    left = {span: span.tool_run() for span in spans}
+    left = {span: span.tool_execution() for span in spans}
     for key in _MATCHING:
         waiting: defaultdict[tuple[str, str], deque[Span]] = defaultdict(deque)
-        for span, run in left.items():
-            waiting[span.tool_name(), key(run)].append(span)
+        for span, execution in left.items():
+            waiting[span.tool_name(), key(execution)].append(span)
         for place, call in enumerate(calls):
             if ran[place] is None and key(call) and (queue := waiting[call.name, key(call)]):
                 ran[place] = span = queue.popleft()
@@ -76,7 +75,7 @@ def _with_outcomes(response: tuple[Message, ...], ran: list[Span | None]) -> lis
                 isinstance(part, ToolResult) and waiting[part.id] and (span := waiting[part.id].popleft()[1])
             ):
                 # Without IDs, only their spans tell the results of parallel calls apart.
-                own = None if part.id else span.tool_run().result
+                own = None if part.id else span.tool_execution().result
                 parts[-1] = _marked(part if own is None else replace(part, response=own), span)
         messages.append([replace(message, parts=tuple(parts))])
     for call_id, calls in waiting.items():
@@ -86,14 +85,14 @@ def _with_outcomes(response: tuple[Message, ...], ran: list[Span | None]) -> lis
 
 
 def _alone(span: Span) -> list[Message]:
-    run = span.tool_run()
-    recorded = run.arguments is not None or run.result is not None
-    call = ToolCall(run.id or span.id.hex(), span.tool_name(), run.arguments, recorded=recorded)
+    ran = span.tool_execution()
+    recorded = ran.arguments is not None or ran.result is not None
+    call = ToolCall(ran.id or span.id.hex(), span.tool_name(), ran.arguments, recorded=recorded)
     return [Message.of("assistant", [call]), *_result(call.id, span)]
 
 
 def _result(call_id: str, span: Span) -> list[Message]:
-    result = _marked(ToolResult(call_id, span.tool_run().result), span)
+    result = _marked(ToolResult(call_id, span.tool_execution().result), span)
     return [Message.of("tool", [result])] if result.failed or result.response is not None else []
 
 
@@ -101,16 +100,16 @@ def _marked(result: ToolResult, span: Span) -> ToolResult:
     return replace(result, failed=True, error=error_of(span)) if span.failed else result
 
 
-def full_turn(trace: Trace, run: TurnSpans) -> Turn | None:
-    """None if it has neither a readable request nor an error."""
-    found = extract_turn(trace, run)
+def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
+    """The whole turn, or None if it has neither a readable request nor an error."""
+    found = extract_turn(trace, turn_spans)
     turn = found.turn or Turn((), Message.of("user", []))
-    failure = None if turn.reply else failure_of(run, found)
+    failure = None if turn.reply else failure_of(turn_spans, found)
     if not turn.user_text and not failure:
         return None
     spoken = speakers(found.work)
     # The first model call may be recorded twice over, by the framework and by the model's client.
-    opening = [run.agents[0], *spoken[:2]]
+    opening = [turn_spans.agents[0], *spoken[:2]]
     accounts = list(_accounts([found.inputs, *_inputs(opening[1:])], turn.user_text))
     systems = [
         "\n\n".join(m.text for m in history if m.role == "system" and m.text) for history, _ in accounts
@@ -119,7 +118,7 @@ def full_turn(trace: Trace, run: TurnSpans) -> Turn | None:
     supplied = next((texts for _, texts in accounts if texts), [])
     earlier = (tuple(m for m in history if m.role not in ("system", "context")) for history, _ in accounts)
     definitions: dict[str, dict[str, Any]] = {}
-    for span in (*run.agents, *spoken, *(span for span in found.work if span.kind is TOOL)):
+    for span in (*turn_spans.agents, *spoken, *(span for span in found.work if span.kind is TOOL)):
         with suppress(UnreadableError):
             for definition in span.definitions():
                 definitions[definition["name"]] = definition | definitions.get(definition["name"], {})

@@ -1,10 +1,10 @@
-"""Reads a run as a turn: its earliest agent span gives the request, and its latest the answer.
+"""Reads a turn from its spans: the earliest agent span gives the request, and the latest the answer.
 
 Each is taken from the agent span if it is there, and otherwise from the spans around it. A span's
 messages are parsed only when they are needed.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Container, Hashable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -31,32 +31,36 @@ from otel_eval_forwarder.turns.trace import Trace, by_end
 from otel_eval_forwarder.turns.user_request import own_words, request_index
 from otel_eval_forwarder.turns.values import UnreadableError, as_text
 
-# What an agent did, pieced together from its model calls and tool spans.
-
-_MOST_PARALLEL = 64  # Calls that are searched for a match, which keeps a huge run linear.
+_MOST_PARALLEL = 64  # Calls that are searched for a match, which keeps a huge turn linear.
 
 
 def speakers(work: list[Span]) -> list[Span]:
-    """The spans whose messages may be the turn's: model calls, and agents that it was passed to."""
+    """The spans whose messages may be the turn's: model calls, and agents that took the turn over."""
     return [span for span in work if span.kind is MODEL or span.kind is AGENT]
 
 
-class Steps(msgspec.Struct, gc=False):
-    """One for a whole turn, since a call's result may show only in the next agent's inputs."""
+class _Steps(msgspec.Struct, gc=False):
+    """Pieces together what an agent did from its model calls and tool spans.
+
+    One instance serves a whole turn, since a call's result may show only in the next agent's inputs.
+    """
 
     unrecorded: list[str] = []
     """The names of tools that ran, and of which nothing else is known."""
     _unrun: dict[str, deque[ToolCall]] = {}
-    """By name: calls that a model asked for, and that no tool span has been matched to."""
+    """The calls that a model asked for and that no tool span has been matched to, by the tool's name."""
     _unanswered: dict[str, None] = {}
     """The IDs of calls without a result, in order."""
     _answered: set[str] = set()
     _read: set[bytes] = set()
+    """The IDs of the model calls that were read, and of the spans below them."""
 
     def gather(self, work: list[Span], told: list[Message], reply: Message | None) -> list[Message]:
-        """If the agent span has the reply, only tool calls are looked for, and a span that can't be read
+        """The messages that these spans show. `told` is what the agent's inputs held of this turn.
+
+        If the agent span has the reply, only tool calls are looked for, and a span that can't be read
         is passed over. If not, these spans are the only source, and must be readable."""
-        if told:  # A run that was paused starts with the calls that waited.
+        if told:  # A turn that was paused starts with the calls that waited.
             self._expect([call for call in calls_in(told[-1:]) if call.id not in self._unanswered])
         messages: list[Message] = []
         for span in work:
@@ -91,7 +95,7 @@ class Steps(msgspec.Struct, gc=False):
     def _tool(self, span: Span) -> list[Message]:
         if not (name := span.tool_name()):
             return []
-        ran = span.tool_run()
+        ran = span.tool_execution()
         call_id, messages = ran.id, []
         if waiting := self._unrun.get(name):
             asked = _take(waiting, ran.arguments).id
@@ -114,11 +118,11 @@ class Steps(msgspec.Struct, gc=False):
         except UnreadableError:
             return []
         steps = inputs[request_index(inputs) + 1 :]
-        if "" in self._unanswered:  # Without IDs, as Gemini's, the last calls' results are the last messages.
+        if "" in self._unanswered:  # Gemini's calls have no IDs, and their results are the last messages.
             del self._unanswered[""]
             last = list(takewhile(lambda message: message.role == "tool", reversed(steps)))
             return [Message.of("tool", [replace(result, id="")]) for result in results_in(reversed(last))]
-        results = {result.id: result for result in results_in(steps)}  # The last of each, as IDs are reused.
+        results = {result.id: result for result in results_in(steps)}  # The last result of each ID counts.
         matched = {call_id: result for call_id, result in results.items() if call_id in self._unanswered}
         new = [result for call_id, result in results.items() if call_id not in self._answered]
         if not matched and len(new) == len(self._unanswered):  # Some libraries give a call another ID.
@@ -141,40 +145,42 @@ def _take(waiting: deque[ToolCall], arguments: object) -> ToolCall:
 
 
 def _cut_alike(reply: Message, error: UnreadableError) -> bool:
-    """A cut shows only in JSON. Plain text of the very same length was cut by the same limit."""
+    """Whether the reply was cut too. A cut shows only in JSON, but a text of the same length shares it."""
     return error.outcome is Outcome.TRUNCATED and any(
         type(part) is Text and len(part.content) == error.length for part in reply.parts
     )
 
 
-# One step is often recorded several times: by the model call, by the tool and by the agent span.
+def _count_parts(messages: Iterable[Message], counts: dict[Hashable, int]) -> dict[Hashable, int]:
+    for key in [_key(message, part) for message in messages for part in message.parts]:
+        counts[key] = counts.get(key, 0) + 1
+    return counts
 
 
-def counted(messages: Iterable[Message]) -> Counter[Hashable]:
-    return Counter(_key(message, part) for message in messages for part in message.parts)
-
-
-def unseen(messages: Iterable[Message], seen: Counter[Hashable]) -> list[Message]:
+def _unseen(messages: Iterable[Message], seen: dict[Hashable, int]) -> list[Message]:
     """The messages, less each part as often as it was seen. A call that was really made twice stays."""
     kept = []
-    met: Counter[Hashable] = Counter()
+    met: dict[Hashable, int] = {}
     for message in messages:
         parts = []
         for part in message.parts:
-            met[key := _key(message, part)] += 1
-            if met[key] > seen[key]:
+            key = _key(message, part)
+            met[key] = met.get(key, 0) + 1
+            if met[key] > seen.get(key, 0):
                 parts.append(part)
-        if parts:
+        if len(parts) == len(message.parts) > 0:
+            kept.append(message)
+        elif parts:
             kept.append(Message.of(message.role, parts, message.finish_reason))
     return kept
 
 
-def joined(first: list[Message], second: list[Message]) -> list[Message]:
-    """Two accounts of the same run, as one."""
-    return first + (unseen(second, counted(first)) if first and second else second)
+def _joined(first: list[Message], second: list[Message]) -> list[Message]:
+    """Two accounts of one turn, as one. A model call, a tool and the agent span may each record a step."""
+    return first + (_unseen(second, _count_parts(first, {})) if first and second else second)
 
 
-def without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[Message]:
+def _without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[Message]:
     """Some frameworks repeat earlier turns' answers, or the whole conversation, in the output."""
     if outputs[0].role in ("system", "user") and (index := request_index(outputs)) < len(outputs) - 1:
         return outputs[index + 1 :]
@@ -195,7 +201,7 @@ def _keys(messages: Iterable[Message]) -> set[Hashable]:
 
 
 def _key(message: Message, part: Part) -> Hashable:
-    """Equal for two records of the same part."""
+    """A key that is equal for two records of the same part."""
     if isinstance(part, Text):
         return "text", message.role, part.content.strip()
     if isinstance(part, ToolCall):
@@ -209,9 +215,9 @@ class TurnSpans(msgspec.Struct, gc=False, eq=False):
     """The spans that make one turn: these, and all below them."""
 
     agents: list[Span]
-    """Those whose messages are read, earliest first. Several after a handoff or in a client's tool loop."""
+    """The spans whose messages are read, earliest first. A handoff or a client's tool loop gives several."""
     wrappers: list[Span] = []
-    """Workflow spans around them that hold no request, outermost first."""
+    """The workflow spans around the agents that hold no request, outermost first."""
     unlinked: list[Span] = []
     """Sub-agents whose link to their caller is missing. They add nothing to the turn."""
 
@@ -221,31 +227,33 @@ class TurnSpans(msgspec.Struct, gc=False, eq=False):
 
 
 class Extraction(msgspec.Struct, gc=False):
+    """What was read from a turn's spans, also where they make no sound turn."""
+
     work: list[Span]
-    """The spans below the run's agent spans."""
+    """The spans below the turn's agent spans."""
     inputs: Sequence[Message] = ()
     """The messages among which the request stands, or else the first that were found."""
     turn: Turn | None = None
-    """None without a message of the user's."""
+    """None if no message of the user's was found."""
     response: Response | None = None
     in_place: bool = False
     """Whether both request and reply were read from an agent span's message attributes."""
     error: UnreadableError | None = None
 
 
-def extract_turn(trace: Trace, run: TurnSpans) -> Extraction:
+def extract_turn(trace: Trace, turn_spans: TurnSpans) -> Extraction:
     found, works = Extraction([]), {}
-    for agent in run.agents:
+    for agent in turn_spans.agents:
         works[agent] = trace.work(agent)
         found.work += works[agent]
     history: tuple[Message, ...] = ()
     request, in_place = None, False
     try:
-        inputs, index, in_place = _request(run, found.work, works)
+        inputs, index, in_place = _request(turn_spans, found.work, works)
         found.inputs = inputs
         if index >= 0:
             history, request = tuple(inputs[:index]), own_words(inputs[index])[0]
-        found.response = response = _response(run, works, history, inputs[index + 1 :])
+        found.response = response = _response(turn_spans, works, history, inputs[index + 1 :])
     except UnreadableError as error:
         found.error, response = UnreadableError(error.outcome), Response([])
     if request:
@@ -254,13 +262,15 @@ def extract_turn(trace: Trace, run: TurnSpans) -> Extraction:
     return found
 
 
-def _request(run: TurnSpans, work: list[Span], agents: Container[Span]) -> tuple[list[Message], int, bool]:
+def _request(
+    turn_spans: TurnSpans, work: list[Span], agents: Container[Span]
+) -> tuple[list[Message], int, bool]:
     """The first inputs with a user's text, and its place in them. Failing that, the first without one.
 
     The first agent span is the most trustworthy, then the spans below it.
     """
     textless: tuple[list[Message], int, bool] = ([], -1, False)
-    for span in (run.agents[0], *work, *run.agents[1:]):
+    for span in (turn_spans.agents[0], *work, *turn_spans.agents[1:]):
         if span.kind is MODEL or span.kind is AGENT or span in agents:
             inputs, in_place = span.inputs()
             index = request_index(inputs)
@@ -272,27 +282,26 @@ def _request(run: TurnSpans, work: list[Span], agents: Container[Span]) -> tuple
 
 
 def _response(
-    run: TurnSpans, works: dict[Span, list[Span]], history: Sequence[Message], begun: list[Message]
+    turn_spans: TurnSpans, works: dict[Span, list[Span]], history: Sequence[Message], begun: list[Message]
 ) -> Response:
-    """`begun` is what followed the request in the same inputs."""
-    steps, last = Steps(), run.agents[0]
+    """All that the agents did about the request. `begun` is what followed the request in the same inputs."""
+    steps, last = _Steps(), turn_spans.agents[0]
     if len(works) == 1:
-        response = _account(last, works[last], begun, history, run.wrappers, steps)
+        response = _account(last, works[last], begun, history, turn_spans.wrappers, steps)
     else:
-        response, earlier, agents = Response([]), Counter[Hashable](), sorted(works, key=by_end)
+        response, earlier, agents = Response([]), dict[Hashable, int](), sorted(works, key=by_end)
         for agent in agents:
-            told = begun if agent is run.agents[0] else _continuation(agent)
+            told = begun if agent is turn_spans.agents[0] else _continuation(agent)
             if earlier and calls_in(told):  # After a handoff, the inputs tell the whole turn again.
-                told = unseen(told, earlier)
+                told = _unseen(told, earlier)
             echoed, wrappers = (
                 history if agent is agents[0] else (),
-                run.wrappers if agent is agents[-1] else (),
+                turn_spans.wrappers if agent is agents[-1] else (),
             )
             part = _account(agent, works[agent], told, echoed, wrappers, steps)
-            earlier.update(counted(part.messages))
-            if (
-                part.messages or agent.failed or speakers(works[agent])
-            ):  # Or it adds nothing, not even silence.
+            _count_parts(part.messages, earlier)
+            # Skip an agent span with no message, error or model call.
+            if part.messages or agent.failed or speakers(works[agent]):
                 response.messages += part.messages
                 response, last = replace(part, messages=response.messages), agent
     conclude(response, last, works[last], steps.unrecorded)
@@ -305,25 +314,25 @@ def _account(
     told: list[Message],
     history: Sequence[Message],
     wrappers: Sequence[Span],
-    steps: Steps,
+    steps: _Steps,
 ) -> Response:
     """What one agent span did. `told` is what its inputs held of this turn."""
     if told:
         told = [message for message in told if message.role in ("assistant", "tool")]
     outputs, reply, in_place = _outputs(agent, work, wrappers)
     if len(outputs) > 1:
-        outputs = without_echoes(outputs, history)
+        outputs = _without_echoes(outputs, history)
         reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
     declared = reply is not None and reply is outputs[-1]
     if work and not (declared and calls_in(told + outputs)):
-        if not declared and not speakers(work):  # Its tools' spans answer its own calls.
-            told = joined(told, outputs)
+        if not declared and not speakers(work):  # Tool spans answer the agent span's own calls.
+            told = _joined(told, outputs)
         gathered = steps.gather(work, told, reply)
-        told = joined(told, gathered) if told else gathered
+        told = _joined(told, gathered) if told else gathered
         if reply is None and not agent.failed:
             reply, in_place = last_reply(gathered), in_place and not gathered
             declared = reply is not None and reply is gathered[-1]
-    return Response(joined(told, outputs) if told else outputs, reply, declared, in_place)
+    return Response(_joined(told, outputs) if told else outputs, reply, declared, in_place)
 
 
 def _continuation(agent: Span) -> list[Message]:

@@ -1,7 +1,10 @@
-"""A turn in the strict form that Microsoft's evaluators take, whichever judge is given it.
+"""A turn as a judge is given it: in the strict form that Microsoft's evaluators take, and within a size.
 
-They raise on a call without a string ID or object arguments, on a call without a definition, on a
-definition without parameters, and on an assistant's part that is neither a text nor a call.
+The evaluators raise on a call without a string ID or object arguments, on a call without a definition, on
+a definition without parameters, and on an assistant's part that is neither a text nor a call.
+
+Media bytes always go. The rest is given up in the order in which a judge misses it least: the ends of
+long tool data, the oldest history or the earliest steps, and last the ends of long texts.
 """
 
 import re
@@ -31,7 +34,7 @@ _INFERRED = "Its definition was not recorded. These parameters are those that it
 
 
 def judgeable(turn: Turn) -> Turn:
-    """Its response ends on the answer in words, also where that was a tool's result or a picture."""
+    """The strict form. The response ends on the answer in words, even a tool's result or a picture."""
     steps = recorded(turn.response)
     messages = tied([*turn.history, turn.request, *steps])
     history, response = _strict(messages[: len(turn.history)]), _strict(messages[len(turn.history) + 1 :])
@@ -50,7 +53,7 @@ def judgeable(turn: Turn) -> Turn:
 
 
 def recorded(messages: Iterable[Message]) -> list[Message]:
-    """Less the calls of which only the name is known: a judge would fault them for lacking arguments."""
+    """The messages, less the calls of which only the name is known: a judge would fault their arguments."""
     kept, unknown = [], set[str]()
     for message in messages:
         unknown.update(call.id for call in calls_in([message]) if not call.recorded)
@@ -63,7 +66,7 @@ def recorded(messages: Iterable[Message]) -> list[Message]:
 
 
 def tied(messages: Iterable[Message]) -> list[Message]:
-    """Each call has an ID of its own, and each result that of its call. Frameworks omit and reuse IDs."""
+    """Gives each call an ID of its own, and each result that of its call. Frameworks omit and reuse IDs."""
     taken: set[str] = set()
     waiting: defaultdict[str, deque[str]] = defaultdict(deque)
 
@@ -148,17 +151,12 @@ def _definitions(declared: Iterable[dict[str, Any]], calls: list[ToolCall]) -> I
         yield definition | {"description": as_text(definition.get("description"))}
 
 
-# Fits a turn to a judge's limit on size, and says what that cost.
-#
-# Media bytes always go. The rest is given up in the order in which a judge misses it least: the ends of
-# long tool data, the oldest history or the earliest steps, and last the ends of long texts.
-
 CUT_MARK = " [cut by otel-eval-forwarder]"
 _MEDIA_MARK = "[bytes left out by otel-eval-forwarder]"
 _SHORTEST_DATA = 256  # Characters. Below this a tool's data says nothing, and steps go instead.
 _PART_BYTES = 128  # The most that any of the written forms puts around a part.
 _NOTICE_BYTES = 512
-_SHORTEST_MEDIA = 1024  # Characters. A shorter run of base64 may be a token or an ID.
+_SHORTEST_MEDIA = 1024  # Characters. A shorter stretch of base64 may be a token or an ID.
 _BASE64 = re.compile(rf"(?<![\w+/-])[\w+/-]{{{_SHORTEST_MEDIA},}}={{0,2}}", re.ASCII)
 
 
@@ -176,7 +174,7 @@ def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
         left_out.append(f"the {len(turn.history) - len(history)} oldest messages")
     end = max((place for place, message in enumerate(response) if message.text), default=len(response))
     closing = [Message.of("assistant", [Text(turn.answer)])] if turn.answer else []
-    if _size(response[end:]) <= limit // 2:  # Or the answer's text alone must do.
+    if _size(response[end:]) <= limit // 2:  # Otherwise only the answer's text is kept.
         closing = response[end:]
     steps, closing = _fitted(response[:end], closing, limit, left_out)
     if dropped := end - len(steps):
@@ -191,7 +189,7 @@ def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
 
 
 def notice(left_out: Sequence[str]) -> str:
-    """For the judge, who would otherwise hold the gaps against the agent."""
+    """Tells the judge what is missing, so that it does not hold the gaps against the agent."""
     return f"[Left out of this record, though the agent had it: {'; '.join(left_out)}.]" if left_out else ""
 
 
@@ -224,15 +222,15 @@ def _without_base64(value: Any) -> Any:
     return _BASE64.sub(_marked, value) if isinstance(value, str) else value
 
 
-def _marked(run: re.Match[str]) -> str:
-    """A run in one letter case is hex, say, or a gene."""
-    return run[0] if run[0] in (run[0].lower(), run[0].upper()) else _MEDIA_MARK
+def _marked(found: re.Match[str]) -> str:
+    """A stretch in one letter case is no base64, but hex or a gene."""
+    return found[0] if found[0] in (found[0].lower(), found[0].upper()) else _MEDIA_MARK
 
 
 def _fitted(
     spare: list[Message], needed: list[Message], limit: int, left_out: list[str]
 ) -> tuple[list[Message], list[Message]]:
-    """The last of the spare messages that fit beside the needed ones, and those."""
+    """The last of the spare messages that fit beside the needed ones, and the needed ones."""
     room = limit - _size(needed)
     if room < 0:
         left_out.append("parts of long texts")
@@ -253,7 +251,7 @@ def _one_text(message: Message) -> Message:
 
 
 def _cut_to_fit(messages: list[Message], room: int, *, least: int, texts: bool) -> list[Message]:
-    """Cut to one length, which is within a quarter of the longest that fits, or is the least."""
+    """Cuts every part to one length: within a quarter of the longest that fits, or else the least."""
     length = room
     while True:
         length = max(least, length * 3 // 4)
@@ -282,7 +280,7 @@ def _cut(value: Any, length: int) -> Any:
 
 
 def _size(messages: Sequence[Message]) -> int:
-    """An upper bound for every written form, also where a tool's data is quoted inside a text."""
+    """An upper bound on the bytes of every written form, also where a tool's data is quoted in a text."""
     return sum(
         _PART_BYTES + len(msgspec.json.encode([message.finish_reason, *map(as_text, _part_values(part))]))
         for message in messages
@@ -308,7 +306,7 @@ def _from_first(messages: list[Message], role: str) -> list[Message]:
 
 
 def _fitting_definitions(turn: Turn, limit: int) -> tuple[dict[str, Any], ...]:
-    """If not all fit, those of the tools that were called come first."""
+    """The definitions that fit. The tools that were called come first."""
     if len(msgspec.json.encode(turn.definitions)) <= limit:
         return turn.definitions
     called = set(turn.tools)

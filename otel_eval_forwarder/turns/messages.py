@@ -19,7 +19,7 @@ class ToolCall(msgspec.Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: Any = None
-    """Parsed, if they were a JSON string. None if they weren't recorded."""
+    """The arguments are parsed if they were a JSON string, and None if they weren't recorded."""
     malformed: bool = False
     final: bool = False
     """Whether the tool only carries the agent's answer, in its arguments."""
@@ -47,14 +47,14 @@ WITHHELD = Other({"type": "text"})
 """A text whose content is switched off or redacted."""
 
 APPROVAL_REQUEST = Other({"type": "approval_request"})
-"""The run waits for a person to allow a call."""
+"""The agent waits for a person to allow a call."""
 
 
 class Message(msgspec.Struct, frozen=True, gc=False):
     role: str
     parts: tuple[Part, ...]
     text: str
-    """Its text parts, joined and stripped."""
+    """The text parts, joined and stripped."""
     finish_reason: str = ""
 
     @classmethod
@@ -64,7 +64,7 @@ class Message(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def is_reply(self) -> bool:
-        """Whether the agent says or shows something in it."""
+        """Whether the agent says or shows something in this message."""
         return self.role == "assistant" and (bool(self.text) or self.has_media)
 
     @property
@@ -83,10 +83,10 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     tools: tuple[str, ...] = ()
     """The names of the tools called, also of those whose calls weren't recorded."""
     instructions: str = ""
-    """With any passages and reminders that came with the request."""
+    """The system prompt, with any passages and reminders that came with the request."""
     definitions: tuple[dict[str, Any], ...] = ()
     error: str = ""
-    """Why the run failed, if it did: the error's type and message."""
+    """Why the turn failed, if it did: the error's type and message."""
 
     @property
     def user_text(self) -> str:

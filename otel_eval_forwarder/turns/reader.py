@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Container, Sequence
+from operator import attrgetter
 
 import msgspec
 
@@ -42,6 +43,7 @@ _MOST_TOOLS = 256  # Further calls say nothing more about what kind of turn it i
 _CUT_OFF = re.compile("length|max_|content_filter", re.IGNORECASE)
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese go by characters.
 _ELIGIBLE = Refusal(Outcome.ELIGIBLE)
+_NO_TOKENS = 0, 0
 _NO_TURN = Turn((), Message.of("user", []))
 
 
@@ -168,6 +170,7 @@ def summarize(
     calls = [span for span in found.work if span.kind is MODEL]
     executions = [span for span in found.work if span.kind is TOOL]
     tools, failed_tools = tuple(map(as_label, turn.tools[:_MOST_TOOLS])), _failed_tools(turn, executions)
+    earlier = [m for m in turn.history[-_EARLIER_MESSAGES:] if m.role in ("user", "assistant") and m.text]
     conversation_id, user_id = _identities(opening, spans)
     input_tokens, output_tokens = _tokens(trace, turn_spans)
     return Summary(
@@ -179,19 +182,19 @@ def summarize(
         hint_code=hint,
         hint_detail=detail,
         user_text=_storable(turn.request.text[:MAX_CONTENT]),
-        earlier_text=_earlier_text(turn.history, ("user", "assistant")),
-        earlier_requests=_earlier_text(turn.history, ("user",)),
+        earlier_text=_joined_texts(earlier) if earlier else "",
+        earlier_requests=_joined_texts([m for m in earlier if m.role == "user"]) if earlier else "",
         answer=_storable(_both_ends(turn.answer)),
         tools=tools,
         tool_error=bool(failed_tools),
-        failed_tools=tuple(as_label(name) for name in failed_tools[:_MOST_TOOLS] if name),
+        failed_tools=tuple(map(as_label, filter(None, failed_tools[:_MOST_TOOLS]))),
         steps=len(calls) + len(executions) or _steps_in_messages(turn),
         loops=_loops(turn),
         cut_off=_is_cut_off(turn, turn_spans, found.work),
-        repeated=_repetition(turn),
+        repeated=_repetition(turn) if earlier else 0.0,
         error=validation.error_label(failure) if failure else "",
         started_at=opening.view.start / 1e9,
-        ended_at=max(span.view.end for span in turn_spans.agents) / 1e9,
+        ended_at=max([span.view.end for span in turn_spans.agents]) / 1e9,
         service=as_label(service_of(named).name),
         conversation_id=conversation_id,
         user_id=user_id,
@@ -233,8 +236,8 @@ def _standing_span(turn_spans: TurnSpans, named: Span) -> Span:
 
 
 def _in_fixed_order(spans: Collection[Span]) -> list[Span]:
-    """Sorted by ID, so that the order of arrival decides nothing."""
-    return sorted(spans, key=lambda span: span.id)
+    """The spans by ID, so that the order of arrival decides nothing."""
+    return sorted(spans, key=attrgetter("id"))
 
 
 def _identities(agent: Span, spans: Collection[Span]) -> tuple[str, str]:
@@ -243,41 +246,47 @@ def _identities(agent: Span, spans: Collection[Span]) -> tuple[str, str]:
     for span in () if session and user else _in_fixed_order(spans):
         if span is not agent:
             session, user = session or span.session(), user or span.user()
-    return as_label(session), as_label(user)
+    return session and as_label(session), user and as_label(user)
 
 
 def _labels(
     agent: str, named: Span, calls: list[Span], tools: tuple[str, ...], spans: Collection[Span], rules: Rules
 ) -> labels.Labels:
-    """A turn's model is the last one that it called."""
+    """A turn's labels. Its model is the last one that it called."""
     service = service_of(named)
+    model = (calls[-1].model() if calls else "") or named.model()
     values = {
         labels.VERSION: split_version(agent)[1] or named.agent_version() or service.version,
-        labels.MODEL: next(filter(None, (span.model() for span in (*reversed(calls), named))), ""),
+        labels.MODEL: model or next(filter(None, (span.model() for span in reversed(calls))), ""),
         labels.ENVIRONMENT: service.environment or named.environment(),
     }
     for name in rules.label_attributes:
         on_spans = (span.text(name) or span.metadata(name) for span in (named, *_in_fixed_order(spans)))
         value = next(filter(None, on_spans), "") or text_of(resource_of(named), name).strip()
         values[name] = value or values.get(name, "")
-    pairs = {(name, as_label(value)) for name, value in values.items() if value}
-    return tuple(sorted(pairs | {(labels.TOOL, tool) for tool in tools if tool}))
+    pairs = [(name, as_label(value)) for name, value in values.items() if value]
+    return tuple(sorted({*pairs, *[(labels.TOOL, tool) for tool in tools if tool]}))
 
 
 def _tokens(trace: Trace, turn_spans: TurnSpans) -> tuple[int, int]:
-    """The sums over the turn's model calls, or else what its agent spans state.
+    """The sums over the turn's outermost model calls that state any, or else over its agent spans.
 
     Two instrumentations may have recorded a call, one inside the other. An agent span's own count comes
     second because some frameworks add up the agent's whole life there.
     """
-    calls = {
-        span: tokens
-        for span in trace.below(turn_spans.tops)
-        if span.kind is MODEL and any(tokens := span.tokens())
-    }
-    outer = [tokens for span, tokens in calls.items() if trace.spans.get(span.parent_id) not in calls]
-    counts = outer or [span.tokens() for span in turn_spans.agents]
-    return sum(count[0] for count in counts), sum(count[1] for count in counts)
+    given = made = 0
+    queue, seen = turn_spans.agents + turn_spans.unlinked, set()
+    for span in queue:
+        counts = span.tokens() if span.kind is MODEL else _NO_TOKENS
+        if counts != _NO_TOKENS:
+            given, made = given + counts[0], made + counts[1]
+        elif span.id in trace.children and span not in seen:
+            seen.add(span)
+            queue += trace.children[span.id]
+    if given or made:
+        return given, made
+    stated = [span.tokens() for span in turn_spans.agents]
+    return sum(counts[0] for counts in stated), sum(counts[1] for counts in stated)
 
 
 def _failed_tools(turn: Turn, executions: list[Span]) -> list[str]:
@@ -317,9 +326,8 @@ def _both_ends(text: str) -> str:
     return text if len(text) <= 2 * _ANSWER_END else text[:_ANSWER_END] + text[-_ANSWER_END:]
 
 
-def _earlier_text(history: Sequence[Message], roles: tuple[str, ...]) -> str:
-    texts = [m.text for m in history[-_EARLIER_MESSAGES:] if m.role in roles and m.text]
-    return _storable("\n".join(texts)[-_EARLIER_CHARACTERS:])
+def _joined_texts(messages: Sequence[Message]) -> str:
+    return _storable("\n".join(message.text for message in messages)[-_EARLIER_CHARACTERS:])
 
 
 def _storable(text: str) -> str:

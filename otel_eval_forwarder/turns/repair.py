@@ -41,8 +41,6 @@ from otel_eval_forwarder.turns.summary import Rules, Summary, own_trace_id
 from otel_eval_forwarder.turns.trace import Trace, is_served
 from otel_eval_forwarder.turns.values import UnreadableError, as_text, parsed
 
-# A turn as the conventions spell it, for the agent span of a judged copy.
-
 LEFT_OUT = "eval_forwarder.left_out"
 """What the judged copy lacks of the turn, in words."""
 
@@ -78,7 +76,7 @@ def _lines(history: Iterable[Message]) -> Iterator[str]:
 
 
 def _messages(messages: Iterable[Message]) -> str:
-    """The evaluators raise on an attachment's part, so the system message only mentions it."""
+    """Messages as the conventions spell them, without attachments, on which the evaluators raise."""
     return as_text(
         [
             {"role": message.role, "parts": [_part(p) for p in message.parts if not isinstance(p, Other)]}
@@ -106,17 +104,17 @@ INNER_AGENT = "agent_step"
 """The operation of the turn's other agent spans."""
 
 _Copies = dict[bytes, tuple[Span, OtlpSpan]]
-"""By span ID, each with the span whose resource and scope it has."""
+"""The copies by span ID, each with the original whose resource and scope it has."""
 
 
 def judged_copy(turn_id: bytes, bundle: bytes, rules: Rules) -> ExportTraceServiceRequest:
-    """Every span once. A turn of a many-turn trace gets a trace of its own, without its ancestors."""
+    """A repaired turn. A turn of a many-turn trace gets a trace of its own, without its ancestors."""
     stored = reopen(turn_id, bundle, model_calls=rules.model_calls_as_turns)
     trace, copies = stored.trace, _copies(stored.trace)
-    for run in stored.runs[:1]:
-        summary = _repair(copies, trace, run, trace.spans.values(), rules)
+    for turn_spans in stored.turns[:1]:
+        summary = _repair(copies, trace, turn_spans, trace.spans.values(), rules)
         if stored.many_turns:
-            for ancestor in trace.ancestors(run.tops[0]):
+            for ancestor in trace.ancestors(turn_spans.tops[0]):
                 copies.pop(ancestor.id, None)
             _move(copies, summary)
     return _export(copies)
@@ -126,9 +124,15 @@ def delivered_copy(trace_id: bytes, bundle: bytes, rules: Rules) -> ExportTraceS
     """Every span once, under its own IDs, with each valid turn repaired where it stands."""
     stored = reopen(trace_id, bundle, model_calls=rules.model_calls_as_turns)
     trace, copies = stored.trace, _copies(stored.trace)
-    is_alone = len(stored.runs) == 1 and not stored.many_turns
-    for run in stored.runs:
-        _repair(copies, trace, run, trace.spans.values() if is_alone else trace.below(run.tops), rules)
+    is_alone = len(stored.turns) == 1 and not stored.many_turns
+    for turn_spans in stored.turns:
+        _repair(
+            copies,
+            trace,
+            turn_spans,
+            trace.spans.values() if is_alone else trace.below(turn_spans.tops),
+            rules,
+        )
     return _export(copies)
 
 
@@ -152,13 +156,17 @@ def _without_prompts(original: Span) -> OtlpSpan:
     return span
 
 
-def _repair(copies: _Copies, trace: Trace, run: TurnSpans, spans: Collection[Span], rules: Rules) -> Summary:
+def _repair(
+    copies: _Copies, trace: Trace, turn_spans: TurnSpans, spans: Collection[Span], rules: Rules
+) -> Summary:
     """Leaves one `invoke_agent` span among these, if the turn is valid."""
-    found = extract_turn(trace, run)
-    summary = summarize(trace, run, found, spans, replace(rules, delivering=True), first=True, many=False)
-    if summary.outcome is not Outcome.ELIGIBLE or not (turn := full_turn(trace, run)):
+    found = extract_turn(trace, turn_spans)
+    summary = summarize(
+        trace, turn_spans, found, spans, replace(rules, delivering=True), first=True, many=False
+    )
+    if summary.outcome is not Outcome.ELIGIBLE or not (turn := full_turn(trace, turn_spans)):
         return summary
-    named, standing = naming_span(run, found.work), trace.spans[summary.agent_span_id]
+    named, standing = naming_span(turn_spans, found.work), trace.spans[summary.agent_span_id]
     wanted = content_attributes(turn, rules.max_content) | {
         AGENT_ID: stable_id(named),
         OPERATION: INVOKE_AGENT,
@@ -174,27 +182,29 @@ def _repair(copies: _Copies, trace: Trace, run: TurnSpans, spans: Collection[Spa
         elif span.invokes_agent:
             _mend(copy, {OPERATION: INNER_AGENT}, span)
     if not serves:
-        added = _agent_span(standing, run, summary, wanted)
+        added = _agent_span(standing, turn_spans, summary, wanted)
         copies[added.span_id] = standing, added
     return summary
 
 
-def _agent_span(standing: Span, run: TurnSpans, summary: Summary, attributes: dict[str, str]) -> OtlpSpan:
+def _agent_span(
+    standing: Span, turn_spans: TurnSpans, summary: Summary, attributes: dict[str, str]
+) -> OtlpSpan:
     span = OtlpSpan(
         trace_id=summary.trace_id,
         span_id=xxh3_64_digest(standing.id),
         parent_span_id=standing.id,
         name=f"{INVOKE_AGENT} {attributes[AGENT_NAME]}",
         kind=OtlpSpan.SPAN_KIND_INTERNAL,
-        start_time_unix_nano=run.agents[0].view.start,
-        end_time_unix_nano=max(agent.view.end for agent in run.agents),
+        start_time_unix_nano=turn_spans.agents[0].view.start,
+        end_time_unix_nano=max(agent.view.end for agent in turn_spans.agents),
     )
     _mend(span, attributes, standing)
     return span
 
 
 def _says(span: Span, key: str, wanted: str) -> bool:
-    """Only a string does, since the exporter writes a structured value as Python's repr."""
+    """Whether an attribute has this value already. The exporter would write a structured one as a repr."""
     sent = span.attributes[key].text if key in span.attributes else ""
     try:
         return sent == wanted or bool(parsed(sent) == parsed(wanted))
@@ -217,7 +227,7 @@ def _write(span: OtlpSpan, values: dict[str, str]) -> None:
 
 
 def _move(copies: _Copies, summary: Summary) -> None:
-    """Its outermost spans become roots, linked to where they stood."""
+    """Gives a turn its own trace. Its outermost spans become roots, linked to where they stood."""
     for span, copy in copies.values():
         copy.trace_id = own_trace_id(summary.trace_id, summary.agent_span_id)
         is_root = copy.parent_span_id not in copies

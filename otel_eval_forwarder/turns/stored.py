@@ -26,21 +26,21 @@ from otel_eval_forwarder.turns.trace import Trace, load
 class StoredTurn(msgspec.Struct, frozen=True, gc=False):
     turn_id: bytes
     trace: Trace
-    runs: list[TurnSpans]
-    """The first is the turn's."""
+    turns: list[TurnSpans]
+    """The spans of each turn in the bundle. The first is the stored turn."""
     many_turns: bool
 
     def summary(self, rules: Rules) -> Summary:
         trace = self.trace
-        if not self.runs:
+        if not self.turns:
             return summarize_turnless(trace, rules)
-        run, first, spans = self.runs[0], self.turn_id == trace.id, trace.spans.values()
+        own, first, spans = self.turns[0], self.turn_id == trace.id, trace.spans.values()
         return summarize(
-            trace, run, extract_turn(trace, run), spans, rules, first=first, many=self.many_turns
+            trace, own, extract_turn(trace, own), spans, rules, first=first, many=self.many_turns
         )
 
     def turn(self) -> Turn | None:
-        return full_turn(self.trace, self.runs[0]) if self.runs else None
+        return full_turn(self.trace, self.turns[0]) if self.turns else None
 
 
 def trace_id_of(turn_id: bytes, bundle: bytes) -> bytes:
@@ -63,8 +63,8 @@ def reopen(turn_id: bytes, bundle: bytes, *, model_calls: bool) -> StoredTurn:
     )
     if agents:
         return StoredTurn(turn_id, trace, [TurnSpans(agents, wrappers)], many_turns=True)
-    runs = split_into_turns(trace, model_calls=False) or split_into_turns(trace, model_calls=model_calls)
-    return StoredTurn(turn_id, trace, runs, many_turns=False)
+    turns = split_into_turns(trace, model_calls=False) or split_into_turns(trace, model_calls=model_calls)
+    return StoredTurn(turn_id, trace, turns, many_turns=False)
 
 
 def read_stored(turn_id: bytes, packed: bytes, rules: Rules) -> Summary:
@@ -72,15 +72,12 @@ def read_stored(turn_id: bytes, packed: bytes, rules: Rules) -> Summary:
 
 
 def stored_turn(turn_id: bytes, packed: bytes) -> Turn | None:
-    """None if it has neither a readable request nor an error."""
+    """The whole turn, or None if it has neither a readable request nor an error."""
     return reopen(turn_id, unpack(packed), model_calls=True).turn()
 
 
-# Every user and conversation that a bundle names. A turn's summary has only one of each.
-
-
 def _keys(general: str, names: Iterable[str]) -> re.Pattern[bytes]:
-    """Every dialect's, since an application may set one library's attribute on another's span."""
+    """A pattern of every dialect's names, since one library's attribute may be set on another's span."""
     return re.compile(f"(?:{'|'.join([general, *map(re.escape, set(names))])})".encode())
 
 
@@ -91,6 +88,7 @@ _SESSION = _keys(  # `thread.id` is the operating system's.
 
 
 def users_in(trace_id: bytes, bundle: bytes) -> set[str]:
+    """Every user that a bundle names. A turn's summary has only one."""
     return {*(span.user() for span in _read(trace_id, bundle)), *_values(bundle, _USER)} - {""}
 
 
@@ -103,7 +101,7 @@ def _read(trace_id: bytes, bundle: bytes) -> list[Span]:
 
 
 def _values(bundle: bytes, key: re.Pattern[bytes]) -> Iterator[str]:
-    """Of the attributes whose names end so, on any span, event, log record or resource."""
+    """The values of the attributes whose names end so, on any span, event, log record or resource."""
     if not key.search(bundle):
         return
     groups = Bundle.FromString(bundle)

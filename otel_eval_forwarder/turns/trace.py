@@ -21,7 +21,7 @@ NO_PARENT = (b"", bytes(8))
 
 _KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.
 _SERVER, _CONSUMER = 2, 5
-_NEAR_ANCESTORS = 64  # Each turn has a copy of them. No real call stack is as deep.
+_NEAR_ANCESTORS = 64  # Each turn is stored with a copy of its ancestors. No real call stack is as deep.
 _CACHED_RESOURCE_BYTES = 8192
 
 by_start = attrgetter("view.start")
@@ -29,7 +29,7 @@ by_end = attrgetter("view.end", "id")  # The ID settles a tie, so that the order
 
 
 class LogRecord(msgspec.Struct, frozen=True, gc=False):
-    """As it was sent."""
+    """A log record as it was sent, with its resource and scope."""
 
     item: bytes
     group: ResourceGroup
@@ -40,19 +40,19 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
     id: bytes
     sent: bytes
     overflowed: bool
-    """Whether spans were dropped because it passed a limit."""
+    """Whether spans were dropped because the trace passed a limit."""
     spans: dict[bytes, Span]
     children: dict[bytes, list[Span]]
     agents: list[Span]
     """Every agent or workflow span."""
     logs: dict[bytes, list[LogRecord]]
-    """By span ID."""
+    """The log records of each span, by its ID."""
     tops: list[Span]
     """The spans whose parents aren't here."""
     _top_of: dict[Span, Span] = {}
 
     def top(self, span: Span) -> Span:
-        """Its furthest ancestor that is here, or itself."""
+        """A span's furthest ancestor that is here, or the span itself."""
         if len(self.tops) == 1:
             return self.tops[0]
         path = set()
@@ -64,7 +64,7 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
         return top
 
     def ancestors(self, span: Span) -> Iterator[Span]:
-        """The near ones, nearest first."""
+        """A span's near ancestors, nearest first."""
         seen = {span}
         while (parent := self.spans.get(span.parent_id)) and parent not in seen:
             if len(seen) > _NEAR_ANCESTORS:
@@ -99,7 +99,7 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
 
 
 def load(trace_id: bytes, bundle: bytes) -> Trace:
-    """Of a span that was sent twice, the first copy counts."""
+    """The tree of a bundle's spans. If a span was sent twice, the first copy counts."""
     try:
         groups = Bundle.FromString(bundle)
     except DecodeError:
@@ -107,7 +107,7 @@ def load(trace_id: bytes, bundle: bytes) -> Trace:
     spans: dict[bytes, Span] = {}
     children: dict[bytes, list[Span]] = {}
     agents = []
-    # Slices, because iterating over a repeated field ends in an exception, which is slow.
+    # Iterating over a slice spares the exception with which a repeated field's iterator ends.
     for group in groups.spans[:]:
         for scope in group.scopes[:]:
             for item in scope.items[:]:
@@ -142,7 +142,7 @@ def bundle_of(spans: Iterable[Span], logs: Iterable[LogRecord]) -> bytes:
 
 
 def is_entry(span: Span) -> bool:
-    """Whether it is a root or has a remote parent, so that no parent is to come from its process."""
+    """Whether a span is a root or has a remote parent, so that no parent is to come from its process."""
     if span.parent_id in NO_PARENT:
         return True
     if span.view.flags & (_KNOWS_IF_REMOTE | _PARENT_IS_REMOTE):

@@ -19,8 +19,8 @@ _SUPPLIED = re.compile(
     r"|コンテキスト|検索結果|参考|上下文|检索|참고|검색 결과",
     re.IGNORECASE,
 )
-# How a harness speaks of the run, and a user doesn't.
-_ABOUT_THE_RUN = re.compile(
+# How a harness speaks of the turn, and a user doesn't.
+_ABOUT_THE_TURN = re.compile(
     r"\bto the user\b|\bthe user's (?:question|request|query|message)|\b(?:question|request) above"
     r"|\byour final answer|\btool(?:'s)? (?:output|result)|^system (?:note|notice|message)"
     r"|^use the following",
@@ -59,7 +59,7 @@ def request_index(messages: Sequence[Message]) -> int:
 
 
 def own_words(request: Message) -> tuple[Message, list[str]]:
-    """The request less the reminders and passages that were put into the same message, and those."""
+    """Splits a request into the user's own words, and the reminders and passages in the same message."""
     if len(request.parts) == 1 and "</" not in request.text:
         return request, []
     parts: list[Part] = []
@@ -78,7 +78,7 @@ def own_words(request: Message) -> tuple[Message, list[str]]:
 
 
 def _is_generated(message: Message, before: str) -> bool:
-    """Surely not the user's: a reminder, an approval, or a picture that a tool's result could not hold."""
+    """Whether a message is surely not the user's: a reminder, an approval, or a tool's picture."""
     text = message.text
     if not text and WITHHELD not in message.parts and not message.has_media:
         return not all(type(part) is Text for part in message.parts)
@@ -97,18 +97,18 @@ def _without_reminders(text: str) -> tuple[str, list[str]]:
 
 
 def _looks_added(text: str, before: str) -> bool:
-    """Of a whole message beside another that is unanswered. Its form counts, whatever its language."""
+    """Whether a message beside an unanswered one was added to it. Its form counts, in any language."""
     heading, _, body = text.partition("\n")
     if before == "tool":
         has_form = heading.endswith(_COLONS) and not body  # A caption, whose picture wasn't recorded.
     else:
         has_form = heading.rstrip().endswith(_COLONS) and len(body) > len(heading)
-    is_told = has_form or _ABOUT_THE_RUN.search(text[: 2 * _FIRST_LINE]) is not None
+    is_told = has_form or _ABOUT_THE_TURN.search(text[: 2 * _FIRST_LINE]) is not None
     return looks_supplied(text) or (is_told and not text.endswith(_QUESTION_MARKS))
 
 
 def looks_supplied(text: str) -> bool:
-    """Whether it opens as inserted material does: with markup, or with a heading that names such material."""
+    """Whether a text opens as inserted material does: with markup, or a heading that names such material."""
     first, _, rest = text[: _FIRST_LINE + 1].partition("\n")
     if _MARKUP.match(first) and ((_SUPPLIED.search(first) and rest) or not text.endswith(_QUESTION_MARKS)):
         return not _ASKED.search(first[:30])

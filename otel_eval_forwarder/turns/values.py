@@ -26,7 +26,7 @@ _decode = msgspec.json.Decoder().decode
 _NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number that is cut.
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
 _STRUCTURE = re.compile(r"""[\s\[]*+\{\s*+(["']|$)|\s*\[[\s\[]*+(["'\]]|$)""")
-_MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each.
+_MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each literal.
 _PLACEHOLDER = re.compile(
     r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
     r"|__redacted__|(?-i:REDACTED)",
@@ -40,7 +40,7 @@ class UnreadableError(Exception):
     def __init__(self, outcome: Outcome = Outcome.BROKEN_SESSION, length: int = 0) -> None:
         self.outcome = outcome
         self.length = length
-        """Of a cut value: the limit that cut it."""
+        """The length of a value that was cut, which is the limit that cut it."""
 
 
 def plain(value: ValueView | None) -> Any:
@@ -130,7 +130,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 def leniently(value: Any) -> Any:
-    """As `decoded`, but what can't be decoded stays as it is."""
+    """The same as `decoded`, but what can't be decoded stays as it is."""
     try:
         return shallow(decoded(value))
     except UnreadableError:

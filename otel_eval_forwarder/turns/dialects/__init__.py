@@ -35,9 +35,9 @@ from otel_eval_forwarder.turns.dialects.platforms import (
     OpenLitGraphSpan,
     OpenLlmetrySpan,
 )
-from otel_eval_forwarder.turns.dialects.span import Span, ToolRun, library_of
+from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution, library_of
 
-__all__ = ["Span", "ToolRun", "is_content", "may_matter", "read_span"]
+__all__ = ["Span", "ToolExecution", "is_content", "may_matter", "read_span"]
 
 DIALECTS: tuple[type[Span], ...] = (
     PydanticAiSpan,

@@ -1,4 +1,4 @@
-"""Messages as the conventions spell them, and as model APIs and frameworks do in their payloads."""
+"""Messages and tool definitions, as the conventions, model APIs and frameworks spell them."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,6 @@ from otel_eval_forwarder.turns.values import (
 )
 
 # What frameworks write to the model under the role `user`, around the user's words or in their place.
-
 _CREW_TASK = "\nCurrent Task: "
 _CREW_END = re.compile(
     r"\n\n(This is the expected criteria for your final answer|This is the context you're working with"
@@ -54,7 +53,7 @@ _ROLES |= dict.fromkeys(("ai", "model", "agent", "bot", "chatbot"), "assistant")
 _ITEM_ENDS = ("_call", "_call_output", "_request", "_response", "reasoning", "_list_tools", "_reference")
 # Where a model API's request or response has its messages.
 _HOLDERS = ("messages", "choices", "contents", "candidates", "input", "output")
-_FINAL_RESULT = "Final result processed."  # With it, Pydantic AI closes the turn before.
+_FINAL_RESULT = "Final result processed."  # The result with which Pydantic AI closes the turn before.
 
 
 def messages_in(value: Any, role: str) -> tuple[list[Message], bool]:
@@ -181,23 +180,21 @@ def _results(fields: dict[str, Any], blocks: list[Any]) -> list[Part]:
 
 def _split(role: str, parts: list[Part], reason: str) -> list[Message]:
     """What follows a tool's result in a user's message is the tool's too, as a picture's caption is."""
-    runs = [(is_result, list(run)) for is_result, run in groupby(parts, lambda p: type(p) is ToolResult)]
+    groups = [(is_result, list(some)) for is_result, some in groupby(parts, lambda p: type(p) is ToolResult)]
     messages = []
-    for is_result, run in runs:
-        message = Message.of("tool" if is_result else role, run, reason if run is runs[-1][1] else "")
+    for is_result, some in groups:
+        message = Message.of("tool" if is_result else role, some, reason if some is groups[-1][1] else "")
         messages.append(users_own(message) if message.role == "user" else message)
-        if role == "user" and type(last := run[-1]) is ToolResult and last.response != _FINAL_RESULT:
+        if role == "user" and type(last := some[-1]) is ToolResult and last.response != _FINAL_RESULT:
             role = "tool"
     return messages
 
-
-# Tool definitions, as each model API spells them.
 
 _SCHEMAS = ("parameters", "parameters_json_schema", "inputSchema", "input_schema")
 
 
 def definitions_from(declared: Any) -> Iterator[dict[str, Any]]:
-    """In the conventions' flat form."""
+    """Tool definitions in the conventions' flat form."""
     match declared:
         case (
             list(entries) | {"function_declarations": list(entries)} | {"functionDeclarations": list(entries)}
@@ -220,5 +217,5 @@ def definitions_from(declared: Any) -> Iterator[dict[str, Any]]:
 
 
 def _schema(schema: Any) -> Any:
-    is_wrapped = isinstance(schema, dict) and schema.keys() == {"json"}  # By Bedrock.
+    is_wrapped = isinstance(schema, dict) and schema.keys() == {"json"}  # Bedrock wraps a schema so.
     return schema["json"] if is_wrapped else schema

@@ -15,10 +15,9 @@ RESULT = "gen_ai.tool.call.result"
 ENVIRONMENTS = ("deployment.environment.name", "deployment.environment", "langfuse.environment")
 
 
-# What a span is to an agent's run. OTLP's own `SpanKind` is another thing: client, server and so on.
-
-
 class GenAiKind(Enum):
+    """What a span is to a turn. OTLP's own `SpanKind` is another thing: client, server and so on."""
+
     AGENT = "agent"
     WORKFLOW = "workflow"
     """A chain, graph or crew. The outermost stands for a turn, and the others are its steps."""
@@ -27,6 +26,6 @@ class GenAiKind(Enum):
     OTHER = "other"
 
 
-# By name, because looking a member up in its class is slow in Python 3.11.
+# Short names for the members, which nearly every function of the reader tests.
 AGENT, WORKFLOW = GenAiKind.AGENT, GenAiKind.WORKFLOW
 MODEL, TOOL, OTHER = GenAiKind.MODEL, GenAiKind.TOOL, GenAiKind.OTHER

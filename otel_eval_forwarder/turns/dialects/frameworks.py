@@ -1,4 +1,4 @@
-"""Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result in another."""
+"""The dialects of agent frameworks that trace themselves."""
 
 import re
 from typing import Any, ClassVar
@@ -8,7 +8,7 @@ from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, TOOL, W
 from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.turns.dialects.openinference import OpenInferenceSpan
 from otel_eval_forwarder.turns.dialects.payloads import request_in
-from otel_eval_forwarder.turns.dialects.span import Span, ToolRun
+from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
 from otel_eval_forwarder.turns.messages import Message, ToolResult
 from otel_eval_forwarder.turns.user_request import request_index
 from otel_eval_forwarder.turns.values import UnreadableError, decoded, leniently, parsed, plain
@@ -17,6 +17,8 @@ _MESSAGES, _RESULT = "pydantic_ai.all_messages", "final_result"
 
 
 class PydanticAiSpan(Span):
+    """Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result apart."""
+
     MARKS = (_MESSAGES,)
     CONTENT = (_MESSAGES, _RESULT, "all_messages_events", "tool_arguments", "tool_response")
 
@@ -31,25 +33,25 @@ class PydanticAiSpan(Span):
         return messages[request_index(messages) + 1 :]
 
     def paused(self) -> bool:
-        """The result of a paused run is a list of the calls that wait."""
+        """The result of a paused turn is a list of the calls that wait."""
         match leniently(self.text(_RESULT)):
             case {"calls": list(), "approvals": list()}:
                 return True
         return False
 
 
-# Vercel's AI SDK before version 7, which has attributes of its own.
-
 _OPERATION, _METADATA = "ai.operationId", "ai.telemetry.metadata."
-_RUNS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
+_FUNCTIONS = ("ai.generateText", "ai.streamText", "ai.generateObject", "ai.streamObject")
 _KINDS = {
-    **dict.fromkeys(_RUNS, AGENT),
-    **{f"{run}.{call}": MODEL for run in _RUNS for call in ("doGenerate", "doStream")},
+    **dict.fromkeys(_FUNCTIONS, AGENT),
+    **{f"{function}.{call}": MODEL for function in _FUNCTIONS for call in ("doGenerate", "doStream")},
     "ai.toolCall": TOOL,
 }
 
 
 class VercelAiSpan(Span):
+    """Vercel's AI SDK before version 7, which has attributes of its own."""
+
     MARKS = (_OPERATION,)
     CONTENT = (
         *(
@@ -84,7 +86,7 @@ class VercelAiSpan(Span):
 
     def own_outputs(self) -> list[Message]:
         calls = decoded(self.text("ai.response.toolCalls", "ai.result.toolCalls"))
-        if calls and self.kind is AGENT:  # They are those of the last step alone.
+        if calls and self.kind is AGENT:  # An agent span has the calls of its last step alone.
             return []
         text = self.text("ai.response.text", "ai.response.object", "ai.result.text", "ai.result.object")
         return messages_from({"role": "assistant", "content": text or None, "tool_calls": calls})
@@ -95,20 +97,20 @@ class VercelAiSpan(Span):
     def tool_name(self) -> str:
         return self.text("ai.toolCall.name") or super().tool_name()
 
-    def tool_run(self) -> ToolRun:
+    def tool_execution(self) -> ToolExecution:
         arguments, result = (leniently(self.content(f"ai.toolCall.{key}")) for key in ("args", "result"))
-        return ToolRun(self.text("ai.toolCall.id"), arguments, result)
+        return ToolExecution(self.text("ai.toolCall.id"), arguments, result)
 
     def finish_reason(self) -> str:
         return self.text("ai.response.finishReason")
 
 
-# Mastra. An agent's span has its request and answer, and a model call shows earlier tools only by name.
-
 _TOOL_MENTION = re.compile(r"(\[tool(-result)?: [^\]\n]*\]\s*)+")
 
 
 class MastraSpan(FunctionSpan):
+    """Mastra has the request and answer on the agent span. A model call shows earlier tools only by name."""
+
     TYPE, GIVEN, RETURNED = "mastra.span.type", "mastra.agent_run.input", "mastra.agent_run.output"
     KINDS: ClassVar = {"agent_run": AGENT, "workflow_run": WORKFLOW}
     MARKS = (TYPE,)
@@ -143,8 +145,8 @@ class MastraSpan(FunctionSpan):
         messages, in_place = super().inputs()
         return [message for message in messages if not _mentions_tool(message)], in_place
 
-    def tool_run(self) -> ToolRun:
-        return Span.tool_run(self)
+    def tool_execution(self) -> ToolExecution:
+        return Span.tool_execution(self)
 
 
 def _mentions_tool(message: Message) -> bool:
@@ -154,22 +156,21 @@ def _mentions_tool(message: Message) -> bool:
     return message.role == "assistant" and _TOOL_MENTION.fullmatch(message.text) is not None
 
 
-# AutoGen's runtime. Its spans hold each message that passes between a team's agents.
-
-
 class AutoGenRuntimeSpan(Span):
+    """AutoGen's runtime. Its spans hold each message that passes between a team's agents."""
+
     MARKS = ("recipient_agent_class", "sender_agent_class")
     SCOPE = "autogen SingleThreadedAgentRuntime"
     CONTENT = ("message",)
 
-
-# Google's ADK, in its first schema, keeps Gemini's request and response on `call_llm` spans.
 
 _REQUEST, _RESPONSE = "gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"
 _ARGUMENTS, _ADK_RESULT = "gcp.vertex.agent.tool_call_args", "gcp.vertex.agent.tool_response"
 
 
 class AdkSpan(Span):
+    """Google's ADK, in its first schema, keeps Gemini's request and response on `call_llm` spans."""
+
     MARKS = (_REQUEST, _ARGUMENTS)
     CONTENT = (_REQUEST, _RESPONSE, _ARGUMENTS, _ADK_RESULT, "gcp.vertex.agent.data")
 
@@ -193,10 +194,12 @@ class AdkSpan(Span):
     def own_tools(self) -> Any:
         return _config(self._payload(_REQUEST)).get("tools")
 
-    def tool_run(self) -> ToolRun:
-        run = super().tool_run()
-        arguments = leniently(self._recorded(_ARGUMENTS)) if run.arguments is None else run.arguments
-        return ToolRun(run.id, arguments, self._recorded(_ADK_RESULT) if run.result is None else run.result)
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        arguments = leniently(self._recorded(_ARGUMENTS)) if ran.arguments is None else ran.arguments
+        return ToolExecution(
+            ran.id, arguments, self._recorded(_ADK_RESULT) if ran.result is None else ran.result
+        )
 
     def _recorded(self, key: str) -> Any:
         """With content off, ADK writes an empty object."""
@@ -213,7 +216,7 @@ class AdkOpenInferenceSpan(OpenInferenceSpan):
 
     def returned(self) -> Any:
         match returned := super().returned():
-            case {"name": _, "response": response}:  # A tool's.
+            case {"name": _, "response": response}:  # A tool's result.
                 return response
         return returned
 

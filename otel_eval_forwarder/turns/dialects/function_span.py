@@ -8,7 +8,7 @@ from otel_eval_forwarder.turns.dialects import conventions, langchain
 from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, OTHER, TOOL, WORKFLOW, GenAiKind
 from otel_eval_forwarder.turns.dialects.parts import tool_result
 from otel_eval_forwarder.turns.dialects.payloads import arguments_in, request_in, response_in
-from otel_eval_forwarder.turns.dialects.span import Span, ToolRun
+from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
 from otel_eval_forwarder.turns.messages import Message
 from otel_eval_forwarder.turns.values import (
     UnreadableError,
@@ -36,18 +36,19 @@ class FunctionSpan(Span):
     TYPE: ClassVar[str]
     """The attribute that says what kind of span it is."""
     KINDS: ClassVar[dict[str, GenAiKind]]
-    """By that attribute's value, in lower case."""
+    """The kind for each value of `TYPE`, in lower case."""
     GIVEN: ClassVar[str]
     RETURNED: ClassVar[str]
+    """The attributes that hold the function's input and output."""
     METADATA: ClassVar[str] = ""
-    """The prefix of its attributes of metadata. Without one, they are JSON in the attribute `metadata`."""
+    """The prefix of the metadata's attributes. Without one, the attribute `metadata` has it as JSON."""
 
     def classify(self) -> GenAiKind:
         kind = self.KINDS.get(self.text(self.TYPE).strip('"').lower()) or super().classify()
         return OTHER if kind in (AGENT, WORKFLOW) and self.is_step() else kind
 
     def is_step(self) -> bool:
-        """Whether it is surely part of a larger run, as a graph's node is, whatever its type says."""
+        """Whether the span is surely part of a larger turn, as a graph's node is, whatever its type says."""
         return bool(self.metadata("langgraph_node"))
 
     def metadata(self, *keys: str) -> str:
@@ -94,7 +95,7 @@ class FunctionSpan(Span):
         return request_in(self.given())
 
     def own_outputs(self) -> list[Message]:
-        if self.failed:  # Its output, if any, is the error.
+        if self.failed:  # A failed span's output, if any, is the error.
             return []
         returned = self.returned()
         if isinstance(returned, dict) and self.kind is not MODEL and isinstance(given := self.given(), dict):
@@ -109,12 +110,12 @@ class FunctionSpan(Span):
     def tool_name(self) -> str:
         return super().tool_name() if conventions.TOOL_NAME in self.names else self.function_name()
 
-    def tool_run(self) -> ToolRun:
+    def tool_execution(self) -> ToolExecution:
         call_id, result = self.text(conventions.CALL_ID), self.returned()
         if message := langchain.tool_message(result):
             call_id, result = call_id or as_text(message["tool_call_id"]), tool_result(message).response
         arguments = leniently(arguments_in(self.given())) if self.is_recorded(self.GIVEN) else None
-        return ToolRun(call_id, arguments, result if self.is_recorded(self.RETURNED) else None)
+        return ToolExecution(call_id, arguments, result if self.is_recorded(self.RETURNED) else None)
 
     def is_recorded(self, key: str) -> bool:
         return self.content(key) is not None

@@ -6,7 +6,7 @@ _TYPES = {"HumanMessage": "human", "AIMessage": "ai", "SystemMessage": "system",
 INTERRUPTS = ("GraphInterrupt", "NodeInterrupt", "(Interrupt(", "[Interrupt(")
 """How the error starts with which a graph stops to wait for a person."""
 CONTROL_FLOW = (*INTERRUPTS, "ParentCommand", "Command(")
-"""Those, and the errors with which a graph hands over to another. None of them is a failure."""
+"""The interrupts, and the errors with which a graph hands over to another. None is a failure."""
 
 
 def message_fields(fields: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from otel_eval_forwarder.turns.dialects.chat_formats import messages_from, said
 from otel_eval_forwarder.turns.dialects.conventions import MODEL, OTHER, GenAiKind
 from otel_eval_forwarder.turns.dialects.payloads import request_in, response_in
-from otel_eval_forwarder.turns.dialects.span import Span, ToolRun, numbered, tokens_in
+from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution, numbered, tokens_in
 from otel_eval_forwarder.turns.messages import Message
 from otel_eval_forwarder.turns.values import as_text, decoded, leniently, text_of
 
@@ -52,10 +52,10 @@ class OlderSpan(Span):
     def own_tools(self) -> Any:
         return numbered(self, "llm.request.functions") or decoded(self.content(_TOOLS)) or super().own_tools()
 
-    def tool_run(self) -> ToolRun:
-        run = super().tool_run()
-        arguments = leniently(self._first(_ARGUMENTS)) if run.arguments is None else run.arguments
-        return ToolRun(run.id, arguments, self._first(_RESULT) if run.result is None else run.result)
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        arguments = leniently(self._first(_ARGUMENTS)) if ran.arguments is None else ran.arguments
+        return ToolExecution(ran.id, arguments, self._first(_RESULT) if ran.result is None else ran.result)
 
     def finish_reason(self) -> str:
         return super().finish_reason() or self.text(f"{COMPLETION}.0.finish_reason")
@@ -67,10 +67,6 @@ class OlderSpan(Span):
     def _first(self, keys: tuple[str, ...]) -> Any:
         return next((value for value in map(self.content, keys) if value is not None), None)
 
-
-# LiteLLM. Beside the conventions' attributes, a span of its own has the provider's payloads as Python reprs.
-#
-# That span is often all there is: by default LiteLLM writes the rest onto the application's span, too late.
 
 _PROVIDERS = (
     *("openai", "azure", "azure_ai", "anthropic", "bedrock", "gemini", "vertex_ai", "vertex_ai_beta", "groq"),
@@ -90,6 +86,12 @@ _USAGES = tuple(prefix + "usage" for prefix in _PREFIXES)
 
 
 class LiteLlmSpan(OlderSpan):
+    """LiteLLM has the provider's payloads as Python reprs, on a span of its own.
+
+    That span is often all there is: by default LiteLLM writes the conventions' attributes onto the
+    application's span, too late.
+    """
+
     MARKS = (
         "litellm.call_id",
         *(prefix + field for prefix in _PREFIXES for field in ("messages", "contents")),

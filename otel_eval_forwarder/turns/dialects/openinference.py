@@ -1,4 +1,4 @@
-"""OpenInference. A model call has its messages in numbered attributes, whichever API it went to."""
+"""OpenInference, and the quirks of its packages for single libraries."""
 
 import re
 from typing import Any, ClassVar
@@ -24,6 +24,8 @@ from otel_eval_forwarder.turns.values import as_text, from_repr, leniently
 
 
 class OpenInferenceSpan(FunctionSpan):
+    """A model call has its messages in numbered attributes, whichever API it went to."""
+
     TYPE, GIVEN, RETURNED = "openinference.span.kind", "input.value", "output.value"
     KINDS: ClassVar = {"agent": AGENT, "chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
     MARKS = (TYPE,)
@@ -53,7 +55,7 @@ class OpenInferenceSpan(FunctionSpan):
         return self.listed("llm.output_messages") or super().own_outputs()
 
     def listed(self, name: str) -> list[Message]:
-        """Other spans list only the first of their messages."""
+        """A model call's numbered messages. Other spans list only the first of theirs."""
         entries = _inner(numbered(self, name), "message") if self.kind is MODEL else []
         return [message for fields in entries if "role" in fields for message in messages_from(_chat(fields))]
 
@@ -86,7 +88,7 @@ class OpenInferenceSpan(FunctionSpan):
 
 
 def _chat(fields: dict[str, Any]) -> dict[str, Any]:
-    """As Chat Completions would have it. A text may stand in both `content` and `contents`."""
+    """A message in the form of Chat Completions. A text may stand in both `content` and `contents`."""
     blocks = [b for b in _inner(fields.get("contents"), "message_content") if b.get("type") != "tool_use"]
     if "content" in fields and not any(block.get("type", "text") == "text" for block in blocks):
         blocks = [*blocks, {"type": "text", "text": fields["content"]}]
@@ -101,7 +103,7 @@ def _chat(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _definition(tool: dict[str, Any]) -> Any:
-    """Its `json_schema` is the whole definition, unless its name stands beside that."""
+    """A tool's `json_schema` is its whole definition, unless its name stands beside that."""
     return tool | {"parameters": tool.get("json_schema")} if "name" in tool else tool.get("json_schema")
 
 
@@ -112,12 +114,12 @@ def _inner(entries: Any, key: str) -> list[dict[str, Any]]:
     return [fields for fields in found if isinstance(fields, dict)]
 
 
-# Agno under OpenInference. A paused run gives a notice in place of its answer.
-
 _PAUSED = "I have tools to execute, but "
 
 
 class AgnoSpan(OpenInferenceSpan):
+    """Agno: a paused turn gives a notice in place of its answer."""
+
     SCOPE = "openinference.instrumentation.agno"
 
     def returned(self) -> Any:
@@ -127,10 +129,9 @@ class AgnoSpan(OpenInferenceSpan):
         return self.text(self.RETURNED).startswith(_PAUSED)
 
 
-# CrewAI under OpenInference. A crew's span is above one span for each task, named for the agent's role.
-
-
 class CrewAiSpan(OpenInferenceSpan):
+    """CrewAI: a crew's span is above one span for each task, named for the agent's role."""
+
     SCOPE = "openinference.instrumentation.crewai"
     CONTENT = ("crew_inputs", "crew_tasks", "crew_agents", "flow_inputs", "task_name", "agent.backstory")
 
@@ -149,12 +150,12 @@ class CrewAiSpan(OpenInferenceSpan):
         return output.get("raw", output) if isinstance(output, dict) else output
 
 
-# DSPy under OpenInference. A module takes and gives named fields, and its prompts are made from those.
-
 _ENDINGS = ("finish", "submit")  # The tools with which ReAct leaves its loop.
 
 
 class DspySpan(OpenInferenceSpan):
+    """DSPy: a module takes and gives named fields, and its prompts are made from those."""
+
     SCOPE = "openinference.instrumentation.dspy"
 
     def is_step(self) -> bool:
@@ -179,12 +180,12 @@ class DspySpan(OpenInferenceSpan):
         return "" if (name := super().tool_name()) in _ENDINGS else name
 
 
-# Google's GenAI client under OpenInference. It may run a whole tool loop within one call.
-
 _LOOP = "automatic_function_calling_history"
 
 
 class GoogleGenAiSpan(OpenInferenceSpan):
+    """Google's GenAI client: it may run a whole tool loop within one call."""
+
     SCOPE = "openinference.instrumentation.google_genai"
     CONTENT = ("message.tool_calls.",)
 
@@ -195,12 +196,12 @@ class GoogleGenAiSpan(OpenInferenceSpan):
         return response_in(contents) + super().own_outputs()
 
 
-# Haystack under OpenInference. An agent's model calls have no spans, and its messages are Python reprs.
-
 _MESSAGE = re.compile(r"ChatMessage\(_role=<ChatRole\.(\w+): '\w+'>, _content=(\[.*\]), _name=", re.DOTALL)
 
 
 class HaystackSpan(OpenInferenceSpan):
+    """Haystack: an agent's model calls have no spans, and its messages are Python reprs."""
+
     SCOPE = "openinference.instrumentation.haystack"
 
     def classify(self) -> GenAiKind:
@@ -242,12 +243,12 @@ def _block(content: Any) -> Any:
     return content
 
 
-# LlamaIndex under OpenInference. Its steps hold reprs, cut short, so the model calls tell the turn.
-
 _AGENT_NAME = re.compile(r"current_agent_name='([^'\\]+)'\)")
 
 
 class LlamaIndexSpan(OpenInferenceSpan):
+    """LlamaIndex: its steps hold reprs, cut short, so the model calls tell the turn."""
+
     SCOPE = "openinference.instrumentation.llama_index"
 
     def classify(self) -> GenAiKind:
@@ -278,10 +279,9 @@ class LlamaIndexSpan(OpenInferenceSpan):
         return super().failed or (isinstance(output, dict) and output.get("is_error") is True)
 
 
-# OpenAI's Agents SDK under OpenInference. An empty workflow holds one span for each agent that took over.
-
-
 class OpenAiAgentsSpan(OpenInferenceSpan):
+    """OpenAI's Agents SDK: an empty workflow holds one span for each agent that took over."""
+
     SCOPE = "openinference.instrumentation.openai_agents"
 
     def classify(self) -> GenAiKind:
@@ -295,17 +295,17 @@ class OpenAiAgentsSpan(OpenInferenceSpan):
         return self.text("agent.name", "graph.node.id")
 
     def tool_name(self) -> str:
-        """A handoff's span has none. The model's own call says more."""
+        """A handoff's span has no tool name, and the model's own call says more."""
         return self.text("tool.name")
 
-
-# smolagents under OpenInference. It answers through a tool, and records earlier calls as prose.
 
 _TASK, _CALLS, _RESULT = "New task:\n", "Calling tools:\n", "Observation:\n"
 _ANSWER = "final_answer"
 
 
 class SmolagentsSpan(OpenInferenceSpan):
+    """smolagents: it answers through a tool, and records earlier calls as prose."""
+
     SCOPE = "openinference.instrumentation.smolagents"
     CONTENT = ("smolagents.task", "smolagents.additional_args")
 

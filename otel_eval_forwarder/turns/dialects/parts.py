@@ -24,7 +24,6 @@ from otel_eval_forwarder.turns.values import (
 )
 
 # The v2 instrumentation of OpenAI's Agents SDK writes Python reprs of response items into text parts.
-
 _CALL, _REASONING, _TEXT = "ResponseFunctionToolCall(", "ResponseReasoningItem(", "{'annotations': "
 _REPR_OPENINGS = (_CALL, _REASONING, _TEXT)
 
@@ -83,7 +82,7 @@ _OPENINGS = (*_BLOCK_OPENINGS, *_REPR_OPENINGS)
 
 
 def parts_from(block: Any, role: str) -> list[Part]:
-    """Nearly always one part. A tool that the model's provider runs has its call and result in one block."""
+    """The parts of a block. There is one, unless a hosted tool has its call and its result in the block."""
     if type(block) is not dict:
         return _text(block, role)
     kind = block.get("type")
@@ -101,7 +100,7 @@ def parts_from(block: Any, role: str) -> list[Part]:
         result = tool_result(block)
         is_picture = as_text(block.get("name") or kind).startswith(_PAINTER) and not result.failed
         return [_PICTURE] if is_picture and role == "assistant" else [result]
-    if kind.endswith(_ASKING_ENDS):  # Only that of MCP stands for its call too.
+    if kind.endswith(_ASKING_ENDS):  # Only MCP's request stands for its call too.
         return [tool_call(block), APPROVAL_REQUEST] if kind.startswith("mcp") else [APPROVAL_REQUEST]
     if kind.endswith("_call"):
         return _hosted(block, kind.removesuffix("_call"))

@@ -1,4 +1,4 @@
-"""Langfuse's SDK: its decorator, its wrapper of OpenAI's client and its handler for LangChain."""
+"""The dialects of tracing platforms: Langfuse, LangSmith, MLflow, OpenLLMetry, OpenLIT and Logfire."""
 
 import re
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 )
 from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.turns.dialects.older import COMPLETION, PROMPT
-from otel_eval_forwarder.turns.dialects.span import Span, ToolRun
+from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
 from otel_eval_forwarder.turns.messages import WITHHELD, Message
 from otel_eval_forwarder.turns.values import as_text, from_repr
 
@@ -25,6 +25,8 @@ _OBSERVATION = "langfuse.observation."
 
 
 class LangfuseSpan(FunctionSpan):
+    """Langfuse's SDK: its decorator, its wrapper of OpenAI's client and its handler for LangChain."""
+
     TYPE, GIVEN, RETURNED = _OBSERVATION + "type", _OBSERVATION + "input", _OBSERVATION + "output"
     KINDS: ClassVar = {"agent": AGENT, "generation": MODEL, "tool": TOOL}
     KINDS |= dict.fromkeys(("chain", "span"), WORKFLOW)
@@ -67,10 +69,9 @@ def _is_definition(message: Any) -> bool:
     return False
 
 
-# LangSmith's OTLP export. Every span has a run's inputs and outputs, which are `{}` when hidden.
-
-
 class LangSmithSpan(FunctionSpan):
+    """LangSmith's OTLP export. Every span has inputs and outputs, which are `{}` when hidden."""
+
     TYPE, GIVEN, RETURNED = "langsmith.span.kind", PROMPT, COMPLETION
     KINDS: ClassVar = {"chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
     KINDS |= dict.fromkeys(("prompt", "parser", "retriever", "embedding"), OTHER)
@@ -81,7 +82,7 @@ class LangSmithSpan(FunctionSpan):
 
     @property
     def failed(self) -> bool:
-        """The status of a run that raised may still be OK."""
+        """The status of a span that raised may still be OK."""
         raised = bool(self.exception("exception.type")) and not self.raised(langchain.CONTROL_FLOW)
         return raised or super().failed
 
@@ -104,10 +105,9 @@ class LangSmithSpan(FunctionSpan):
         )
 
 
-# MLflow's own tracing, in which every attribute is JSON.
-
-
 class MlflowSpan(FunctionSpan):
+    """MLflow's own tracing, in which every attribute is JSON."""
+
     TYPE, GIVEN, RETURNED = "mlflow.spanType", "mlflow.spanInputs", "mlflow.spanOutputs"
     KINDS: ClassVar = {"agent": AGENT, "chat_model": MODEL, "llm": MODEL, "tool": TOOL}
     KINDS |= dict.fromkeys(("chain", "workflow", "unknown"), WORKFLOW)
@@ -130,12 +130,12 @@ class MlflowSpan(FunctionSpan):
         return self.payload("mlflow.chat.tools") or super().own_tools()
 
 
-# OpenLLMetry's decorators and spans for frameworks. Its model calls follow the conventions, old or new.
-
 _CREW_RESULT = "crewai.crew.result"
 
 
 class OpenLlmetrySpan(FunctionSpan):
+    """OpenLLMetry's decorators and spans for frameworks. Its model calls follow the conventions."""
+
     TYPE, GIVEN, RETURNED = "traceloop.span.kind", "traceloop.entity.input", "traceloop.entity.output"
     KINDS: ClassVar = {"agent": AGENT, "workflow": WORKFLOW, "tool": TOOL, "task": OTHER}
     MARKS = (TYPE, "gen_ai.workflow.nodes", _CREW_RESULT)
@@ -150,7 +150,7 @@ class OpenLlmetrySpan(FunctionSpan):
         return self.text("traceloop.entity.name").rpartition("<locals>.")[2]
 
     def agent_id(self) -> str:
-        """It writes the ID of the run."""
+        """OpenLLMetry writes an ID that is new for each turn."""
         return ""
 
     def given(self) -> Any:
@@ -166,13 +166,11 @@ class OpenLlmetrySpan(FunctionSpan):
         return self.content(_CREW_RESULT) if returned is None else returned
 
 
-# OpenLIT's spans for LangGraph and LangChain. Its others follow the conventions.
-
 _TOOL_MESSAGE = re.compile(r"content=(.*?) name='[^']*' (id='[^']*' )?tool_call_id=", re.DOTALL)
 
 
 class OpenLitGraphSpan(Span):
-    """Each node has an `invoke_agent` span, but the agent is the graph."""
+    """OpenLIT for LangGraph. Each node has an `invoke_agent` span, but the agent is the graph."""
 
     SCOPE = "openlit.instrumentation.langgraph"
 
@@ -185,20 +183,19 @@ class OpenLitGraphSpan(Span):
 
 
 class OpenLitChainSpan(Span):
-    """A tool's result is a whole ToolMessage, as Python prints it."""
+    """OpenLIT for LangChain. A tool's result is a whole ToolMessage, as Python prints it."""
 
     SCOPE = "openlit.instrumentation.langchain"
 
-    def tool_run(self) -> ToolRun:
-        run = super().tool_run()
-        message = _TOOL_MESSAGE.match(as_text(run.result))
-        return replace(run, result=from_repr(message[1])) if message else run
-
-
-# Logfire's spans for OpenAI's Agents SDK, which are known by the templates of their names.
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        message = _TOOL_MESSAGE.match(as_text(ran.result))
+        return replace(ran, result=from_repr(message[1])) if message else ran
 
 
 class LogfireAgentsSpan(FunctionSpan):
+    """Logfire's spans for OpenAI's Agents SDK, which are known by the templates of their names."""
+
     TYPE, GIVEN, RETURNED = "logfire.msg_template", "input", "output"
     KINDS: ClassVar = {
         "agent run: {name!r}": AGENT,

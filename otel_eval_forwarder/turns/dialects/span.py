@@ -32,6 +32,7 @@ from otel_eval_forwarder.turns.hints import switch_key
 from otel_eval_forwarder.turns.messages import WITHHELD, Message
 from otel_eval_forwarder.turns.values import (
     Attributes,
+    as_text,
     decoded,
     first_of,
     is_placeholder,
@@ -52,7 +53,7 @@ _MOST_WEIGHT = 1e6  # No application keeps fewer traces, and sums of weights mus
 _MOST_TOKENS = 10**9
 
 
-class ToolRun(msgspec.Struct, frozen=True, gc=False):
+class ToolExecution(msgspec.Struct, frozen=True, gc=False):
     """What a tool's span recorded. None stands for what it didn't."""
 
     id: str
@@ -71,11 +72,11 @@ class Span(msgspec.Struct, gc=False, eq=False):
     MARKS: ClassVar[tuple[str, ...]] = (OPERATION,)
     """A span with one of these attributes is of this dialect."""
     SCOPE: ClassVar[str] = ""
-    """Set by a dialect that refines another, for the spans of this instrumentation scope."""
+    """The instrumentation scope to which a dialect is limited, if it refines another."""
     CONTENT: ClassVar[tuple[str, ...]] = (f"{INPUT}.", f"{OUTPUT}.", "gen_ai.tool.args", *span_events.NAMES)
-    """How the names start of its attributes and events that hold content, the conventions' own six aside."""
+    """The prefixes of the attributes and events that hold content, beside the conventions' own six."""
     LIBRARY: ClassVar[str] = ""
-    """Its key in `frameworks.SWITCHES`, if the instrumentation scope can't be relied on."""
+    """The library's key in `hints.SWITCHES`, if the instrumentation scope can't be relied on."""
     SESSIONS: ClassVar[tuple[str, ...]] = (conventions.CONVERSATION_ID, "session.id")
     USERS: ClassVar[tuple[str, ...]] = ("user.id", "enduser.id")
     MODELS: ClassVar[tuple[str, ...]] = ("gen_ai.request.model", "gen_ai.response.model")
@@ -92,7 +93,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
     parent_id: bytes
     attributes: Attributes
     names: frozenset[str]
-    """Those of its attributes. Asking protobuf for an absent one takes five times as long."""
+    """The names of the attributes. Asking protobuf for an absent attribute takes five times as long."""
     view: SpanView
     item: bytes
     """The span as it was sent."""
@@ -101,17 +102,17 @@ class Span(msgspec.Struct, gc=False, eq=False):
     operation: str = ""
     kind: GenAiKind = OTHER
     logs: list[LogView] | None = None
-    """Its log records, in order of time."""
+    """The span's log records, in order of time."""
     _inputs: tuple[list[Message], bool] | None = None
-    """Kept, since dividing a trace into runs reads them before the turn does."""
+    """The inputs are cached, since dividing a trace into turns reads them too."""
 
     def classify(self) -> GenAiKind:
-        """Not asked of a span whose operation is invoke_agent, which is an agent's in every dialect."""
+        """The span's kind. An `invoke_agent` span is an agent's in every dialect, and is not asked."""
         return _OPERATIONS.get(self.operation, self.kind)
 
     @property
     def invokes_agent(self) -> bool:
-        """Whether Foundry takes it for an agent's span as it is."""
+        """Whether Foundry takes this for an agent's span as it is."""
         return self.operation == INVOKE_AGENT
 
     @property
@@ -148,7 +149,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
         for given, made in self.TOKENS:
             if given in self.names or made in self.names:
                 return _count(self.number(given)), _count(self.number(made))
-        return tokens_in(leniently(self.text(self.USAGE)))
+        return tokens_in(leniently(self.text(self.USAGE))) if self.USAGE in self.names else (0, 0)
 
     def weight(self) -> float:
         """How many spans this one stands for, or 0 if it doesn't say that it was sampled."""
@@ -190,19 +191,21 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return (standard or found or logged) if _is_blank(logged) else logged, False
 
     def may_call_tools(self) -> bool:
-        """False spares parsing the outputs. Every spelling of a call has one of these words."""
+        """Whether the outputs are worth parsing for calls. Every spelling of one has one of these words."""
         text = self.attributes[OUTPUT].text if OUTPUT in self.names else ""
         return not text or "tool" in text or "_call" in text or "Call" in text
 
     def tool_name(self) -> str:
-        """Empty for a span that only looks like a tool's."""
+        """The tool's name, or empty for a span that only looks like a tool's."""
         return "" if (name := self.text(conventions.TOOL_NAME)) == _MERGED_TOOLS else name
 
-    def tool_run(self) -> ToolRun:
+    def tool_execution(self) -> ToolExecution:
         result = self.content(conventions.RESULT)
         if isinstance(result, str) and result.startswith('"'):
             result = leniently(result)
-        return ToolRun(self.text(conventions.CALL_ID), leniently(self.content(conventions.ARGUMENTS)), result)
+        return ToolExecution(
+            self.text(conventions.CALL_ID), leniently(self.content(conventions.ARGUMENTS)), result
+        )
 
     @property
     def failed(self) -> bool:
@@ -222,17 +225,17 @@ class Span(msgspec.Struct, gc=False, eq=False):
         )
 
     def exception(self, key: str) -> str:
-        for event in self.view.events[:]:
+        for event in self.view.events:
             if text := text_of(event.attributes, key):
                 return text
         return ""
 
     def paused(self) -> bool:
-        """Whether the run stopped here to wait for a person or an outside tool."""
+        """Whether the turn stopped here to wait for a person or an outside tool."""
         return bool(self.view.events or self.view.status.message) and self.raised(langchain.INTERRUPTS)
 
     def cut_off(self) -> bool:
-        """Whether it stopped at a limit: a model's of output tokens, or an agent's of steps."""
+        """Whether the span stopped at a limit: a model's of output tokens, or an agent's of steps."""
         reason = self.finish_reason().lower()
         return "length" in reason or "max_" in reason
 
@@ -270,8 +273,10 @@ class Span(msgspec.Struct, gc=False, eq=False):
     def text(self, *keys: str) -> str:
         """The first of these attributes that isn't empty."""
         for key in keys:
-            if key in self.names and (text := text_of(self.attributes, key).strip()):
-                return text
+            if key in self.names:
+                value = self.attributes[key]
+                if text := (value.text or as_text(plain(value))).strip():
+                    return text
         return ""
 
     def number(self, key: str) -> float:
@@ -315,20 +320,21 @@ def tokens_in(usage: Any) -> tuple[int, int]:
 
 
 def _count(value: Any) -> int:
-    return int(value) if isinstance(value, int | float) and 0 < value < _MOST_TOKENS else 0
+    return int(value) if isinstance(value, (int, float)) and 0 < value < _MOST_TOKENS else 0
 
 
 def _is_blank(messages: list[Message]) -> bool:
     return not messages or all(part is WITHHELD for message in messages for part in message.parts)
 
 
-# Lists that were flattened into attributes, as `llm.input_messages.0.message.role` is.
-
-_MOST_STEPS = 12  # The longest key that a library writes has eight.
+_MOST_STEPS = 12  # The longest key that a library writes has eight steps.
 
 
 def numbered(span: Span, name: str) -> list[dict[str, Any]]:
-    """The objects under `name`, in order. Numbers may be missing, since a span's attributes are limited."""
+    """The objects of a list that was flattened into attributes such as `llm.input_messages.0.message.role`.
+
+    Numbers may be missing, since a span's attributes are limited.
+    """
     prefix = name + "."
     tree: dict[str, Any] = {}
     for key in sorted(key for key in span.names if key.startswith(prefix)):

@@ -24,8 +24,8 @@ _Event = tuple[str, Attributes, ValueView | None]
 
 
 def attribute_of(view: SpanView, logs: list[LogView] | None, key: str) -> Any:
-    """From the first of a span's events or log records that has it."""
-    sets = [event.attributes for event in view.events[:]] + [record.attributes for record in logs or ()]
+    """An attribute's value, from the first of a span's events or log records that has it."""
+    sets = [event.attributes for event in view.events] + [record.attributes for record in logs or ()]
     return next((plain(attributes[key]) for attributes in sets if key in attributes), None)
 
 
@@ -34,7 +34,7 @@ def messages_of(view: SpanView, logs: list[LogView] | None, key: str) -> list[Me
     if not logs and not view.events:
         return []
     role, roles = ("user", _INPUT_ROLES) if key == INPUT else ("assistant", _OUTPUT_ROLES)
-    events: list[_Event] = [(event.name, event.attributes, None) for event in view.events[:]]
+    events: list[_Event] = [(event.name, event.attributes, None) for event in view.events]
     records: list[_Event] = [
         (record.event_name or text_of(record.attributes, "event.name"), record.attributes, record.body)
         for record in logs or ()
