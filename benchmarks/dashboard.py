@@ -30,7 +30,8 @@ def rows_of_selection(agent, start, picks, rng):
     counts = {"received": 520, "valid": 500, "eligible": 300, "unanswered": 10, "chosen": picks, "limited": 1}
     yield tables.selections, {"id": selection_id, "agent": agent, "source": "serve"} | window | counts
     for outcome in ("no_response", "truncated"):
-        refusal = {"outcome": outcome, "traces": 10, "example": rng.randbytes(16).hex(), "hint": TEXT[:120]}
+        refusal = {"outcome": outcome, "traces": 10, "example": rng.randbytes(16).hex()}
+        refusal |= {"hint_code": "", "hint_detail": ""}
         yield tables.refusals, {"selection_id": selection_id} | refusal
     shared = {
         "selection_id": selection_id,

@@ -22,6 +22,9 @@ def explain(
         bool,
         typer.Option("--nearest-text", help="Also show the nearest pick's request: another user's words."),
     ] = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also show the sampler's figures, such as the distance.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Show why each turn of a trace was or wasn't chosen.
@@ -42,12 +45,12 @@ def explain(
         if len(turns) > 1:
             typer.echo("\n" * (place > 1) + f"Turn {place} of {len(turns)}")
         typer.secho(f"{found.summary}. {plain(found.why)}", bold=True)
-        for label, value in _lines(found, nearest_text=nearest_text):
+        for label, value in _lines(found, nearest_text=nearest_text, details=details):
             if value:
                 typer.echo(f"{label:14}{plain(value)}")
 
 
-def _lines(found: "Explanation", *, nearest_text: bool) -> Iterator[tuple[str, str | None]]:
+def _lines(found: "Explanation", *, nearest_text: bool, details: bool) -> Iterator[tuple[str, str | None]]:
     yield "Trace", found.trace_id
     yield "Span", found.span_id
     yield "Turn ID", found.turn_id if found.turn_id != found.trace_id else None
@@ -67,11 +70,11 @@ def _lines(found: "Explanation", *, nearest_text: bool) -> Iterator[tuple[str, s
     yield "Nearest pick", found.nearest
     if nearest_text:
         yield "Its request", plain(found.nearest_user_text or "", 400)
-    if found.distance is not None:
+    if details and found.distance is not None:
         yield "Distance", f"{number(found.distance)}, from 0 (the same) to 1 (nothing shared)"
-    if found.junk is not None:
+    if details and found.junk is not None:
         yield "Junk", "it looks like junk" if found.junk else "no"
-    if found.stands_for:
+    if details and found.stands_for:
         yield "Stands for", f"about {counted(found.stands_for, 'valid turn')}"
     yield "State", found.state
     yield "Note", found.note

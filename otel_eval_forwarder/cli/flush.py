@@ -1,4 +1,4 @@
-"""`flush`"""
+"""`flush`: have the running sidecar choose before the window ends."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def _account(done: dict[str, Any], settings: Settings) -> list[str]:
         )
     if done["dry_run"]:
         lines.append("This is a dry run, so no run is created.")
-    elif done.get("paused"):  # An older sidecar does not say.
+    elif done["paused"]:
         lines.append("Spending is paused, so the picks wait for `otel-eval-forwarder resume`.")
     elif chosen:
         when = "after ingestion" if settings.judge == "traces" else "now"

@@ -16,6 +16,7 @@ from otel_eval_forwarder.files.loader import read_files
 from otel_eval_forwarder.files.verdicts import VerdictFile
 from otel_eval_forwarder.intake.limits import Collection
 from otel_eval_forwarder.ledger.judgements import Usage
+from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
@@ -124,7 +125,7 @@ class SampleRun:
                     turn_id=candidate.turn_id.hex(),
                     trace_id=pick.summary.trace_id.hex(),
                     agent=one.agent,
-                    service_version=pick.summary.version,
+                    service_version=dict(pick.summary.labels).get(VERSION, ""),
                     at=pick.summary.ended_at,
                     candidate=candidate,
                     suspected=pick.decision is not None and pick.decision.reason == Reason.SUSPECT,

@@ -10,10 +10,9 @@ from typing import Any
 from otel_eval_forwarder import state
 
 FILE_NAME = "intake.db"
-FORMAT = 2
+FORMAT = 3
 _CACHE_KIB = 24 * 1024  # Turn IDs are random, so every batch touches their whole index: 25 bytes for each.
 _RESERVE_BYTES = 64 * 2**20  # Even deleting takes room, for the write-ahead log. So does choosing.
-_LIST_LENGTH = 512
 _SLACK_PAGES = 1024  # Free pages that are worth giving back: 4 MiB.
 
 
@@ -48,7 +47,7 @@ class IntakeFile:
         return next(iter(self._db.execute(query, parameters).fetchone() or ()), None)
 
     def first(self, most_bytes: int, query: str, *parameters: object) -> list[Any]:
-        """Rows whose last column is content, until they hold so many bytes of it."""
+        """Rows whose last column is content, until they hold `most_bytes` of it."""
         found = []
         with closing(self._db.execute(query, parameters)) as rows:
             for row in rows:
@@ -59,15 +58,11 @@ class IntakeFile:
 
     def among(self, statement: str, values: Iterable[object]) -> list[Any]:
         """Run a statement whose `{}` stands for a list, over any number of values."""
-        rows: list[Any] = []
-        # `sqlite3` binds a bytearray several times faster than bytes. Repeats pad the list to one of a few
-        # lengths, so that the statement need not be compiled each time.
-        for some in state.chunks([bytearray(v) if type(v) is bytes else v for v in values], _LIST_LENGTH):
-            length = 1 << (len(some) - 1).bit_length()
-            rows += self._db.execute(
-                statement.format(",".join("?" * length)), [*some, *[some[-1]] * (length - len(some))]
-            )
-        return rows
+        return [
+            row
+            for some in state.chunks(list(values))
+            for row in self._db.execute(statement.format(",".join("?" * len(some))), some)
+        ]
 
     def delete(self, table: str, column: str, values: Sequence[object]) -> int:
         """Returns the bytes of content that the rows held."""
@@ -84,7 +79,7 @@ class IntakeFile:
         return disk.free - min(_RESERVE_BYTES, disk.total // 3)
 
     def release_space(self, *, always: bool = True) -> None:
-        """Commits what is open."""
+        """Give free pages back to the disk. This commits the open transaction."""
         if always or self.one("PRAGMA freelist_count") >= _SLACK_PAGES:
             state.release_space(self._db)
 

@@ -31,7 +31,7 @@ class HeldTurns:
         self.size = file.content_bytes("held")
 
     def add(self, turns: Iterable[tuple[Owner, bytes]], now: float, *, crashed: bool = False) -> None:
-        """Takes each with its bundle."""
+        """Takes each turn with its bundle."""
         if rows := [(*owner, now, crashed, pack(bundle)) for owner, bundle in turns]:
             self.delete([row[0] for row in rows])
             self._file.run_each("INSERT INTO held VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
@@ -64,8 +64,6 @@ class HeldTurns:
             self.delete(expired)
 
 
-# Requests to judge a turn, until the ledger has them.
-
 ALL_TURNS = b""
 _LINKS = 8
 
@@ -73,13 +71,13 @@ _LINKS = 8
 class TurnRequest(NamedTuple):
     trace_id: bytes
     span_ids: bytes
-    """Joined. It means the turn that has one of them, or else the trace's latest. Or `ALL_TURNS`."""
+    """`ALL_TURNS`, or joined IDs that mean the turn with one of these spans, or else the latest turn."""
 
 
 class RequestedTurn(NamedTuple):
     turn: SettledTurn
     content: bytes | None
-    """Its packed bundle, if that is still here."""
+    """The turn's packed bundle, if that is still here."""
 
 
 def requests_in(matches: SpanBatch) -> Iterator[TurnRequest]:
@@ -95,11 +93,13 @@ def requests_in(matches: SpanBatch) -> Iterator[TurnRequest]:
 
 
 class PendingRequests:
+    """The requests that the ledger does not have yet."""
+
     def __init__(self, file: IntakeFile, settings: Settings) -> None:
         self._file, self._settings = file, settings
         self.traces = {trace_id for (trace_id,) in file.run("SELECT trace_id FROM requests")}
         self.changed = set(self.traces)
-        """The traces whose requests are worth another look."""
+        """The traces whose requests may have become answerable."""
 
     def add(self, requests: Iterable[TurnRequest], now: float) -> int:
         """Returns how many were dropped, because too many wait."""
@@ -113,7 +113,7 @@ class PendingRequests:
                 dropped += 1
         return dropped
 
-    def meant(
+    def answerable(
         self, history: History, still_open: OpenTraces
     ) -> Iterator[tuple[TurnRequest, list[SettledTurn]]]:
         """Each of a trace's requests that can be answered now, with its turns."""
@@ -133,7 +133,7 @@ class PendingRequests:
                 self.traces.discard(request.trace_id)
 
     def expire(self, now: float, still_open: OpenTraces) -> int:
-        """Drop those whose trace has not come within the timeout. Returns how many."""
+        """Drop the requests whose trace has not come within the timeout. Returns how many."""
         query = "SELECT trace_id, span_ids FROM requests WHERE abs(? - at) > ?"
         old = map(TurnRequest._make, self._file.run(query, now, self._settings.trace_timeout_seconds))
         expired = [one for one in old if one.trace_id not in still_open and one.trace_id not in self.changed]
@@ -142,7 +142,7 @@ class PendingRequests:
 
 
 def _may_be_corrected(turn: SettledTurn) -> bool:
-    return turn.disposition.outcome not in VALID and bool(turn.reading or not turn.agent_span_id)
+    return turn.disposition.outcome not in VALID and bool(turn.provisional_digest or not turn.agent_span_id)
 
 
 def _key(span_id: bytes) -> bytes:

@@ -44,7 +44,7 @@ class Intake:
     def __init__(self, settings: Settings, metrics: Metrics, clock: Clock, queue: Queue) -> None:
         self._settings, self._metrics, self._clock, self._queue = settings, metrics, clock, queue
         self._always_judge = Matcher(settings.always_judge)
-        self._file = IntakeFile(settings.state_dir, migrations(queue))
+        self._file = IntakeFile(settings.state_dir, migrations(queue, settings.seed))
         self._lock = threading.Lock()
         self._failure: str | None = None
         self._swept_at = clock.elapsed()
@@ -57,7 +57,7 @@ class Intake:
         self._load()
         metrics.open_traces.set_function(lambda: self.open_traces)
         metrics.intake_bytes.set_function(lambda: self.size)
-        metrics.unpublished.set_function(lambda: self._pipeline.decider.candidates.unpublished)
+        metrics.unpublished.set_function(lambda: self._pipeline.candidates.unpublished)
         metrics.held_bytes.set_function(lambda: self._pipeline.held.size + self._pipeline.open.dormant_size)
 
     @property
@@ -67,7 +67,7 @@ class Intake:
     @property
     def size(self) -> int:
         """The stored bytes of open traces and candidates."""
-        return self._pipeline.open.size + self._pipeline.decider.candidates.size
+        return self._pipeline.open.size + self._pipeline.candidates.size
 
     def unready_reason(self) -> str | None:
         """Why an agent's export would be refused just now. Takes no lock."""
@@ -129,34 +129,34 @@ class Intake:
             yield
 
     def close_window(self, *, flushed: bool) -> int:
-        """Before its end, for a flush or a stop. Returns how many valid turns its shortlists count."""
+        """Close the window early, for a flush or a stop. Returns how many valid turns it had."""
         with self._changing() as pipeline:
             pipeline.follow_clock()
             return pipeline.close_window(flushed=flushed)
 
     def oldest_shortlist(self) -> Shortlist | None:
         with self._changing() as pipeline:
-            return pipeline.decider.candidates.oldest_shortlist()
+            return pipeline.candidates.oldest_shortlist()
 
     def candidates_of(self, shortlist: Shortlist, most_bytes: int) -> list[StoredCandidate]:
-        """A slice of those that are still here."""
+        """Some of the shortlist's candidates that are still here."""
         with self._changing() as pipeline:
-            return pipeline.decider.candidates.some_of(shortlist, most_bytes)
+            return pipeline.candidates.some_of(shortlist, most_bytes)
 
     def drop_candidates(self, turn_ids: list[bytes]) -> None:
-        """The ledger has them. Their room goes back to the disk, which it may need for the next slice."""
+        """Delete candidates that the ledger now has, and free their room, which it may need for more."""
         with self._changing() as pipeline:
-            pipeline.decider.candidates.delete(turn_ids)
+            pipeline.candidates.delete(turn_ids)
             self._file.release_space(always=False)
 
     def drop_shortlist(self, shortlist: Shortlist) -> None:
         with self._changing() as pipeline:
-            pipeline.decider.candidates.delete_shortlist(shortlist)
+            pipeline.candidates.delete_shortlist(shortlist)
 
     def request(self, turn_or_trace_id: bytes) -> bytes:
         """Ask for a turn, or for all of a trace's. Returns the trace's ID."""
         with self._changing() as pipeline:
-            request = TurnRequest(*pipeline.decider.decisions.place_of(turn_or_trace_id))
+            request = TurnRequest(*pipeline.decisions.place_of(turn_or_trace_id))
             pipeline.request([request])
         return request.trace_id
 
@@ -172,26 +172,26 @@ class Intake:
     def is_open(self, trace_id: bytes) -> bool:
         return trace_id in self._pipeline.open
 
-    def erase(self, covering: ErasureFilter, known: set[bytes]) -> set[bytes]:
+    def erase(self, erasure: ErasureFilter, known: set[bytes]) -> set[bytes]:
         """Erase the covered turns, here and in the queue. Returns their traces' IDs.
 
         The `known` traces go too, since their open or queued parts may not say whose they are.
         """
         with self._changing() as pipeline:
-            erased = pipeline.erase(covering, known)
+            erased = pipeline.erase(erasure, known)
             self._file.release_space()
         known = known | erased
         return erased | self._queue.erase(
-            lambda t, bundle: t in known or covering.turn(Owner.unread(t), bundle)
+            lambda t, bundle: t in known or erasure.turn(Owner.unread(t), bundle)
         )
 
     def use_models(self, models: Mapping[str, Screen]) -> None:
         with self._locked():
-            self._pipeline.decider.candidates.pools.sampler.models = models
+            self._pipeline.candidates.use_models(models)
 
     def save_learned(self) -> None:
         with self._changing() as pipeline:
-            pipeline.decider.candidates.save_learned(self._clock.now())
+            pipeline.candidates.save_learned(self._clock.now())
 
     def tidy(self) -> None:
         """Save what the sampler has learned, and forget what is past retention, a little at a time."""
@@ -199,14 +199,12 @@ class Intake:
         before = self._clock.now() - settings.retention_days * DAY_SECONDS
         while forgotten == _FORGOTTEN_AT_ONCE:
             with self._changing() as pipeline:
-                forgotten = pipeline.decider.decisions.forget(
-                    before, settings.max_decisions, _FORGOTTEN_AT_ONCE
-                )
+                forgotten = pipeline.decisions.forget(before, settings.max_decisions, _FORGOTTEN_AT_ONCE)
         with self._changing() as pipeline:
-            pipeline.decider.candidates.save_learned(self._clock.now())
+            pipeline.candidates.save_learned(self._clock.now())
             pipeline.forget(before)
-            if self._clock.elapsed() - self._swept_at >= _SWEEP_SECONDS:  # This one reads every decision.
-                pipeline.decider.decisions.forget_unused_dispositions()
+            if self._clock.elapsed() - self._swept_at >= _SWEEP_SECONDS:  # The sweep reads every decision.
+                pipeline.decisions.forget_unused_dispositions()
                 self._swept_at = self._clock.elapsed()
             self._file.release_space()
 
@@ -219,7 +217,7 @@ class Intake:
         left = {
             "open trace(s)": self.open_traces,
             "valid turn(s) of the open window": sum(max(0, t.traces) for t in tallies if t.outcome in VALID),
-            "unpublished shortlist(s)": self._pipeline.decider.candidates.unpublished,
+            "unpublished shortlist(s)": self._pipeline.candidates.unpublished,
         }
         return ", ".join(f"{count} {what}" for what, count in left.items() if count)
 
@@ -272,7 +270,7 @@ class Intake:
         with self._file.transaction():
             yield self._pipeline
         self._stale = False
-        self._pipeline.decider.counts.report(self._metrics)
+        self._pipeline.tallies.report(self._metrics)
 
     def _load(self) -> None:
         with self._file.transaction():

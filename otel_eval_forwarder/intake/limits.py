@@ -55,7 +55,7 @@ def _without_media(content: bytes) -> Bundle:
 
 
 def _agent_spans(bundle: Bundle, most: int, room: int) -> Bundle:
-    """The last ones, which are the outermost. One that does not fit loses its content."""
+    """The last agent spans, which are the outermost. A span that does not fit loses its content."""
     found = (
         (group, scope, item)
         for group in reversed(bundle.spans)
@@ -94,9 +94,6 @@ def _short(attributes: Iterable[KeyValue]) -> list[KeyValue]:
     return [one for one in islice(attributes, _ATTRIBUTES) if one.ByteSize() <= _ATTRIBUTE_BYTES]
 
 
-# Gathers fragments into whole traces in memory, under the limits that `serve` applies.
-
-
 class _Gathered(msgspec.Struct, gc=False):
     packed: dict[int, bytes] = {}
     items: int = 0
@@ -104,6 +101,8 @@ class _Gathered(msgspec.Struct, gc=False):
 
 
 class Collection:
+    """Gathers fragments into whole traces in memory, under the limits that `serve` applies."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._traces: defaultdict[bytes, _Gathered] = defaultdict(_Gathered)

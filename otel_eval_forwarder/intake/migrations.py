@@ -1,14 +1,28 @@
 """The formats of `intake.db`, each as the step that leads to it."""
 
+import re
 import sqlite3
 import time
+from collections import defaultdict
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 from otel_eval_forwarder import state
+from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.open_traces import packed_row
+from otel_eval_forwarder.intake.tallies import SHORTLIST_FORMAT, as_records, by_label
+from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.labels import Figures
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, split, unpack
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.relay.queue import Queue
+from otel_eval_forwarder.sampling.choice import drawn_number
+from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.dialects import may_matter
 
 _FORMAT_1 = """
@@ -49,7 +63,7 @@ _FORMAT_2 = """
 -- The spans of open traces. Only a dormant trace's row names it.
 CREATE TABLE spans (id INTEGER PRIMARY KEY, trace_id BLOB, dormant_since REAL, content BLOB NOT NULL);
 CREATE TABLE plain_spans (id INTEGER PRIMARY KEY, at REAL NOT NULL, content BLOB NOT NULL);
--- `id` counts traces: it is that of the row before, plus this row's number of them.
+-- `id` counts traces: it is that of the row before, plus this row's drawn_number of them.
 CREATE TABLE plain_traces (
     id INTEGER PRIMARY KEY, disposition INTEGER NOT NULL, at INTEGER NOT NULL, trace_ids BLOB NOT NULL
 );
@@ -103,8 +117,106 @@ CREATE TABLE requests (
 """
 
 
-def migrations(queue: Queue) -> list[state.Migration]:
-    return [_FORMAT_1, partial(_to_format_2, queue)]
+_FORMAT_3 = """
+ALTER TABLE dispositions RENAME TO old_dispositions;
+CREATE TABLE dispositions (
+    id INTEGER PRIMARY KEY, agent TEXT NOT NULL, outcome TEXT NOT NULL, reason TEXT NOT NULL,
+    hint_code TEXT NOT NULL, hint_detail TEXT NOT NULL,
+    labels TEXT NOT NULL -- A JSON array of pairs.
+);
+CREATE INDEX dispositions_by_value ON dispositions (agent, outcome, reason, hint_code, hint_detail, labels);
+INSERT INTO dispositions
+SELECT id, agent, outcome, reason, hint_code(hint), hint_detail(hint),
+    iif(version_of(agent, version) = '', '[]', json_array(json_array('version', version_of(agent, version))))
+FROM old_dispositions;
+
+ALTER TABLE decisions RENAME COLUMN reading TO provisional_digest;
+ALTER TABLE decisions ADD measures BLOB;
+-- Format 1 kept no span IDs.
+UPDATE decisions SET agent_span_id = iif(
+    disposition IN (SELECT id FROM dispositions WHERE outcome = 'no_agent_span'), x'', CAST('?' AS BLOB)
+) WHERE agent_span_id IS NULL;
+
+ALTER TABLE tallies RENAME TO old_tallies;
+CREATE TABLE tallies (
+    window_start INTEGER NOT NULL, window_end INTEGER NOT NULL, agent TEXT NOT NULL, outcome TEXT NOT NULL,
+    hint_code TEXT NOT NULL, hint_detail TEXT NOT NULL, sign INTEGER NOT NULL, turns INTEGER NOT NULL,
+    example BLOB NOT NULL,
+    PRIMARY KEY (window_start, window_end, agent, outcome, hint_code, hint_detail, sign)
+);
+INSERT INTO tallies
+SELECT window_start, window_end, agent, outcome, hint_code(hint), hint_detail(hint), sign, sum(turns),
+    max(example)
+FROM old_tallies GROUP BY 1, 2, 3, 4, 5, 6, 7;
+
+CREATE TABLE label_counts (
+    window_start INTEGER NOT NULL, window_end INTEGER NOT NULL, agent TEXT NOT NULL, sign INTEGER NOT NULL,
+    name TEXT NOT NULL, value TEXT NOT NULL, turns INTEGER NOT NULL, valid INTEGER NOT NULL,
+    unanswered INTEGER NOT NULL, weight REAL NOT NULL, valid_weight REAL NOT NULL,
+    with_figures INTEGER NOT NULL DEFAULT 0, tool_errors INTEGER NOT NULL DEFAULT 0,
+    cut_off INTEGER NOT NULL DEFAULT 0, seconds REAL NOT NULL DEFAULT 0,
+    seconds_squared REAL NOT NULL DEFAULT 0, with_tokens INTEGER NOT NULL DEFAULT 0,
+    tokens REAL NOT NULL DEFAULT 0, tokens_squared REAL NOT NULL DEFAULT 0, rated INTEGER NOT NULL DEFAULT 0,
+    thumbs_down INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (window_start, window_end, agent, sign, name, value)
+);
+INSERT INTO label_counts (
+    window_start, window_end, agent, sign, name, value, turns, valid, unanswered, weight, valid_weight
+)
+SELECT window_start, window_end, agent, sign, name, iif(name = '', '', version_of(agent, version)),
+    sum(turns), sum(turns * (outcome IN ('eligible', 'duplicate'))), sum(turns * (outcome = 'no_response')),
+    sum(turns), sum(turns * (outcome IN ('eligible', 'duplicate')))
+FROM old_tallies, (SELECT '' AS name UNION SELECT 'version')
+WHERE has_labels(outcome, hint) AND (name = '' OR version_of(agent, version) != '')
+GROUP BY 1, 2, 3, 4, 5, 6;
+
+DROP TABLE old_dispositions;
+DROP TABLE old_tallies
+"""
+_LEAST_DRAWN = 9  # The smallest baseline and its spare draws, in format 1.
+
+
+def migrations(queue: Queue, seed: int) -> list[state.Migration]:
+    return [_FORMAT_1, partial(_to_format_2, queue), partial(_to_format_3, seed)]
+
+
+def upgrade_unused(state_dir: Path) -> None:
+    """Upgrade the file for a command that reads it before the new `serve` has started."""
+    settings = Settings(state_dir=state_dir)
+    try:
+        with state.exclusive(state_dir), closing(Queue(settings, Metrics())) as queue:
+            IntakeFile(state_dir, migrations(queue, settings.seed)).close()
+    except state.StateInUseError:
+        raise ForwarderError(
+            f"{state_dir} is in use by an older otel-eval-forwarder. Upgrade `serve` first, or run this "
+            "command from that release."
+        ) from None
+
+
+def _to_format_3(seed: int, db: sqlite3.Connection) -> None:
+    db.create_function("hint_code", 1, lambda sentence: coded_hint(sentence)[0])
+    db.create_function("hint_detail", 1, lambda sentence: coded_hint(sentence)[1])
+    db.create_function("version_of", 2, version_of)
+    db.create_function("has_labels", 2, is_labelled)
+    state.run_script(db, _FORMAT_3)
+    _limit_old_draws(db, seed)
+
+
+def _limit_old_draws(db: sqlite3.Connection, seed: int) -> None:
+    """Say how far the draw is complete in pools of format 1, whose other candidates are unusual turns."""
+    pools: defaultdict[str, dict[int, Candidate]] = defaultdict(dict)
+    pooled = "SELECT agent, id, record FROM candidates WHERE turn_id NOT IN (SELECT turn_id FROM shortlisted)"
+    for agent, row, record in db.execute(pooled):
+        pools[agent][row] = Candidate.FromString(record)
+    learned = dict(db.execute("SELECT agent, record FROM learned"))
+    for agent, pool in pools.items():
+        has_all = len(pool) == Learned.FromString(learned.get(agent, b"")).valid
+        if has_all or len(pool) < _LEAST_DRAWN or any(one.HasField("complete_to") for one in pool.values()):
+            continue
+        limit = sorted(drawn_number(one, seed) for one in pool.values())[_LEAST_DRAWN - 1]
+        for row, candidate in pool.items():
+            candidate.complete_to = limit
+            db.execute("UPDATE candidates SET record = ? WHERE id = ?", (candidate.SerializeToString(), row))
 
 
 def _to_format_2(queue: Queue, db: sqlite3.Connection) -> None:
@@ -132,3 +244,44 @@ def _move_open_traces(db: sqlite3.Connection) -> None:
         trace_ids = {ids[at : at + 16] for at in range(0, len(ids), 16)}
         parts = split(Signal.TRACES, unpack(export), Rejections())
         db.execute(insert, (packed_row([part for part in parts if part.trace_id in trace_ids]),))
+
+
+def coded_hint(sentence: str) -> tuple[str, str]:
+    """The code and detail of a hint of format 2. A sentence that nothing tests for is kept as text."""
+    if sentence.startswith("The run paused for an approval or an outside tool."):
+        return "paused", ""
+    if crash := re.fullmatch(r"The agent failed with (.*) before it answered\. Look at .*", sentence):
+        return "crashed", crash[1]
+    return ("text", sentence) if sentence else ("", "")
+
+
+def version_of(agent: str, service_version: str) -> str:
+    """The label `version` of a turn of format 2."""
+    return split_version(agent)[1] or service_version
+
+
+def is_labelled(outcome: str, hint: str) -> bool:
+    """Whether format 3 counts a turn of format 2 by label."""
+    unknown = outcome in ("no_agent_span", "filtered", "no_content", "broken_session")
+    return not unknown and coded_hint(hint)[0] != "paused"
+
+
+def upgraded(shortlist: Shortlist) -> Shortlist:
+    """The shortlist in today's format. Replicas of format 2 go on publishing during a rolling upgrade."""
+    if shortlist.format:
+        return shortlist
+    for tallies, labels in (
+        (shortlist.tallies, shortlist.labels),
+        (shortlist.corrections, shortlist.label_corrections),
+    ):
+        counted = []
+        for tally in tallies:
+            tally.hint_code, tally.hint_detail = coded_hint(tally.format_2_hint)
+            if is_labelled(tally.outcome, tally.format_2_hint):
+                version, turns = version_of(shortlist.agent, tally.format_2_version), tally.traces
+                valid = turns * (tally.outcome in ("eligible", "duplicate"))
+                figures = Figures(turns, valid, turns * (tally.outcome == "no_response"), turns, valid)
+                counted.append(((("version", version),) if version else (), figures))
+        labels.extend(as_records(by_label(counted)))
+    shortlist.format = SHORTLIST_FORMAT
+    return shortlist

@@ -28,12 +28,6 @@ from otel_eval_forwarder.otlp.bundles import (
 )
 from otel_eval_forwarder.settings import Settings
 
-# Says when to look at each open trace.
-#
-# A trace is looked at once it has been quiet for the settle time, and its finished turns settle. The rest
-# waits for more spans, and is read as it is once the trace has been quiet for the timeout. The timeout
-# counts from the last span, because the agent span of a long run comes after all its children.
-
 # A trace that never goes quiet is read as it is after this many timeouts: an hour, by default.
 LONGEST_LIFE = 12
 
@@ -42,36 +36,43 @@ class OpenTrace(msgspec.Struct, gc=False):
     trace_id: bytes
     first_seen: float
     last_seen: float
-    looked_at: float
+    read_at: float
     rows: list[int] = []
     keys: bytes = b""
-    """Those of its stored spans and log records, joined."""
+    """The keys of its stored spans and log records, joined."""
     size: int = 0
     overflowed: bool = False
     has_history: bool = False
     """Whether any of its turns may have been decided."""
     changed: bool = True
-    look_at: float | None = None
+    due_at: float | None = None
 
 
 class Schedule:
+    """Says when to read each open trace.
+
+    A trace is read once it has been quiet for the settle time, and its finished turns settle. The rest waits
+    for more spans, and is read as it is once the trace has been quiet for the timeout. The timeout counts
+    from the last span, because the agent span of a long turn comes after all its children.
+    """
+
     def __init__(self, settle_seconds: float, timeout_seconds: float) -> None:
         self._settle = settle_seconds
         self._timeout = max(timeout_seconds, settle_seconds)
         self.traces: dict[bytes, OpenTrace] = {}
-        # Entries whose time is not their trace's `look_at` are stale, and are skipped.
+        # Entries whose time is not their trace's `due_at` are stale, and are skipped.
         self._queue: list[tuple[float, bytes]] = []
 
     def touch(self, trace: OpenTrace, now: float, *, urgent: bool = False) -> None:
-        """Spans have arrived."""
+        """Note that spans of the trace have arrived."""
         self.traces[trace.trace_id] = trace
         trace.last_seen, trace.changed = now, True
         if urgent:
-            trace.looked_at = now - self._timeout
+            trace.read_at = now - self._timeout
         self._plan(trace)
 
     def keep_waiting(self, trace: OpenTrace, now: float) -> None:
-        trace.looked_at, trace.changed = now, False
+        trace.read_at, trace.changed = now, False
         self._plan(trace)
 
     def take_due(self, now: float, most: int, most_bytes: int) -> list[OpenTrace]:
@@ -81,10 +82,10 @@ class Schedule:
         while queue and queue[0][0] <= now and len(due) < most and most_bytes > 0:
             time, trace_id = heapq.heappop(queue)
             trace = self.traces.get(trace_id)
-            if trace is None or trace.look_at != time:
+            if trace is None or trace.due_at != time:
                 continue
-            trace.look_at = None
-            if self._next_look(trace) > now:
+            trace.due_at = None
+            if self._next_reading(trace) > now:
                 self._plan(trace)
             else:
                 due.append(trace)
@@ -92,21 +93,21 @@ class Schedule:
         return due
 
     def lag(self, now: float) -> float:
-        """How long the first look has been due; negative if none is. Safe to call from any thread."""
+        """How long the first reading has been due; negative if none is. Safe to call from any thread."""
         return max((now - time for time, _ in self._queue[:1]), default=-1.0)
 
     def deadline(self, trace: OpenTrace) -> float:
         return min(trace.last_seen + self._timeout, trace.first_seen + LONGEST_LIFE * self._timeout)
 
-    def _next_look(self, trace: OpenTrace) -> float:
+    def _next_reading(self, trace: OpenTrace) -> float:
         if trace.changed:
-            return min(trace.last_seen + self._settle, trace.looked_at + self._timeout)
+            return min(trace.last_seen + self._settle, trace.read_at + self._timeout)
         return self.deadline(trace)
 
     def _plan(self, trace: OpenTrace) -> None:
-        time = self._next_look(trace)
-        if trace.look_at is None or time < trace.look_at:
-            trace.look_at = time
+        time = self._next_reading(trace)
+        if trace.due_at is None or time < trace.due_at:
+            trace.due_at = time
             heapq.heappush(self._queue, (time, trace.trace_id))
 
 
@@ -126,13 +127,9 @@ class OpenTraces:
         self.schedule = Schedule(settings.settle_seconds, settings.trace_timeout_seconds)
         self.waiting = self.schedule.traces
         self.dormant: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
-        """Each one's row, and the Unix time since which it has been dormant. Oldest first."""
+        """Each dormant trace's row, and the Unix time at which it became dormant. Oldest first."""
         self.size = self.dormant_size = 0
         """The stored bytes of the waiting traces, and of the dormant ones."""
-        self._half_keys, self._half_bytes = (
-            settings.max_trace_spans * KEY_BYTES // 2,
-            settings.max_trace_bytes // 2,
-        )
         for row, trace_id, since, content in file.run("SELECT * FROM spans ORDER BY id"):
             if since is None:
                 self.size += len(content)
@@ -155,11 +152,12 @@ class OpenTraces:
             self._register(self._insert(kept), kept, now)
 
     def is_crowded(self, trace: OpenTrace) -> bool:
-        """Whether it is over halfway to a limit."""
-        return len(trace.keys) > self._half_keys or trace.size > self._half_bytes
+        """Whether the trace is over halfway to a limit."""
+        items, settings = len(trace.keys) // KEY_BYTES, self._settings
+        return 2 * items > settings.max_trace_spans or 2 * trace.size > settings.max_trace_bytes
 
     def take_out(self, traces: Collection[OpenTrace]) -> dict[bytes, bytes]:
-        """Each one's bundle. The caller must `put_back` or `close` each of them."""
+        """Remove the traces' bundles from the disk. The caller must `put_back` or `close` each trace."""
         parts: dict[bytes, list[bytes]] = {trace.trace_id: [] for trace in traces}
         for row in sorted({row for trace in traces for row in trace.rows}):
             self.size -= len(content := self._delete(row))
@@ -178,7 +176,7 @@ class OpenTraces:
         self.schedule.keep_waiting(trace, now)
 
     def close(self, trace: OpenTrace, rest: bytes, time: float) -> None:
-        """With a bundle of spans that stay, it becomes dormant."""
+        """Stop waiting for the trace. If `rest` has spans that stay, the trace becomes dormant."""
         del self.waiting[trace.trace_id]
         if rest:
             self.dormant_size += len(content := packed_row([Fragment.of(trace.trace_id, rest)]))

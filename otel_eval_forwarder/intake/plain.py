@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.pools import Disposition
+from otel_eval_forwarder.intake.tallies import Disposition
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import (
     Fragment,
@@ -26,11 +26,12 @@ from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView, 
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.agents import any_matches
 
-# Finds the undecoded spans and log records that have certain attributes.
-
 
 class Matcher:
-    """Takes `NAME=PATTERN` pairs. Only an item whose bytes hold one of the names is decoded."""
+    """Finds the spans and log records that match `NAME=PATTERN` pairs.
+
+    Only an item whose bytes hold one of the names is decoded.
+    """
 
     def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
         self._pairs, self._names = pairs, [name.encode() for name, _ in pairs]
@@ -55,7 +56,7 @@ class Matcher:
         return any_matches([span.attributes, *(event.attributes for event in span.events)], self._pairs)
 
 
-# Past any of these, the oldest are counted early.
+# Past any of these bounds, the oldest waiting traces are counted early.
 _WAITING_TRACES, _WAITING_ROWS, _WAITING_BYTES = 100_000, 20_000, 64 * 2**20
 _ROWS_OF_A_TRACE = 16
 _RECOGNISED = 100_000  # Counted traces whose IDs are in memory, at about 100 bytes each.
@@ -66,7 +67,7 @@ class PlainGroup(NamedTuple):
     """Traces that share an outcome and a service."""
 
     example: bytes
-    """The bundle of one span of the first."""
+    """The bundle of one span of the first trace."""
     trace_ids: list[bytes]
 
 
@@ -77,7 +78,7 @@ class PlainTraces:
         self._rows: deque[tuple[int, float]] = deque()
         self._size = 0
         self.waiting: dict[bytes, tuple[int, ...]] = {}
-        """The rows of each."""
+        """The rows that hold each waiting trace's spans."""
         for row, at, content in file.run("SELECT * FROM plain_spans ORDER BY id"):
             self._register(row, at, len(content), batches_in(unpack(content)))
         # Each counted trace's row, in two generations.
@@ -132,7 +133,7 @@ class PlainTraces:
         )
 
     def group(self, batches: Iterable[SpanBatch], trace_ids: Collection[bytes]) -> list[PlainGroup]:
-        """Each of these traces is in one group."""
+        """Sort the traces into groups, the excluded ones first."""
         theirs, _ = partition(batches, trace_ids)
         left, groups = set(trace_ids), defaultdict[tuple[bool, bytes], list[SpanBatch]](list)
         for batch in theirs:
@@ -153,18 +154,18 @@ class PlainTraces:
         self._remember(row, trace_ids)
 
     def counted_as(self, trace_ids: set[bytes]) -> list[tuple[Disposition, int]]:
-        """How and when each of these was counted, if it was."""
-        query = """SELECT agent, outcome, hint, at FROM plain_traces t
+        """How and when these traces were counted as plain, if they were."""
+        query = """SELECT agent, outcome, hint_code, hint_detail, at FROM plain_traces t
                    JOIN dispositions p ON disposition = p.id WHERE t.id = ?"""
         rows = [known[t] for known in (self._counted, self._counted_before) for t in known.keys() & trace_ids]
         return [
-            (Disposition(agent, Outcome(outcome), "", hint), at)
+            (Disposition(agent, Outcome(outcome), "", code, detail), at)
             for row in rows
-            for agent, outcome, hint, at in self._file.run(query, row)
+            for agent, outcome, code, detail, at in self._file.run(query, row)
         ]
 
     def forget(self, before: float) -> None:
-        """They have as many lines as agents' turns have, of their own."""
+        """Keep at most MAX_DECISIONS plain traces' IDs, and none that is too old."""
         first_kept = "SELECT id FROM plain_traces WHERE at >= ? ORDER BY id LIMIT 1"
         last = self._file.one("SELECT max(id) FROM plain_traces") or 0
         bound = max(self._file.one(first_kept, before) or last + 1, last - self._settings.max_decisions + 1)

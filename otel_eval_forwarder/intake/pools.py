@@ -1,4 +1,7 @@
-"""Each agent's pool of candidates, in memory and on disk."""
+"""Each agent's pool of candidates: `Pools` in memory, and `Candidates` on disk with their spans.
+
+A candidate is first in a pool, and then in a shortlist on its way to the ledger.
+"""
 
 import logging
 import uuid
@@ -7,13 +10,13 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import msgspec
-
 from otel_eval_forwarder.intake.file import IntakeFile
+from otel_eval_forwarder.intake.tallies import UNPOOLED, Disposition
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
+from otel_eval_forwarder.sampling.learner import Screen
 from otel_eval_forwarder.sampling.pool import STORED_BYTES, Entry, Sampler
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
@@ -22,18 +25,6 @@ from otel_eval_forwarder.turns.summary import Summary
 log = logging.getLogger(__name__)
 
 OTHER_AGENTS = "(other)"
-UNPOOLED = frozenset({Outcome.NO_AGENT_SPAN, Outcome.FILTERED})
-"""Keys with these outcomes have places of their own, so that they take no agent's."""
-_ELIGIBLE = Outcome.ELIGIBLE
-
-
-class Disposition(msgspec.Struct, frozen=True, gc=False):
-    """All that is kept of a turn that is no candidate. Many turns share one."""
-
-    agent: str
-    outcome: Outcome
-    reason: str
-    hint: str
 
 
 @dataclass
@@ -41,11 +32,11 @@ class Pooled:
     """What one batch of turns changed."""
 
     dispositions: defaultdict[Disposition, list[bytes]] = field(default_factory=lambda: defaultdict(list))
-    """The IDs of the turns with each."""
+    """The IDs of the turns that got each disposition."""
     originals: dict[bytes, bytes] = field(default_factory=dict)
     """For each duplicate, the turn that it repeats."""
     admitted: dict[bytes, tuple[str, Candidate]] = field(default_factory=dict)
-    """Each with its agent."""
+    """The new candidates with their agents, by turn ID."""
     evicted: list[bytes] = field(default_factory=list)
 
 
@@ -71,10 +62,10 @@ class Pools:
             summary, agent = entry.summary, entry.summary.agent
             if agent not in self.agents:
                 agent = self._place(agent, self._unpooled if summary.outcome in UNPOOLED else self.agents)
-            if summary.outcome is _ELIGIBLE:
+            if summary.outcome is Outcome.ELIGIBLE:
                 valid[agent].append(entry)
             else:
-                refusal = Disposition(agent, summary.outcome, "", summary.hint)
+                refusal = Disposition(agent, summary.outcome, "", summary.hint_code, summary.hint_detail)
                 pooled.dispositions[refusal].append(summary.turn_id)
         for agent, some in valid.items():
             self._offer(agent, some, pooled)
@@ -87,7 +78,7 @@ class Pools:
         self.sampler.withdraw(agent, turn_id)
 
     def limit_stored(self, nbytes: int) -> None:
-        """What the disk can spare for candidates' spans."""
+        """Hold the candidates' spans to what the disk can spare."""
         self.sampler.stored_bytes = min(STORED_BYTES, nbytes)
 
     def take_changed(self) -> set[str]:
@@ -124,19 +115,15 @@ class Pools:
         admission = self.sampler.offer(agent, entries)
         turn_ids, duplicates = [entry.summary.turn_id for entry in entries], admission.duplicates
         if duplicates:
-            pooled.dispositions[Disposition(agent, Outcome.DUPLICATE, Reason.DUPLICATE, "")] = [*duplicates]
+            pooled.dispositions[Disposition(agent, Outcome.DUPLICATE, Reason.DUPLICATE)] = [*duplicates]
             pooled.originals.update(duplicates)
             turn_ids = [turn_id for turn_id in turn_ids if turn_id not in duplicates]
         if turn_ids:
             reason = Reason.REDUNDANT if self._settings.budget_for(agent) else Reason.NO_BUDGET
-            pooled.dispositions[Disposition(agent, Outcome.ELIGIBLE, reason, "")] = turn_ids
+            pooled.dispositions[Disposition(agent, Outcome.ELIGIBLE, reason)] = turn_ids
         pooled.admitted.update((candidate.turn_id, (agent, candidate)) for candidate in admission.admitted)
         pooled.evicted += [t for t in admission.evicted if pooled.admitted.pop(t, None) is None]
 
-
-# The pools, mirrored on disk: candidates with their spans, and what the sampler has learned.
-#
-# A candidate is first in a pool, and then in a shortlist on its way to the ledger.
 
 _OWNER = "turn_id, coalesce(later_turn_of, turn_id), agent, conversation_id, user_id"
 _DECIDED = "FROM candidates LEFT JOIN decisions USING (turn_id)"
@@ -162,7 +149,7 @@ class Owner(NamedTuple):
 
 
 class ErasureFilter(Protocol):
-    """What an erasure is about."""
+    """Tells which stored turns and agents an erasure covers."""
 
     def turn(self, owner: Owner, bundle: bytes) -> bool: ...
 
@@ -170,7 +157,7 @@ class ErasureFilter(Protocol):
         """Whether all that was learned of this agent goes."""
 
     def learned(self, turn: Candidate) -> bool:
-        """For a turn of which only the sampler's record is left."""
+        """Whether it covers a turn of which only the sampler's record is left."""
 
 
 class StoredCandidate(NamedTuple):
@@ -201,24 +188,22 @@ class Candidates:
             summary, bundle = turns[turn_id]
             self.size += len(content := pack(bundle))
             self._file.run(
-                "INSERT INTO candidates VALUES (NULL, ?, ?, ?, 0, ?, ?, ?)",
-                *(
-                    turn_id,
-                    agent,
-                    summary.conversation_id,
-                    candidate.SerializeToString(),
-                    content,
-                    summary.user_id,
-                ),
+                "INSERT INTO candidates (turn_id, agent, conversation_id, user_id, record, content, unused) "
+                "VALUES (?, ?, ?, ?, ?, ?, 0)",
+                *(turn_id, agent, summary.conversation_id, summary.user_id),
+                *(candidate.SerializeToString(), content),
             )
         return pooled
+
+    def use_models(self, models: Mapping[str, Screen]) -> None:
+        self.pools.sampler.models = models
 
     def withdraw(self, agent: str, turn_id: bytes) -> None:
         self.pools.withdraw(agent, turn_id)
         self.delete([turn_id])
 
     def among(self, turn_ids: Iterable[bytes]) -> list[tuple[Owner, bytes]]:
-        """Those that are candidates, with their bundles."""
+        """The candidates among these turns, with their bundles."""
         rows = self._file.among(f"SELECT {_OWNER}, content {_DECIDED} WHERE turn_id IN ({{}})", turn_ids)
         return [(Owner(*owner), unpack(content)) for *owner, content in rows]
 
@@ -232,18 +217,18 @@ class Candidates:
         self.size -= self._file.delete("candidates", "turn_id", turn_ids)
         self._file.among("DELETE FROM shortlisted WHERE turn_id IN ({})", turn_ids)
 
-    def erase(self, covering: ErasureFilter, trace_ids: Container[bytes], now: float) -> list[Owner]:
-        """The covered turns, and all of these traces."""
+    def erase(self, erasure: ErasureFilter, trace_ids: Container[bytes], now: float) -> list[Owner]:
+        """Erase the covered turns and all turns of these traces. Returns whose they were."""
         rows = self._file.run(f"SELECT {_OWNER}, content {_DECIDED}")
         stored = ((Owner(*owner), unpack(content)) for *owner, content in rows)
-        found = [one for one, bundle in stored if one.trace_id in trace_ids or covering.turn(one, bundle)]
+        found = [one for one, bundle in stored if one.trace_id in trace_ids or erasure.turn(one, bundle)]
         self.delete([owner.turn_id for owner in found])
         sampler, turn_ids = self.pools.sampler, {owner.turn_id for owner in found}
-        sampler.forget(lambda turn: turn.turn_id in turn_ids or covering.learned(turn))
+        sampler.forget(lambda turn: turn.turn_id in turn_ids or erasure.learned(turn))
         self.save_learned(now, self.pools.agents)
         touched = {owner.agent for owner in found}
         whole = set(
-            filter(covering.agent, touched.union(a for (a,) in self._file.run("SELECT agent FROM learned")))
+            filter(erasure.agent, touched.union(a for (a,) in self._file.run("SELECT agent FROM learned")))
         )
         self._file.among("DELETE FROM learned WHERE agent IN ({})", whole)
         for agent in touched | whole:
@@ -279,7 +264,7 @@ class Candidates:
         self.unpublished -= self._file.run("DELETE FROM shortlists WHERE id = ?", shortlist.id).rowcount
 
     def save_learned(self, now: float, agents: Iterable[str] = ()) -> None:
-        """Of these agents, and of all from which the sampler has learned since the last call."""
+        """Save what the sampler knows of these agents, and of all that had turns since the last call."""
         for agent in self.pools.take_changed().union(agents):
             if learned := self.pools.sampler.learned(agent):
                 self._file.run("REPLACE INTO learned VALUES (?, ?, ?)", agent, now, learned)

@@ -7,31 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_eval_forwarder import state
+from otel_eval_forwarder.intake.decisions import UNKNOWN_SPAN
 from otel_eval_forwarder.intake.file import FILE_NAME, FORMAT
 
 CANDIDATE = "candidate"  # The reason of a turn that waits in a pool.
 PUBLISHED = "published"  # The reason of a turn whose fate is in the ledger.
 
-# For a file that no newer sidecar has opened yet.
-_FORMAT_1_AS_2 = """
-CREATE TEMP VIEW dispositions AS SELECT * FROM rulings;
-CREATE TEMP VIEW decisions AS SELECT id, trace_id AS turn_id, ruling AS disposition, at,
-    NULL AS later_turn_of, NULL AS agent_span_id, NULL AS original FROM main.decisions;
-CREATE TEMP VIEW tallies AS SELECT *, traces AS turns, 1 AS sign FROM main.tallies;
-CREATE TEMP VIEW candidates AS SELECT *, trace_id AS turn_id FROM main.candidates;
-CREATE TEMP VIEW shortlisted AS SELECT trace_id AS turn_id, publication AS shortlist FROM main.shortlisted;
-CREATE TEMP TABLE held (turn_id, content);
-CREATE TEMP TABLE plain_traces (id, disposition, at, trace_ids)
-"""
 _TURNS = f"""
     SELECT p.agent, outcome, CASE WHEN c.id NOT NULL AND shortlist IS NULL THEN '{CANDIDATE}' ELSE reason END,
-        hint, d.at, coalesce(c.content, held.content), turn_id, coalesce(later_turn_of, turn_id),
-        coalesce(agent_span_id, x''), original
+        hint_code, hint_detail, d.at, coalesce(c.content, held.content), turn_id,
+        coalesce(later_turn_of, turn_id), iif(agent_span_id = :unknown, x'', agent_span_id), original
     FROM decisions d JOIN dispositions p ON disposition = p.id LEFT JOIN candidates c USING (turn_id)
     LEFT JOIN shortlisted USING (turn_id) LEFT JOIN held USING (turn_id)
     WHERE turn_id = :id OR later_turn_of = :id ORDER BY later_turn_of NOT NULL, d.id"""
 _PLAIN = """
-    SELECT agent, outcome, reason, hint, at, NULL, :id, :id, x'', NULL
+    SELECT agent, outcome, reason, hint_code, hint_detail, at, NULL, :id, :id, x'', NULL
     FROM plain_traces t JOIN dispositions p ON disposition = p.id
     WHERE instr(trace_ids, :id) % 16 = 1 ORDER BY t.id DESC LIMIT 1"""
 
@@ -44,7 +34,8 @@ class OpenTally:
     """Negative where it takes back what the ledger has counted."""
     example: str
     """A trace ID, in hex."""
-    hint: str
+    hint_code: str
+    hint_detail: str
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,8 @@ class LocalDecision:
     outcome: str
     reason: str
     """A sampling reason, `CANDIDATE`, `PUBLISHED`, or empty for a refusal."""
-    hint: str
+    hint_code: str
+    hint_detail: str
     decided_at: float
     content: bytes | None
     turn_id: bytes
@@ -65,15 +57,15 @@ class LocalDecision:
 
 def open_tallies(state_dir: Path) -> list[OpenTally]:
     """The counts that the ledger does not have yet."""
-    query = """SELECT agent, outcome, sum(sign * turns), lower(hex(max(example))), hint FROM tallies
-               GROUP BY agent, outcome, hint HAVING sum(sign * turns)"""
+    query = """SELECT agent, outcome, sum(sign * turns), lower(hex(max(example))), hint_code, hint_detail
+               FROM tallies GROUP BY agent, outcome, hint_code, hint_detail HAVING sum(sign * turns)"""
     with _reading(state_dir) as db:
         return [OpenTally(*row) for row in db.execute(query)] if db else []
 
 
 def find_decisions(state_dir: Path, turn_or_trace_id: bytes) -> list[LocalDecision]:
-    """Earliest first."""
-    named = {"id": turn_or_trace_id}
+    """The decisions about a turn or about all of a trace's, earliest first."""
+    named = {"id": turn_or_trace_id, "unknown": UNKNOWN_SPAN}
     with _reading(state_dir) as db:
         rows = (db.execute(_TURNS, named).fetchall() or db.execute(_PLAIN, named).fetchall()) if db else []
     return [LocalDecision(*row) for row in rows]
@@ -89,8 +81,10 @@ def _reading(state_dir: Path) -> Iterator[sqlite3.Connection | None]:
         with closing(state.read_only(path)) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             state.check_version(path, version, FORMAT)
-            if version == 1:
-                db.executescript(_FORMAT_1_AS_2)
+            if 0 < version < FORMAT:
+                from otel_eval_forwarder.intake.migrations import upgrade_unused
+
+                upgrade_unused(state_dir)
             yield db if version else None
     except sqlite3.Error as error:
         raise state.failure(path, error) from None

@@ -20,6 +20,7 @@ from otel_eval_forwarder.ledger.tables import (
 )
 from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
+from otel_eval_forwarder.ledger.tables.selecting import label_counts, pick_labels
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
@@ -83,7 +84,7 @@ def _picks(db: Connection, before: float, now: float) -> int:
             picks.c.turn_id.in_(some), picks.c.state != PickState.DRY_RUN
         )
         db.execute(insert(db, evaluated).from_select(["turn_id", "at"], sent).on_conflict_do_nothing())
-        for table in (reviews, tables.scores, contents, picks):
+        for table in (reviews, tables.scores, contents, pick_labels, picks):
             db.execute(table.delete().where(table.c.turn_id.in_(some)))
     return len(turn_ids)
 
@@ -110,7 +111,7 @@ def _selections(db: Connection, before: float) -> int:
     ).all()
     for some in chunks(selection_ids):
         db.execute(batches.delete().where(batches.c.selection_id.in_(some)))
-        for table in (tables.refusals, tables.versions):
+        for table in (tables.refusals, label_counts):
             db.execute(table.delete().where(table.c.selection_id.in_(some)))
         db.execute(selections.delete().where(selections.c.id.in_(some)))
     return len(selection_ids)

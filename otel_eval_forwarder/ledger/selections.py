@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 
 from otel_eval_forwarder.ledger import tables
-from otel_eval_forwarder.ledger.counts import record_counts, totals
+from otel_eval_forwarder.ledger.counts import record_counts, record_pick_labels, totals
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.picks import requested
 from otel_eval_forwarder.ledger.spending import spend
@@ -16,7 +16,7 @@ from otel_eval_forwarder.ledger.states import PickState
 from otel_eval_forwarder.ledger.tables import batches, contents, picks, selections
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.summary import Summary
 
@@ -48,6 +48,7 @@ class Selection:
     picks: Sequence[Pick]
     closes_window: bool = False
     limited: int = 0
+    labels: Sequence[LabelCount] = ()
 
 
 def chosen_in(
@@ -115,7 +116,8 @@ def record_selection(db: Connection, selection: Selection, *, now: float, dry_ru
             limited=selection.limited,
         )
     )
-    record_counts(db, selection_id, tallies)
+    record_counts(db, selection_id, tallies, selection.labels)
+    record_pick_labels(db, selection_id, [pick.summary for pick in selection.picks])
     if selection.decisions:
         db.execute(
             insert(db, tables.decisions)
@@ -194,7 +196,7 @@ def _record_picks(
                 "turn_id": summary.turn_id.hex(),
                 "trace_id": summary.trace_id.hex(),
                 "many_turns": summary.many_turns,
-                "version": storable(summary.version),
+                "weight": summary.weight,
                 "user_id": storable(summary.user_id),
                 "state": PickState.DRY_RUN if dry_keys else real_state,
                 "note": _DRY_RUN_NOTE if dry_keys else "",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, exists, func, select
 
+from otel_eval_forwarder.intake.migrations import upgraded
 from otel_eval_forwarder.intake.tallies import count
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
 from otel_eval_forwarder.ledger.tables import offers, selections, shortlists
@@ -43,7 +44,7 @@ class Unmerged(NamedTuple):
 
 
 def offer(ledger: Ledger, shortlist_id: str, some: Sequence[Offer], now: float) -> None:
-    """A slice of a shortlist's spans, ahead of `publish`. Offering it again changes nothing."""
+    """Store some of a shortlist's spans, ahead of `publish`. Offering it again changes nothing."""
     rows = [
         {
             "turn_id": one.turn_id.hex(),
@@ -61,7 +62,7 @@ def offer(ledger: Ledger, shortlist_id: str, some: Sequence[Offer], now: float) 
 
 
 def publish(ledger: Ledger, shortlist: Shortlist, now: float) -> None:
-    """Publishing the same one again, as after a crash, changes nothing."""
+    """Publishing a shortlist again, as after a crash, changes nothing."""
     with ledger.write() as db:
         row = insert(db, shortlists).values(
             id=shortlist.id,
@@ -78,7 +79,7 @@ def publish(ledger: Ledger, shortlist: Shortlist, now: float) -> None:
 
 
 def unmerged(db: Connection) -> list[Unmerged]:
-    """The earliest window first."""
+    """The windows that have unmerged shortlists, the earliest first."""
     keys = (shortlists.c.window_start, shortlists.c.window_end, shortlists.c.flushed)
     query = (
         select(*keys, func.min(shortlists.c.published_at)).where(_UNMERGED).group_by(*keys).order_by(*keys)
@@ -107,9 +108,9 @@ def waiting(db: Connection, window: Window) -> dict[str, Waiting]:
 
 
 def load(db: Connection, ids: Collection[str]) -> list[Shortlist]:
-    """Those that are still unmerged."""
+    """The shortlists among these that are still unmerged."""
     query = select(shortlists.c.record).where(shortlists.c.id.in_(ids), shortlists.c.record.is_not(None))
-    return [Shortlist.FromString(record) for record in db.scalars(query)]
+    return [upgraded(Shortlist.FromString(record)) for record in db.scalars(query)]
 
 
 def offered(db: Connection, ids: Collection[str]) -> set[bytes]:
@@ -137,7 +138,7 @@ def mark_merged(db: Connection, ids: Collection[str]) -> None:
 
 
 def drop_merged_offers(ledger: Ledger) -> None:
-    """A slice at a time, since deleting also writes, and the disk may be nearly full."""
+    """Delete them a slice at a time, since deleting also writes, and the disk may be nearly full."""
     is_merged = exists().where(shortlists.c.id == offers.c.shortlist_id, shortlists.c.merged)
     with ledger.read() as db:
         sizes = select(offers.c.shortlist_id, offers.c.turn_id, func.length(offers.c.content))

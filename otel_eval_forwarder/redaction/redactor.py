@@ -53,7 +53,8 @@ class Redactor(Redaction):
         self._walking = threading.Lock()
         names = (".*".join(map(re.escape, name.split("*"))) for name in dropped)
         self._dropped = re.compile("|".join(names) or "(?!)", re.IGNORECASE | re.DOTALL)
-        self._grouping = re.compile("|".join([_GROUPING, *map(re.escape, settings.agent_key_attributes)]))
+        grouped_by = *settings.agent_key_attributes, *settings.label_attributes
+        self._grouping = re.compile("|".join([_GROUPING, *map(re.escape, grouped_by)]))
 
     def text(self, text: str, trace_id: bytes = b"") -> str:
         return TextMasker(self._finder, self._placeholders).mask(text, "", trace_id)

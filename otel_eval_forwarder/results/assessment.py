@@ -12,6 +12,7 @@ from functools import partial
 from sqlalchemy import Connection, func, select
 from xxhash import xxh3_64_hexdigest
 
+from otel_eval_forwarder.ledger.counts import pick_label
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
 from otel_eval_forwarder.ledger.learning import reference_samples_of
@@ -20,14 +21,15 @@ from otel_eval_forwarder.ledger.states import PickState, Verdict
 from otel_eval_forwarder.ledger.tables import contents, picks, refusals, selections
 from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turns, findings, reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples
-from otel_eval_forwarder.ledger.tables.selecting import versions
-from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
+from otel_eval_forwarder.ledger.tables.selecting import label_counts
+from otel_eval_forwarder.model.labels import VERSION
+from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
 from otel_eval_forwarder.results.grouping import Evidence, Judged, Known, TrafficSample, Unanswered, find
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
-from otel_eval_forwarder.results.traffic import REFUSED, Traffic, traffic
+from otel_eval_forwarder.results.traffic import CRASH_ERROR, REFUSED, Traffic, traffic
 from otel_eval_forwarder.results.versions import versions_in_order
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.turns.agents import split_version
@@ -116,20 +118,25 @@ def _evidence(db: Connection, agent: str, keys: list[str]) -> Evidence:
 def _unanswered(db: Connection, scope: Scope) -> list[Unanswered]:
     """An error is not counted by `service.version`, so it goes to the one that left the most unanswered."""
     service_version = (
-        select(versions.c.version)
-        .where(versions.c.selection_id == selections.c.id, versions.c.unanswered > 0)
-        .order_by(versions.c.unanswered.desc())
+        select(label_counts.c.value)
+        .where(label_counts.c.name == VERSION)
+        .where(label_counts.c.selection_id == selections.c.id, label_counts.c.unanswered > 0)
+        .order_by(label_counts.c.unanswered.desc())
         .limit(1)
         .scalar_subquery()
     )
     crashes = select(
-        selections.c.agent, selections.c.window_start, service_version.label("version"), refusals
+        selections.c.agent, selections.c.window_start, service_version.label("version"), refusals, CRASH_ERROR
     )
-    crashed = (refusals.c.outcome == Outcome.NO_RESPONSE, refusals.c.hint != PAUSED, refusals.c.traces > 0)
+    crashed = (
+        refusals.c.outcome == Outcome.NO_RESPONSE,
+        refusals.c.hint_code != Hint.PAUSED,
+        refusals.c.traces > 0,
+    )
     return [
         Unanswered(
             version=split_version(row.agent)[1] or row.version or "",
-            error=error_in(row.hint),
+            error=row.error,
             at=row.window_start,
             turns=row.traces,
             example=row.example,
@@ -147,7 +154,7 @@ def _judged(db: Connection, keys: list[str]) -> list[Judged]:
         .where(verdicts.c.verdict.in_((Verdict.PASS, Verdict.FAIL)))
     ):
         failed[turn_id][evaluator] = verdict == Verdict.FAIL
-    about = (picks.c[name] for name in ("turn_id", "trace_id", "agent", "version", "ended_at", "reason"))
+    about = (picks.c[name] for name in ("turn_id", "trace_id", "agent", "ended_at", "reason"))
     return [
         Judged(
             turn_id=row.turn_id,
@@ -159,7 +166,11 @@ def _judged(db: Connection, keys: list[str]) -> list[Judged]:
             suspected=row.reason in _SUSPECTED,
             failed=failed[row.turn_id],
         )
-        for row in db.execute(select(*about, examples.c.record).join_from(picks, examples, own))
+        for row in db.execute(
+            select(*about, pick_label(VERSION).label("version"), examples.c.record).join_from(
+                picks, examples, own
+            )
+        )
         if row.turn_id in failed
     ]
 

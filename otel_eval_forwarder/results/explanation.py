@@ -23,7 +23,7 @@ from otel_eval_forwarder.ledger.tables import (
     refusals,
     selections,
 )
-from otel_eval_forwarder.model.outcomes import PAUSED, Outcome
+from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import NotFoundError, moment
 from otel_eval_forwarder.results.scores import Score, scores_of
@@ -31,6 +31,7 @@ from otel_eval_forwarder.results.traffic import REFUSED
 from otel_eval_forwarder.sampling import reasons
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.hints import hint_text
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
 
@@ -58,6 +59,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     agent: str | None = None
     outcome: str | None = None
     hint: str | None = None
+    hint_code: str | None = None
     settled_at: datetime | None = None
     window_start: datetime | None = None
     window_end: datetime | None = None
@@ -92,7 +94,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
         if self.reason == _EVALUATED:
             return "Already judged"
         if self.outcome == Outcome.NO_RESPONSE:
-            return "Paused" if self.hint == PAUSED else "Unanswered"
+            return "Paused" if self.hint_code == Hint.PAUSED else "Unanswered"
         return "Not chosen" if self.reason else "Refused"
 
 
@@ -105,7 +107,7 @@ def turns_of(db: Connection, settings: Settings, pasted: str) -> list[str]:
 
 
 def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explanation, Turn | None]:
-    """Of the turn with that ID, or a trace's first known one. With its conversation, where that is stored."""
+    """Explain the turn with that ID, or a trace's first known one. Also gives its content, if stored."""
     turn_id = identifiers.trace_id(pasted)
     if turn_id not in (turn_ids := turns_of(db, settings, turn_id)):
         turn_id = turn_ids[0]
@@ -142,13 +144,17 @@ def _from_intake(db: Connection, local: LocalDecision) -> dict[str, Any]:
         "trace_id": local.trace_id.hex(),
         "span_id": local.span_id.hex() or None,
         "agent": local.agent,
-        "outcome": local.outcome,
-        "hint": local.hint or None,
+        **_outcome(local),
         "reason": local.reason or None,
         "settled_at": moment(at),
         **(_window(selection) if selection else {}),
         **(_as_copy(db, local.original.hex()) if local.original else {}),
     }
+
+
+def _outcome(stored: LocalDecision | Row[*tuple[Any, ...]]) -> dict[str, Any]:
+    hint = hint_text(stored.outcome, stored.hint_code, stored.hint_detail)
+    return {"outcome": stored.outcome, "hint": hint or None, "hint_code": stored.hint_code or None}
 
 
 def _as_copy(db: Connection, original: str) -> dict[str, Any]:
@@ -199,9 +205,9 @@ def _as_evaluated(db: Connection, turn_id: str) -> dict[str, Any]:
 
 def _as_example(db: Connection, trace_id: str) -> dict[str, Any]:
     """The pages link to each refusal's example, which another replica may have received."""
-    query = select(refusals.c.outcome, refusals.c.hint, *_WINDOW).select_from(REFUSED)
+    query = select(*refusals.c["outcome", "hint_code", "hint_detail"], *_WINDOW).select_from(REFUSED)
     row = db.execute(query.where(refusals.c.example == trace_id)).first()
-    return _window(row) | {"outcome": row.outcome, "hint": row.hint} if row else {}
+    return _window(row) | _outcome(row) if row else {}
 
 
 def _decided(db: Connection, record: bytes, selection: Row[*tuple[Any, ...]]) -> dict[str, Any]:

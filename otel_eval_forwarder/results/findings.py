@@ -12,7 +12,7 @@ from otel_eval_forwarder.ledger.findings import dismiss
 from otel_eval_forwarder.ledger.tables import contents, refusals, scores, selections
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
-from otel_eval_forwarder.model.outcomes import PAUSED, Outcome, error_in
+from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.results.figures import counted, percent
 from otel_eval_forwarder.results.grouping import NO_ERROR
 from otel_eval_forwarder.results.scope import (
@@ -23,7 +23,7 @@ from otel_eval_forwarder.results.scope import (
     period_length,
     stored_agents,
 )
-from otel_eval_forwarder.results.traffic import REFUSED
+from otel_eval_forwarder.results.traffic import CRASH_ERROR, REFUSED
 from otel_eval_forwarder.turns.agents import split_version
 
 State = Literal["open", "closed", "dismissed"]
@@ -164,10 +164,14 @@ def course(db: Connection, finding_id: str, window_seconds: int) -> list[CourseP
 def unanswered_course(db: Connection, finding: Finding, window_seconds: int) -> list[CoursePeriod]:
     """The same for a finding of unanswered turns, which count as failed."""
     scope = Scope(agents=tuple(keys_called(finding.agent, stored_agents(db))))
-    crashed = (refusals.c.outcome == Outcome.NO_RESPONSE, refusals.c.hint != PAUSED, refusals.c.traces > 0)
-    query = select(selections.c.window_start, refusals.c.hint, refusals.c.traces).select_from(REFUSED)
+    crashed = (
+        refusals.c.outcome == Outcome.NO_RESPONSE,
+        refusals.c.hint_code != Hint.PAUSED,
+        refusals.c.traces > 0,
+    )
+    query = select(selections.c.window_start, CRASH_ERROR, refusals.c.traces).select_from(REFUSED)
     rows = db.execute(query.where(*crashed, *scope.conditions()))
-    own = [(at, True, turns) for at, hint, turns in rows if (error_in(hint) or NO_ERROR) == finding.label]
+    own = [(at, True, turns) for at, error, turns in rows if (error or NO_ERROR) == finding.label]
     return _periods(own, window_seconds)
 
 

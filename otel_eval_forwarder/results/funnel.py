@@ -17,6 +17,7 @@ from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
+from otel_eval_forwarder.turns.hints import hint_text
 
 _LOST = (PickState.MISSING, PickState.FAILED, PickState.EXPIRED)
 _SENT = or_(
@@ -117,8 +118,8 @@ def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
 
 
 def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> list[RefusalCount]:
-    """The commonest first, each with a recent example. `current` are the open window's tallies."""
-    fix = (selections.c.agent, refusals.c.outcome, refusals.c.hint)
+    """The refusals, the commonest first, with recent examples. `current` are the open window's tallies."""
+    fix = (selections.c.agent, *refusals.c["outcome", "hint_code", "hint_detail"])
     # Times have equally many digits, so the greatest of these texts ends in the latest window's example.
     latest = func.max(cast(selections.c.window_end, Text) + " " + refusals.c.example)
     query = select(*fix, func.sum(refusals.c.traces), latest).select_from(REFUSED).where(*scope.conditions())
@@ -126,12 +127,13 @@ def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> 
         (*key, int(turns), dated.partition(" ")[2]) for *key, turns, dated in db.execute(query.group_by(*fix))
     ]
     rows += [
-        (t.agent, t.outcome, t.hint, t.traces, t.example)
+        (t.agent, t.outcome, t.hint_code, t.hint_detail, t.traces, t.example)
         for t in current
         if t.outcome not in VALID and (scope.agents is None or t.agent in scope.agents)
     ]
     counts, examples = Counter[tuple[str, str, str]](), {}
-    for agent, outcome, hint, turns, example in rows:
+    for agent, outcome, code, detail, turns, example in rows:
+        hint = hint_text(outcome, code, detail)
         counts[agent, outcome, hint] += turns
         examples[agent, outcome, hint] = example
     return [
@@ -143,7 +145,7 @@ def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> 
 
 
 def setbacks(db: Connection, scope: Scope) -> list[Setback]:
-    """The commonest first."""
+    """Why picks have no score, the commonest cause first."""
     troubled = or_(picks.c.state.in_(_LOST), and_(picks.c.state.in_(UNFINISHED), picks.c.note != ""))
     lost = db.execute(
         select(picks.c.state, func.count(), func.max(picks.c.turn_id), picks.c.note)
@@ -167,8 +169,6 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
     return sorted(found, key=lambda setback: -setback.picks)[:_MAX_SETBACKS]
 
 
-# Each window's selections, and their picks.
-
 _WINDOW = (selections.c.window_end, selections.c.window_start, selections.c.agent)
 
 
@@ -182,7 +182,7 @@ class WindowSummary(msgspec.Struct, frozen=True):
     chosen: int
     limited: int
     dry_run: int
-    """Those of the chosen that a dry run picked, and that were never sent."""
+    """The chosen turns that a dry run picked, and that were never sent."""
 
 
 class PickSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -200,7 +200,7 @@ class PickSummary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def windows(db: Connection, scope: Scope, *, most: int, skip: int = 0) -> list[WindowSummary]:
-    """The latest first. A window that was flushed has several selections, which are added up."""
+    """The windows, the latest first. A window that was flushed has several selections, which are added up."""
     counts = selections.c["received", "valid", "eligible", "chosen", "limited"]
     dry_run = case((selections.c.dry_run, selections.c.chosen), else_=0)
     rows = db.execute(
@@ -223,7 +223,7 @@ def earliest_and_latest(db: Connection, scope: Scope) -> list[int]:
 
 
 def picks_in(db: Connection, scope: Scope) -> list[PickSummary]:
-    """Requests, then suspects, then the others. Of each, those that stand for the most traffic first."""
+    """Requests, then suspects, then the others. Within each, the most traffic comes first."""
     return sorted(
         map(_summary, db.execute(_picks(scope))),
         key=lambda pick: (
@@ -236,7 +236,7 @@ def picks_in(db: Connection, scope: Scope) -> list[PickSummary]:
 
 
 def picks_asking(db: Connection, scope: Scope, search: str) -> list[PickSummary]:
-    """Those whose request has all these words near its start, in any case. The latest first."""
+    """The picks whose request has all these words near its start, in any case. The latest first."""
     words = search.casefold().split()
     rows = db.execute(_picks(scope).order_by(picks.c.ended_at.desc(), picks.c.turn_id))
     return [_summary(row) for row in rows if all(word in (row.user_text or "").casefold() for word in words)]

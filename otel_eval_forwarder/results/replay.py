@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from otel_eval_forwarder.ledger.findings import FindingRecord
-from otel_eval_forwarder.model.outcomes import PAUSED
+from otel_eval_forwarder.model.labels import VERSION
+from otel_eval_forwarder.model.outcomes import Hint
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.findings import MOST_EXAMPLES, MOST_IDS, Example, Finding
 from otel_eval_forwarder.results.grouping import Evidence, Judged, TrafficSample, Unanswered, find
@@ -23,11 +24,11 @@ def replayed_findings(
         judged[split_version(turn.agent)[0]].append(turn)
     for sample in traffic:
         samples[split_version(sample.agent)[0]].append(sample)
-    for one in (one for one in unanswered if one.hint != PAUSED):
+    for one in (one for one in unanswered if one.hint_code != Hint.PAUSED):
         agent, version = split_version(one.agent)
         crashes[agent].append(
             Unanswered(
-                version=version or one.version,
+                version=version or dict(one.labels).get(VERSION, ""),
                 error=one.error,
                 at=one.ended_at,
                 turns=1,

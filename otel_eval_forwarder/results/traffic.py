@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, case, func, select
 
+from otel_eval_forwarder.intake.tallies import ANSWER_UNKNOWN, UNPOOLED
 from otel_eval_forwarder.intake.view import OpenTally
 from otel_eval_forwarder.ledger.tables import refusals, selections
-from otel_eval_forwarder.model.outcomes import PAUSED, VALID, Outcome
+from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
 from otel_eval_forwarder.results.scope import Scope
 
 REFUSED = selections.join(refusals, refusals.c.selection_id == selections.c.id)
-# Of these it cannot be told whether an agent answered.
-_NOT_TURNS = (Outcome.NO_AGENT_SPAN, Outcome.FILTERED, Outcome.NO_CONTENT, Outcome.BROKEN_SESSION)
-_NOT_WANTED = (Outcome.NO_AGENT_SPAN, Outcome.FILTERED)
+CRASH_ERROR = case((refusals.c.hint_code == Hint.CRASHED, refusals.c.hint_detail), else_="").label("error")
+"""The type of the error that left a refusal's turns unanswered, or empty."""
 
 
 class Traffic(msgspec.Struct, frozen=True):
@@ -44,7 +44,7 @@ class Traffic(msgspec.Struct, frozen=True):
 
     @property
     def turns(self) -> int:
-        return self.received - self.paused - sum(self.outcomes[outcome] for outcome in _NOT_TURNS)
+        return self.received - self.paused - sum(self.outcomes[outcome] for outcome in ANSWER_UNKNOWN)
 
     @property
     def unanswered(self) -> int:
@@ -66,11 +66,11 @@ class Traffic(msgspec.Struct, frozen=True):
     @property
     def wanted(self) -> int:
         """The turns that would be judged if nothing were wrong with them."""
-        return self.received - self.paused - sum(self.outcomes[outcome] for outcome in _NOT_WANTED)
+        return self.received - self.paused - sum(self.outcomes[outcome] for outcome in UNPOOLED)
 
 
 def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.agent) -> dict[Any, Traffic]:
-    """Of the selections that have been chosen, by agent unless told."""
+    """The traffic of the recorded selections, by agent unless `by` says otherwise."""
     part = by.label("part")
     sums = (func.sum(selections.c[name]) for name in ("valid", "eligible", "chosen", "limited"))
     found = {}
@@ -78,7 +78,7 @@ def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.
         valid, eligible, chosen, limited = map(int, row)
         outcomes = Counter({Outcome.ELIGIBLE.value: eligible, Outcome.DUPLICATE.value: valid - eligible})
         found[key] = Traffic(outcomes, chosen, limited)
-    paused = func.sum(refusals.c.traces).filter(refusals.c.hint == PAUSED)
+    paused = func.sum(refusals.c.traces).filter(refusals.c.hint_code == Hint.PAUSED)
     refused = select(part, refusals.c.outcome, func.sum(refusals.c.traces), paused).select_from(REFUSED)
     for key, outcome, turns, pauses in db.execute(
         refused.where(*scope.conditions()).group_by("part", "outcome")
@@ -89,9 +89,9 @@ def traffic(db: Connection, scope: Scope, by: ColumnElement[Any] = selections.c.
 
 
 def open_traffic(tallies: Iterable[OpenTally]) -> dict[str, Traffic]:
-    """Of the window that is still open, by agent."""
+    """The traffic of the window that is still open, by agent."""
     found: defaultdict[str, Traffic] = defaultdict(Traffic)
     for tally in tallies:
-        paused = tally.traces if tally.hint == PAUSED else 0
+        paused = tally.traces if tally.hint_code == Hint.PAUSED else 0
         found[tally.agent] += Traffic(Counter({tally.outcome: tally.traces}), paused=paused)
     return dict(found)

@@ -6,14 +6,22 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, func, select
 
+from otel_eval_forwarder.ledger.counts import pick_label
 from otel_eval_forwarder.ledger.states import Kind, Verdict
 from otel_eval_forwarder.ledger.tables import picks, scores, selections
-from otel_eval_forwarder.ledger.tables.selecting import versions as counts
+from otel_eval_forwarder.ledger.tables.selecting import label_counts
+from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.results.rates import JUDGE, JUDGED
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.sequential import Observed
 from otel_eval_forwarder.results.traffic import traffic
 from otel_eval_forwarder.turns.agents import split_version
+
+counts = (
+    select(label_counts, label_counts.c.value.label("version"))
+    .where(label_counts.c.name == VERSION)
+    .subquery()
+)
 
 Criterion = tuple[str, ...]
 """An evaluator, and the judge, model and rubric version that scored for it."""
@@ -76,7 +84,13 @@ def figures(db: Connection, scope: Scope) -> defaultdict[str, Version]:
 
 def _add_baselines(db: Connection, scope: Scope, found: defaultdict[str, Version]) -> None:
     """A baseline is a uniform draw from its selection, and so from each version that ran in it."""
-    keys = (selections.c.id, picks.c.version, scores.c.verdict, scores.c.evaluator, *JUDGE)
+    keys = (
+        selections.c.id,
+        pick_label(VERSION).label("version"),
+        scores.c.verdict,
+        scores.c.evaluator,
+        *JUDGE,
+    )
     rows = db.execute(
         select(selections.c.agent, selections.c.valid, func.count(), func.max(scores.c.scored_at), *keys)
         .select_from(JUDGED)

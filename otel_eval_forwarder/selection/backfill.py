@@ -73,7 +73,7 @@ def _uncounted(selection: offline.SampledWindow) -> offline.SampledWindow:
     for turn in selection.turns:
         if turn.decision:
             turn.decision.stands_for = 0
-    return replace(selection, tallies=[])
+    return replace(selection, tallies=[], labels=[])
 
 
 def record(
@@ -108,6 +108,7 @@ def record(
                 decisions,
                 kept,
                 limited=len(free) - len(kept),
+                labels=selection.labels,
             )
             record_selection(db, merged, now=now, dry_run=False, replica=BACKFILL)
             recorded += len(kept)

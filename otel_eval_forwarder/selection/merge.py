@@ -108,7 +108,7 @@ class Merger:
         return [_Plan(agent, window, closes, waiting[agent].ids, grant) for agent, grant in granted.items()]
 
     def _merge(self, plan: _Plan) -> Selection | None:
-        """None if what it rested on has changed. The window is then still due, and is planned anew."""
+        """Returns None if what the plan rested on has changed. The window is then planned anew."""
         with self._ledger.read() as db:
             published = shortlists.load(db, plan.shortlist_ids)
         choice, picks = self._choose(plan, [one.pool for one in published])
@@ -117,6 +117,7 @@ class Merger:
             source=SERVE,
             window=plan.window,
             tallies=combine(tally for one in published for tally in one.tallies),
+            labels=[counted for one in published for counted in one.labels],
             decisions=choice.decisions,
             picks=picks,
             closes_window=plan.closes_window,
@@ -130,7 +131,7 @@ class Merger:
                 made = record_selection(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
                 record_choice(db, plan.agent, made, choice, now)
             for one in published:
-                take_back(db, plan.agent, one.window_start, one.corrections)
+                take_back(db, one)
             shortlists.mark_merged(db, plan.shortlist_ids)
             kill_point("choosing")
         return merged if merged.tallies else None
@@ -171,7 +172,7 @@ class Merger:
         return choice, picks
 
     def _read(self, plan: _Plan, decisions: Sequence[Decision]) -> Iterator[Pick]:
-        """Leaves out those that were purged."""
+        """Read the turns again from their spans. Turns that were purged are left out."""
         for some in chunks(decisions, _READ_AT_ONCE):
             by_id = {decision.turn_id: decision for decision in some}
             with self._ledger.read() as db:

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from otel_eval_forwarder.intake.pools import Disposition, Pools
-from otel_eval_forwarder.intake.tallies import combine
+from otel_eval_forwarder.intake.pools import Pools
+from otel_eval_forwarder.intake.tallies import Disposition, count_turns
 from otel_eval_forwarder.ledger.learning import REFERENCE_TURNS
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, ReferenceSample
-from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
 from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled, Screen
 from otel_eval_forwarder.sampling.pool import Entry
@@ -54,6 +54,7 @@ class SampledWindow:
     turns: list[Sampled]
     picked: Sequence[Candidate]
     reference: ReferenceSample
+    labels: list[LabelCount]
 
     @property
     def picks(self) -> list[Sampled]:
@@ -152,8 +153,5 @@ class OfflineSampler:
             )
             for t in {**picks, **dispositions}
         ]
-        tallies = combine(
-            Tally(outcome=d.outcome, hint=d.hint, version=self._turns[t][0].version, traces=1, example=t)
-            for t, d in dispositions.items()
-        )
-        return SampledWindow(agent, window, tallies, turns, choice.picked, choice.reference)
+        tallies, labels = count_turns((d, self._turns[t][0]) for t, d in dispositions.items())
+        return SampledWindow(agent, window, tallies, turns, choice.picked, choice.reference, labels)

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from sqlalchemy import Connection
 
+from otel_eval_forwarder.intake.decisions import UNKNOWN_SPAN
 from otel_eval_forwarder.intake.held import RequestedTurn
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
@@ -97,8 +98,6 @@ class Requests:
         )
 
 
-# Takes the intake's requests to the ledger, and says what became of each.
-
 log = logging.getLogger(__name__)
 
 
@@ -123,6 +122,8 @@ class Reply:
 
 
 class RequestForwarder:
+    """Takes the intake's requests to the ledger, and says what became of each."""
+
     def __init__(
         self, settings: Settings, intake: Intake, ledger: Ledger, metrics: Metrics, clock: Callable[[], float]
     ) -> None:
@@ -182,9 +183,8 @@ class RequestForwarder:
             if turn_id not in valid:
                 self._metrics.requests.labels(agent, result).inc()
             accepted = result in (Answer.REQUESTED, Answer.ALREADY_PICKED)
-            yield Reply(
-                turn.trace_id.hex(), (turn.agent_span_id or b"").hex() or None, agent, result, text, accepted
-            )
+            span_id = None if turn.agent_span_id in (b"", UNKNOWN_SPAN) else turn.agent_span_id.hex()
+            yield Reply(turn.trace_id.hex(), span_id, agent, result, text, accepted)
 
     def _why_gone(self, reason: str) -> str:
         if reason == Reason.PURGED:

@@ -89,6 +89,11 @@ class ReadingSettings(Group):
     agent_key_attributes: Items = setting(
         (), "Span or resource attributes to add to the agent's key, such as `deployment.environment.name`."
     )
+    label_attributes: Items = setting(
+        (),
+        "Span or resource attributes to count turns by, such as `customer.tier`, beside version, model, "
+        "environment and tool. They change no key and no budget.",
+    )
     allow_agents: Items = setting((), "If set, only these agents are sampled. `*` and `?` are wildcards.")
     deny_agents: Items = setting((), "Agents that are never sampled. `*` and `?` are wildcards.")
     exclude_attributes: Pairs = setting(

@@ -29,6 +29,7 @@ class Rules:
 def rules_from(settings: Settings) -> Rules:
     return Rules(
         key_attributes=settings.agent_key_attributes,
+        label_attributes=settings.label_attributes,
         allow_agents=settings.allow_agents,
         deny_agents=settings.deny_agents,
         exclude_attributes=settings.exclude_attributes,

@@ -42,7 +42,7 @@ def test_prompts_and_secrets_reach_no_log_error_or_metric(tmp_path):
             until(lambda: not any(pick.state in UNFINISHED for pick in sidecar.rows(tables.picks)))
             assert {pick.state for pick in sidecar.rows(tables.picks)} == {"scored", "failed"}
             notes = [pick.note for pick in sidecar.rows(tables.picks)]
-            hints = [refusal.hint for refusal in sidecar.rows(tables.refusals)]
+            hints = [refusal.hint_detail for refusal in sidecar.rows(tables.refusals)]
             said = f"{replies} {notes} {hints} {sidecar.metrics()} {[run.request for run in foundry.runs]}"
             assert MARKER in sidecar.run("export").stdout
             sidecar.stop()

@@ -3,7 +3,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
 from otel_eval_forwarder.results.comparison import (
     FINDINGS_RISK,
     FISHER_LEVEL,
@@ -75,16 +75,19 @@ def test_it_says_how_many_more_verdicts_it_needs_and_those_decide_it(ledger, com
 
 
 def test_service_versions_that_run_side_by_side_are_told_apart(ledger, command):
-    def tallies(**counts):
-        return [
-            Tally(outcome=outcome, version=version, traces=n)
-            for version, (valid, lost) in counts.items()
-            for outcome, n in (("eligible", valid), ("no_response", lost))
-        ]
+    def counted(**counts):
+        return {
+            "valid": sum(valid for valid, _ in counts.values()),
+            "tallies": [Tally(outcome="no_response", traces=lost) for _, lost in counts.values() if lost],
+            "labels": [
+                LabelCount(name="version", value=version, turns=valid + lost, valid=valid, unanswered=lost)
+                for version, (valid, lost) in counts.items()
+            ],
+        }
 
-    add_round(ledger, verdicts(5, 0, version="b7"), valid=0, tallies=tallies(b7=(500, 0)))
+    add_round(ledger, verdicts(5, 0, version="b7"), **counted(b7=(500, 0)))
     chosen = verdicts(4, 0, version="b7") + verdicts(1, 0, version="a1")
-    add_round(ledger, chosen, valid=0, start=NOON, tallies=tallies(b7=(400, 0), a1=(70, 30)))
+    add_round(ledger, chosen, start=NOON, **counted(b7=(400, 0), a1=(70, 30)))
     (row,) = command("compare", "shop", "--json").rows
     assert (row["old_version"], row["new_version"], row["conclusion"]) == ("b7", "a1", "worse")
     assert (row["unanswered"]["old"], row["unanswered"]["new"]) == (0, 0.3)

@@ -4,7 +4,6 @@ from sqlalchemy import select
 from otel_eval_forwarder.ledger.findings import erase_labels, prune_findings
 from otel_eval_forwarder.ledger.tables import contents
 from otel_eval_forwarder.ledger.tables.findings import finding_turns, findings
-from otel_eval_forwarder.model.outcomes import PAUSED, crash_hint
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.findings import by_version, course
 from tests.results.history import HOUR, NOON, add_round, new_id
@@ -160,9 +159,15 @@ def test_a_label_goes_with_its_examples_and_is_made_again_from_the_rest(ledger, 
 
 
 def test_unanswered_turns_are_grouped_by_their_error_and_a_pause_is_none(ledger, command):
-    hints = {crash_hint("TimeoutError"): 8, crash_hint("KeyError"): 2, crash_hint("OSError"): 1, PAUSED: 50}
+    hints = {"TimeoutError": 8, "KeyError": 2, "OSError": 1, "": 50}
     tallies = [
-        Tally(outcome="no_response", hint=hint, traces=n, example=bytes.fromhex(new_id()))
+        Tally(
+            outcome="no_response",
+            hint_code="crashed" if hint else "paused",
+            hint_detail=hint,
+            traces=n,
+            example=bytes.fromhex(new_id()),
+        )
         for hint, n in hints.items()
     ]
     add_round(ledger, valid=89, tallies=tallies)

@@ -3,7 +3,6 @@ import time
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.model.outcomes import PAUSED
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.funnel import progress
 from otel_eval_forwarder.results.scope import EVERYTHING, parse_time
@@ -127,7 +126,7 @@ def test_judges_are_mixed_only_when_asked(ledger, command):
 
 
 def test_refused_turns_stand_beside_the_rate_and_a_pause_is_not_unanswered(ledger, command):
-    paused = Tally(outcome="no_response", hint=PAUSED, traces=30)
+    paused = Tally(outcome="no_response", hint_code="paused", traces=30)
     add_round(ledger, [Chosen("pass")], valid=51, refused={"too_large": 49, "filtered": 9}, tallies=[paused])
     (row,) = command("results", "--json").rows
     assert (row["refused"], row["refused_share"], row["unanswered_share"]) == (49, 0.49, 0)

@@ -3,6 +3,7 @@
 from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Table, Text
 
 from otel_eval_forwarder.ledger.tables.base import metadata
+from otel_eval_forwarder.model.labels import Figures
 
 # Notes between replicas: who forwards until when, and when a flush was last asked for.
 signals = Table(
@@ -25,8 +26,8 @@ pauses = Table(
 )
 
 # One replica's account of one agent and window. Once merged, the row stays without its record, so
-# that publishing it again changes nothing. This table and the next keep their SQL names from format 1, and
-# gain only columns with defaults, so that a replica of that format can still publish during an upgrade.
+# that publishing it again changes nothing. This table and the next keep their SQL names, and
+# gain only columns with defaults, so that a replica of the format before can still publish during an upgrade.
 shortlists = Table(
     "publications",
     metadata,
@@ -62,6 +63,7 @@ selections = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("agent", Text, nullable=False),
+    Column("level", Text, nullable=False, default="turn"),  # Whether it chose turns or conversations.
     Column("source", Text, nullable=False),  # "serve", "request" or "backfill"
     Column("dry_run", Boolean, nullable=False, default=False),
     Column("window_start", BigInteger, nullable=False, index=True),
@@ -86,17 +88,32 @@ refusals = Table(
     Column("outcome", Text, primary_key=True),
     Column("traces", BigInteger, nullable=False),
     Column("example", Text, nullable=False),  # A trace ID.
-    Column("hint", Text, primary_key=True),
+    Column("hint_code", Text, primary_key=True),
+    Column("hint_detail", Text, primary_key=True),
 )
 
-# A selection's turns by `service.version`, for comparing versions that run side by side under one key.
-versions = Table(
-    "versions",
+# The `Figures` of a selection's turns under each label. The empty name and value stand for all of them.
+label_counts = Table(
+    "label_counts",
     metadata,
     Column("selection_id", Text, primary_key=True),
-    Column("version", Text, primary_key=True),
-    Column("turns", BigInteger, nullable=False),  # Those of which it is known whether they were answered.
-    Column("unanswered", BigInteger, nullable=False),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, primary_key=True),
+    *(
+        Column(name, BigInteger if kind is int else Double, nullable=False)
+        for name, kind in Figures.__annotations__.items()
+    ),
+)
+
+versions = label_counts
+
+# The labels that each pick was counted under.
+pick_labels = Table(
+    "pick_labels",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, primary_key=True),
 )
 
 # What became of each candidate that reached a merge, picks included.
@@ -121,7 +138,7 @@ picks = Table(
     Column("agent", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("reason", Text, nullable=False, default=""),
-    Column("version", Text, nullable=False, default=""),  # Its resource's `service.version`.
+    Column("weight", Double, nullable=False, default=1),  # The turns it stands for, if sampled upstream.
     Column("user_id", Text, nullable=False, default=""),
     Column("state", Text, nullable=False),
     Column("note", Text, nullable=False, default=""),  # Why it is in this state, and the fix.

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from otel_eval_forwarder.records.v1 import sampling_pb2 as otel__eval__forwarder_dot_records_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.otel_eval_forwarder/records/v1/shortlist.proto\x12\x1eotel_eval_forwarder.records.v1\x1a-otel_eval_forwarder/records/v1/sampling.proto\"\x91\x02\n\tShortlist\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x14\n\x0cwindow_start\x18\x03 \x01(\x03\x12\x12\n\nwindow_end\x18\x04 \x01(\x03\x12\x0f\n\x07\x66lushed\x18\x05 \x01(\x08\x12\x36\n\x07tallies\x18\x06 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12:\n\x04pool\x18\x07 \x01(\x0b\x32,.otel_eval_forwarder.records.v1.PoolSnapshot\x12:\n\x0b\x63orrections\x18\x08 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\"X\n\x05Tally\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x0f\n\x07\x65xample\x18\x03 \x01(\x0c\x12\x0c\n\x04hint\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.otel_eval_forwarder/records/v1/shortlist.proto\x12\x1eotel_eval_forwarder.records.v1\x1a-otel_eval_forwarder/records/v1/sampling.proto\"\xa4\x03\n\tShortlist\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x14\n\x0cwindow_start\x18\x03 \x01(\x03\x12\x12\n\nwindow_end\x18\x04 \x01(\x03\x12\x0f\n\x07\x66lushed\x18\x05 \x01(\x08\x12\x36\n\x07tallies\x18\x06 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12:\n\x04pool\x18\x07 \x01(\x0b\x32,.otel_eval_forwarder.records.v1.PoolSnapshot\x12:\n\x0b\x63orrections\x18\x08 \x03(\x0b\x32%.otel_eval_forwarder.records.v1.Tally\x12:\n\x06labels\x18\t \x03(\x0b\x32*.otel_eval_forwarder.records.v1.LabelCount\x12\x45\n\x11label_corrections\x18\n \x03(\x0b\x32*.otel_eval_forwarder.records.v1.LabelCount\x12\x0e\n\x06\x66ormat\x18\x0b \x01(\r\"\x92\x01\n\x05Tally\x12\x0f\n\x07outcome\x18\x01 \x01(\t\x12\x0e\n\x06traces\x18\x02 \x01(\x03\x12\x0f\n\x07\x65xample\x18\x03 \x01(\x0c\x12\x15\n\rformat_2_hint\x18\x04 \x01(\t\x12\x18\n\x10\x66ormat_2_version\x18\x05 \x01(\t\x12\x11\n\thint_code\x18\x06 \x01(\t\x12\x13\n\x0bhint_detail\x18\x07 \x01(\t\"\xc8\x02\n\nLabelCount\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\r\n\x05turns\x18\x03 \x01(\x03\x12\r\n\x05valid\x18\x04 \x01(\x03\x12\x12\n\nunanswered\x18\x05 \x01(\x03\x12\x0e\n\x06weight\x18\x06 \x01(\x01\x12\x14\n\x0cvalid_weight\x18\x07 \x01(\x01\x12\x14\n\x0cwith_figures\x18\x08 \x01(\x03\x12\x13\n\x0btool_errors\x18\t \x01(\x03\x12\x0f\n\x07\x63ut_off\x18\n \x01(\x03\x12\x0f\n\x07seconds\x18\x0b \x01(\x01\x12\x17\n\x0fseconds_squared\x18\x0c \x01(\x01\x12\x13\n\x0bwith_tokens\x18\r \x01(\x03\x12\x0e\n\x06tokens\x18\x0e \x01(\x01\x12\x16\n\x0etokens_squared\x18\x0f \x01(\x01\x12\r\n\x05rated\x18\x10 \x01(\x03\x12\x13\n\x0bthumbs_down\x18\x11 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'otel_eval_forwarder.records
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SHORTLIST']._serialized_start=130
-  _globals['_SHORTLIST']._serialized_end=403
-  _globals['_TALLY']._serialized_start=405
-  _globals['_TALLY']._serialized_end=493
+  _globals['_SHORTLIST']._serialized_end=550
+  _globals['_TALLY']._serialized_start=553
+  _globals['_TALLY']._serialized_end=699
+  _globals['_LABELCOUNT']._serialized_start=702
+  _globals['_LABELCOUNT']._serialized_end=1030
 # @@protoc_insertion_point(module_scope)
