@@ -1,5 +1,6 @@
 """The one table of built-in evaluators, and the lists that the settings make of them for every judge."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,7 +9,8 @@ from typing import Any, Literal
 import msgspec
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.rubrics import SCALE, load_rubrics
+from otel_eval_forwarder.judging.rubrics import SCALE, THRESHOLD, load_rubrics
+from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 
 
@@ -87,6 +89,22 @@ class EvaluatorCatalog:
     def version(self, name: str) -> str:
         """Empty unless it is a rubric."""
         return self.rubrics[name].version if name in self.rubrics else ""
+
+    def criteria(self, name: str, judge: str, model: str, level: Level = Level.TURN) -> Criteria:
+        """What these settings make of an evaluator. It needs neither a ledger nor the judge."""
+        custom, rubric = self.customs.get(name), self.rubrics.get(name)
+        has_scale = rubric or (not custom and BUILT_IN[name].scale)
+        declared = custom and hashlib.sha256(msgspec.json.encode(custom, order="sorted")).hexdigest()[:8]
+        return Criteria(
+            evaluator=name,
+            judge=judge,
+            model=model,
+            level=level,
+            rubric_version=declared or self.version(name),
+            rubric=rubric.criterion if rubric else "",
+            threshold=self.thresholds.get(name, THRESHOLD if has_scale else None),
+            lower_is_better=name in self.lower_is_better,
+        )
 
     def names(self, agent: str = "", chosen: str | None = None, *, whole: bool = False) -> tuple[str, ...]:
         """For turns or `whole` conversations. `chosen`, from the command line, overrides the settings."""

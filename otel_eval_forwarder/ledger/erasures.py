@@ -21,8 +21,8 @@ from otel_eval_forwarder.ledger.tables import (
     shortlists,
 )
 from otel_eval_forwarder.ledger.tables.erasures import erasure_reports, erasures, new_replicas
-from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.ledger.tables.scoring import reviews
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.stored import trace_id_of

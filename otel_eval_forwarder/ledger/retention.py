@@ -18,8 +18,8 @@ from otel_eval_forwarder.ledger.tables import (
     selections,
     shortlists,
 )
-from otel_eval_forwarder.ledger.tables.findings import reviews
 from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
+from otel_eval_forwarder.ledger.tables.scoring import reviews
 from otel_eval_forwarder.ledger.tables.selecting import label_counts, pick_labels
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.settings import Settings

@@ -1,27 +1,13 @@
-"""People's verdicts, and the verdict that counts: a person's if there is one, and otherwise the judge's."""
+"""Stores people's verdicts."""
 
 from collections.abc import Mapping
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
-from otel_eval_forwarder.ledger.database import storable
+from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import scores
-from otel_eval_forwarder.ledger.tables.findings import reviews
-
-REVIEW_OF_SCORE = (reviews.c.turn_id == scores.c.turn_id) & (reviews.c.evaluator == scores.c.evaluator)
-
-# One row for each score. Pass rates read `scores` instead, since people choose what they review.
-verdicts = (
-    select(
-        scores.c.turn_id,
-        scores.c.evaluator,
-        func.coalesce(reviews.c.verdict, scores.c.verdict).label("verdict"),
-        func.coalesce(reviews.c.reviewed_at, scores.c.scored_at).label("changed_at"),
-    )
-    .outerjoin_from(scores, reviews, REVIEW_OF_SCORE)
-    .subquery("verdicts")
-)
+from otel_eval_forwarder.ledger.tables.scoring import reviews
+from otel_eval_forwarder.ledger.verdicts import latest_verdicts
 
 
 def record_review(
@@ -32,11 +18,15 @@ def record_review(
     answer: str | None,
     now: float,
 ) -> None:
-    """`given` is by evaluator. A note or an answer of None keeps the earlier review's."""
+    """`given` is by evaluator. A note or an answer of None keeps the earlier review's.
+
+    The review is about the wording of each rubric that the turn's page shows: that of its latest score.
+    """
+    shown = select(latest_verdicts.c.evaluator, latest_verdicts.c.rubric_version)
+    versions = dict(db.execute(shown.where(latest_verdicts.c.turn_id == turn_id)).all())
     texts = {name: storable(text) for name, text in (("note", note), ("answer", answer)) if text is not None}
     for evaluator, verdict in given.items():
+        key = {"turn_id": turn_id, "evaluator": evaluator, "rubric_version": versions.get(evaluator, "")}
         values = {"verdict": verdict, "reviewed_at": now} | texts
-        same = (reviews.c.turn_id == turn_id, reviews.c.evaluator == evaluator)
-        if not db.execute(reviews.update().where(*same).values(values)).rowcount:
-            blank = {"turn_id": turn_id, "evaluator": evaluator, "note": "", "answer": ""}
-            db.execute(reviews.insert().values(blank | values))
+        add = insert(db, reviews).values(key | {"note": "", "answer": ""} | values)
+        db.execute(add.on_conflict_do_update(index_elements=list(key), set_=values))

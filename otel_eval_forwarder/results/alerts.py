@@ -9,9 +9,9 @@ from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.alerts import Alert, alerted_findings
-from otel_eval_forwarder.ledger.reviews import verdicts
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.tables import selections
+from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.comparison import compare, worse_versions
 from otel_eval_forwarder.results.failures import safety_failures

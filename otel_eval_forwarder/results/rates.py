@@ -14,6 +14,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func,
 
 from otel_eval_forwarder.ledger.states import Kind, Verdict
 from otel_eval_forwarder.ledger.tables import picks, scores, selections
+from otel_eval_forwarder.ledger.tables.scoring import criteria
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
 from otel_eval_forwarder.results.scope import (
     EVERYTHING,
@@ -26,8 +27,10 @@ from otel_eval_forwarder.results.scope import (
 )
 from otel_eval_forwarder.results.traffic import Traffic, traffic
 
-JUDGED = PICKED.join(scores, scores.c.turn_id == picks.c.turn_id)
-JUDGE = (scores.c.judge, scores.c.model, scores.c.rubric_version)
+JUDGED = PICKED.join(scores, scores.c.turn_id == picks.c.turn_id).join(
+    criteria, criteria.c.id == scores.c.criteria_id
+)
+JUDGE = (criteria.c.judge, criteria.c.model, criteria.c.rubric_version, scores.c.criteria_id)
 
 
 class Rate(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,13 +5,12 @@ from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.foundry import identifiers
-from otel_eval_forwarder.ledger.reviews import REVIEW_OF_SCORE, record_review
+from otel_eval_forwarder.ledger.reviews import record_review
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import contents, picks, scores
-from otel_eval_forwarder.ledger.tables.findings import reviews
+from otel_eval_forwarder.ledger.verdicts import all_verdicts
 from otel_eval_forwarder.redaction import NO_REDACTION, Redaction
-from otel_eval_forwarder.results.rates import JUDGED
-from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope
+from otel_eval_forwarder.results.scope import EVERYTHING, PICKED, NotFoundError, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of
 
 MAX_CHARACTERS = 20_000  # Of a note or an answer. Several pages, and well within a form's size.
@@ -21,6 +20,7 @@ class Agreement(msgspec.Struct, frozen=True, kw_only=True):
     """Of the judge's passes and fails that a person reviewed. People choose those, so it is no sample."""
 
     evaluator: str
+    criteria_id: str
     reviewed: int
     agreed: int
     share: float
@@ -59,20 +59,24 @@ def review(
     return turn_id, scores_of(db, [turn_id])[turn_id]
 
 
-def agreement(db: Connection, scope: Scope = EVERYTHING) -> list[Agreement]:
-    failed, passed = scores.c.verdict == Verdict.FAIL, scores.c.verdict == Verdict.PASS
-    differs = scores.c.verdict != reviews.c.verdict
+def agreement(db: Connection, scope: Scope = EVERYTHING, *, every: bool = False) -> list[Agreement]:
+    """For each evaluator's current criteria, or with `every` for all criteria."""
+    view = all_verdicts.c
+    failed, passed = view.judge_verdict == Verdict.FAIL, view.judge_verdict == Verdict.PASS
+    differs = view.judge_verdict != view.review_verdict
     counts = (func.count().filter(test) for test in (failed, failed & differs, passed, passed & differs))
-    rows = db.execute(
-        select(scores.c.evaluator, *counts)
-        .select_from(JUDGED.join(reviews, REVIEW_OF_SCORE))
-        .where(failed | passed, *scope.conditions())
-        .group_by(scores.c.evaluator)
-        .order_by(scores.c.evaluator)
+    query = (
+        select(view.evaluator, view.criteria_id, *counts)
+        .select_from(PICKED.join(all_verdicts, view.turn_id == picks.c.turn_id))
+        .where(failed | passed, view.review_verdict.is_not(None), *scope.conditions())
+        .group_by(view.evaluator, view.criteria_id)
+        .order_by(view.evaluator, view.criteria_id)
     )
+    rows = db.execute(query if every else query.where(view.current))
     return [
         Agreement(
             evaluator=evaluator,
+            criteria_id=criteria_id,
             reviewed=fails + passes,
             agreed=fails + passes - wrong_fails - wrong_passes,
             share=1 - (wrong_fails + wrong_passes) / (fails + passes),
@@ -81,7 +85,7 @@ def agreement(db: Connection, scope: Scope = EVERYTHING) -> list[Agreement]:
             passes_reviewed=passes,
             passes_overturned=wrong_passes,
         )
-        for evaluator, fails, wrong_fails, passes, wrong_passes in rows
+        for evaluator, criteria_id, fails, wrong_fails, passes, wrong_passes in rows
     ]
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.tables import batches, refusals, scores
-from otel_eval_forwarder.model.outcomes import crash_hint
+from otel_eval_forwarder.ledger.tables import batches, refusals
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.reviews import review
 from tests.admin.story import add_finding
@@ -179,7 +178,7 @@ def test_a_name_covers_its_versions(ledger, serve):
 def test_each_fix_has_its_own_count_and_agent_and_obeys_the_filter(ledger, serve):
     add_round(ledger, agent="planner", valid=0, refused={"no_content": 30})
     with ledger.write() as db:
-        db.execute(refusals.update().values(hint="Turn on the planner's content."))
+        db.execute(refusals.update().values(hint_code="text", hint_detail="Turn on the planner's content."))
     add_round(ledger, [Chosen(state="expired", note="Too old.")], refused={"no_content": 1})
     admin = serve()
     assert [(r["agent"], r["traces"], r["hint"]) for r in admin.get("/api/overview").json["refusals"]] == [
@@ -241,9 +240,8 @@ def test_a_trailing_slash_leads_to_the_page(serve):
 
 @sqlite_only
 def test_with_another_judge_no_page_speaks_of_foundry(ledger, serve):
-    add_round(ledger, [pick := Chosen("fail")], report=None)
+    add_round(ledger, [pick := Chosen("fail", model="small-model", criteria={"judge": "local"})], report=None)
     with ledger.write() as db:
-        db.execute(scores.update().values(judge="local", model="small-model"))
         db.execute(batches.update().values(judge="local", run_id=None))
     asked = ("/", "/budget", "/findings", "/agent?agent=shop", f"/trace?id={pick.trace_id}")
     for url in (None, "http://127.0.0.1:1/v1"):
@@ -311,9 +309,15 @@ def test_an_overturned_example_leaves_the_finding_s_data_set_at_once(ledger, ser
 def test_a_finding_of_unanswered_turns_has_a_course_and_examples(ledger, serve):
     lost = [Chosen(), Chosen()]
     for hour, (turns, example) in enumerate(zip((3, 8), lost, strict=True)):
-        hints = {crash_hint("TimeoutError"): (turns, example.trace_id), crash_hint("KeyError"): (1, new_id())}
+        hints = {"TimeoutError": (turns, example.trace_id), "KeyError": (1, new_id())}
         tallies = [
-            Tally(outcome="no_response", hint=hint, traces=n, example=bytes.fromhex(trace_id))
+            Tally(
+                outcome="no_response",
+                hint_code="crashed",
+                hint_detail=hint,
+                traces=n,
+                example=bytes.fromhex(trace_id),
+            )
             for hint, (n, trace_id) in hints.items()
         ]
         add_round(ledger, agent=f"shop:{hour}", start=NOON - (3 - 2 * hour) * HOUR, tallies=tallies)

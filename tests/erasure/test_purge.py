@@ -10,6 +10,7 @@ from otel_eval_forwarder.ledger.tables.sampling import examples, reference_sampl
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.sampling_pb2 import ReferenceSample
+from tests.results.history import add_score
 from tests.support.commands import invoke
 from tests.support.replica import DAY
 from tests.support.sidecar import Sidecar, rows
@@ -198,9 +199,8 @@ def test_a_new_replica_owes_nothing_to_earlier_purges(replica, database_url, tmp
 def test_content_can_expire_before_scores(replica, time):
     sidecar = replica(content_retention_days=2)
     bring_to("picked", sidecar, private())
-    score = {"turn_id": trace_id(1).hex(), "evaluator": "e", "verdict": "fail", "scored_at": time.now}
     with sidecar.ledger.write() as db:
-        db.execute(tables.scores.insert().values(reason=SECRET, **score))
+        add_score(db, trace_id(1).hex(), "e", "fail", reason=SECRET, at=time.now)
     sidecar.intake.tidy()
     for days, kept in ((1, True), (3, False)):
         prune(sidecar.ledger, sidecar.settings, time.now + days * DAY)

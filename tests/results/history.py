@@ -5,11 +5,16 @@ import json
 from dataclasses import dataclass, field
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from sqlalchemy import select
 
+from otel_eval_forwarder.ledger.criteria import current_criteria, use_criteria
+from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.ledger.learning import record_choice
+from otel_eval_forwarder.ledger.scores import store_scores
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.tables import batches, picks, scores
+from otel_eval_forwarder.ledger.tables import batches, picks
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack
@@ -18,6 +23,7 @@ from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.sampling.aggregation import aggregate
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
+from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.summary import Summary
 
 HOUR = 3600
@@ -49,6 +55,8 @@ class Chosen:
     trace_id: str = field(default_factory=new_id)
     version: str = ""
     model: str = ""
+    criteria: dict = field(default_factory=dict)
+    """Other fields of its scores' criteria."""
     later_turn_of: str | None = None
 
 
@@ -85,6 +93,7 @@ def add_round(
     dry_run=False,
     limited=0,
     tallies=(),
+    labels=(),
     traffic=(),
 ):
     """`left` are the decisions on candidates that were not chosen. Half of the valid turns are distinct.
@@ -94,12 +103,18 @@ def add_round(
     end = start + seconds
     counts = {"eligible": valid - valid // 2, "duplicate": valid // 2} | (refused or {})
     tallies = [
-        Tally(outcome=outcome, traces=n, example=bytes.fromhex(new_id()), hint=f"The fix for {outcome}.")
+        Tally(
+            outcome=outcome,
+            traces=n,
+            example=bytes.fromhex(new_id()),
+            hint_code="text",
+            hint_detail=f"The fix for {outcome}.",
+        )
         for outcome, n in counts.items()
     ] + list(tallies)
     made = [_pick(one, agent, end - 1) for one in chosen]
     decisions = [*(pick.decision for pick in made), *left]
-    selection = Selection(agent, "serve", Window(start, end), tallies, decisions, made, True, limited)
+    selection = Selection(agent, "serve", Window(start, end), tallies, decisions, made, True, limited, labels)
     with ledger.write() as db:
         selection_id = record_selection(db, selection, now=end, dry_run=dry_run, replica="test")
         if traffic:
@@ -123,7 +138,7 @@ def _summary(one, agent, at):
         started_at=at - 1,
         ended_at=at,
         conversation_id="conversation-1",
-        version=one.version,
+        labels=(("version", version),) if (version := split_version(agent)[1] or one.version) else (),
         agent_span_id=turn_id[8:] if one.later_turn_of else SPAN_ID,
     )
 
@@ -148,13 +163,18 @@ def _judge(db, chosen, run, at):
         if one.verdicts:
             change |= {"attempts": 1, "batch_key": key}
         db.execute(picks.update().where(picks.c.turn_id == one.trace_id), change)
-    rows = [
-        {"turn_id": one.trace_id, "evaluator": name, "verdict": verdict, "reason": one.reason}
-        | {"score": {"pass": 5, "fail": 2}.get(verdict), "scored_at": at + 600, "model": one.model}
-        for one in sent
-        for name, verdict in (
-            {"coherence": one.verdicts} if isinstance(one.verdicts, str) else one.verdicts
-        ).items()
-    ]
-    if rows:
-        db.execute(scores.insert(), rows)
+    for one in sent:
+        given = {"coherence": one.verdicts} if isinstance(one.verdicts, str) else one.verdicts
+        for name, verdict in given.items():
+            criteria = {"model": one.model} | one.criteria
+            add_score(db, one.trace_id, name, verdict, reason=one.reason, at=at + 600, **criteria)
+
+
+def add_score(db, turn_id, evaluator, verdict, *, reason="", at=0, **criteria):
+    """Score a pick, and make the score's criteria current for its agent."""
+    criteria = Criteria(evaluator=evaluator, **{"judge": "traces"} | criteria)
+    agent = db.scalar(select(picks.c.agent).where(picks.c.turn_id == turn_id))
+    others = [each for each in current_criteria(db, [agent], criteria.level) if each.evaluator != evaluator]
+    use_criteria(db, agent, [*others, criteria], at, criteria.level)
+    judgement = Judgement(evaluator, verdict, {"pass": 5, "fail": 2}.get(verdict), reason)
+    store_scores(db, [(turn_id, criteria, judgement)], at)

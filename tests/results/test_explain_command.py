@@ -4,6 +4,7 @@ import pytest
 from sqlalchemy import select
 
 from otel_eval_forwarder.ledger.tables import contents, evaluated, refusals
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.sampling.reasons import Feature, Reason
@@ -30,7 +31,10 @@ def test_a_pick_has_its_reason_neighbour_state_and_scores(ledger, command):
         "stands_for": 12,
         "state": "scored",
         "report_url": REPORT,
-        "scores": [{"evaluator": "coherence", "verdict": "fail", "score": 2, "reason": "No refund."}],
+        "scores": [
+            {"evaluator": "coherence", "verdict": "fail", "score": 2, "reason": "No refund."}
+            | {"criteria_id": Criteria(evaluator="coherence", judge="traces").id}
+        ],
     }
     assert {name: row[name] for name in expected} == expected
     out = command("explain", pick.trace_id).out

@@ -12,6 +12,7 @@ from otel_eval_forwarder.ledger.tables.sampling import examples, reference_sampl
 from otel_eval_forwarder.records.v1.sampling_pb2 import Memory
 from otel_eval_forwarder.selection import learning as selecting
 from otel_eval_forwarder.selection.learning import Trainer, experience
+from tests.results.history import add_score
 from tests.sampling.texts import answered
 from tests.standins.foundry import FoundryStandIn
 from tests.support.replica import NEVER_CALLED
@@ -41,9 +42,9 @@ def ids(numbers):
 
 
 def score(sidecar, evaluator, verdicts):
-    given = [{"turn_id": trace_id(n).hex(), "verdict": verdict} for n, verdict in verdicts.items()]
     with sidecar.ledger.write() as db:
-        db.execute(tables.scores.insert().values(evaluator=evaluator, reason="", scored_at=0), given)
+        for number, verdict in verdicts.items():
+            add_score(db, trace_id(number).hex(), evaluator, verdict)
 
 
 def labels(sidecar):

@@ -2,21 +2,23 @@
 
 from otel_eval_forwarder.ledger.tables import erasures, findings
 from otel_eval_forwarder.ledger.tables.base import metadata, schema_version
-from otel_eval_forwarder.ledger.tables.judging import batches, evals, evaluated, scores
+from otel_eval_forwarder.ledger.tables.judging import batches, evals, evaluated
 from otel_eval_forwarder.ledger.tables.sampling import memories
+from otel_eval_forwarder.ledger.tables.scoring import scores
 from otel_eval_forwarder.ledger.tables.selecting import (
     contents,
     decisions,
+    label_counts,
     lineage,
     offers,
     pauses,
+    pick_labels,
     picks,
     refusals,
     selections,
     shortlists,
     signals,
     spending,
-    versions,
 )
 
 __all__ = [
@@ -27,11 +29,13 @@ __all__ = [
     "evals",
     "evaluated",
     "findings",
+    "label_counts",
     "lineage",
     "memories",
     "metadata",
     "offers",
     "pauses",
+    "pick_labels",
     "picks",
     "refusals",
     "schema_version",
@@ -40,7 +44,6 @@ __all__ = [
     "shortlists",
     "signals",
     "spending",
-    "versions",
 ]
 
 VERSION = 3

@@ -1,20 +1,8 @@
-"""Findings, reviews and alerts."""
+"""Findings and alerts."""
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, Table, Text
 
 from otel_eval_forwarder.ledger.tables.base import metadata
-
-# A person's verdict, beside the judge's score of the same key.
-reviews = Table(
-    "reviews",
-    metadata,
-    Column("turn_id", Text, primary_key=True),
-    Column("evaluator", Text, primary_key=True),
-    Column("verdict", Text, nullable=False),
-    Column("note", Text, nullable=False),
-    Column("answer", Text, nullable=False),  # What the agent should have said.
-    Column("reviewed_at", Double, nullable=False),
-)
 
 # A kind of request that fails, or an error that leaves turns unanswered.
 findings = Table(

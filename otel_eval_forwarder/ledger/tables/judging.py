@@ -1,6 +1,6 @@
-"""Runs and their scores."""
+"""Runs, and the calls and evals behind them."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
+from sqlalchemy import JSON, BigInteger, Column, Double, Index, Integer, Table, Text
 
 from otel_eval_forwarder.ledger.tables.base import metadata
 
@@ -30,23 +30,6 @@ batches = Table(
     Column("input_tokens", BigInteger, nullable=False, default=0),
     Column("output_tokens", BigInteger, nullable=False, default=0),
     Index("batches_by_state", "state", "due_at"),
-)
-
-scores = Table(
-    "scores",
-    metadata,
-    Column("turn_id", Text, primary_key=True),
-    Column("evaluator", Text, primary_key=True),
-    Column("verdict", Text, nullable=False),
-    Column("score", Double),
-    Column("reason", Text, nullable=False),  # The judge's words, which may quote the conversation.
-    Column("scored_at", Double, nullable=False),
-    Column("announced", Boolean, nullable=False, default=False, index=True),  # Sent as an OTLP event.
-    Column("judge", Text, nullable=False, default="traces"),
-    Column("model", Text, nullable=False, default=""),
-    Column("rubric_version", Text, nullable=False, default=""),
-    Column("input_tokens", BigInteger),  # Null if the judge reports only the whole run's.
-    Column("output_tokens", BigInteger),
 )
 
 # The model calls of an open batch, each stored before it is made. They go when the batch ends.

@@ -105,8 +105,6 @@ label_counts = Table(
     ),
 )
 
-versions = label_counts
-
 # The labels that each pick was counted under.
 pick_labels = Table(
     "pick_labels",
