@@ -44,9 +44,9 @@ from otel_eval_forwarder.results.scope import (
     stored_agents,
 )
 from otel_eval_forwarder.results.scores import Score, scores_of
+from otel_eval_forwarder.results.slices import versions_in_order
 from otel_eval_forwarder.results.spending import AgentSpending, Day, EvaluatorSpending, Month
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
-from otel_eval_forwarder.results.versions import versions_in_order
 from otel_eval_forwarder.selection.budget import Today, today
 from otel_eval_forwarder.settings import Settings
 

@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from otel_eval_forwarder import __version__
 from otel_eval_forwarder.admin.turn_views import TURNS_PER_PAGE
 from otel_eval_forwarder.model.outcomes import Outcome
-from otel_eval_forwarder.results import figures
+from otel_eval_forwarder.results import formatting
 from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.turns.agents import split_version
@@ -77,16 +77,16 @@ def _templates() -> "Environment":
     templates.globals.update(
         version=__version__,
         prefix=PREFIX,
-        interval=figures.interval,
+        interval=formatting.interval,
         longest_note=MAX_CHARACTERS,
         turns_per_page=TURNS_PER_PAGE,
     )
     templates.filters.update(
-        percent=figures.percent,
-        points=figures.points,
-        number=figures.number,
-        counted=figures.counted,
-        when=figures.when,
+        percent=formatting.percent,
+        points=formatting.points,
+        number=formatting.number,
+        counted=formatting.counted,
+        when=formatting.when,
         roughly=lambda amount: f"~{float(f'{amount:.2g}'):,.0f}" if amount >= 1 else "<1",
         with_code=_with_code,
         as_json=_as_json,

@@ -12,7 +12,7 @@ from otel_eval_forwarder.judging.foundry.definitions import Material
 from otel_eval_forwarder.judging.foundry.sources import HOUR_SECONDS, Source
 from otel_eval_forwarder.ledger import arrivals, evals
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.results.figures import counted
+from otel_eval_forwarder.results.formatting import counted
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.state import chunks
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from otel_eval_forwarder.cli.filters import SinceOption, UntilOption
 from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_table, start
-from otel_eval_forwarder.cli.selection import SinceOption, UntilOption
-from otel_eval_forwarder.results.figures import percent, points
+from otel_eval_forwarder.results.formatting import percent, points
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.comparison import Comparison

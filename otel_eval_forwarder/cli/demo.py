@@ -11,7 +11,7 @@ import typer
 from otel_eval_forwarder.cli.findings import print_findings
 from otel_eval_forwarder.cli.output import note, plain, print_table, progress, start
 from otel_eval_forwarder.cli.results import print_rates
-from otel_eval_forwarder.results.figures import counted
+from otel_eval_forwarder.results.formatting import counted
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.demo.stage import Stage

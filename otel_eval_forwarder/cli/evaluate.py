@@ -21,7 +21,7 @@ from otel_eval_forwarder.judging.foundry.definitions import Definitions
 from otel_eval_forwarder.judging.foundry.identifiers import IdKind
 from otel_eval_forwarder.judging.foundry.replies import EvalRun
 from otel_eval_forwarder.judging.foundry.sources import Source
-from otel_eval_forwarder.results.figures import counted, number, percent
+from otel_eval_forwarder.results.formatting import counted, number, percent
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import Percent
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, start
-from otel_eval_forwarder.results.figures import counted, number, when
+from otel_eval_forwarder.results.formatting import counted, number, when
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.explanation import Explanation

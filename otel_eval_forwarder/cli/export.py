@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 from otel_eval_forwarder.cli.dataset import RowFormat
+from otel_eval_forwarder.cli.filters import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.cli.output import note, print_json, progress, start
-from otel_eval_forwarder.cli.selection import AgentOption, SinceOption, UntilOption
-from otel_eval_forwarder.results.figures import counted
+from otel_eval_forwarder.results.formatting import counted
 
 
 def export(

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from otel_eval_forwarder.cli.filters import AgentOption
 from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, start
 from otel_eval_forwarder.cli.results import print_failures, print_field
-from otel_eval_forwarder.cli.selection import AgentOption
-from otel_eval_forwarder.results.figures import when
+from otel_eval_forwarder.results.formatting import when
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.findings import Finding

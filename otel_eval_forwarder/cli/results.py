@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
+from otel_eval_forwarder.cli.filters import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, print_table, start
-from otel_eval_forwarder.cli.selection import AgentOption, SinceOption, UntilOption
-from otel_eval_forwarder.results.figures import counted, interval, number, percent, when
+from otel_eval_forwarder.results.formatting import counted, interval, number, percent, when
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in
-from otel_eval_forwarder.results.figures import counted
+from otel_eval_forwarder.results.formatting import counted
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.offline import SampledWindow, Turns

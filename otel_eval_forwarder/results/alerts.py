@@ -14,11 +14,11 @@ from otel_eval_forwarder.ledger.tables import selections
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.comparison import compare, worse_versions
+from otel_eval_forwarder.results.estimate import Observed, difference
 from otel_eval_forwarder.results.failures import safety_failures
-from otel_eval_forwarder.results.figures import counted, percent
 from otel_eval_forwarder.results.findings import by_kind, findings
+from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
-from otel_eval_forwarder.results.sequential import Observed, difference
 from otel_eval_forwarder.results.traffic import Traffic, traffic
 from otel_eval_forwarder.selection.budget import today
 from otel_eval_forwarder.settings import Settings

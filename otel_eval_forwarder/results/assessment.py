@@ -30,8 +30,8 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
 from otel_eval_forwarder.results.comparison import compare
 from otel_eval_forwarder.results.grouping import Evidence, Judged, Known, TrafficSample, Unanswered, find
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
+from otel_eval_forwarder.results.slices import versions_in_order
 from otel_eval_forwarder.results.traffic import CRASH_ERROR, REFUSED, Traffic, traffic
-from otel_eval_forwarder.results.versions import versions_in_order
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.messages import Turn

@@ -14,11 +14,11 @@ from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.tables.findings import assessments
-from otel_eval_forwarder.results.figures import counted, percent, points
+from otel_eval_forwarder.results.estimate import Observed, difference, size_to_decide
 from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_version, findings
+from otel_eval_forwarder.results.formatting import counted, percent, points
 from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed
-from otel_eval_forwarder.results.sequential import Observed, difference, size_to_decide
-from otel_eval_forwarder.results.versions import Version, figures, versions_in_order
+from otel_eval_forwarder.results.slices import Version, figures, versions_in_order
 from otel_eval_forwarder.turns.agents import split_version
 
 RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.013, 0.002, 0.035

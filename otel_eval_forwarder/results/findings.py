@@ -13,7 +13,7 @@ from otel_eval_forwarder.ledger.tables import contents, refusals, scores, select
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
-from otel_eval_forwarder.results.figures import counted, percent
+from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.grouping import NO_ERROR
 from otel_eval_forwarder.results.scope import (
     NotFoundError,

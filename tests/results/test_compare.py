@@ -12,8 +12,8 @@ from otel_eval_forwarder.results.comparison import (
     fisher,
     worse_versions,
 )
+from otel_eval_forwarder.results.estimate import Observed, difference
 from otel_eval_forwarder.results.findings import VersionVerdicts
-from otel_eval_forwarder.results.sequential import Observed, difference
 from tests.results.history import HOUR, NOON, Chosen, add_round, many
 
 sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)

@@ -1,7 +1,7 @@
 import pytest
 from scipy.stats import binomtest
 
-from otel_eval_forwarder.results.figures import percent
+from otel_eval_forwarder.results.formatting import percent
 from otel_eval_forwarder.results.rates import history, rates
 from otel_eval_forwarder.results.scope import EVERYTHING, Scope
 from tests.results.history import HOUR, NOON, Chosen, add_round, many

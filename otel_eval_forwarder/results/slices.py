@@ -11,9 +11,9 @@ from otel_eval_forwarder.ledger.states import Kind, Verdict
 from otel_eval_forwarder.ledger.tables import picks, scores, selections
 from otel_eval_forwarder.ledger.tables.selecting import label_counts
 from otel_eval_forwarder.model.labels import VERSION
+from otel_eval_forwarder.results.estimate import Observed
 from otel_eval_forwarder.results.rates import JUDGE, JUDGED
 from otel_eval_forwarder.results.scope import Scope
-from otel_eval_forwarder.results.sequential import Observed
 from otel_eval_forwarder.results.traffic import traffic
 from otel_eval_forwarder.turns.agents import split_version
 
