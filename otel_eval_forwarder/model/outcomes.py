@@ -61,22 +61,6 @@ class Hint(StrEnum):
     """The detail is the error's type, which groups unanswered turns."""
 
 
-PAUSED = "The run paused for an approval or an outside tool. That is no failure: its resumed run is read."
-"""The hint of a `no_response` turn that is no crash, and so no part of the unanswered share."""
-
-_CRASH = "The agent failed with ", " before it answered. Look at the error on its span."
-
-
-def crash_hint(error: str) -> str:
-    """Refusals are counted by hint, so this groups unanswered turns by their error's type."""
-    return error.join(_CRASH)
-
-
-def error_in(hint: str) -> str:
-    """The inverse of `crash_hint`, and empty for any other hint."""
-    return hint.removeprefix(_CRASH[0]).removesuffix(_CRASH[1]) if hint.startswith(_CRASH[0]) else ""
-
-
 _WORDS = {
     Outcome.ELIGIBLE: ("Valid: it can be chosen.", ""),
     Outcome.DUPLICATE: ("Valid, but it repeats another turn of its window.", ""),

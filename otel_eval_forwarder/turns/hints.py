@@ -1,6 +1,6 @@
 """The words that tell a user how to fix a refusal, with each library's own switch for message content."""
 
-from otel_eval_forwarder.model.outcomes import PAUSED, Hint, Outcome, crash_hint
+from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.settings import PREFIX
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -87,8 +87,9 @@ _TEXTS = {
     "fetched. Record the messages on the span too.",
     Hint.UNRECOGNISED_INPUT: "The span's input is recorded, but no request was recognised in it. Instrument "
     "the model's client too, or pass the request as an argument named question, query, input or messages.",
-    Hint.PAUSED: PAUSED,
-    Hint.CRASHED: crash_hint("{}"),
+    Hint.PAUSED: "The turn paused for an approval or an outside tool. That is no failure: it is read when "
+    "it resumes.",
+    Hint.CRASHED: "The agent failed with {} before it answered. Look at the error on its span.",
 }
 
 

@@ -22,7 +22,6 @@ from otel_eval_forwarder.turns.boundaries import split_into_turns, sub_agents
 from otel_eval_forwarder.turns.dialects import Span
 from otel_eval_forwarder.turns.dialects.conventions import MODEL, TOOL
 from otel_eval_forwarder.turns.extraction import Extraction, TurnSpans, extract_turn, failure_of, speakers
-from otel_eval_forwarder.turns.hints import hint_text
 from otel_eval_forwarder.turns.messages import Message, Turn
 from otel_eval_forwarder.turns.summary import Rules, Summary, own_trace_id
 from otel_eval_forwarder.turns.trace import (
@@ -105,11 +104,7 @@ def read_turns(
         finished = not parent or is_entry(top) or parent in gone
         if not finished and turn_spans in (nested := sub_agents(trace, split) if nested is None else nested):
             summary = msgspec.structs.replace(
-                summary,
-                outcome=Outcome.NO_AGENT_SPAN,
-                hint=hint_text(Outcome.NO_AGENT_SPAN, Hint.CALLER_MISSING),
-                hint_code=Hint.CALLER_MISSING,
-                hint_detail="",
+                summary, outcome=Outcome.NO_AGENT_SPAN, hint_code=Hint.CALLER_MISSING, hint_detail=""
             )
         # Under a remote parent, no span's end says that the rest of a tool loop isn't coming.
         if parent and found.response and found.response.on_tool:
@@ -178,7 +173,6 @@ def summarize(
         trace_id=trace.id,
         agent=agent,
         outcome=outcome,
-        hint="" if outcome is Outcome.ELIGIBLE else hint_text(outcome, hint, detail),
         hint_code=hint,
         hint_detail=detail,
         user_text=_storable(turn.request.text[:MAX_CONTENT]),
@@ -198,7 +192,6 @@ def summarize(
         service=as_label(service_of(named).name),
         conversation_id=conversation_id,
         user_id=user_id,
-        version=as_label(service_of(named).version),
         labels=_labels(agent, named, calls, tools, spans, rules),
         input_tokens=input_tokens,
         output_tokens=output_tokens,
@@ -219,7 +212,6 @@ def summarize_turnless(trace: Trace, rules: Rules, *, finished: bool = True) -> 
         trace_id=trace.id,
         agent=as_label(service_name(spans[0])) if spans else UNKNOWN,
         outcome=refusal.outcome,
-        hint=hint_text(*refusal),
         hint_code=refusal.hint,
         hint_detail=refusal.detail,
         started_at=min((span.view.start for span in spans), default=0) / 1e9,

@@ -8,6 +8,7 @@ from xxhash import xxh3_128_digest
 from otel_eval_forwarder.model.labels import Labels
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.hints import hint_text
 from otel_eval_forwarder.turns.values import MAX_CONTENT
 
 
@@ -53,7 +54,6 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     trace_id: bytes
     agent: str
     outcome: Outcome
-    hint: str = ""
     hint_code: Hint = Hint.NONE
     hint_detail: str = ""
     """Turns are counted by this detail, so it has few values and never holds content."""
@@ -84,7 +84,6 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     service: str = ""
     conversation_id: str = ""
     user_id: str = ""
-    version: str = ""
     labels: Labels = ()
     input_tokens: int = 0
     output_tokens: int = 0
@@ -96,6 +95,11 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """Whether the turn's trace is known to hold other turns."""
     needs_copy: bool = False
     """Whether a trace run could score the turn only from a copy that the sidecar delivers."""
+
+    @property
+    def hint(self) -> str:
+        """How to fix the refusal, in words. Empty for a valid turn."""
+        return hint_text(self.outcome, self.hint_code, self.hint_detail)
 
     @property
     def latency(self) -> float:

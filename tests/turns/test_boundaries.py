@@ -2,7 +2,7 @@
 
 import pytest
 
-from otel_eval_forwarder.model.outcomes import PAUSED
+from otel_eval_forwarder.model.outcomes import Hint
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.turns.reader import read_turns, remainder
 from otel_eval_forwarder.turns.repair import delivered_copy, judged_copy
@@ -251,7 +251,7 @@ def test_a_sub_agent_that_ends_first_waits_for_its_caller(early):
 
 def test_a_tool_loop_under_a_remote_parent_is_unfinished_while_it_waits():
     waiting = agent(ASKED, [call()], parent=9, flags=REMOTE)
-    assert [(one.summary.hint, one.finished) for one in turns(waiting)] == [(PAUSED, False)]
+    assert [(one.summary.hint_code, one.finished) for one in turns(waiting)] == [(Hint.PAUSED, False)]
     (resumed,) = turns(waiting, agent([result()], number=2, parent=9, flags=REMOTE))
     assert (resumed.summary.outcome, resumed.finished) == ("eligible", True)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from otel_eval_forwarder.model.outcomes import PAUSED
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
@@ -66,7 +65,7 @@ def test_a_tool_gives_the_answer(name, words):
     [
         ("content-ref.json", "not fetched"),
         ("no-user-message.json", "a judge needs one"),
-        ("pause-read-as-answer.json", PAUSED),
+        ("pause-read-as-answer.json", "paused"),
     ],
 )
 def test_the_hint_names_the_cause(name, words):

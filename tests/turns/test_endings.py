@@ -3,7 +3,7 @@
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from otel_eval_forwarder.model.outcomes import PAUSED, error_in
+from otel_eval_forwarder.model.outcomes import Hint
 from otel_eval_forwarder.turns.judged import tied
 from otel_eval_forwarder.turns.messages import ToolCall, ToolResult
 from otel_eval_forwarder.turns.row_formats import agent_row, evaluation_row
@@ -84,7 +84,7 @@ def test_a_run_may_rightly_end_on_a_tool(spans):
 def test_a_run_that_breaks_off_after_a_tool_is_unanswered(spans):
     found = summary(*spans, delivering=True)
     assert (found.outcome, found.answer) == ("no_response", "")
-    assert found.hint != PAUSED
+    assert found.hint_code != Hint.PAUSED
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_run_that_breaks_off_after_a_tool_is_unanswered(spans):
 )
 def test_a_pause_is_neither_an_answer_nor_a_crash(spans):
     found = summary(*spans, delivering=True)
-    assert (found.outcome, found.hint, found.error) == ("no_response", PAUSED, "")
+    assert (found.outcome, found.hint_code, found.error) == ("no_response", Hint.PAUSED, "")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_a_resumed_run_has_the_call_that_waited_once():
 def test_a_crashed_turn_has_its_request_and_its_error():
     spans = agent(ASKED, None, status=FAILED), chat(2, attributes={"error.type": "TimeoutError"}, **TIMED_OUT)
     found, turn = summary(*spans), turn_of(*spans)
-    assert found.error == error_in(found.hint) == "TimeoutError"
+    assert found.error == found.hint_detail == "TimeoutError"
     assert (turn.user_text, turn.error) == (QUESTION, "TimeoutError: No reply in 5 s")
 
 
@@ -173,7 +173,7 @@ def test_a_crash_that_recorded_no_message_still_names_its_error():
 
 def test_an_error_type_that_may_quote_the_user_stays_out_of_the_hint():
     found = summary(agent(ASKED, None, {"error.type": f"Could not answer {QUESTION}"}))
-    assert error_in(found.hint) == "an error"
+    assert found.hint_detail == "an error"
 
 
 def test_a_tool_of_which_only_the_name_is_known_is_shown_but_not_judged():
@@ -226,7 +226,7 @@ def test_the_samplers_signals():
     inputs = [text("user", "Where is my parcel?"), CHECKING, *ASKED]
     outputs = [call(), result(), call(), result(), ANSWERED[0] | {"finish_reason": "length"}]
     found = summary(agent(inputs, outputs, time=(3, 8)), resource={"service.version": "1.2"})
-    assert (found.loops, found.cut_off, found.repeated, found.latency, found.version) == (
+    assert (found.loops, found.cut_off, found.repeated, found.latency, dict(found.labels)["version"]) == (
         1,
         True,
         0.6,

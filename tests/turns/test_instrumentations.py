@@ -6,7 +6,7 @@ import random
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otel_eval_forwarder.model.outcomes import PAUSED
+from otel_eval_forwarder.model.outcomes import Hint
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.turns.dialects import may_matter
 from otel_eval_forwarder.turns.dialects.conventions import OTHER
@@ -72,7 +72,7 @@ def test_request_answer_and_tools(recording):
     assert list(summary.tools) == expected["tool_names"]
     assert summary.tool_error == (recording.scenario == "tool_error")
     assert bool(summary.error) == (recording.scenario == "llm_error")
-    assert (summary.hint == PAUSED) == (recording.scenario == "paused")
+    assert (summary.hint_code == Hint.PAUSED) == (recording.scenario == "paused")
 
 
 @each(ANSWERED, "tool", "streaming", "parallel_tools", "custom_graph", "responses_api", "chat_completions")
