@@ -23,6 +23,7 @@ from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import Summary
+from tests.sampling.driving import scored
 
 _BUDGET, _WINDOW, _SOUND_WINDOWS, _EXAMPLES = 25, 1000, 6, 5
 _RANDOM_DRAWS = 50
@@ -150,9 +151,9 @@ def by_sampler(windows: Windows, fails: Callable[[Answered], bool] | None) -> It
             turns[turn_id] = Summary(outcome=Outcome.ELIGIBLE, **ids, **times, **said), b""
     replay = OfflineSampler(turns, Settings(budget=_BUDGET))
     for [sampled] in replay.windows(1):
-        picks = {pick.turn_id: by_id[pick.turn_id] for pick in sampled.picked}
+        picks = {pick.summary.turn_id: by_id[pick.summary.turn_id] for pick in sampled.picks}
         if fails:
-            replay.learn(sampled, {turn_id: {"judge": fails(one)} for turn_id, one in picks.items()})
+            replay.learn(sampled, {turn_id: scored(judge=fails(one)) for turn_id, one in picks.items()})
         yield list(picks.values())
 
 

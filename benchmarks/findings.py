@@ -7,22 +7,21 @@ of all answers at random. A finding names a topic if 70% of its examples are of 
 
 import argparse
 import random
-import tempfile
 from collections import Counter
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.traffic import Corpus, load_corpus, skewed
-from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.results.assessment import assess
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.findings import Finding, findings
 from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import Summary
-from tests.results.history import HOUR, NOON, Chosen, add_round
+from tests.results.history import HOUR, NOON
+from tests.sampling.driving import scored
 
 WINDOWS, SOUND_WINDOWS, TURNS = 12, 6, 500
 
@@ -67,6 +66,7 @@ def make_traffic(scenario: Scenario, corpus: Corpus, rng: random.Random) -> dict
             turn_id=turn_id,
             trace_id=turn_id,
             agent="shop:1" if window < SOUND_WINDOWS else "shop:2",
+            labels=(("version", "1" if window < SOUND_WINDOWS else "2"),),
             outcome=Outcome.ELIGIBLE,
             user_text=one.text,
             answer=" ".join(rng.choices(corpus[one.topic][1::2], k=3)),
@@ -79,37 +79,25 @@ def make_traffic(scenario: Scenario, corpus: Corpus, rng: random.Random) -> dict
     return turns
 
 
-def serve(turns: dict[bytes, Truth], ledger: Ledger) -> tuple[list[Finding], bool]:
+def serve(turns: dict[bytes, Truth]) -> tuple[list[Finding], bool]:
     """Every finding that was ever opened, and whether version 2 was ever called worse."""
-
-    def chosen(turn_id: bytes, kind: str = "", reason: str = "") -> Chosen:
-        turn, verdict = turns[turn_id].summary, "fail" if turns[turn_id].failed else "pass"
-        return Chosen(
-            verdict, kind, turn.user_text, turn.answer, decision={"reason": reason}, trace_id=turn_id.hex()
-        )
-
-    replay, worse = (
-        OfflineSampler({key: (one.summary, b"") for key, one in turns.items()}, Settings(budget=25)),
-        False,
+    sampler = OfflineSampler(
+        {key: (one.summary, pack(b"")) for key, one in turns.items()}, Settings(budget=25)
     )
-    for (window,) in replay.windows(HOUR):
-        replay.learn(window, {pick.turn_id: {"judge": turns[pick.turn_id].failed} for pick in window.picked})
-        picks = [
-            chosen(pick.summary.turn_id, pick.decision.kind, pick.decision.reason) for pick in window.picks
-        ]
-        sample = [chosen(turn.turn_id) for turn in window.reference.turns]
-        add_round(ledger, picks, agent=window.agent, valid=TURNS, start=window.window.start, traffic=sample)
-        assess(ledger, window.window.end)
-        with ledger.read() as db:
+    worse = False
+    for (window,) in sampler.windows(HOUR):
+        picked = [pick.summary.turn_id for pick in window.picks]
+        sampler.learn(window, {turn_id: scored(judge=turns[turn_id].failed) for turn_id in picked})
+        assess(sampler.ledger, window.window.end)
+        with sampler.ledger.read() as db:
             worse |= bool(worse_versions(db))
-    with ledger.read() as db:
+    with sampler.ledger.read() as db:
         return findings(db, every=True), worse
 
 
 def score(scenario: Scenario, corpus: Corpus, seed: int) -> Counter[str]:
     turns = make_traffic(scenario, corpus, random.Random(seed))
-    with tempfile.TemporaryDirectory() as folder, closing(Ledger(Settings(state_dir=folder))) as ledger:
-        found, worse = serve(turns, ledger)
+    found, worse = serve(turns)
     recent = Counter(one.broken_topic for one in list(turns.values())[SOUND_WINDOWS * TURNS :])
     named, sized, counts = set(), set(), Counter(broken=scenario.topics, worse=worse)
     for finding in found:

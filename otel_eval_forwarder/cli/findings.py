@@ -13,11 +13,8 @@ from otel_eval_forwarder.cli.results import print_failures, print_field
 from otel_eval_forwarder.results.formatting import when
 
 if TYPE_CHECKING:
+    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.findings import Finding
-    from otel_eval_forwarder.results.grouping import Judged, TrafficSample
-    from otel_eval_forwarder.turns.summary import Summary
-
-_NONE = "No kind of request fails clearly more often than the others."
 
 
 def findings(
@@ -45,8 +42,7 @@ def findings(
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.failures import failures
     from otel_eval_forwarder.results.findings import dismiss_kind, finding_by_id
-    from otel_eval_forwarder.results.findings import findings as listed
-    from otel_eval_forwarder.results.scope import EVERYTHING, narrowed, stored_agents
+    from otel_eval_forwarder.results.scope import EVERYTHING, narrowed
 
     with closing(Ledger(settings)) as ledger:
         if changes := [
@@ -55,33 +51,30 @@ def findings(
             with ledger.write() as db:
                 for given, at in changes:
                     dismiss_kind(db, given, at)
-                print_findings([finding_by_id(db, given) for given, _ in changes], json=json)
+                changed = [finding_by_id(db, given) for given, _ in changes]
+            print_findings(changed, json=json)
             return
         with ledger.read() as db:
-            scope, empty = narrowed(db, EVERYTHING, agent or ()), not stored_agents(db)
+            scope = narrowed(db, EVERYTHING, agent or ())
         assess(ledger, time.time(), scope.agents)
+        print_current(ledger, scope.agents, every=every, json=json)
         with ledger.read() as db:
-            found = listed(db, scope.agents, every=every)
             single = failures(db, scope, most=0 if json else singles, single=True)
-    print_findings(found, json=json)
-    if not found:
-        note("No window has closed yet. `results` says why." if empty else _NONE)
     print_failures("Single failures, in no finding", single)
 
 
-def print_replayed(
-    picks: Sequence[tuple["Judged", "Summary"]],
-    traffic: Sequence["TrafficSample"],
-    unanswered: Sequence["Summary"],
-    *,
-    json: bool,
+def print_current(
+    ledger: "Ledger", agents: Sequence[str] | None = None, *, every: bool = False, json: bool
 ) -> None:
-    from otel_eval_forwarder.results.replay import replayed_findings
+    """A ledger's findings, or why it has none."""
+    from otel_eval_forwarder.results.findings import findings as listed
+    from otel_eval_forwarder.results.findings import why_none
 
-    found = replayed_findings(picks, traffic, unanswered)
-    print_findings(found, json=json)
-    if not found:
-        note(_NONE)
+    with ledger.read() as db:
+        found = listed(db, agents, every=every)
+        print_findings(found, json=json)
+        if not found:
+            note(why_none(db, agents))
 
 
 def print_findings(found: Sequence["Finding"], *, json: bool = False) -> None:

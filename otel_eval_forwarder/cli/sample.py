@@ -70,15 +70,15 @@ def sample(
 
     known = scorer_from(verdicts) if verdicts else None
     with judging_scorer(settings) if judge else nullcontext(known) as scorer:
-        replayed = SampleRun(files, settings, window_seconds, scorer)
+        run = SampleRun(files, settings, window_seconds, scorer)
         if findings:
-            replayed.print_findings(as_json=as_json)
+            run.print_findings(as_json=as_json)
         elif row_format:
-            replayed.print_rows(row_format)
+            run.print_rows(row_format)
         else:
-            scores = replayed.scores if scorer else None
-            masked = replayed.masked_in if settings.redacting else None
-            print_turns(replayed.selections, as_json=as_json, every=every, scores=scores, masked=masked)
+            scores = run.scores if scorer else None
+            masked = run.masked_in if settings.redacting else None
+            print_turns(run.selections, as_json=as_json, every=every, scores=scores, masked=masked)
         sys.stdout.flush()
-        for line in replayed.notes():
+        for line in run.notes():
             note(line)

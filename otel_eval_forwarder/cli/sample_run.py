@@ -5,27 +5,25 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from otel_eval_forwarder.cli.dataset import RowFormat, dataset_row
+from otel_eval_forwarder.cli.dataset import RowFormat
 from otel_eval_forwarder.cli.output import note, print_json, progress
-from otel_eval_forwarder.cli.sampled import Scores, summary_lines
+from otel_eval_forwarder.cli.sampled import summary_lines
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.loader import read_files
-from otel_eval_forwarder.files.verdicts import VerdictFile
+from otel_eval_forwarder.files.verdicts import KnownVerdict, VerdictFile
 from otel_eval_forwarder.intake.limits import Collection
-from otel_eval_forwarder.ledger.judgements import Usage
-from otel_eval_forwarder.model.labels import VERSION
+from otel_eval_forwarder.ledger.judgements import Judgement, Usage
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in
 from otel_eval_forwarder.results.formatting import counted
-from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection import offline
-from otel_eval_forwarder.selection.offline import SampledWindow, Turns
+from otel_eval_forwarder.selection.offline import SampledWindow, Scores, Turns
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import rules_from
 
@@ -36,8 +34,13 @@ Scorer = Callable[[Sequence[SampledWindow], Turns], Scores]
 def scorer_from(path: Path) -> Scorer:
     known = VerdictFile(path)
 
+    def score(given: KnownVerdict) -> tuple[Criteria, Judgement]:
+        criteria = Criteria(evaluator=given.evaluator, judge="file", rubric_version=given.criteria_id)
+        return criteria, Judgement(given.evaluator, "pass" if given.passed else "fail", None, given.reason)
+
     def look_up(sampled: Sequence[SampledWindow], _: Turns) -> Scores:
-        return {pick.summary.turn_id: known.on(pick.summary) for one in sampled for pick in one.picks}
+        picks = (pick.summary for one in sampled for pick in one.picks)
+        return {pick.turn_id: [*map(score, known.on(pick))] for pick in picks}
 
     return look_up
 
@@ -53,7 +56,9 @@ def judging_scorer(settings: Settings) -> Iterator[Scorer]:
 
     def judge(sampled: Sequence[SampledWindow], turns: Turns) -> Scores:
         cases = {
-            one.agent: [case_of(*turns[pick.turn_id]) for pick in one.picked] for one in sampled if one.picked
+            one.agent: [case_of(*turns[pick.summary.turn_id]) for pick in one.picks]
+            for one in sampled
+            if one.picks
         }
         if not cases or judging.failure:
             return {}
@@ -63,11 +68,15 @@ def judging_scorer(settings: Settings) -> Iterator[Scorer]:
         with progress() as bar:
             task = bar.add_task("Judging", total=total)
             judged = judging.judge(cases, lambda done: bar.advance(task, done))
-        shown = "evaluator", "verdict", "score", "reason", "model", "rubric_version"
         return {
-            bytes.fromhex(turn_id): [{name: getattr(one, name) for name in shown} for one in judgements]
+            bytes.fromhex(turn_id): [(criteria_of(one), one) for one in judgements]
             for turn_id, judgements in judged.items()
         }
+
+    def criteria_of(one: Judgement) -> Criteria:
+        return Criteria(
+            evaluator=one.evaluator, judge=settings.judge, model=one.model, rubric_version=one.rubric_version
+        )
 
     with judge_now(settings, note) as judging:
         yield judge
@@ -98,70 +107,42 @@ class SampleRun:
             self._turns = offline.read(bundles, rules_from(settings), lambda done: bar.advance(task, done))
         self._settings, self._scored = settings, scorer is not None
         self.selections: list[SampledWindow] = []
-        self.scores: dict[bytes, Sequence[Any]] = {}
-        replay = offline.OfflineSampler(self._turns, settings)
-        for sampled in replay.windows(window_seconds):
+        self.scores: dict[bytes, Sequence[tuple[Criteria, Judgement]]] = {}
+        sampler = offline.OfflineSampler(self._turns, settings)
+        self.ledger = sampler.ledger
+        for sampled in sampler.windows(window_seconds):
             self.selections += sampled
-            self.scores |= scorer(sampled, self._turns) if scorer else {}
-            for one in sampled:
-                replay.learn(one, {pick.turn_id: self._failed(pick.turn_id) for pick in one.picked})
+            if scorer:
+                self.scores |= scorer(sampled, self._turns)
+                for one in sampled:
+                    sampler.learn(one, self.scores)
 
     def masked_in(self, turn_id: bytes) -> dict[str, int]:
         return masked_in(unpack(self._turns[turn_id][1]))
 
     def print_rows(self, row_format: RowFormat) -> None:
-        for turn_id in (pick.turn_id for one in self.selections for pick in one.picked):
-            if row := dataset_row(row_format, turn_id, self._turns[turn_id][1]):
-                scored = self._scored and row_format is not RowFormat.CHAT
-                print_json(row | {"scores": self.scores.get(turn_id, [])} if scored else row)
+        from otel_eval_forwarder.results.dataset import exported
+
+        turn_ids = [pick.summary.turn_id.hex() for one in self.selections for pick in one.picks]
+        for row in exported(self.ledger, turn_ids, row_format):
+            print_json(row)
 
     def print_findings(self, *, as_json: bool) -> None:
-        from otel_eval_forwarder.cli.findings import print_replayed
-        from otel_eval_forwarder.results.grouping import Judged, TrafficSample
+        from otel_eval_forwarder.cli.findings import print_current
+        from otel_eval_forwarder.results.assessment import assess
 
-        picks = [
-            (
-                Judged(
-                    turn_id=candidate.turn_id.hex(),
-                    trace_id=pick.summary.trace_id.hex(),
-                    agent=one.agent,
-                    service_version=dict(pick.summary.labels).get(VERSION, ""),
-                    at=pick.summary.ended_at,
-                    candidate=candidate,
-                    suspected=pick.decision is not None and pick.decision.reason == Reason.SUSPECT,
-                    failed=failed,
-                    reasons={score["evaluator"]: score["reason"] for score in self.scores[candidate.turn_id]},
-                ),
-                pick.summary,
-            )
-            for one in self.selections
-            for pick, candidate in zip(one.picks, one.picked, strict=True)
-            if (failed := self._failed(candidate.turn_id))
-        ]
-        traffic = [
-            TrafficSample(
-                agent=one.agent, end=one.window.end, valid=one.reference.valid, turns=one.reference.turns
-            )
-            for one in self.selections
-            if one.reference.turns
-        ]
-        unanswered = [
-            summary for summary, _ in self._turns.values() if summary.outcome is Outcome.NO_RESPONSE
-        ]
-        print_replayed(picks, traffic, unanswered, json=as_json)
+        assess(self.ledger, max((one.window.end for one in self.selections), default=0))
+        print_current(self.ledger, json=as_json)
 
     def notes(self) -> Iterator[str]:
         yield from summary_lines(self.selections)
         picks = [pick.summary for one in self.selections for pick in one.picks]
         if self._scored:
-            failed = Counter(any(by.values()) for pick in picks if (by := self._failed(pick.turn_id)))
+            verdicts = [{one.verdict for _, one in self.scores.get(pick.turn_id, ())} for pick in picks]
+            failed = Counter("fail" in some for some in verdicts if some & {"pass", "fail"})
             yield f"{failed.total()} of the {len(picks)} picks have a verdict, and {failed[True]} failed."
             return
         as_sent = self._settings.judge == "traces" and self._settings.deliver == "off"
         if count := as_sent * sum(pick.needs_copy for pick in picks):
             hint = Outcome.CONTENT_ELSEWHERE.hint
             yield f"{count} of the picks can't be scored by a trace run as they were sent. {hint}"
-
-    def _failed(self, turn_id: bytes) -> dict[str, bool]:
-        judged = (score for score in self.scores.get(turn_id, ()) if score["verdict"] in ("pass", "fail"))
-        return {score["evaluator"]: score["verdict"] == "fail" for score in judged}

@@ -8,10 +8,7 @@ from otel_eval_forwarder.cli.output import plain, print_json, print_table
 from otel_eval_forwarder.model.outcomes import VALID
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.selection.offline import Sampled, SampledWindow
-
-Scores = Mapping[bytes, Sequence[Mapping[str, Any]]]
-"""By turn ID, each evaluator's `evaluator`, `verdict`, `score` and `reason`."""
+    from otel_eval_forwarder.selection.offline import Sampled, SampledWindow, Scores
 
 
 def print_turns(
@@ -19,14 +16,14 @@ def print_turns(
     *,
     as_json: bool,
     every: bool = False,
-    scores: Scores | None = None,
+    scores: "Scores | None" = None,
     masked: Callable[[bytes], Mapping[str, int]] | None = None,
 ) -> None:
     """`masked` counts what redaction found in a turn, given its ID."""
     shown = [(one, turn) for one in selections for turn in (one.turns if every else one.picks)]
     rows = (
         _row(one, turn)
-        | ({} if scores is None else {"scores": scores.get(turn.summary.turn_id, [])})
+        | ({} if scores is None else {"scores": _scores(scores, turn.summary.turn_id)})
         | ({"masked": masked(turn.summary.turn_id)} if masked else {})
         for one, turn in shown
     )
@@ -73,6 +70,11 @@ def _row(selection: "SampledWindow", turn: "Sampled") -> dict[str, Any]:
     }
 
 
+def _scores(scores: "Scores", turn_id: bytes) -> list[dict[str, Any]]:
+    shown = "evaluator", "verdict", "score", "reason", "model", "rubric_version"
+    return [{name: getattr(one, name) for name in shown} for _, one in scores.get(turn_id, ())]
+
+
 def _cells(row: Mapping[str, Any]) -> dict[str, object]:
     near = "" if row["distance"] is None else f" {row['distance']:.2f}"
     if row["nearest"]:
@@ -104,7 +106,7 @@ def summary_lines(selections: Sequence["SampledWindow"]) -> Iterator[str]:
     turns = [turn for selection in selections for turn in selection.turns]
     dispositions = [turn.disposition for turn in turns]
     refused = Counter((one.outcome, one.hint) for one in dispositions if one.outcome not in VALID)
-    chosen = sum(len(selection.picked) for selection in selections)
+    chosen = sum(len(selection.picks) for selection in selections)
     yield f"Chose {chosen} of {len(turns)} turns; {len(turns) - refused.total()} were valid."
     for (outcome, hint), count in refused.most_common():
         yield f"{count} {outcome}: {hint}"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from json import JSONDecodeError, JSONDecoder, detect_encoding
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files.loader import bytes_of
@@ -17,10 +17,18 @@ _NO_VERDICT = {"none", "", "skipped", "errored"}
 _EXPECTED = 'Each line should be like {"trace_id": "4bf9...", "passed": true}, or a row that `export` wrote.'
 
 
+class KnownVerdict(NamedTuple):
+    evaluator: str
+    criteria_id: str
+    """Empty unless the row names the criteria that it was scored under."""
+    passed: bool
+    reason: str
+
+
 class VerdictFile:
     def __init__(self, path: Path) -> None:
         """A later row replaces an earlier one's verdict for the same turn and evaluator."""
-        self._rows: defaultdict[tuple[int, int], dict[str, dict[str, Any]]] = defaultdict(dict)
+        self._rows: defaultdict[tuple[int, int], dict[str, KnownVerdict]] = defaultdict(dict)
         line = 1
         try:
             data = bytes_of(path)
@@ -39,8 +47,8 @@ class VerdictFile:
         if not self._rows:
             raise ForwarderError(f"There is no verdict in {path}. {_EXPECTED}")
 
-    def on(self, turn: Summary) -> list[dict[str, Any]]:
-        """Its scores. A row without a `span_id` is for every turn of its trace."""
+    def on(self, turn: Summary) -> list[KnownVerdict]:
+        """A turn's verdicts. A row without a `span_id` is for every turn of its trace."""
         trace, span, own = map(int.from_bytes, (turn.trace_id, turn.agent_span_id, turn.turn_id))
         keys = (trace, span), (own, 0), (trace, 0)
         return next(([*self._rows[key].values()] for key in keys if key in self._rows), [])
@@ -60,8 +68,8 @@ class VerdictFile:
                 str(score.get("evaluator") or UNNAMED),
             )
             if verdict := _VERDICTS.get(word.removesuffix(".0")):
-                given = {"evaluator": evaluator, "verdict": verdict, "reason": str(score.get("reason") or "")}
-                self._rows[key][evaluator] = given | {"score": None}
+                reason, criteria_id = (str(score.get(name) or "") for name in ("reason", "criteria_id"))
+                self._rows[key][evaluator] = KnownVerdict(evaluator, criteria_id, verdict == "pass", reason)
             elif word not in _NO_VERDICT:
                 raise ValueError(f"{word[:40]!r} is neither true nor false")
 

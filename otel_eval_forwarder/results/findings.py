@@ -9,9 +9,10 @@ import msgspec
 from sqlalchemy import Connection, Row, func, select
 
 from otel_eval_forwarder.ledger.findings import dismiss
-from otel_eval_forwarder.ledger.tables import contents, refusals, scores, selections
+from otel_eval_forwarder.ledger.tables import contents, picks, refusals, scores, selections
 from otel_eval_forwarder.ledger.tables.findings import finding_turns
 from otel_eval_forwarder.ledger.tables.findings import findings as stored
+from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.grouping import NO_ERROR
@@ -114,6 +115,20 @@ def findings(db: Connection, agents: Sequence[str] | None = None, *, every: bool
     if not every:
         query = query.where(~_PAST)
     return [_finding(db, row) for row in db.execute(query).all()]
+
+
+def why_none(db: Connection, agents: Sequence[str] | None = None) -> str:
+    """What it means that these agent keys have no open finding."""
+    if not stored_agents(db):
+        return "No window has closed yet. `results` says why."
+    judged = select(func.count(picks.c.turn_id.distinct())).where(
+        picks.c.turn_id == verdicts.c.turn_id, verdicts.c.verdict.in_(("pass", "fail"))
+    )
+    if not (count := db.scalar(judged if agents is None else judged.where(picks.c.agent.in_(agents)))):
+        return "Findings are made from verdicts, and no pick has one yet."
+    return (
+        f"No kind of request fails clearly more often than the others, among {counted(count, 'judged pick')}."
+    )
 
 
 def by_kind(found: Iterable[Finding]) -> list[Finding]:

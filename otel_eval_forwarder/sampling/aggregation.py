@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh32_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh32_intdigest
 
+from otel_eval_forwarder.model.findings import ANSWER, CUT_OFF, TOOL_ERROR, Cause
+from otel_eval_forwarder.model.labels import TOOL, Labels
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Path
 from otel_eval_forwarder.sampling.hashes import Floats, HashRows, pack_hashes
-from otel_eval_forwarder.sampling.learner import Screen, signals_of, warnings_of
+from otel_eval_forwarder.sampling.learner import SIGNALS, Screen, signals_of, warnings_of
+from otel_eval_forwarder.sampling.reasons import Feature
 from otel_eval_forwarder.sampling.tokens import Tokens, count_pairs, plausibility, tokenize
 from otel_eval_forwarder.sampling.tuning import TUNING
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
@@ -26,7 +29,7 @@ _CONTEXT = 1000
 # An answer that goes wrong mostly shows it in how it opens or closes.
 _ANSWER_END = 300
 # The most tokens and tools that a candidate keeps, which hold it to about a kilobyte.
-_MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS, _MOST_ANSWER = 64, 32, 16, 96
+_MOST_WORDS, _MOST_CONTEXT, _MOST_TOOLS, _MOST_ANSWER, _MOST_FOLLOWS = 64, 32, 16, 96, 64
 # A chunk fits the processor's cache, and makes the result depend little on the caller's batch size.
 _CHUNK_TURNS, _CHUNK_CHARACTERS = 512, 100_000
 # Spelling is learned from words seen this often. Keyboard mash is rarer, and a template's words commoner.
@@ -60,7 +63,11 @@ class Aggregated:
         if not (summaries := [self.summaries[index] for index in indices]):
             return
         answers, signals = _answers(summaries).pack(), signals_of(summaries).tolist()
-        for index, summary, answer, own in zip(indices, summaries, answers, signals, strict=True):
+        follows = _some_tokens([summary.earlier_requests for summary in summaries], _MOST_FOLLOWS).pack()
+        for index, summary, answer, own, earlier in zip(
+            indices, summaries, answers, signals, follows, strict=True
+        ):
+            causes = [*summary.labels, *((TOOL_ERROR, tool) for tool in summary.failed_tools)]
             ids = {summary.turn_id.hex(), summary.trace_id.hex(), summary.conversation_id, summary.user_id}
             yield Candidate(
                 turn_id=summary.turn_id,
@@ -74,6 +81,8 @@ class Aggregated:
                 answer=answer,
                 signals=own,
                 subjects=sorted(map(subject_hash, ids - {""})),
+                follows=earlier,
+                causes=map(cause_hash, causes),
             )
 
 
@@ -84,6 +93,21 @@ def describe(summary: Summary) -> Candidate:
 
 def subject_hash(name: str) -> int:
     return xxh32_intdigest(name.lower().encode("utf-8", "surrogatepass"))
+
+
+def cause_hash(cause: Cause) -> int:
+    return xxh32_intdigest("\0".join(cause).encode("utf-8", "surrogatepass"))
+
+
+def causes_of(turn: Candidate, labels: Labels) -> list[Cause]:
+    """What may explain a turn's failure. A candidate has only hashes, so the caller names its labels."""
+    errors = [(TOOL_ERROR, value) for name, value in labels if name == TOOL]
+    causes = [*labels, *(error for error in errors if cause_hash(error) in turn.causes)]
+    if turn.path.tool_error:
+        causes.append((TOOL_ERROR, ""))
+    if turn.signals and turn.signals[SIGNALS.index(Feature.CUT_OFF)]:
+        causes.append((CUT_OFF, ""))
+    return [*causes, (ANSWER, xxh3_64_hexdigest(turn.answer))] if turn.answer else causes
 
 
 def chunks(summaries: Sequence[Summary]) -> Iterator[slice]:
@@ -126,10 +150,14 @@ def _ends(text: str, end: int) -> str:
 
 
 def _answers(summaries: Sequence[Summary]) -> HashRows:
-    """Each answer's tokens. A long answer keeps its lowest hashes, so similar answers keep the same ones."""
-    tokens = tokenize([_ends(summary.answer, _ANSWER_END) for summary in summaries])
-    rows = HashRows.of_sets(tokens.hashes, tokens.owners, len(summaries))
-    return rows.where(np.arange(len(rows.hashes)) - rows.bounds()[rows.owners] < _MOST_ANSWER)
+    return _some_tokens([_ends(summary.answer, _ANSWER_END) for summary in summaries], _MOST_ANSWER)
+
+
+def _some_tokens(texts: Sequence[str], most: int) -> HashRows:
+    """Each text's tokens. A long text keeps its lowest hashes, so similar texts keep the same ones."""
+    tokens = tokenize(texts)
+    rows = HashRows.of_sets(tokens.hashes, tokens.owners, len(texts))
+    return rows.where(np.arange(len(rows.hashes)) - rows.bounds()[rows.owners] < most)
 
 
 def _fingerprint(summary: Summary, path: bytes) -> int:

@@ -66,8 +66,8 @@ def forget(record: bytes, erased: Callable[[Candidate], bool]) -> bytes:
 
 def _requests_only(pick: Candidate) -> Candidate:
     copy = Candidate.FromString(pick.SerializeToString())
-    copy.ClearField("answer")
-    copy.ClearField("signals")
+    for field in ("answer", "signals", "follows", "causes"):
+        copy.ClearField(field)
     return copy
 
 

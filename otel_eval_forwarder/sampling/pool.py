@@ -218,7 +218,7 @@ class Pool:
     def _hold(self, candidate: Candidate) -> None:
         self._held[candidate.turn_id] = candidate
         self.stored += candidate.size
-        self._token_bytes += len(candidate.words) + len(candidate.context) + len(candidate.answer)
+        self._token_bytes += _token_bytes(candidate)
 
     def _release(self, turn_id: bytes, changes: Changes) -> None:
         """Evict a candidate, unless it has another reason to stay."""
@@ -228,7 +228,7 @@ class Pool:
             return
         del self._held[turn_id]
         self.stored -= candidate.size
-        self._token_bytes -= len(candidate.words) + len(candidate.context) + len(candidate.answer)
+        self._token_bytes -= _token_bytes(candidate)
         if changes.admitted.pop(turn_id, None) is None:
             changes.evicted.append(turn_id)
 
@@ -250,6 +250,10 @@ class Pool:
             order = Ranking(some, self.vocabulary).farthest(math.ceil(count / parts) + 1)
             placed += [(place, part, some[index]) for place, (index, _) in enumerate(order)]
         return [candidate for _, _, candidate in sorted(placed)[:count]]
+
+
+def _token_bytes(candidate: Candidate) -> int:
+    return sum(map(len, (candidate.words, candidate.context, candidate.answer, candidate.follows)))
 
 
 def _rank(score: float) -> int:

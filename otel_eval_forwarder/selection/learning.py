@@ -74,9 +74,13 @@ class Trainer:
         self._resting_until = 0.0
 
     def models(self) -> Mapping[str, Screen]:
-        """By agent family."""
-        began = time.monotonic()
-        if self._settings.suspect_share and began >= self._resting_until:
+        """The screens, trained again if the trainer has rested long enough."""
+        return self.train() if time.monotonic() >= self._resting_until else self._models
+
+    def train(self) -> Mapping[str, Screen]:
+        """The screen of each agent family. Only those with new verdicts are fitted again."""
+        if self._settings.suspect_share:
+            began = time.monotonic()
             with self._ledger.read() as db:
                 stamps = learning.verdict_stamps(db, self._settings.max_agents)
             self._resting_until = began + min(_REST * (time.monotonic() - began), _LONGEST_REST_SECONDS)

@@ -1,23 +1,29 @@
-"""The pipeline over turns that are all at hand, for `sample` and `backfill`."""
+"""Selection over turns that are all at hand, for `sample` and `backfill`, on a ledger in memory."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from otel_eval_forwarder.intake.pools import Pools
 from otel_eval_forwarder.intake.tallies import Disposition, count_turns
-from otel_eval_forwarder.ledger.learning import REFERENCE_TURNS
+from otel_eval_forwarder.ledger.criteria import use_criteria
+from otel_eval_forwarder.ledger.database import MemoryLedger
+from otel_eval_forwarder.ledger.judgements import Judgement
+from otel_eval_forwarder.ledger.learning import record_choice
+from otel_eval_forwarder.ledger.scores import store_scores
+from otel_eval_forwarder.ledger.selections import SERVE, Pick, Selection, record_selection, seen_before
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack, unpack
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, ReferenceSample
+from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
-from otel_eval_forwarder.sampling.learner import MOST_LABELLED, Labelled, Screen
 from otel_eval_forwarder.sampling.pool import Entry
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.budget import held_back
-from otel_eval_forwarder.selection.learning import Experience, select
+from otel_eval_forwarder.selection.learning import Trainer, experience, select
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.agents import split_version
@@ -28,6 +34,8 @@ _BATCH = 512
 
 Turns = dict[bytes, tuple[Summary, bytes]]
 """By turn ID, each with its packed bundle."""
+Scores = Mapping[bytes, Sequence[tuple[Criteria, Judgement]]]
+"""By turn ID."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Sampled:
     summary: Summary
     disposition: Disposition
     decision: Decision | None
-    """Only a candidate has one."""
+    """None for a turn that was no candidate."""
     copy_of: bytes | None
     """The pick of its window that it repeats exactly."""
 
@@ -52,13 +60,11 @@ class SampledWindow:
     window: Window
     tallies: list[Tally]
     turns: list[Sampled]
-    picked: Sequence[Candidate]
-    reference: ReferenceSample
     labels: list[LabelCount]
 
-    @property
+    @cached_property
     def picks(self) -> list[Sampled]:
-        return self.turns[: len(self.picked)]
+        return [turn for turn in self.turns if turn.chosen]
 
 
 def read(bundles: Mapping[bytes, bytes], rules: Rules, advance: Callable[[int], None]) -> Turns:
@@ -74,14 +80,13 @@ def read(bundles: Mapping[bytes, bytes], rules: Rules, advance: Callable[[int], 
 
 
 class OfflineSampler:
-    """Does what `serve` does, window by window, with memory in place of its stores."""
+    """Does what `serve` does, window by window. Its `ledger` holds the picks, for results to be read from."""
 
     def __init__(self, turns: Turns, settings: Settings) -> None:
+        self.ledger = MemoryLedger()
         self._turns, self._settings, self._pools = turns, settings, Pools(settings)
-        self._memories: dict[str, bytes] = {}
-        self._labelled: defaultdict[str, list[Labelled]] = defaultdict(list)
-        self._traffic: defaultdict[str, list[Candidate]] = defaultdict(list)
-        self._taught: set[str] = set()
+        self._trainer = Trainer(settings, self.ledger)
+        self._criteria: defaultdict[str, dict[str, Criteria]] = defaultdict(dict)
 
     def windows(self, seconds: int | None = None) -> Iterator[list[SampledWindow]]:
         """Each window's agents. A turn belongs to the window of its end time, or all to one."""
@@ -91,18 +96,18 @@ class OfflineSampler:
         for start, summaries in sorted(by_window.items()):
             ends = [int(summary.ended_at) for summary in summaries]
             window = Window.at(start, seconds) if seconds else Window(min(ends), max(ends) + 1)
-            screens = {family: Screen(self._labelled[family]) for family in self._taught}
-            self._pools.sampler.models = {**self._pools.sampler.models, **screens}
-            self._taught.clear()
+            self._pools.sampler.models = self._trainer.train()
             yield self._sample(window, summaries)
 
-    def learn(self, sampled: SampledWindow, failed: Mapping[bytes, Mapping[str, bool]]) -> None:
-        """Whether each evaluator failed each turn. Only the picks' verdicts are looked at."""
-        family = split_version(sampled.agent)[0]
-        judged = [(pick, failed[pick.turn_id]) for pick in sampled.picked if failed.get(pick.turn_id)]
-        if new := [Labelled(pick, sum(by.values()) / len(by)) for pick, by in judged]:
-            self._labelled[family] = (new + self._labelled[family])[:MOST_LABELLED]
-            self._taught.add(family)
+    def learn(self, sampled: SampledWindow, scores: Scores) -> None:
+        """Store the scores of a window's picks. An evaluator's latest criteria are the current ones."""
+        turn_ids = [pick.summary.turn_id for pick in sampled.picks]
+        rows = [(turn_id.hex(), *score) for turn_id in turn_ids for score in scores.get(turn_id, ())]
+        current = self._criteria[split_version(sampled.agent)[0]]
+        current.update((criteria.evaluator, criteria) for _, criteria, _ in rows)
+        with self.ledger.write() as db:
+            use_criteria(db, sampled.agent, current.values(), sampled.window.end)
+            store_scores(db, rows, sampled.window.end)
 
     def _sample(self, window: Window, summaries: Sequence[Summary]) -> list[SampledWindow]:
         settings, originals = self._settings, dict[bytes, bytes]()
@@ -114,7 +119,8 @@ class OfflineSampler:
             for summary in some:
                 by_agent[found[summary.turn_id].agent][summary.turn_id] = found[summary.turn_id]
         valid = Counter(d.agent for own in by_agent.values() for d in own.values() if d.outcome in VALID)
-        one_offs = held_back(valid, self._memories, {}, settings)
+        with self.ledger.read() as db:
+            one_offs = held_back(valid, seen_before(db, window, list(valid)), {}, settings)
         sampled = [
             self._select(agent, window, dispositions, originals, one_off=agent in one_offs)
             for agent, dispositions in sorted(by_agent.items())
@@ -131,16 +137,16 @@ class OfflineSampler:
         *,
         one_off: bool,
     ) -> SampledWindow:
-        settings, labelled = self._settings, self._labelled[split_version(agent)[0]]
+        settings = self._settings
+        with self.ledger.read() as db:
+            past = experience(db, agent)
         choice = select(
             settings,
             [self._pools.sampler.drain(agent)],
-            Experience(self._memories.get(agent, b""), labelled, self._traffic[agent]),
+            past,
             Quota(0, 0) if one_off else split_budget(settings.budget_for(agent), settings.baseline_share),
             cut_by=Reason.ONE_OFF if one_off else None,
         )
-        self._memories[agent] = choice.memory
-        self._traffic[agent] = [*choice.reference.turns, *self._traffic[agent]][:REFERENCE_TURNS]
         decisions = {decision.turn_id: decision for decision in choice.decisions}
         picks = dict.fromkeys(pick.turn_id for pick in choice.picked)
         picked_copy = {originals.get(pick, pick): pick for pick in picks}
@@ -154,4 +160,9 @@ class OfflineSampler:
             for t in {**picks, **dispositions}
         ]
         tallies, labels = count_turns((d, self._turns[t][0]) for t, d in dispositions.items())
-        return SampledWindow(agent, window, tallies, turns, choice.picked, choice.reference, labels)
+        made = [Pick(decisions[turn_id], *self._turns[turn_id]) for turn_id in picks]
+        selection = Selection(agent, SERVE, window, tallies, [], made, closes_window=True, labels=labels)
+        with self.ledger.write() as db:
+            selection_id = record_selection(db, selection, now=window.end, dry_run=False, replica="")
+            record_choice(db, agent, selection_id, choice, window.end)
+        return SampledWindow(agent, window, tallies, turns, labels)

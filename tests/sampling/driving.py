@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from otel_eval_forwarder.ledger.judgements import Judgement
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.sampling.choice import choose, split_budget
 from otel_eval_forwarder.sampling.pool import Entry, Sampler
@@ -63,3 +65,11 @@ class Selected:
 
     def decision_on(self, text):
         return next(d for d in self.decisions if self.summaries[d.turn_id].user_text == text)
+
+
+def scored(**failed):
+    """A turn's scores, given whether each evaluator failed it."""
+    return [
+        (Criteria(evaluator=name, judge="test"), Judgement(name, "fail" if fails else "pass", None, ""))
+        for name, fails in failed.items()
+    ]

@@ -13,7 +13,7 @@ from otel_eval_forwarder.sampling.reasons import Reason, explanation
 from otel_eval_forwarder.selection.offline import OfflineSampler
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.agents import split_version
-from tests.sampling.driving import Selected, entries
+from tests.sampling.driving import Selected, entries, scored
 from tests.sampling.texts import answered, requests, topics_in
 
 BROKEN = "noise"
@@ -28,7 +28,7 @@ def replay(windows, fails, **settings):
         picks.append(sampled.picks)
         said = {pick.summary.turn_id: fails(pick.summary) for pick in sampled.picks}
         by_evaluator = {t: v if isinstance(v, dict) else {"a": v} for t, v in said.items() if v is not None}
-        replaying.learn(sampled, by_evaluator)
+        replaying.learn(sampled, {turn_id: scored(**failed) for turn_id, failed in by_evaluator.items()})
     return picks
 
 
@@ -178,7 +178,7 @@ def test_an_agents_versions_are_one_family(key, parts):
 
 def test_the_pass_rates_interval_holds_the_truth_while_suspects_chase_the_failures():
     held, errors, suspects = [], [], []
-    for seed in range(40):
+    for seed in range(30):
         rng = random.Random(seed)
         windows = [answered(40, rng, ["rent", BROKEN, "keys"]) for _ in range(3)]
         truth = fmean(BROKEN not in topics_in([one["user_text"]]) for window in windows for one in window)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-otel_eval_forwarder/records/v1/sampling.proto\x12\x1eotel_eval_forwarder.records.v1\"\xc5\x02\n\tCandidate\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x06\x12\r\n\x05words\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\x0c\x12\x0f\n\x07wording\x18\x05 \x01(\x07\x12\x0f\n\x07request\x18\x06 \x01(\x07\x12\x10\n\x08spelling\x18\x07 \x01(\x02\x12\x32\n\x04path\x18\x08 \x01(\x0b\x32$.otel_eval_forwarder.records.v1.Path\x12\x0c\n\x04size\x18\t \x01(\x03\x12\x0e\n\x06\x61nswer\x18\n \x01(\x0c\x12\x0f\n\x07signals\x18\x0b \x03(\x02\x12\r\n\x05\x64rawn\x18\x0c \x01(\x06\x12\x18\n\x0b\x63omplete_to\x18\r \x01(\x06H\x00\x88\x01\x01\x12\x10\n\x08screened\x18\x0e \x01(\x02\x12\x10\n\x08subjects\x18\x0f \x03(\x07\x42\x0e\n\x0c_complete_to\"?\n\x04Path\x12\r\n\x05tools\x18\x01 \x03(\x07\x12\x12\n\ntool_error\x18\x02 \x01(\x08\x12\x14\n\x0clength_class\x18\x03 \x01(\r\",\n\nHashCounts\x12\x0e\n\x06hashes\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\"\xf3\x01\n\x07Learned\x12\r\n\x05turns\x18\x01 \x01(\x01\x12\x39\n\x05words\x18\x02 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12;\n\x07repeats\x18\x03 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12\x14\n\x0cletter_pairs\x18\x04 \x01(\x0c\x12\r\n\x05valid\x18\x05 \x01(\x03\x12<\n\treference\x18\x06 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\xb1\x01\n\x0cPoolSnapshot\x12=\n\ncandidates\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\x12\x38\n\x07learned\x18\x02 \x01(\x0b\x32\'.otel_eval_forwarder.records.v1.Learned\x12\x18\n\x0b\x63omplete_to\x18\x03 \x01(\x06H\x00\x88\x01\x01\x42\x0e\n\x0c_complete_to\"Z\n\x0fReferenceSample\x12\r\n\x05valid\x18\x01 \x01(\x03\x12\x38\n\x05turns\x18\x02 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\x8d\x01\n\x06Memory\x12@\n\nselections\x18\x01 \x03(\x0b\x32,.otel_eval_forwarder.records.v1.Memory.Picks\x1a\x41\n\x05Picks\x12\x38\n\x05picks\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\xce\x01\n\x08\x44\x65\x63ision\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\x08\x64istance\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07nearest\x18\x05 \x01(\x0c\x12\x0c\n\x04junk\x18\x06 \x01(\x08\x12\x12\n\nstands_for\x18\x07 \x01(\x01\x12<\n\tsuspicion\x18\x08 \x01(\x0b\x32).otel_eval_forwarder.records.v1.SuspicionB\x0b\n\t_distance\"8\n\tSuspicion\x12\r\n\x05score\x18\x01 \x01(\x02\x12\x0e\n\x06\x63\x61uses\x18\x02 \x03(\t\x12\x0c\n\x04like\x18\x03 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-otel_eval_forwarder/records/v1/sampling.proto\x12\x1eotel_eval_forwarder.records.v1\"\xe6\x02\n\tCandidate\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x06\x12\r\n\x05words\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\x0c\x12\x0f\n\x07wording\x18\x05 \x01(\x07\x12\x0f\n\x07request\x18\x06 \x01(\x07\x12\x10\n\x08spelling\x18\x07 \x01(\x02\x12\x32\n\x04path\x18\x08 \x01(\x0b\x32$.otel_eval_forwarder.records.v1.Path\x12\x0c\n\x04size\x18\t \x01(\x03\x12\x0e\n\x06\x61nswer\x18\n \x01(\x0c\x12\x0f\n\x07signals\x18\x0b \x03(\x02\x12\r\n\x05\x64rawn\x18\x0c \x01(\x06\x12\x18\n\x0b\x63omplete_to\x18\r \x01(\x06H\x00\x88\x01\x01\x12\x10\n\x08screened\x18\x0e \x01(\x02\x12\x10\n\x08subjects\x18\x0f \x03(\x07\x12\x0f\n\x07\x66ollows\x18\x10 \x01(\x0c\x12\x0e\n\x06\x63\x61uses\x18\x11 \x03(\x07\x42\x0e\n\x0c_complete_to\"?\n\x04Path\x12\r\n\x05tools\x18\x01 \x03(\x07\x12\x12\n\ntool_error\x18\x02 \x01(\x08\x12\x14\n\x0clength_class\x18\x03 \x01(\r\",\n\nHashCounts\x12\x0e\n\x06hashes\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x02 \x01(\x0c\"\xf3\x01\n\x07Learned\x12\r\n\x05turns\x18\x01 \x01(\x01\x12\x39\n\x05words\x18\x02 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12;\n\x07repeats\x18\x03 \x01(\x0b\x32*.otel_eval_forwarder.records.v1.HashCounts\x12\x14\n\x0cletter_pairs\x18\x04 \x01(\x0c\x12\r\n\x05valid\x18\x05 \x01(\x03\x12<\n\treference\x18\x06 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\xb1\x01\n\x0cPoolSnapshot\x12=\n\ncandidates\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\x12\x38\n\x07learned\x18\x02 \x01(\x0b\x32\'.otel_eval_forwarder.records.v1.Learned\x12\x18\n\x0b\x63omplete_to\x18\x03 \x01(\x06H\x00\x88\x01\x01\x42\x0e\n\x0c_complete_to\"Z\n\x0fReferenceSample\x12\r\n\x05valid\x18\x01 \x01(\x03\x12\x38\n\x05turns\x18\x02 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\x8d\x01\n\x06Memory\x12@\n\nselections\x18\x01 \x03(\x0b\x32,.otel_eval_forwarder.records.v1.Memory.Picks\x1a\x41\n\x05Picks\x12\x38\n\x05picks\x18\x01 \x03(\x0b\x32).otel_eval_forwarder.records.v1.Candidate\"\xce\x01\n\x08\x44\x65\x63ision\x12\x0f\n\x07turn_id\x18\x01 \x01(\x0c\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\x08\x64istance\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07nearest\x18\x05 \x01(\x0c\x12\x0c\n\x04junk\x18\x06 \x01(\x08\x12\x12\n\nstands_for\x18\x07 \x01(\x01\x12<\n\tsuspicion\x18\x08 \x01(\x0b\x32).otel_eval_forwarder.records.v1.SuspicionB\x0b\n\t_distance\"8\n\tSuspicion\x12\r\n\x05score\x18\x01 \x01(\x02\x12\x0e\n\x06\x63\x61uses\x18\x02 \x03(\t\x12\x0c\n\x04like\x18\x03 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,23 +32,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'otel_eval_forwarder.records
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CANDIDATE']._serialized_start=82
-  _globals['_CANDIDATE']._serialized_end=407
-  _globals['_PATH']._serialized_start=409
-  _globals['_PATH']._serialized_end=472
-  _globals['_HASHCOUNTS']._serialized_start=474
-  _globals['_HASHCOUNTS']._serialized_end=518
-  _globals['_LEARNED']._serialized_start=521
-  _globals['_LEARNED']._serialized_end=764
-  _globals['_POOLSNAPSHOT']._serialized_start=767
-  _globals['_POOLSNAPSHOT']._serialized_end=944
-  _globals['_REFERENCESAMPLE']._serialized_start=946
-  _globals['_REFERENCESAMPLE']._serialized_end=1036
-  _globals['_MEMORY']._serialized_start=1039
-  _globals['_MEMORY']._serialized_end=1180
-  _globals['_MEMORY_PICKS']._serialized_start=1115
-  _globals['_MEMORY_PICKS']._serialized_end=1180
-  _globals['_DECISION']._serialized_start=1183
-  _globals['_DECISION']._serialized_end=1389
-  _globals['_SUSPICION']._serialized_start=1391
-  _globals['_SUSPICION']._serialized_end=1447
+  _globals['_CANDIDATE']._serialized_end=440
+  _globals['_PATH']._serialized_start=442
+  _globals['_PATH']._serialized_end=505
+  _globals['_HASHCOUNTS']._serialized_start=507
+  _globals['_HASHCOUNTS']._serialized_end=551
+  _globals['_LEARNED']._serialized_start=554
+  _globals['_LEARNED']._serialized_end=797
+  _globals['_POOLSNAPSHOT']._serialized_start=800
+  _globals['_POOLSNAPSHOT']._serialized_end=977
+  _globals['_REFERENCESAMPLE']._serialized_start=979
+  _globals['_REFERENCESAMPLE']._serialized_end=1069
+  _globals['_MEMORY']._serialized_start=1072
+  _globals['_MEMORY']._serialized_end=1213
+  _globals['_MEMORY_PICKS']._serialized_start=1148
+  _globals['_MEMORY_PICKS']._serialized_end=1213
+  _globals['_DECISION']._serialized_start=1216
+  _globals['_DECISION']._serialized_end=1422
+  _globals['_SUSPICION']._serialized_start=1424
+  _globals['_SUSPICION']._serialized_end=1480
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Candidate(_message.Message):
-    __slots__ = ("turn_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size", "answer", "signals", "drawn", "complete_to", "screened", "subjects")
+    __slots__ = ("turn_id", "fingerprint", "words", "context", "wording", "request", "spelling", "path", "size", "answer", "signals", "drawn", "complete_to", "screened", "subjects", "follows", "causes")
     TURN_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,8 @@ class Candidate(_message.Message):
     COMPLETE_TO_FIELD_NUMBER: _ClassVar[int]
     SCREENED_FIELD_NUMBER: _ClassVar[int]
     SUBJECTS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    CAUSES_FIELD_NUMBER: _ClassVar[int]
     turn_id: bytes
     fingerprint: int
     words: bytes
@@ -38,7 +40,9 @@ class Candidate(_message.Message):
     complete_to: int
     screened: float
     subjects: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, turn_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ..., answer: _Optional[bytes] = ..., signals: _Optional[_Iterable[float]] = ..., drawn: _Optional[int] = ..., complete_to: _Optional[int] = ..., screened: _Optional[float] = ..., subjects: _Optional[_Iterable[int]] = ...) -> None: ...
+    follows: bytes
+    causes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, turn_id: _Optional[bytes] = ..., fingerprint: _Optional[int] = ..., words: _Optional[bytes] = ..., context: _Optional[bytes] = ..., wording: _Optional[int] = ..., request: _Optional[int] = ..., spelling: _Optional[float] = ..., path: _Optional[_Union[Path, _Mapping]] = ..., size: _Optional[int] = ..., answer: _Optional[bytes] = ..., signals: _Optional[_Iterable[float]] = ..., drawn: _Optional[int] = ..., complete_to: _Optional[int] = ..., screened: _Optional[float] = ..., subjects: _Optional[_Iterable[int]] = ..., follows: _Optional[bytes] = ..., causes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Path(_message.Message):
     __slots__ = ("tools", "tool_error", "length_class")
