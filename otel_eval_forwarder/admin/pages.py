@@ -12,11 +12,11 @@ import msgspec
 from aiohttp import hdrs, web
 from sqlalchemy import Connection
 
-from otel_eval_forwarder.admin import agent_views, turn_views
+from otel_eval_forwarder.admin import views
 from otel_eval_forwarder.admin.access import error_reply, status_of
-from otel_eval_forwarder.admin.agent_views import Overview
 from otel_eval_forwarder.admin.query import Links, PageRequest, Query, path_of
 from otel_eval_forwarder.admin.rendering import render
+from otel_eval_forwarder.admin.views import Overview
 from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.ledger import spending
@@ -32,14 +32,14 @@ T = TypeVar("T")
 
 # A page's template and its JSON route get the same value from its view.
 VIEWS: Mapping[str, Callable[[PageRequest], msgspec.Struct]] = {
-    "overview": agent_views.overview_view,
-    "findings": agent_views.findings_view,
-    "finding": agent_views.finding_view,
-    "agent": agent_views.agent_view,
-    "compare": agent_views.comparison_view,
-    "window": turn_views.window_view,
-    "budget": agent_views.budget_view,
-    "trace": turn_views.trace_view,
+    "overview": views.overview_view,
+    "findings": views.findings_view,
+    "finding": views.finding_view,
+    "agent": views.agent_view,
+    "compare": views.comparison_view,
+    "window": views.window_view,
+    "budget": views.budget_view,
+    "trace": views.trace_view,
 }
 _ASSETS = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
 _ROW_FORMATS = ("agent", "evaluation", "chat")

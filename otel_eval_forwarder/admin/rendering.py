@@ -9,7 +9,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from otel_eval_forwarder import __version__
-from otel_eval_forwarder.admin.turn_views import TURNS_PER_PAGE
+from otel_eval_forwarder.admin.views import TURNS_PER_PAGE
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import formatting
 from otel_eval_forwarder.results.reviews import MAX_CHARACTERS

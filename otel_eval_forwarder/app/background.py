@@ -15,9 +15,8 @@ from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger.retention import prune
+from otel_eval_forwarder.results.alerts import Watcher, Webhook
 from otel_eval_forwarder.results.events import ScoreEvents
-from otel_eval_forwarder.results.watching import Watcher
-from otel_eval_forwarder.results.webhook import Webhook
 from otel_eval_forwarder.selection.chooser import Chooser
 from otel_eval_forwarder.selection.learning import Trainer
 

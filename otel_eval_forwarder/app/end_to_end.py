@@ -14,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.arrival import NEVER_INGESTED
-from otel_eval_forwarder.judging.foundry import sources
+from otel_eval_forwarder.judging.foundry import definitions
 from otel_eval_forwarder.judging.foundry.client import Foundry
 from otel_eval_forwarder.judging.foundry.one_off import OneOff
 from otel_eval_forwarder.judging.judge import Case
@@ -68,7 +68,7 @@ def prove_trace_run(
         )
         time.sleep(settings.ingestion_delay_seconds)
     age = time.time() - began
-    source = sources.traces(settings, [trace_id], sources.lookback_hours(age), age)
+    source = definitions.traces(settings, [trace_id], definitions.lookback_hours(age), age)
     one_off = OneOff(settings, ledger, foundry, source, tell)
     run = one_off.create(AGENT)
     tell(f"Created run {run.id}. Waiting for its scores.")
@@ -78,7 +78,7 @@ def prove_trace_run(
 
 def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) -> None:
     deadline = time.monotonic() + settings.confirm_timeout_seconds
-    while not logs.arrived([trace_id], began - sources.HOUR_SECONDS).found:
+    while not logs.arrived([trace_id], began - definitions.HOUR_SECONDS).found:
         if time.monotonic() >= deadline:
             raise ForwarderError(f"Test trace {trace_id}: {NEVER_INGESTED}")
         time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))

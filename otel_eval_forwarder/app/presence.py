@@ -8,8 +8,7 @@ from dataclasses import replace
 from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.foundry.credential import Credential
-from otel_eval_forwarder.judging.foundry.definitions import Material
-from otel_eval_forwarder.judging.foundry.sources import HOUR_SECONDS, Source
+from otel_eval_forwarder.judging.foundry.definitions import HOUR_SECONDS, Material, Source
 from otel_eval_forwarder.ledger import arrivals, evals
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.results.formatting import counted

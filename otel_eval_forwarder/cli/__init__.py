@@ -17,8 +17,6 @@ from otel_eval_forwarder.cli import (
     explain,
     export,
     findings,
-    flush,
-    judge,
     purge,
     results,
     review,
@@ -26,7 +24,6 @@ from otel_eval_forwarder.cli import (
     serve,
     spending,
 )
-from otel_eval_forwarder.cli import spending as pause
 from otel_eval_forwarder.cli.output import note
 from otel_eval_forwarder.errors import ForwarderError
 
@@ -36,8 +33,8 @@ app = typer.Typer(
 
 app.command()(demo.demo)
 app.command()(serve.serve)
-app.command()(flush.flush)
-app.command()(judge.judge)
+app.command()(serve.flush)
+app.command()(serve.judge)
 app.command()(sample.sample)
 app.command()(results.results)
 app.command()(findings.findings)
@@ -48,8 +45,8 @@ app.command()(backfill.backfill)
 app.command()(export.export)
 app.command()(check.check)
 app.command()(spending.spending)
-app.command()(pause.pause)
-app.command()(pause.resume)
+app.command()(spending.pause)
+app.command()(spending.resume)
 app.command()(purge.purge)
 app.add_typer(evaluate.evaluate, name="evaluate")
 

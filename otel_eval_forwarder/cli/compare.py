@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.filters import SinceOption, UntilOption
 from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_table, start
+from otel_eval_forwarder.cli.results import SinceOption, UntilOption
 from otel_eval_forwarder.results.formatting import percent, points
 
 if TYPE_CHECKING:

@@ -15,12 +15,11 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, print_table, progress, start
 from otel_eval_forwarder.errors import ForwarderError, UsageError
-from otel_eval_forwarder.judging.foundry import identifiers, sources
+from otel_eval_forwarder.judging.foundry import definitions, identifiers
 from otel_eval_forwarder.judging.foundry.client import connect
-from otel_eval_forwarder.judging.foundry.definitions import Definitions
+from otel_eval_forwarder.judging.foundry.definitions import Definitions, Source
 from otel_eval_forwarder.judging.foundry.identifiers import IdKind
 from otel_eval_forwarder.judging.foundry.replies import EvalRun
-from otel_eval_forwarder.judging.foundry.sources import Source
 from otel_eval_forwarder.results.formatting import counted, number, percent
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import Percent
@@ -252,7 +251,7 @@ def traces(
     with the same state does not judge them again.
     """
     settings = start()
-    source = sources.traces(settings, _gather(ids, file, identifiers.TRACES), lookback_hours)
+    source = definitions.traces(settings, _gather(ids, file, identifiers.TRACES), lookback_hours)
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json, force))
 
 
@@ -272,7 +271,7 @@ def responses(
     Foundry reads only the responses that this project has stored.
     """
     settings = start()
-    source = sources.responses(_gather(ids, file, identifiers.RESPONSES, sources.MAX_ROWS))
+    source = definitions.responses(_gather(ids, file, identifiers.RESPONSES, definitions.MAX_ROWS))
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
 
 
@@ -282,7 +281,9 @@ def conversations(
     file: Files = None,
     lookback_hours: Annotated[
         int,
-        typer.Option(metavar="H", min=1, max=sources.MAX_CONVERSATION_HOURS, help="How far back to look."),
+        typer.Option(
+            metavar="H", min=1, max=definitions.MAX_CONVERSATION_HOURS, help="How far back to look."
+        ),
     ] = _ID_HOURS,
     evaluators: Evaluators = None,
     name: Name = None,
@@ -297,7 +298,9 @@ def conversations(
     EVAL_FORWARDER_CONVERSATION_EVALUATORS.
     """
     settings = start()
-    source = sources.conversations(settings, _gather(ids, file, identifiers.CONVERSATIONS), lookback_hours)
+    source = definitions.conversations(
+        settings, _gather(ids, file, identifiers.CONVERSATIONS), lookback_hours
+    )
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
 
 
@@ -310,7 +313,7 @@ def agent(
         ),
     ] = None,
     max_traces: Annotated[
-        int, typer.Option(metavar="N", min=1, max=sources.MAX_IDS, help="The most to judge.")
+        int, typer.Option(metavar="N", min=1, max=definitions.MAX_IDS, help="The most to judge.")
     ] = 50,
     lookback_hours: Annotated[
         int | None,
@@ -333,18 +336,23 @@ def agent(
     settings = start()
     if not (agent_id := (agent_id or settings.agent_id or "").strip()):
         raise UsageError("Name an agent, as in `evaluate agent support:3`, or set AGENT_ID.")
-    if smart and max_traces < sources.MIN_SMART_TRACES:
-        raise UsageError(f"--smart needs --max-traces from {sources.MIN_SMART_TRACES} to {sources.MAX_IDS}.")
+    if smart and max_traces < definitions.MIN_SMART_TRACES:
+        raise UsageError(
+            f"--smart needs --max-traces from {definitions.MIN_SMART_TRACES} to {definitions.MAX_IDS}."
+        )
     hours = lookback_hours or settings.trace_lookback_hours or _AGENT_HOURS
     if smart:
-        source = sources.smart(settings, agent_id, max_traces, hours, time.time())
+        source = definitions.smart(settings, agent_id, max_traces, hours, time.time())
     else:
-        source = sources.agent(settings, agent_id, max_traces, hours)
+        source = definitions.agent(settings, agent_id, max_traces, hours)
     carry_out(settings, source, Options(evaluators, name, no_wait, timeout, fail_under, json))
 
 
 def _gather(
-    arguments: Sequence[str] | None, files: Sequence[Path] | None, kind: IdKind, most: int = sources.MAX_IDS
+    arguments: Sequence[str] | None,
+    files: Sequence[Path] | None,
+    kind: IdKind,
+    most: int = definitions.MAX_IDS,
 ) -> list[str]:
     words = [word for word in arguments or () if word != "-"]
     if path := next(filter(isfile, words), None):

@@ -2,14 +2,20 @@
 
 import time
 from contextlib import closing
+from enum import StrEnum
 from typing import Annotated, Literal
 
 import typer
 
-from otel_eval_forwarder.cli.dataset import RowFormat
-from otel_eval_forwarder.cli.filters import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.cli.output import note, print_json, progress, start
+from otel_eval_forwarder.cli.results import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.results.formatting import counted
+
+
+class RowFormat(StrEnum):
+    AGENT = "agent"
+    EVALUATION = "evaluation"
+    CHAT = "chat"
 
 
 def export(

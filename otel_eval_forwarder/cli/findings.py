@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.filters import AgentOption
 from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, start
-from otel_eval_forwarder.cli.results import print_failures, print_field
+from otel_eval_forwarder.cli.results import AgentOption, print_failures, print_field
 from otel_eval_forwarder.results.formatting import when
 
 if TYPE_CHECKING:

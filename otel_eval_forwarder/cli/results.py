@@ -11,10 +11,28 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from otel_eval_forwarder.cli.filters import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, print_table, start
 from otel_eval_forwarder.results.formatting import counted, interval, number, percent, when
 from otel_eval_forwarder.settings import PREFIX, Settings
+
+AgentOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--agent", metavar="NAME", help="Only this agent; may be repeated. A name alone covers every version."
+    ),
+]
+SinceOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TIME",
+        help="Only windows that end after this: an age (24h, 7d), or a UTC date or time (2026-03-01T14:30).",
+    ),
+]
+UntilOption = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Only windows that start before this, written the same way."),
+]
+
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.failures import Failures

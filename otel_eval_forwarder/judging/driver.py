@@ -24,7 +24,7 @@ from otel_eval_forwarder.ledger.states import MANUAL, PickState
 from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, PickGroup
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.backoff import Backoff
-from otel_eval_forwarder.relay.exclusion import EXCLUDED, is_excluded
+from otel_eval_forwarder.relay.delivery import EXCLUDED, is_excluded
 from otel_eval_forwarder.selection.budget import ration, room
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.summary import rules_from

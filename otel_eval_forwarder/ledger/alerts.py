@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
-from otel_eval_forwarder.ledger.tables.findings import alerts
+from otel_eval_forwarder.ledger.tables import alerts
 
 _CLAIM_SECONDS = 60  # Far longer than a request may take. After it, the sender is taken to have died.
 _UNSENT_SECONDS = 3 * 86_400  # An alert outlasts a weekend's outage of the webhook.

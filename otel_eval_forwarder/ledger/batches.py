@@ -23,8 +23,7 @@ from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage
 from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.states import IN_A_RUN, PickState
-from otel_eval_forwarder.ledger.tables import batches, contents, picks
-from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.ledger.tables import batches, calls, contents, picks
 from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, picked_turns
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.redaction import Redaction

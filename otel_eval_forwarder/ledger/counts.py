@@ -7,8 +7,7 @@ from sqlalchemy import ColumnElement, Connection, and_, func, select
 
 from otel_eval_forwarder.intake.tallies import combine, count, figures_in
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import picks, refusals, selections
-from otel_eval_forwarder.ledger.tables.selecting import label_counts, pick_labels
+from otel_eval_forwarder.ledger.tables import label_counts, pick_labels, picks, refusals, selections
 from otel_eval_forwarder.model.labels import MAX_VALUES, OTHER_VALUES, Figures
 from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Shortlist, Tally

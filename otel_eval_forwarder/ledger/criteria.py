@@ -8,8 +8,7 @@ from sqlalchemy import Connection, exists, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import metadata
-from otel_eval_forwarder.ledger.tables.scoring import agent_criteria, criteria, scores
+from otel_eval_forwarder.ledger.tables import agent_criteria, criteria, metadata, scores
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.turns.agents import split_version
 

@@ -3,6 +3,8 @@
 `write` holds one lock over the whole ledger, across processes and replicas. So
 a check and the change that rests on it are atomic wherever they share a transaction. Keep network
 calls outside of one: PostgreSQL ends a transaction that stalls.
+
+A state directory never parts from its ledger unseen, since a new ledger would spend the day again.
 """
 
 import logging
@@ -33,10 +35,18 @@ from sqlalchemy.dialects import postgresql, sqlite
 from otel_eval_forwarder import state
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError, UsageError
 from otel_eval_forwarder.kill_points import kill_point
-from otel_eval_forwarder.ledger import lineage, tables
+from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.migrations import format_of, migrate
-from otel_eval_forwarder.ledger.tables.erasures import new_replicas
+from otel_eval_forwarder.ledger.tables import (
+    lineage,
+    metadata,
+    new_replicas,
+    schema_version,
+    signals,
+    spending,
+)
 from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.state import private_file
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +98,7 @@ class Ledger:
             if self._holds_state:
                 self._carry_over()
                 with self._transaction(writing=False) as db:
-                    lineage.bind(db, self._name, self._settings.state_dir)
+                    _bind(db, self._name, self._settings.state_dir)
             self._prepared = True
 
     def check_integrity(self) -> None:
@@ -119,7 +129,7 @@ class Ledger:
         if found == tables.VERSION:
             return
         if not found and self._path and _has_content(state_dir / _INTAKE):
-            raise lineage.lost(self._name, state_dir)
+            raise _lost_ledger(self._name, state_dir)
         if found and not self._holds_state and self._is_in_use():
             raise ForwarderError(
                 f"{self._name} is in use by an older otel-eval-forwarder, which could no longer send once "
@@ -155,7 +165,7 @@ class Ledger:
                     _transaction(engine, path, writing=False) as source,
                     self._transaction(writing=True) as target,
                 ):
-                    lineage.carry_over(source, target)
+                    _carry_over(source, target)
                 kill_point("carrying the ledger over")
         for file in (path, *path.parent.glob(f"{FILE_NAME}-*")):
             file.unlink(missing_ok=True)
@@ -278,3 +288,41 @@ def _postgres(url: str) -> Engine:
         ) from None
     except (exc.ArgumentError, ValueError):
         raise UsageError(f"{PREFIX}DATABASE_URL is not a URL. Percent-encode its password.") from None
+
+
+_FILE_NAME = "ledger.id"
+_SLICE = 50  # Rows in memory at once. One may hold a turn's spans.
+
+
+def _lost_ledger(name: object, state_dir: Path) -> ForwarderError:
+    return ForwarderError(
+        f"{name} is empty, or is not the ledger that {state_dir} was used with, so the budgets "
+        "would be spent again. Restore the ledger, or the setting that names it. To start anew, move the "
+        "whole state directory away."
+    )
+
+
+def _bind(db: Connection, name: object, state_dir: Path) -> None:
+    """Refuse a ledger other than the one that the directory knows. Remember the first."""
+    path, ids = private_file(state_dir, _FILE_NAME), set(db.scalars(select(lineage.c.id)))
+    if not (known := path.read_text().strip()):
+        path.write_text(min(ids))
+    elif known not in ids:
+        raise _lost_ledger(name, state_dir)
+
+
+def _carry_over(source: Connection, target: Connection) -> None:
+    """Add a ledger to one in PostgreSQL, once. Where both know a turn, the target's rows stay."""
+    if set(source.scalars(select(lineage.c.id))) <= set(target.scalars(select(lineage.c.id))):
+        return
+    for table in metadata.sorted_tables:
+        if table in (schema_version, signals):
+            continue
+        add = postgresql.insert(table)
+        if table is spending:
+            sums = {c.key: c + add.excluded[c.key] for c in table.c if not c.primary_key}
+            add = add.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
+        else:
+            add = add.on_conflict_do_nothing()
+        for rows in source.execute(select(table)).partitions(_SLICE):
+            target.execute(add, [dict(zip(table.c.keys(), row, strict=True)) for row in rows])

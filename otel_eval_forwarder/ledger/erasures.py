@@ -14,15 +14,17 @@ from otel_eval_forwarder.ledger.picks import move
 from otel_eval_forwarder.ledger.states import UNSENT, PickState
 from otel_eval_forwarder.ledger.tables import (
     batches,
+    calls,
     contents,
+    erasure_reports,
+    erasures,
+    new_replicas,
     offers,
     picks,
+    reviews,
     scores,
     shortlists,
 )
-from otel_eval_forwarder.ledger.tables.erasures import erasure_reports, erasures, new_replicas
-from otel_eval_forwarder.ledger.tables.judging import calls
-from otel_eval_forwarder.ledger.tables.scoring import reviews
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.stored import trace_id_of

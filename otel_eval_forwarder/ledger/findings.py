@@ -7,8 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, exists, func, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
-from otel_eval_forwarder.ledger.tables import contents
-from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turns, findings
+from otel_eval_forwarder.ledger.tables import assessments, contents, finding_turns, findings
 
 
 @dataclass(frozen=True, kw_only=True)

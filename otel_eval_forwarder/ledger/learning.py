@@ -7,7 +7,7 @@ from sqlalchemy import Connection, case, func, select
 
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables.sampling import examples, memories, reference_samples
+from otel_eval_forwarder.ledger.tables import examples, memories, reference_samples
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
 from otel_eval_forwarder.sampling.choice import Choice

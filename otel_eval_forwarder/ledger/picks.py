@@ -13,8 +13,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, true, union
 
 from otel_eval_forwarder.ledger.states import IN_A_RUN, UNFINISHED, UNSENT, PickState
-from otel_eval_forwarder.ledger.tables import batches, evaluated, picks
-from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.ledger.tables import batches, calls, evaluated, picks
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.summary import Summary
 

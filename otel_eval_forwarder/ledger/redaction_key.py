@@ -12,7 +12,7 @@ from sqlalchemy import select
 
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.tables.erasures import redaction_keys
+from otel_eval_forwarder.ledger.tables import redaction_keys
 from otel_eval_forwarder.redaction import Redaction, open_redaction
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.state import private_file

@@ -13,14 +13,16 @@ from otel_eval_forwarder.ledger.tables import (
     contents,
     decisions,
     evaluated,
+    examples,
+    label_counts,
     offers,
+    pick_labels,
     picks,
+    reference_samples,
+    reviews,
     selections,
     shortlists,
 )
-from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
-from otel_eval_forwarder.ledger.tables.scoring import reviews
-from otel_eval_forwarder.ledger.tables.selecting import label_counts, pick_labels
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.state import chunks

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables.scoring import reviews
+from otel_eval_forwarder.ledger.tables import reviews
 from otel_eval_forwarder.ledger.verdicts import latest_verdicts
 
 

@@ -9,8 +9,7 @@ from sqlalchemy import ColumnElement, Connection, exists, func, select
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.picks import UNCALLED, move, unsent
 from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, UNSENT, PickState, Verdict
-from otel_eval_forwarder.ledger.tables import batches, pauses, picks, scores, spending
-from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.ledger.tables import batches, calls, pauses, picks, scores, spending
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 
 _RECENT_RUNS = 50

@@ -12,8 +12,7 @@ Each view has a row for each score of a pick that it covers, with these columns:
 
 from sqlalchemy import ColumnElement, FromClause, exists, func, select
 
-from otel_eval_forwarder.ledger.tables import picks
-from otel_eval_forwarder.ledger.tables.scoring import agent_criteria, criteria, reviews, scores
+from otel_eval_forwarder.ledger.tables import agent_criteria, criteria, picks, reviews, scores
 
 
 def _is_current(score: FromClause) -> ColumnElement[bool]:

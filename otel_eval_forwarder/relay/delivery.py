@@ -10,13 +10,22 @@ from otel_eval_forwarder.appinsights.ingestion import Deliverer, DeliveryError, 
 from otel_eval_forwarder.appinsights.queries import MARGIN_SECONDS, Logs, QueryError
 from otel_eval_forwarder.appinsights.spans import Outgoing, outgoing
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.otlp.bundles import unpack
-from otel_eval_forwarder.relay.exclusion import EXCLUDED, is_excluded
 from otel_eval_forwarder.relay.exporter import Attempt, Result
 from otel_eval_forwarder.relay.queue import APPINSIGHTS, Queue, Queued
-from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.repair import delivered_copy, judged_copy
-from otel_eval_forwarder.turns.summary import rules_from
+from otel_eval_forwarder.turns.stored import read_stored
+from otel_eval_forwarder.turns.summary import Rules, rules_from
+
+EXCLUDED = f"Not sent, because {PREFIX}DENY_AGENTS, ALLOW_AGENTS or EXCLUDE_ATTRIBUTES has excluded it since."
+
+
+def is_excluded(turn_id: bytes, packed: bytes, rules: Rules) -> bool:
+    can_exclude = bool(rules.allow_agents or rules.deny_agents or rules.exclude_attributes)
+    return can_exclude and read_stored(turn_id, packed, rules).outcome == Outcome.FILTERED
+
 
 _BATCH_TRACES, _BATCH_BYTES = 128, 2**20
 

@@ -1,18 +1,44 @@
-"""The conditions that a person should hear of. Their words hold no user's text."""
+"""Alerts: the conditions that a person should hear of, the step that raises them, and the webhook.
 
+An alert's words hold no user's text. It is marked as sent only after the webhook has answered. Neither Slack
+nor Teams takes an idempotency key, so an alert whose answer is lost can arrive twice.
+"""
+
+import html
+import logging
+import random
+import re
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from operator import attrgetter
-from urllib.parse import urlencode
+from typing import Any
+from urllib.parse import urlencode, urlsplit
 
+import msgspec
 from sqlalchemy import Connection, func, select
 
+from otel_eval_forwarder.http_client import HttpClient, NoReplyError
 from otel_eval_forwarder.ledger import spending
-from otel_eval_forwarder.ledger.alerts import Alert, alerted_findings
+from otel_eval_forwarder.ledger.alerts import (
+    Alert,
+    alerted_findings,
+    claim_alert,
+    raise_alerts,
+    set_due,
+    waiting_alerts,
+)
+from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.findings import prune_findings
 from otel_eval_forwarder.ledger.selections import SERVE
+from otel_eval_forwarder.ledger.tables import findings as stored_findings
 from otel_eval_forwarder.ledger.tables import selections
 from otel_eval_forwarder.ledger.verdicts import verdicts
+from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.windows import DAY_SECONDS
+from otel_eval_forwarder.results.assessment import assess, change_mark
 from otel_eval_forwarder.results.comparison import compare, worse_versions
 from otel_eval_forwarder.results.estimate import Observed, difference
 from otel_eval_forwarder.results.failures import safety_failures
@@ -20,8 +46,9 @@ from otel_eval_forwarder.results.findings import by_kind, findings
 from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import Traffic, traffic
+from otel_eval_forwarder.retry import RetryGate
 from otel_eval_forwarder.selection.budget import today
-from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.agents import split_version
 
 _RECENT_SECONDS = 3600  # An older verdict or window is no news when a webhook is first set.
@@ -128,3 +155,128 @@ def _jumped(key: str, before: Traffic, latest: Traffic) -> Iterator[Alert]:
 
 def _page(name: str, **parameters: str) -> str:
     return f"{name}?{urlencode(parameters)}"
+
+
+_CHORE_SECONDS = 600  # How long it may go without a pass while nothing changes.
+_REST = 5  # After a pass it rests this many times its CPU time, so that intake keeps most of the core.
+
+
+class Watcher:
+    def __init__(
+        self, settings: Settings, ledger: Ledger, clock: Callable[[], float], stopping: threading.Event
+    ) -> None:
+        self._settings, self._ledger, self._clock, self._stopping = settings, ledger, clock, stopping
+        self._mark: object = None
+
+    def step(self) -> None:
+        began = time.thread_time()
+        self.look()
+        self._stopping.wait(_REST * (time.thread_time() - began))
+
+    def look(self) -> None:
+        settings, now = self._settings, self._clock()
+        with self._ledger.read() as db:
+            spending = stopped(db, settings, now) if settings.webhook_url else []
+            mark = (change_mark(db), spending, now // _CHORE_SECONDS)
+        if mark == self._mark:
+            return
+        with self._ledger.write() as db:
+            prune_findings(db, now - settings.retention_days * DAY_SECONDS)
+        assess(self._ledger, now, stopping=self._stopping.is_set)
+        if settings.webhook_url:
+            with self._ledger.read() as db:
+                current = conditions(db, settings, now)
+            with self._ledger.write() as db:
+                raise_alerts(db, current, now)
+        self._mark = mark
+
+
+log = logging.getLogger(__name__)
+
+_MAX_PAUSE_SECONDS = 300
+_TIMEOUT_SECONDS = 10
+_TEAMS_HOSTS = (".office.com", ".logic.azure.com", ".logic.azure.us", ".powerplatform.com")
+_TEAMS_ERROR = re.compile(rb"returned HTTP error (\d{3})")  # Teams' connectors say so under status 200.
+_LINK_TEXT = "Open the page"
+
+
+class Webhook:
+    def __init__(
+        self, settings: Settings, ledger: Ledger, metrics: Metrics, *, clock: Callable[[], float]
+    ) -> None:
+        self._settings, self._ledger, self._metrics, self._clock = settings, ledger, metrics, clock
+        self._client = HttpClient(settings.webhook_url.get_secret_value() if settings.webhook_url else "")
+        self._gate = RetryGate(clock, random.Random(), _MAX_PAUSE_SECONDS)
+
+    def step(self) -> None:
+        """Send one alert. Slack takes one a second."""
+        if self._gate.closed or not (alert := self._claim()):
+            return
+        problem, asked = self._post(alert)
+        if problem:
+            seconds = self._gate.failed(asked)
+            self._metrics.errors.labels("webhook").inc()
+            log.warning("%sWEBHOOK_URL %s. The alert is sent again in %.0f s.", PREFIX, problem, seconds)
+        else:
+            self._gate.succeeded()
+        with self._ledger.write() as db:
+            set_due(db, alert.key, self._gate.opens_at if problem else None)
+
+    def _post(self, alert: Alert) -> tuple[str, float]:
+        """What went wrong, if anything did, and the pause that the service asks for."""
+        body, headers = message(self._settings, alert), {"content-type": "application/json"}
+        try:
+            reply = self._client.request("", msgspec.json.encode(body), headers, seconds=_TIMEOUT_SECONDS)
+        except NoReplyError as error:
+            return str(error), 0
+        if reply.ok and (hidden := _TEAMS_ERROR.search(reply.body)):
+            reply = replace(reply, status=int(hidden[1]))
+        if reply.ok:
+            return "answered with a web page. Check the URL and any proxy" if reply.is_web_page else "", 0
+        fix = f". Check the URL and {PREFIX}WEBHOOK_FORMAT" if reply.status < 429 else ""
+        return f"answered {reply.status}{fix}", reply.retry_after
+
+    def _claim(self) -> Alert | None:
+        with self._ledger.read() as db:
+            if not waiting_alerts(db):
+                return None
+        with self._ledger.write() as db:
+            alert = claim_alert(db, self._clock())
+            if alert and self._settings.webhook_user_text:
+                label = db.scalar(
+                    select(stored_findings.c.label).where(stored_findings.c.id == alert.finding_id)
+                )
+                return replace(alert, title=f"{alert.title}: {label}") if label else alert
+            return alert
+
+
+def message(settings: Settings, alert: Alert) -> dict[str, Any]:
+    host = urlsplit(settings.webhook_url.get_secret_value()).hostname if settings.webhook_url else ""
+    kind = settings.webhook_format or ("teams" if (host or "").endswith(_TEAMS_HOSTS) else "slack")
+    link = f"{settings.dashboard_url or f'http://{settings.admin_address.dialable}'}/{alert.page}"
+    title = f"[{settings.page_banner}] {alert.title}" if settings.page_banner else alert.title
+    return (_teams if kind == "teams" else _slack)(title, alert.text, link)
+
+
+def _slack(title: str, text: str, link: str) -> dict[str, Any]:
+    """With `&`, `<` and `>` escaped, no name can mention a channel or hide a link."""
+    title, text, link = (html.escape(part, quote=False) for part in (title, text, link))
+    return {"text": f"*{title}*\n{text}\n<{link}|{_LINK_TEXT}>", "unfurl_links": False}
+
+
+def _teams(title: str, text: str, link: str) -> dict[str, Any]:
+    """An Adaptive Card, which Workflows and the older connectors both take. A text run is never Markdown."""
+    runs = [{"text": title, "weight": "bolder"}, {"text": text}]
+    card = {
+        "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
+        "type": "AdaptiveCard",
+        "version": "1.2",
+        "body": [{"type": "RichTextBlock", "inlines": [{"type": "TextRun", **run}]} for run in runs],
+        "actions": [{"type": "Action.OpenUrl", "title": _LINK_TEXT, "url": link}],
+    }
+    attachment = {
+        "contentType": "application/vnd.microsoft.card.adaptive",
+        "contentUrl": None,
+        "content": card,
+    }
+    return {"type": "message", "attachments": [attachment]}

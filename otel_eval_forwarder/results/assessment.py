@@ -17,11 +17,18 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
 from otel_eval_forwarder.ledger.learning import reference_samples_of
 from otel_eval_forwarder.ledger.states import PickState, Verdict
-from otel_eval_forwarder.ledger.tables import contents, picks, refusals, selections
-from otel_eval_forwarder.ledger.tables.findings import assessments, finding_turns, findings
-from otel_eval_forwarder.ledger.tables.sampling import examples
-from otel_eval_forwarder.ledger.tables.scoring import reviews
-from otel_eval_forwarder.ledger.tables.selecting import label_counts
+from otel_eval_forwarder.ledger.tables import (
+    assessments,
+    contents,
+    examples,
+    finding_turns,
+    findings,
+    label_counts,
+    picks,
+    refusals,
+    reviews,
+    selections,
+)
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.model.outcomes import Hint, Outcome

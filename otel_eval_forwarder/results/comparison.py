@@ -13,7 +13,7 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.ledger.tables.findings import assessments
+from otel_eval_forwarder.ledger.tables import assessments
 from otel_eval_forwarder.results.estimate import Observed, difference, size_to_decide
 from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_version, findings
 from otel_eval_forwarder.results.formatting import counted, percent, points

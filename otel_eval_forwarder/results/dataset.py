@@ -7,8 +7,7 @@ from sqlalchemy import ColumnElement, Connection, exists, select
 
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import batches, contents, picks
-from otel_eval_forwarder.ledger.tables.findings import finding_turns, findings
+from otel_eval_forwarder.ledger.tables import batches, contents, finding_turns, findings, picks
 from otel_eval_forwarder.ledger.verdicts import latest_verdicts as verdicts
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluator

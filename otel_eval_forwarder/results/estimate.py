@@ -57,7 +57,7 @@ def limits(rate: float, size: float, tail: float = _TAIL) -> tuple[float, float]
 
 # The difference of two rates, with an interval that holds however often it is looked at.
 #
-# The width follows Robbins's normal mixture boundary, which a random walk ever crosses with the stated chance.
+# The width follows Robbins's normal mixture boundary, which a random walk crosses with the stated chance.
 # Each rate's own limits are Clopper-Pearson's at that width, and they are joined as Newcombe does.
 
 _TIGHTEST_FROM = 8  # With this, the boundary is tightest at 100 to 500 verdicts for each version.

@@ -9,8 +9,7 @@ from sqlalchemy import Connection, Select, exists, func, select
 
 from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import batches, contents, picks
-from otel_eval_forwarder.ledger.tables.findings import finding_turns
+from otel_eval_forwarder.ledger.tables import batches, contents, finding_turns, picks
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.scores import Review, scores_of

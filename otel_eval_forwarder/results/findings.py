@@ -9,9 +9,8 @@ import msgspec
 from sqlalchemy import Connection, Row, func, select
 
 from otel_eval_forwarder.ledger.findings import dismiss
-from otel_eval_forwarder.ledger.tables import contents, picks, refusals, scores, selections
-from otel_eval_forwarder.ledger.tables.findings import finding_turns
-from otel_eval_forwarder.ledger.tables.findings import findings as stored
+from otel_eval_forwarder.ledger.tables import contents, finding_turns, picks, refusals, scores, selections
+from otel_eval_forwarder.ledger.tables import findings as stored
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.results.formatting import counted, percent

@@ -13,8 +13,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, literal_column, select
 
 from otel_eval_forwarder.ledger.states import Kind, Verdict
-from otel_eval_forwarder.ledger.tables import picks, scores, selections
-from otel_eval_forwarder.ledger.tables.scoring import criteria
+from otel_eval_forwarder.ledger.tables import criteria, picks, scores, selections
 from otel_eval_forwarder.results.estimate import estimate, weighted_sums
 from otel_eval_forwarder.results.scope import (
     EVERYTHING,

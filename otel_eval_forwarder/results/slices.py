@@ -8,8 +8,7 @@ from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.ledger.counts import pick_label
 from otel_eval_forwarder.ledger.states import Kind, Verdict
-from otel_eval_forwarder.ledger.tables import picks, scores, selections
-from otel_eval_forwarder.ledger.tables.selecting import label_counts
+from otel_eval_forwarder.ledger.tables import label_counts, picks, scores, selections
 from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.results.estimate import Observed
 from otel_eval_forwarder.results.rates import JUDGE, JUDGED

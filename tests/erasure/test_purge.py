@@ -5,8 +5,7 @@ from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.ledger.retention import prune
 from otel_eval_forwarder.ledger.reviews import record_review
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables.erasures import erasures
-from otel_eval_forwarder.ledger.tables.sampling import examples, reference_samples
+from otel_eval_forwarder.ledger.tables import erasures, examples, reference_samples
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.sampling_pb2 import ReferenceSample

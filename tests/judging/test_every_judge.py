@@ -9,7 +9,7 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.ledger import batches, scores, spending, tables
 from otel_eval_forwarder.ledger.judgements import Usage
-from otel_eval_forwarder.ledger.tables.judging import calls
+from otel_eval_forwarder.ledger.tables import calls
 from tests.judging.forwarder import POLL, RECONCILE
 from tests.standins.model import MODEL, ModelStandIn
 from tests.support.replica import DAY, HOUR

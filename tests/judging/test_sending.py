@@ -1,6 +1,6 @@
 import pytest
 
-from otel_eval_forwarder.judging.foundry import sources
+from otel_eval_forwarder.judging.foundry import definitions
 from otel_eval_forwarder.ledger.tables import evaluated, picks
 from otel_eval_forwarder.turns.summary import own_trace_id
 from tests.judging.forwarder import POLL
@@ -65,7 +65,7 @@ def test_picks_that_wait_are_not_sent_once_sending_is_turned_off(sidecar, foundr
 
 
 def test_a_round_too_large_for_one_run_is_split(sidecar, foundry, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_IDS", 4)
+    monkeypatch.setattr(definitions, "MAX_IDS", 4)
     sent = sidecar.choose(10)
     sidecar.forward_for(3 * POLL)
     assert [len(run.trace_ids) for run in foundry.runs] == [4, 4, 2]

@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from otel_eval_forwarder.ledger import tables
-from otel_eval_forwarder.ledger.tables.scoring import reviews
+from otel_eval_forwarder.ledger.tables import reviews
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from tests.redaction.values import ALL, VALUES, leaked

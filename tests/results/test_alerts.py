@@ -7,8 +7,7 @@ import pytest
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.alerts import Alert, claim_alert
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.results.watching import Watcher
-from otel_eval_forwarder.results.webhook import Webhook, message
+from otel_eval_forwarder.results.alerts import Watcher, Webhook, message
 from otel_eval_forwarder.settings import Settings
 from tests.results.history import HOUR, NOON, NOW, Chosen, add_round
 from tests.support.replica import NEVER_CALLED

@@ -2,8 +2,7 @@ import pytest
 from sqlalchemy import select
 
 from otel_eval_forwarder.ledger.findings import erase_labels, prune_findings
-from otel_eval_forwarder.ledger.tables import contents
-from otel_eval_forwarder.ledger.tables.findings import finding_turns, findings
+from otel_eval_forwarder.ledger.tables import contents, finding_turns, findings
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.findings import by_version, course
 from tests.results.history import HOUR, NOON, add_round, new_id

@@ -9,10 +9,9 @@ from operator import attrgetter
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.foundry import advice as failures
 from otel_eval_forwarder.judging.foundry.client import Foundry
-from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
+from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material, Source
 from otel_eval_forwarder.judging.foundry.evals import Evals
 from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY, EvalRun, OutputItem, verdicts
-from otel_eval_forwarder.judging.foundry.sources import Source
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.judging.manual import Bill, Waiter
 from otel_eval_forwarder.ledger import evals

@@ -9,12 +9,11 @@ from typing import ClassVar, Literal
 import msgspec
 
 from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.judging.foundry import advice, sources
+from otel_eval_forwarder.judging.foundry import advice, definitions
 from otel_eval_forwarder.judging.foundry.client import Foundry
-from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material
+from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material, Source
 from otel_eval_forwarder.judging.foundry.evals import REFUSED, Evals
 from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY, EvalRun, OutputItem, verdicts
-from otel_eval_forwarder.judging.foundry.sources import Source
 from otel_eval_forwarder.judging.judge import (
     REMOVED,
     Capacity,
@@ -163,12 +162,12 @@ class InlineJudge(FoundryJudge):
     def weigh(self, case: Case) -> int:
         return len(_row(case))
 
-    def _source(self, cases: Sequence[Case]) -> sources.Source:
+    def _source(self, cases: Sequence[Case]) -> definitions.Source:
         rows = []
         for case in cases:
             with suppress(JudgeError):  # It was erased after it was weighed.
                 rows.append(msgspec.json.decode(_row(case)))
-        return sources.rows(rows)
+        return definitions.rows(rows)
 
     def _subject(self, item: OutputItem) -> str:
         return item.turn_id
@@ -199,15 +198,15 @@ class TraceJudge(FoundryJudge):
 
     @property
     def capacity(self) -> Capacity:
-        return Capacity(sources.MAX_IDS, request_seconds=self._foundry.request_seconds)
+        return Capacity(definitions.MAX_IDS, request_seconds=self._foundry.request_seconds)
 
     def weigh(self, case: Case) -> int:
         return 0
 
-    def _source(self, cases: Sequence[Case]) -> sources.Source:
+    def _source(self, cases: Sequence[Case]) -> definitions.Source:
         ages = [self._clock() - case.started_at for case in cases]
-        hours = min(self._settings.max_lookback_hours, sources.lookback_hours(max(ages)))
-        return sources.traces(self._settings, list(map(self._id, cases)), hours, min(ages))
+        hours = min(self._settings.max_lookback_hours, definitions.lookback_hours(max(ages)))
+        return definitions.traces(self._settings, list(map(self._id, cases)), hours, min(ages))
 
     def _subject(self, item: OutputItem) -> str:
         return item.trace_id

@@ -1,4 +1,4 @@
-"""The data of the pages about agents: the overview, one agent, findings, versions and the budget."""
+"""The data of each page: the overview, an agent, findings, versions, the budget, a trace and a window."""
 
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -9,11 +9,12 @@ import msgspec
 
 from otel_eval_forwarder.admin.query import CoveredTimes, Listing, OpenWindow, PageRequest, page_of
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import funnel, spending
 from otel_eval_forwarder.results.comparison import Comparison, compare, worse_versions
-from otel_eval_forwarder.results.explanation import explanation, turns_of
+from otel_eval_forwarder.results.explanation import Explanation, explanation, turns_of
 from otel_eval_forwarder.results.failures import Failure
 from otel_eval_forwarder.results.findings import (
     CoursePeriod,
@@ -41,12 +42,14 @@ from otel_eval_forwarder.results.scope import (
     NotFoundError,
     Scope,
     keys_called,
+    parse_range,
     stored_agents,
 )
 from otel_eval_forwarder.results.scores import Score, scores_of
 from otel_eval_forwarder.results.slices import versions_in_order
 from otel_eval_forwarder.results.spending import AgentSpending, Day, EvaluatorSpending, Month
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
+from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.selection.budget import Today, today
 from otel_eval_forwarder.settings import Settings
 
@@ -336,3 +339,62 @@ def _reception(metrics: Metrics) -> Reception:
             exports[sample.labels["result"]] += int(sample.value)
     del exports["accepted"]
     return Reception(int(held.value), dict(+exports))
+
+
+TURNS_PER_PAGE = 10  # Each turn is shown with its whole history.
+_PICKS_PER_PAGE = 100
+
+
+class TurnView(msgspec.Struct, frozen=True):
+    turn: Explanation
+    conversation: list[Line]
+
+
+class TraceView(msgspec.Struct, frozen=True):
+    trace: Explanation
+    """`trace` and `conversation` repeat the first turn."""
+    conversation: list[Line]
+    turns: Listing[TurnView]
+
+
+def trace_view(request: PageRequest) -> TraceView:
+    turn_ids = turns_of(request.db, request.settings, request.query.id)
+    listed = page_of(turn_ids, request.query.page, TURNS_PER_PAGE)
+    turns = {turn_id: _turn(request, turn_id) for turn_id in {turn_ids[0], *listed.rows}}
+    first, rows = turns[turn_ids[0]], [turns[turn_id] for turn_id in listed.rows]
+    return TraceView(first.turn, first.conversation, Listing(rows, listed.page, listed.more, listed.total))
+
+
+def _turn(request: PageRequest, turn_id: str) -> TurnView:
+    found, turn = explanation(request.db, request.settings, turn_id)
+    return TurnView(found, transcript(turn) if turn else [])
+
+
+class WindowView(msgspec.Struct, frozen=True, kw_only=True):
+    window: WindowSummary
+    not_covered: int
+    """About how many of the valid turns are like no pick."""
+    diverse: Listing[PickSummary]
+    baseline: Listing[PickSummary]
+    scores: dict[str, list[Score]]
+    """The picks' scores, by turn ID."""
+
+
+def window_view(request: PageRequest) -> WindowView:
+    db, query = request.db, request.query
+    scope = replace(parse_range(query.start, query.end, request.now), agents=(request.agent,), exact=True)
+    found = funnel.windows(db, scope, most=1)
+    if not found:
+        raise NotFoundError("No window of that agent starts and ends at those times. Its page lists them.")
+    chosen = funnel.picks_in(db, scope)
+    diverse, baseline = (
+        page_of([pick for pick in chosen if pick.chosen == kind], query.page, _PICKS_PER_PAGE)
+        for kind in (Kind.DIVERSE, Kind.BASELINE)
+    )
+    return WindowView(
+        window=found[0],
+        not_covered=max(0, round(found[0].valid - sum(pick.stands_for for pick in chosen))),
+        diverse=diverse,
+        baseline=baseline,
+        scores=dict(scores_of(db, [pick.turn_id for pick in (*diverse.rows, *baseline.rows)])),
+    )
