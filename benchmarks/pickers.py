@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import numpy as np
 from datasketch import MinHash
-from otel_eval_forwarder.selection.learning import Experience, select
 
 from benchmarks import textbook, traffic
 from benchmarks.scenarios import Windows
@@ -19,6 +18,7 @@ from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import PoolSnapshot
 from otel_eval_forwarder.sampling.choice import split_budget
 from otel_eval_forwarder.sampling.pool import Entry, Sampler
+from otel_eval_forwarder.selection.learning import Experience, select
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.summary import Summary
 

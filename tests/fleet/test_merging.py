@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from otel_eval_forwarder.selection.learning import select as choose
 from sqlalchemy import text
 
 from otel_eval_forwarder.erasure.targets import PurgeTarget
@@ -15,6 +14,7 @@ from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.lease import LEASE_SECONDS
 from otel_eval_forwarder.results.explanation import explanation
 from otel_eval_forwarder.selection import merge
+from otel_eval_forwarder.selection.learning import select as choose
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.stored import read_stored
 from tests.support.postgres import new_database, postgres_server

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-from otel_eval_forwarder.selection.learning import Trainer, experience
 
 from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from otel_eval_forwarder.ledger import learning, tables
@@ -12,6 +11,7 @@ from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import examples, reference_samples
 from otel_eval_forwarder.records.v1.sampling_pb2 import Memory
 from otel_eval_forwarder.selection import learning as selecting
+from otel_eval_forwarder.selection.learning import Trainer, experience
 from tests.results.history import add_score
 from tests.sampling.texts import answered
 from tests.standins.foundry import FoundryStandIn
