@@ -4,9 +4,11 @@ import re
 import sqlite3
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from otel_eval_forwarder import state
 from otel_eval_forwarder.errors import ForwarderError
@@ -14,7 +16,7 @@ from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.open_traces import packed_row
 from otel_eval_forwarder.intake.tallies import SHORTLIST_FORMAT, as_records, by_label
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.model.labels import Figures
+from otel_eval_forwarder.model.labels import Figures, Label
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, split, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Learned
@@ -157,21 +159,10 @@ CREATE TABLE label_counts (
     cut_off INTEGER NOT NULL DEFAULT 0, seconds REAL NOT NULL DEFAULT 0,
     seconds_squared REAL NOT NULL DEFAULT 0, with_tokens INTEGER NOT NULL DEFAULT 0,
     tokens REAL NOT NULL DEFAULT 0, tokens_squared REAL NOT NULL DEFAULT 0, rated INTEGER NOT NULL DEFAULT 0,
-    thumbs_down INTEGER NOT NULL DEFAULT 0,
+    thumbs_down INTEGER NOT NULL DEFAULT 0, unread INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (window_start, window_end, agent, sign, name, value)
 );
-INSERT INTO label_counts (
-    window_start, window_end, agent, sign, name, value, turns, valid, unanswered, weight, valid_weight
-)
-SELECT window_start, window_end, agent, sign, name, iif(name = '', '', version_of(agent, version)),
-    sum(turns), sum(turns * (outcome IN ('eligible', 'duplicate'))), sum(turns * (outcome = 'no_response')),
-    sum(turns), sum(turns * (outcome IN ('eligible', 'duplicate')))
-FROM old_tallies, (SELECT '' AS name UNION SELECT 'version')
-WHERE has_labels(outcome, hint) AND (name = '' OR version_of(agent, version) != '')
-GROUP BY 1, 2, 3, 4, 5, 6;
-
-DROP TABLE old_dispositions;
-DROP TABLE old_tallies
+DROP TABLE old_dispositions
 """
 _LEAST_DRAWN = 9  # The smallest baseline and its spare draws, in format 1.
 
@@ -197,9 +188,21 @@ def _to_format_3(seed: int, db: sqlite3.Connection) -> None:
     db.create_function("hint_code", 1, lambda sentence: coded_hint(sentence)[0])
     db.create_function("hint_detail", 1, lambda sentence: coded_hint(sentence)[1])
     db.create_function("version_of", 2, version_of)
-    db.create_function("has_labels", 2, is_labelled)
     state.run_script(db, _FORMAT_3)
+    _count_by_label(db)
     _limit_old_draws(db, seed)
+
+
+def _count_by_label(db: sqlite3.Connection) -> None:
+    groups: defaultdict[tuple[int, int, str, int], list[Any]] = defaultdict(list)
+    for start, end, agent, outcome, hint, version, sign, turns, _ in db.execute("SELECT * FROM old_tallies"):
+        groups[start, end, agent, sign].append((outcome, hint, version, turns))
+    insert = """INSERT INTO label_counts (window_start, window_end, agent, sign, name, value, turns, valid,
+        unanswered, weight, valid_weight, unread) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+    for key, tallies in groups.items():
+        for label, f in figures_by_label(key[2], tallies).items():
+            db.execute(insert, (*key, *label, f.turns, f.valid, f.unanswered, f.turns, f.valid, f.unread))
+    db.execute("DROP TABLE old_tallies")
 
 
 def _limit_old_draws(db: sqlite3.Connection, seed: int) -> None:
@@ -260,10 +263,19 @@ def version_of(agent: str, service_version: str) -> str:
     return split_version(agent)[1] or service_version
 
 
-def is_labelled(outcome: str, hint: str) -> bool:
-    """Whether format 3 counts a turn of format 2 by label."""
-    unknown = outcome in ("no_agent_span", "filtered", "no_content", "broken_session")
-    return not unknown and coded_hint(hint)[0] != "paused"
+def figures_by_label(agent: str, tallies: Iterable[tuple[str, str, str, int]]) -> dict[Label, Figures]:
+    """Takes tallies of format 2: each an outcome, a hint, a `service.version` and a number of turns."""
+    counted = []
+    for outcome, hint, service_version, turns in tallies:
+        if outcome in ("no_agent_span", "filtered") or coded_hint(hint)[0] == "paused":
+            continue
+        valid = turns * (outcome in ("eligible", "duplicate"))
+        figures = Figures(turns, valid, turns * (outcome == "no_response"), weight=turns, valid_weight=valid)
+        if outcome in ("no_content", "broken_session"):
+            figures = Figures(unread=turns)
+        version = version_of(agent, service_version)
+        counted.append(((("version", version),) if version else (), figures))
+    return by_label(counted)
 
 
 def upgraded(shortlist: Shortlist) -> Shortlist:
@@ -274,14 +286,9 @@ def upgraded(shortlist: Shortlist) -> Shortlist:
         (shortlist.tallies, shortlist.labels),
         (shortlist.corrections, shortlist.label_corrections),
     ):
-        counted = []
         for tally in tallies:
             tally.hint_code, tally.hint_detail = coded_hint(tally.format_2_hint)
-            if is_labelled(tally.outcome, tally.format_2_hint):
-                version, turns = version_of(shortlist.agent, tally.format_2_version), tally.traces
-                valid = turns * (tally.outcome in ("eligible", "duplicate"))
-                figures = Figures(turns, valid, turns * (tally.outcome == "no_response"), turns, valid)
-                counted.append(((("version", version),) if version else (), figures))
-        labels.extend(as_records(by_label(counted)))
+        old = ((one.outcome, one.format_2_hint, one.format_2_version, one.traces) for one in tallies)
+        labels.extend(as_records(figures_by_label(shortlist.agent, old)))
     shortlist.format = SHORTLIST_FORMAT
     return shortlist

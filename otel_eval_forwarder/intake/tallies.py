@@ -1,7 +1,7 @@
 """Counts of turns, by outcome and by label.
 
-Every turn is in one tally. A turn that is known to have been answered or not is also counted under each of
-its labels, with its figures. Counts wait in `intake.db` until they go into a shortlist.
+Every turn is in one tally. An agent's turn is also counted under each of its labels, with its figures.
+Counts wait in `intake.db` until they go into a shortlist.
 """
 
 from collections import Counter, defaultdict
@@ -70,6 +70,8 @@ class Measures(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 def figures_of(disposition: Disposition, measures: Measures | None) -> Figures:
     """One turn's part in the figures of its labels."""
+    if disposition.outcome in ANSWER_UNKNOWN:
+        return Figures(unread=1)
     valid, unanswered = int(disposition.outcome in VALID), int(disposition.outcome is Outcome.NO_RESPONSE)
     if measures is None:
         return Figures(1, valid, unanswered, weight=1, valid_weight=valid)
@@ -92,7 +94,7 @@ def figures_of(disposition: Disposition, measures: Measures | None) -> Figures:
 
 def has_labels(disposition: Disposition) -> bool:
     """Whether such a turn is counted by label. A paused one is not, since its resumed turn will be."""
-    return disposition.outcome not in ANSWER_UNKNOWN and disposition.hint_code != Hint.PAUSED
+    return disposition.outcome not in UNPOOLED and disposition.hint_code != Hint.PAUSED
 
 
 def by_label(turns: Iterable[tuple[Labels, Figures]]) -> dict[Label, Figures]:
@@ -211,7 +213,7 @@ class OpenTallies:
                 outcome=outcome, hint_code=code, hint_detail=detail, traces=turns, example=example
             )
         for start, end, agent, sign, name, value, *sums in self._file.run(
-            f"SELECT {_LABEL_COLUMNS} FROM label_counts WHERE turns"
+            f"SELECT {_LABEL_COLUMNS} FROM label_counts WHERE turns OR unread"
         ):
             own = shortlist(start, end, agent)
             (own.labels if sign > 0 else own.label_corrections).extend(

@@ -92,7 +92,9 @@ def _bounded(labels: Iterable[LabelCount]) -> dict[str, dict[str, Figures]]:
     for one in labels:
         parts[one.name][one.value].append(figures_in(one))
     for values in parts.values():
-        by_turns = sorted((-sum(f.turns for f in some), v) for v, some in values.items() if v != OTHER_VALUES)
+        by_turns = sorted(
+            (-sum(f.turns + f.unread for f in some), v) for v, some in values.items() if v != OTHER_VALUES
+        )
         for _, rare in by_turns[MAX_VALUES:]:
             values[OTHER_VALUES] += values.pop(rare)
     return {name: {v: Figures.total(some) for v, some in values.items()} for name, values in parts.items()}
@@ -145,4 +147,4 @@ def _take_back_label(db: Connection, shortlist: Shortlist, wrong: LabelCount) ->
     if found:
         row = and_(c.selection_id == found.selection_id, c.name == wrong.name, c.value == found.value)
         db.execute(label_counts.update().where(row).values({n: c[n] - amount for n, amount in less.items()}))
-        db.execute(label_counts.delete().where(row, c.turns == 0))
+        db.execute(label_counts.delete().where(row, c.turns == 0, c.unread == 0))

@@ -20,7 +20,7 @@ class Figures(NamedTuple):
     """What is known of some turns without a judge. Every field is a sum, so that figures can be added."""
 
     turns: int = 0
-    """The turns that are known to have been answered or not. Every other field is about these."""
+    """The turns that are known to have been answered or not. The fields below are about these."""
     valid: int = 0
     unanswered: int = 0
     weight: float = 0
@@ -39,6 +39,8 @@ class Figures(NamedTuple):
     rated: int = 0
     """The turns that their user gave feedback on."""
     thumbs_down: int = 0
+    unread: int = 0
+    """Further turns, which are in no other field: their content is missing or broken."""
 
     @classmethod
     def total(cls, parts: Iterable[Iterable[float]]) -> "Figures":

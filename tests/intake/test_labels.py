@@ -36,7 +36,7 @@ def test_each_label_has_the_figures_of_all_its_turns_across_a_restart(replica):
         made.resource_spans[0].resource.attributes.add(key=key).value.string_value = value
     sidecar.take(made.SerializeToString())
     sidecar.restart()
-    sidecar.take(export(turn(4)))
+    sidecar.take(export(turn(4) + turn(5, "small", text="")))
     sidecar.close_window()
     assert counts(sidecar, "turns", "valid", "unanswered", "tool_errors", "seconds", "tokens") == {
         ("", ""): [4, 3, 1, 1, 4, 400],
@@ -48,6 +48,7 @@ def test_each_label_has_the_figures_of_all_its_turns_across_a_restart(replica):
         ("customer.tier", "free"): [3, 2, 1, 0, 3, 300],
         ("customer.tier", "gold"): [1, 1, 0, 1, 1, 100],
     }
+    assert counts(sidecar, "unread")["model", "small"] == [1]
     models = {row.turn_id: row.value for row in sidecar.rows(tables.pick_labels) if row.name == "model"}
     expected = {trace_id(n).hex(): model for n, model in {1: "big", 2: "small", 4: "big"}.items()}
     assert models == {pick.turn_id: expected[pick.turn_id] for pick in sidecar.picks}

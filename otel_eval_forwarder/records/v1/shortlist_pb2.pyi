@@ -52,7 +52,7 @@ class Tally(_message.Message):
     def __init__(self, outcome: _Optional[str] = ..., traces: _Optional[int] = ..., example: _Optional[bytes] = ..., format_2_hint: _Optional[str] = ..., format_2_version: _Optional[str] = ..., hint_code: _Optional[str] = ..., hint_detail: _Optional[str] = ...) -> None: ...
 
 class LabelCount(_message.Message):
-    __slots__ = ("name", "value", "turns", "valid", "unanswered", "weight", "valid_weight", "with_figures", "tool_errors", "cut_off", "seconds", "seconds_squared", "with_tokens", "tokens", "tokens_squared", "rated", "thumbs_down")
+    __slots__ = ("name", "value", "turns", "valid", "unanswered", "weight", "valid_weight", "with_figures", "tool_errors", "cut_off", "seconds", "seconds_squared", "with_tokens", "tokens", "tokens_squared", "rated", "thumbs_down", "unread")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     TURNS_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class LabelCount(_message.Message):
     TOKENS_SQUARED_FIELD_NUMBER: _ClassVar[int]
     RATED_FIELD_NUMBER: _ClassVar[int]
     THUMBS_DOWN_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_FIELD_NUMBER: _ClassVar[int]
     name: str
     value: str
     turns: int
@@ -87,4 +88,5 @@ class LabelCount(_message.Message):
     tokens_squared: float
     rated: int
     thumbs_down: int
-    def __init__(self, name: _Optional[str] = ..., value: _Optional[str] = ..., turns: _Optional[int] = ..., valid: _Optional[int] = ..., unanswered: _Optional[int] = ..., weight: _Optional[float] = ..., valid_weight: _Optional[float] = ..., with_figures: _Optional[int] = ..., tool_errors: _Optional[int] = ..., cut_off: _Optional[int] = ..., seconds: _Optional[float] = ..., seconds_squared: _Optional[float] = ..., with_tokens: _Optional[int] = ..., tokens: _Optional[float] = ..., tokens_squared: _Optional[float] = ..., rated: _Optional[int] = ..., thumbs_down: _Optional[int] = ...) -> None: ...
+    unread: int
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[str] = ..., turns: _Optional[int] = ..., valid: _Optional[int] = ..., unanswered: _Optional[int] = ..., weight: _Optional[float] = ..., valid_weight: _Optional[float] = ..., with_figures: _Optional[int] = ..., tool_errors: _Optional[int] = ..., cut_off: _Optional[int] = ..., seconds: _Optional[float] = ..., seconds_squared: _Optional[float] = ..., with_tokens: _Optional[int] = ..., tokens: _Optional[float] = ..., tokens_squared: _Optional[float] = ..., rated: _Optional[int] = ..., thumbs_down: _Optional[int] = ..., unread: _Optional[int] = ...) -> None: ...

@@ -6,11 +6,12 @@ from typing import Any
 import sqlalchemy as sa
 from alembic.operations import Operations
 
-from otel_eval_forwarder.intake.migrations import coded_hint, is_labelled, version_of
+from otel_eval_forwarder.intake.migrations import coded_hint, figures_by_label, version_of
+from otel_eval_forwarder.model.labels import EVERY_TURN, Figures
 
 _COUNTS = (
     *("turns", "valid", "unanswered", "with_figures", "tool_errors", "cut_off", "with_tokens"),
-    *("rated", "thumbs_down"),
+    *("rated", "thumbs_down", "unread"),
 )
 _SUMS = ("weight", "valid_weight", "seconds", "seconds_squared", "tokens", "tokens_squared")
 
@@ -36,26 +37,26 @@ def _count_by_label(op: Operations) -> None:
         *(sa.Column(name, sa.Double, nullable=False) for name in _SUMS),
     )
     db, rows = op.get_bind(), []
-    refused, versions = defaultdict[str, int](int), defaultdict[str, list[Any]](list)
+    refused, versions = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
     for id_, outcome, hint, turns in db.execute(
         sa.text("SELECT selection_id, outcome, hint, traces FROM refusals")
     ):
-        refused[id_] += turns * is_labelled(outcome, hint)
+        refused[id_].append((outcome, hint, "", turns))
     for id_, *row in db.execute(sa.text("SELECT selection_id, version, turns, unanswered FROM versions")):
         versions[id_].append(row)
-    for id_, agent, valid, unanswered in db.execute(
-        sa.text("SELECT id, agent, valid, unanswered FROM selections")
-    ).all():
-        total = valid + refused[id_]
-        own = [(version_of(agent, ""), total, unanswered)] if version_of(agent, "") else versions[id_]
-        answered = max(1, total - unanswered, sum(turns - failed for _, turns, failed in own))
-        labelled: list[Any] = [("", "", total, unanswered), *(("version", *one) for one in own)]
-        for name, value, turns, failed in labelled:
-            share = round(valid * (turns - failed) / answered) if turns != total else valid
-            known = {"turns": turns, "weight": turns, "valid": share, "valid_weight": share}
-            key = {"selection_id": id_, "name": name, "value": value, "unanswered": failed}
-            if turns > 0:
-                rows.append(dict.fromkeys(_COUNTS + _SUMS, 0) | known | key)
+    for id_, agent, valid in db.execute(sa.text("SELECT id, agent, valid FROM selections")).all():
+        figures = figures_by_label(agent, [("eligible", "", "", valid), *refused[id_]])
+        total = figures[EVERY_TURN]
+        answered = max(1, total.turns - total.unanswered, sum(n - lost for _, n, lost in versions[id_]))
+        for version, turns, lost in () if version_of(agent, "") else versions[id_]:
+            share = round(valid * (turns - lost) / answered)
+            figures["version", version] = Figures(turns, share, lost, weight=turns, valid_weight=share)
+        rows += [
+            {"selection_id": id_, "name": name, "value": value}
+            | {c: getattr(one, c) for c in _COUNTS + _SUMS}
+            for (name, value), one in figures.items()
+            if one.turns > 0 or one.unread
+        ]
     op.bulk_insert(label_counts, rows)
     op.drop_table("versions")
 
