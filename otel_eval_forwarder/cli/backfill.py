@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, progress, start
-from otel_eval_forwarder.cli.sampled import print_turns, summary_lines
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.settings import PREFIX, Settings
@@ -164,6 +163,8 @@ def _turns(ledger: "Ledger", bundles: Mapping[bytes, bytes], settings: Settings)
 
 
 def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
+    from otel_eval_forwarder.cli.sampled import print_turns, summary_lines
+
     print_turns(sampled, as_json=as_json)
     for line in summary_lines(sampled):
         note(line)

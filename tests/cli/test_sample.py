@@ -1,5 +1,7 @@
 import gzip
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -212,3 +214,9 @@ def test_picks_are_judged_now_and_their_rows_serve_as_verdicts(sample, monkeypat
         "3 of the 3 picks have"
         in sample([export(SPANS)], "--budget=3", "--verdicts", tmp_path / "verdicts").err
     )
+
+
+def test_a_command_that_is_not_run_loads_no_heavy_library():
+    heavy = {"numpy", "scipy", "sqlalchemy", "grpc"}
+    script = f"import sys, otel_eval_forwarder.cli; print(*{heavy} & set(sys.modules), end='')"
+    assert subprocess.check_output([sys.executable, "-c", script]) == b""
