@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -93,7 +93,7 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
         yield "safety_failures", (agent, evaluator), turns if agent in busiest else None
     for agreed in agreement(db):
         yield "judge_agreement", (agreed.evaluator,), agreed.share
-    for rate in rates(db, scope, {agent: seen[agent] for agent in busiest}):
+    for rate in rates(db, replace(scope, agents=tuple(busiest))):
         if not rate.current:
             continue
         labels = (rate.agent, rate.evaluator)

@@ -35,7 +35,7 @@ from otel_eval_forwarder.results.funnel import (
     WindowSummary,
     picks_asking,
 )
-from otel_eval_forwarder.results.rates import Period, Rate, history, joint_rates, rates
+from otel_eval_forwarder.results.rates import Period, Rate, history, rates
 from otel_eval_forwarder.results.reviews import Agreement, agreement
 from otel_eval_forwarder.results.scope import (
     EVERYTHING,
@@ -180,7 +180,7 @@ def agent_view(request: PageRequest) -> AgentView:
         comparison=_latest_comparison(request, name),
         funnel=funnel.funnel(seen, sum(funnel.progress(db, scope).values(), Counter())),
         open_window=request.open_window(current),
-        rates=joint_rates(db, name, scope),
+        rates=rates(db, scope, name_of=lambda _: name),
         history=history(db, name, scope, request.settings.window_seconds),
         agreement=agreement(db, scope),
         failing=request.failing(scope, query.evaluator.removeprefix("builtin.") or None),
@@ -305,7 +305,7 @@ def overview_view(request: PageRequest) -> Overview:
     filtered = replace(scope, agents=tuple(wanted)) if request.query.find else scope
     listed = page_of(wanted, request.query.page, _AGENTS_PER_PAGE)
     rated = defaultdict(list)
-    for rate in rates(db, replace(scope, agents=tuple(listed.rows)), closed):
+    for rate in rates(db, replace(scope, agents=tuple(listed.rows))):
         rated[rate.agent].append(rate)
     summaries = [AgentSummary(a, funnel.funnel(seen[a], picked[a]), rated[a]) for a in listed.rows]
     in_open_window = sum(current.values(), Traffic())

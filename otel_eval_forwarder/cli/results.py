@@ -88,7 +88,7 @@ def results(
     with closing(Ledger(settings)) as ledger, ledger.read() as db:
         scope, evaluator = narrowed(db, scope, agent or ()), evaluator and stored_evaluator(db, evaluator)
         seen, picked = traffic(db, scope), progress(db, scope)
-        rows = rates(db, scope, seen, mixed=mix_judges)
+        rows = rates(db, scope, mixed=mix_judges)
         shown = [row for row in rows if evaluator in (None, row.evaluator)]
         if json:
             for row in shown:
@@ -123,7 +123,7 @@ def print_rates(rows: Sequence["Rate"]) -> None:
         by_agent[row.agent].append(row)
     for agent, some in by_agent.items():
         judges = Counter(row.evaluator for row in some)
-        names = [f"{r.evaluator} ({r.judged_by})" if judges[r.evaluator] > 1 else r.evaluator for r in some]
+        names = [f"{r.evaluator} ({r.criteria})" if judges[r.evaluator] > 1 else r.evaluator for r in some]
         first = some[0]
         refused = f", {first.refused:,} refused ({percent(first.refused_share)})" if first.refused else ""
         print_table(

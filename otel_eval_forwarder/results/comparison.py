@@ -13,12 +13,17 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.ledger.tables import assessments
+from otel_eval_forwarder.ledger.criteria import stored_criteria
+from otel_eval_forwarder.ledger.tables import assessments, selections
+from otel_eval_forwarder.model.criteria import Level
+from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.results.estimate import Observed, difference, size_to_decide
 from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_version, findings
 from otel_eval_forwarder.results.formatting import counted, percent, points
+from otel_eval_forwarder.results.rates import current_ids
 from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed
-from otel_eval_forwarder.results.slices import Version, figures, versions_in_order
+from otel_eval_forwarder.results.slices import Slice, by_value, versions_in_order
+from otel_eval_forwarder.results.weights import judged_picks, sums
 from otel_eval_forwarder.turns.agents import split_version
 
 RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.013, 0.002, 0.035
@@ -71,8 +76,8 @@ def compare(
     """`name` may carry the new version, as `support:2` does. Raises NotFoundError without two versions."""
     agent, scope, named = _agent(db, name, scope)
     old, new = _pair(agent, versions_in_order(db, scope), old, new or named)
-    found = figures(db, scope)
-    rates = list(_common_rates(found[old], found[new]))
+    found = by_value(db, scope, VERSION)
+    rates = sorted(_common_rates(db, scope, old, new), key=lambda rate: rate[0])
     risk = RATES_RISK / max(1, len(rates))
     changes = [_change(*rate, risk) for rate in rates]
     unanswered = _unanswered(found[old], found[new])
@@ -176,19 +181,27 @@ def _pair(agent: str, last_ran: Mapping[str, float], old: str | None, new: str |
     return old, new
 
 
-def _common_rates(old: Version, new: Version) -> Iterator[_Rate]:
-    """For each evaluator, by the latest judge that has scored both."""
-    common = sorted(old.baselines.keys() & new.baselines.keys(), key=lambda key: new.baselines[key].scored_at)
-    for evaluator, key in sorted({key[0]: key for key in common}.items()):
-        before, after = old.baselines[key], new.baselines[key]
-        yield evaluator, before.observed, after.observed, (before.n, after.n)
+def _common_rates(db: Connection, scope: Scope, old: str, new: str) -> Iterator[_Rate]:
+    """The rates under each of the current criteria that has scored both versions."""
+    found = sums(db, scope, judged_picks(scope), selections.c.level, VERSION)
+    totals, known = {(g.value, g.criteria_id): one for g, one in found.items()}, stored_criteria(db)
+    for id_ in current_ids(db, {"": scope.agents or ()}, Level.TURN)[""]:
+        before, after = totals.get((old, id_)), totals.get((new, id_))
+        if before and after and before.observed and after.observed:
+            yield (
+                known[id_].criteria.evaluator,
+                before.observed,
+                after.observed,
+                (int(before.n), int(after.n)),
+            )
 
 
-def _unanswered(old: Version, new: Version) -> Change | None:
-    if min(old.turns, new.turns) <= 0:
+def _unanswered(old: Slice, new: Slice) -> Change | None:
+    sizes = old.counted.turns, new.counted.turns
+    if min(sizes) <= 0:
         return None
-    before, after = (Observed(min(1, max(0, one.unanswered / one.turns)), one.turns) for one in (old, new))
-    return _change(None, before, after, (old.turns, new.turns), UNANSWERED_RISK)
+    before, after = (Observed(one.figures.unanswered_share or 0, one.counted.turns) for one in (old, new))
+    return _change(None, before, after, sizes, UNANSWERED_RISK)
 
 
 def _change(

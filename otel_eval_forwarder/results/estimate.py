@@ -1,20 +1,17 @@
-"""The pass rate of all valid traffic, estimated from the baseline.
+"""The statistics of rates: one rate's interval, and the difference of two.
 
-Each selection is a stratum. Its judged baseline picks share its valid count equally as their weight, and
-the skipped ones then drop out. The interval is Clopper-Pearson's on Kish's effective sample size.
-
-The sums are taken in the database, so a month of selections never passes through the interpreter that the
-receiver runs on.
+A rate's interval is Clopper-Pearson's on Kish's effective sample size. A difference joins two such intervals
+as Newcombe does. To stay valid however often it is looked at, it takes its width from Robbins's normal
+mixture boundary, which a random walk ever crosses with the stated chance.
 """
 
 import math
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
-
-from sqlalchemy import ColumnElement, Double, FromClause, cast, func
 
 _TAIL = 0.025  # On each side of a 95% interval.
+_TIGHTEST_FROM = 8  # With this, the boundary is tightest at 100 to 500 verdicts on each side.
+_MOST_VERDICTS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -24,44 +21,10 @@ class Estimate:
     high: float
     effective_n: float
 
-
-def weighted_sums(strata: FromClause) -> list[ColumnElement[Any]]:
-    """The arguments of `estimate`, over rows that have `valid`, `passed`, `failed` and `skipped`."""
-    scored = strata.c.passed + strata.c.failed
-    weight = cast(strata.c.valid, Double) / cast(func.nullif(scored + strata.c.skipped, 0), Double)
-    return [
-        func.sum(weight * strata.c.passed).label("passing"),
-        func.sum(weight * strata.c.failed).label("failing"),
-        func.sum(weight * weight * scored).label("squares"),
-    ]
-
-
-def estimate(passing: float | None, failing: float | None, squares: float | None) -> Estimate | None:
-    """From the weights of the picks that passed and failed, and the sum of their squares."""
-    if passing is None or failing is None or not squares:
-        return None
-    total = passing + failing
-    rate, size = passing / total, total**2 / squares
-    return Estimate(rate, *limits(rate, size), size)
-
-
-def limits(rate: float, size: float, tail: float = _TAIL) -> tuple[float, float]:
-    """Clopper-Pearson's, with this chance left out on each side."""
-    from scipy.special import betaincinv  # Slow to load, and most commands never need it.
-
-    hits, misses = size * rate, size * (1 - rate)
-    low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0
-    high = float(betaincinv(hits + 1, misses, 1 - tail)) if misses else 1.0
-    return low, high
-
-
-# The difference of two rates, with an interval that holds however often it is looked at.
-#
-# The width follows Robbins's normal mixture boundary, which a random walk crosses with the stated chance.
-# Each rate's own limits are Clopper-Pearson's at that width, and they are joined as Newcombe does.
-
-_TIGHTEST_FROM = 8  # With this, the boundary is tightest at 100 to 500 verdicts for each version.
-_MOST_VERDICTS = 1_000_000
+    def diluted(self, share: float, rest: float) -> "Estimate":
+        """The rate of a whole, of which this estimate covers a share and the rest has a known rate."""
+        rate, low, high = (share * one + (1 - share) * rest for one in (self.rate, self.low, self.high))
+        return Estimate(rate, low, high, self.effective_n)
 
 
 @dataclass(frozen=True)
@@ -70,18 +33,62 @@ class Observed:
     size: float
     """The effective sample size, above 0."""
 
+    def estimate(self, tail: float = _TAIL) -> Estimate:
+        """The rate with Clopper-Pearson's limits, which leave out this chance on each side."""
+        from scipy.special import betaincinv  # Slow to load, and most commands never need it.
+
+        hits, misses = self.size * self.rate, self.size * (1 - self.rate)
+        low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0
+        high = float(betaincinv(hits + 1, misses, 1 - tail)) if misses else 1.0
+        return Estimate(self.rate, low, high, self.size)
+
+
+def observed(passing: float, failing: float, squares: float) -> Observed | None:
+    """A rate from the weights of the picks that passed and failed, and the sum of their squares."""
+    total = passing + failing
+    return Observed(passing / total, total**2 / squares) if total and squares else None
+
+
+def within_known(found: Estimate | None, passed: int, failed: int, unknown: float) -> Estimate | None:
+    """Narrow an estimate to the rates that are possible, given the known verdicts and the unjudged turns."""
+    if not passed + failed:
+        return found
+    total = passed + failed + unknown
+    least, most = passed / total, (passed + unknown) / total
+    if not unknown:
+        return Estimate(least, least, least, total)
+    if not found:
+        return None
+    low, high = max(found.low, least), min(found.high, most)
+    if low >= high:  # The draw was unlucky, and only the known verdicts are left to go by.
+        low, high = least, most
+    return Estimate(min(max(found.rate, low), high), low, high, found.effective_n)
+
+
+def join(old: Estimate, new: Estimate) -> tuple[float, float]:
+    """The limits of new less old, from each one's own limits."""
+    change = new.rate - old.rate
+    return (
+        change - math.hypot(new.rate - new.low, old.high - old.rate),
+        change + math.hypot(new.high - new.rate, old.rate - old.low),
+    )
+
+
+def standard_errors(old_size: float, new_size: float, risk: float) -> float:
+    """How many standard errors a difference must exceed, for it ever to do so by chance with this risk."""
+    progress = 1 / (1 / old_size + 1 / new_size) / _TIGHTEST_FROM
+    return math.sqrt((1 + 1 / progress) * math.log((1 + progress) / risk**2))
+
+
+def sequential(old: Observed, new: Observed, risk: float) -> tuple[Estimate, Estimate]:
+    """Both rates with limits so wide that, once joined, they ever miss the truth with only this risk."""
+    tail = max(NormalDist().cdf(-standard_errors(old.size, new.size, risk)), 1e-15)
+    return old.estimate(tail), new.estimate(tail)
+
 
 def difference(old: Observed, new: Observed, risk: float) -> tuple[float, float]:
     """The limits of new less old. `risk` is the chance that they ever miss the truth."""
-    progress = 1 / (1 / old.size + 1 / new.size) / _TIGHTEST_FROM
-    width = math.sqrt((1 + 1 / progress) * math.log((1 + progress) / risk**2))
-    tail = max(NormalDist().cdf(-width), 1e-15)
-    (old_low, old_high), (new_low, new_high) = (limits(one.rate, one.size, tail) for one in (old, new))
-    change = new.rate - old.rate
-    return (
-        change - math.hypot(new.rate - new_low, old_high - old.rate),
-        change + math.hypot(new_high - new.rate, old.rate - old_low),
-    )
+    return join(*sequential(old, new, risk))
 
 
 def size_to_decide(old: Observed, new: Observed, risk: float, margin: float) -> float:

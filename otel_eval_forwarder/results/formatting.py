@@ -21,7 +21,7 @@ def interval(low: float | None, high: float | None) -> str:
 
 
 def points(difference: float) -> str:
-    """Of two shares, in percentage points."""
+    """The difference of two shares, in percentage points."""
     return f"{100 * difference:+z.1f}"
 
 

@@ -13,7 +13,6 @@ from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, PickState, Ver
 from otel_eval_forwarder.ledger.tables import contents, picks, refusals, scores, selections
 from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
-from otel_eval_forwarder.results.rates import JUDGED
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.traffic import REFUSED, Traffic
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
@@ -158,7 +157,7 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
     found = [Setback(state=state, picks=n, example=example, note=note) for state, n, example, note in lost]
     errored = db.execute(
         select(scores.c.evaluator, func.count(), func.max(picks.c.turn_id))
-        .select_from(JUDGED)
+        .select_from(PICKED.join(scores, scores.c.turn_id == picks.c.turn_id))
         .where(scores.c.verdict == Verdict.ERRORED, *scope.conditions())
         .group_by(scores.c.evaluator)
     )

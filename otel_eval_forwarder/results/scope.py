@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, select
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.ledger.tables import picks, selections
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.settings import agent_names
 from otel_eval_forwarder.turns.agents import split_version
 
@@ -38,9 +39,13 @@ class Scope:
     agents: tuple[str, ...] | None = None
     exact: bool = False
     """Only the window that starts and ends just so, and not a backfill's that overlaps it."""
+    by_start: bool = False
+    """Only the windows that start in the range, so that adjoining ranges share none."""
+    level: Level | None = Level.TURN
+    """None takes turns and conversations alike, which no rate may do."""
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        """On the table of selections."""
+        """The conditions that the scope puts on the table of selections."""
         since, until = int(self.since or 0), math.ceil(_LATEST if self.until is None else self.until)
         if self.exact:
             found = [selections.c.window_start == since, selections.c.window_end == until]
@@ -49,6 +54,10 @@ class Scope:
                 selections.c.window_end.between(since + 1, int(_LATEST)),
                 selections.c.window_start < until,
             ]
+        if self.by_start:
+            found.append(selections.c.window_start >= since)
+        if self.level is not None:
+            found.append(selections.c.level == self.level)
         if self.agents is not None:
             found.append(selections.c.agent.in_(self.agents))
         return found
@@ -80,7 +89,7 @@ def parse_range(since: str | None, until: str | None, now: float) -> Scope:
 
 
 def narrowed(db: Connection, scope: Scope, names: Sequence[str]) -> Scope:
-    """To the agents so named, if any are."""
+    """Narrow a scope to the agents that are named, if any are."""
     if not names:
         return scope
     keys = scope.agents or stored_agents(db)
@@ -105,7 +114,7 @@ def keys_called(name: str, keys: Iterable[str]) -> list[str]:
 
 
 def period_length(seconds: int, window_seconds: int) -> int:
-    """For a chart of so many seconds: a window, or a round length if those would be too many."""
+    """The step for a chart of so many seconds: a window, or a round length if windows would be too many."""
     least = seconds // (_MAX_PERIODS - 2) + 1
     steps = (window_seconds, *(step for step in _ROUND_STEPS if step > window_seconds))
     return next((step for step in steps if step >= least), least)

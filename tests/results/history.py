@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from sqlalchemy import select
 
+from otel_eval_forwarder.intake.tallies import Disposition, as_records, by_label, figures_of, has_labels
 from otel_eval_forwarder.ledger.criteria import current_criteria, use_criteria
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.ledger.learning import record_choice
@@ -19,7 +20,7 @@ from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision, ReferenceSample
-from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
+from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
 from otel_eval_forwarder.sampling.aggregation import aggregate
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
@@ -62,6 +63,18 @@ class Chosen:
 
 def many(count, verdicts, kind="baseline"):
     return [Chosen(verdicts, kind) for _ in range(count)]
+
+
+def label(name, value, valid, unanswered=0, **figures):
+    turns = valid + unanswered
+    counts = {
+        "turns": turns,
+        "weight": turns,
+        "valid": valid,
+        "valid_weight": valid,
+        "unanswered": unanswered,
+    }
+    return LabelCount(name=name, value=value, **counts | figures)
 
 
 def export_request(trace_id, agent, text, answer):
@@ -112,6 +125,7 @@ def add_round(
         )
         for outcome, n in counts.items()
     ] + list(tallies)
+    labels = [*_counted(agent, tallies), *labels]
     made = [_pick(one, agent, end - 1) for one in chosen]
     decisions = [*(pick.decision for pick in made), *left]
     selection = Selection(agent, "serve", Window(start, end), tallies, decisions, made, True, limited, labels)
@@ -124,6 +138,15 @@ def add_round(
             record_choice(db, agent, selection_id, Choice([], b"", records[: len(made)], sample), end)
         if not dry_run:
             _judge(db, chosen, {"selection_id": selection_id, "agent": agent, "report_url": report}, end)
+
+
+def _counted(agent, tallies):
+    """The figures of all turns, and of the version that the agent's key names."""
+    version = split_version(agent)[1]
+    labels = (("version", version),) if version else ()
+    kinds = [(Disposition(agent, Outcome(t.outcome), hint_code=t.hint_code), t.traces) for t in tallies]
+    figures = [[n * each for each in figures_of(kind, None)] for kind, n in kinds if has_labels(kind)]
+    return as_records(by_label((labels, one) for one in figures))
 
 
 def _summary(one, agent, at):

@@ -3,7 +3,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.comparison import (
     FINDINGS_RISK,
     FISHER_LEVEL,
@@ -14,7 +14,7 @@ from otel_eval_forwarder.results.comparison import (
 )
 from otel_eval_forwarder.results.estimate import Observed, difference
 from otel_eval_forwarder.results.findings import VersionVerdicts
-from tests.results.history import HOUR, NOON, Chosen, add_round, many
+from tests.results.history import HOUR, NOON, Chosen, add_round, label, many
 
 sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 
@@ -79,10 +79,7 @@ def test_service_versions_that_run_side_by_side_are_told_apart(ledger, command):
         return {
             "valid": sum(valid for valid, _ in counts.values()),
             "tallies": [Tally(outcome="no_response", traces=lost) for _, lost in counts.values() if lost],
-            "labels": [
-                LabelCount(name="version", value=version, turns=valid + lost, valid=valid, unanswered=lost)
-                for version, (valid, lost) in counts.items()
-            ],
+            "labels": [label("version", version, valid, lost) for version, (valid, lost) in counts.items()],
         }
 
     add_round(ledger, verdicts(5, 0, version="b7"), **counted(b7=(500, 0)))

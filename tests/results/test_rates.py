@@ -31,7 +31,7 @@ def test_a_unanimous_baseline_still_has_an_interval(ledger, verdict, ends):
 def test_the_diverse_picks_stand_apart(ledger):
     add_round(ledger, many(5, "pass") + many(3, "fail", "diverse") + many(1, "pass", "diverse"))
     rate = only_rate(ledger)
-    assert (rate.pass_rate, rate.n, rate.mean_score) == (1, 5, 5)
+    assert (rate.pass_rate, rate.high, rate.n, rate.mean_score) == (0.97, 0.97, 5, 5)  # 3 of 100 are known.
     assert (rate.diverse_pass_rate, rate.diverse_n, rate.diverse_mean_score) == (0.25, 4, 2.75)
 
 

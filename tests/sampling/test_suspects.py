@@ -6,7 +6,7 @@ import pytest
 
 from otel_eval_forwarder.demo.bookshop import visits
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.results.estimate import estimate
+from otel_eval_forwarder.results.estimate import Observed
 from otel_eval_forwarder.sampling.choice import Quota, choose
 from otel_eval_forwarder.sampling.learner import Labelled
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
@@ -188,7 +188,7 @@ def test_the_pass_rates_interval_holds_the_truth_while_suspects_chase_the_failur
             for pick in picks
         ]
         drawn = [not is_broken(pick.summary) for pick in picks if pick.chosen == "baseline"]
-        found = estimate(sum(drawn), len(drawn) - sum(drawn), len(drawn))
+        found = Observed(fmean(drawn), len(drawn)).estimate()
         held.append(found.low <= truth <= found.high)
         errors.append(found.rate - truth)
         suspects += [is_broken(pick.summary) for pick in picks if pick.decision.reason == Reason.SUSPECT]
