@@ -1,7 +1,7 @@
 """How alike turns are: by MinHash signatures of their words, and by their nearest neighbours.
 
 The *distance* between two turns is 1 minus their weighted Jaccard similarity. A token weighs by its rarity in
-the agent's traffic, so a template weighs next to nothing. The earlier conversation counts most when the
+the agent's traffic, so a template weighs next to nothing. The earlier conversation counts only when the
 request says little, so "yes, go ahead" is told apart by what it agrees to.
 """
 
@@ -70,7 +70,7 @@ def _weigh(turns: Sequence[Candidate], wordings: Hashes, vocabulary: Vocabulary)
     context = HashRows.unpack([turn.context for turn in turns])
     of_words, of_context = _weights(words, vocabulary), _weights(context, vocabulary)
     said = words.sum(of_words)
-    room = np.maximum(TUNING.telling_weight - said, TUNING.context_share * said)
+    room = np.maximum(TUNING.telling_weight - said, 0)
     of_context *= np.minimum(1, room / (context.sum(of_context) + 1e-9))[context.owners]
     # The wording is a light token of its own, so that a text of nothing but boilerplate has a signature.
     owners = np.concatenate([words.owners, context.owners, np.arange(len(turns))])
