@@ -33,27 +33,20 @@ def rows_of_selection(agent, start, picks, rng):
         refusal = {"outcome": outcome, "traces": 10, "example": rng.randbytes(16).hex()}
         refusal |= {"hint_code": "", "hint_detail": ""}
         yield tables.refusals, {"selection_id": selection_id} | refusal
-    shared = {
-        "selection_id": selection_id,
-        "agent": agent,
-        "kind": "baseline",
-        "state": "scored",
-        "due_at": end,
-    }
+    shared = {"selection_id": selection_id, "agent": agent, "kind": "baseline"}
+    done = shared | {"state": "scored", "created_at": end, "due_at": end}
     if picks:
-        run = {"key": selection_id, "replica": "a", "size": picks, "created_at": end, "tokens": 9000 * picks}
-        yield tables.batches, shared | run
+        yield (
+            tables.batches,
+            done | {"key": selection_id, "replica": "a", "size": picks, "input_tokens": 9000 * picks},
+        )
     for _ in range(picks):
         trace = {"turn_id": rng.randbytes(16).hex()}
-        times = dict.fromkeys(("changed_at", "chosen_at", "started_at", "ended_at"), end)
+        times = dict.fromkeys(("chosen_at", "started_at", "ended_at"), end)
         decision = Decision(kind="baseline", reason="baseline", stands_for=100).SerializeToString()
-        ids = {
-            "batch_key": selection_id,
-            "trace_id": trace["turn_id"],
-            "conversation_id": "",
-            "agent_span_id": "00" * 8,
-        }
+        ids = {"trace_id": trace["turn_id"], "conversation_id": "", "agent_span_id": "00" * 8}
         yield tables.picks, trace | shared | times | ids | {"decision": decision}
+        yield tables.jobs, trace | done | {"changed_at": end, "batch_key": selection_id}
         content = pack(export_request(trace["turn_id"], agent, TEXT, TEXT))
         yield tables.contents, trace | {"size": len(content), "user_text": TEXT, "content": content}
         for name in EVALUATORS:

@@ -16,6 +16,12 @@ class UsageError(ForwarderError):
     exit_status = 2
 
 
+class FailedCheckError(ForwarderError):
+    """The command worked, and what it judged did not meet the bar."""
+
+    exit_status = 3
+
+
 class StoreUnavailableError(ForwarderError):
     """The disk is full or the database is away. The same call may succeed later."""
 

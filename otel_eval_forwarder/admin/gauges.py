@@ -13,18 +13,18 @@ from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger.alerts import waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.states import Kind, PickState
+from otel_eval_forwarder.ledger.states import JobState, Kind
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.findings import open_totals
-from otel_eval_forwarder.results.funnel import outbox_counts
+from otel_eval_forwarder.results.funnel import job_counts
 from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.reviews import agreement
 from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.traffic import traffic
-from otel_eval_forwarder.selection.budget import Stop, today
+from otel_eval_forwarder.selection.limits import Stop, today
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.agents import split_version
 
@@ -63,8 +63,8 @@ class Gauges:
 
 def _outbox(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]:
     yield "ledger_up", (), 1
-    counts, oldest = outbox_counts(db)
-    for state in PickState:
+    counts, oldest = job_counts(db)
+    for state in JobState:
         yield "picks", (state,), counts[state]
     yield "outbox_oldest_seconds", (), 0 if oldest is None else max(0, now - oldest)
     yield "alerts_waiting", (), waiting_alerts(db)

@@ -50,7 +50,7 @@ from otel_eval_forwarder.results.slices import versions_in_order
 from otel_eval_forwarder.results.spending import AgentSpending, Day, EvaluatorSpending, Month
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
-from otel_eval_forwarder.selection.budget import Today, today
+from otel_eval_forwarder.selection.limits import Today, today
 from otel_eval_forwarder.settings import Settings
 
 _LEADING_FINDINGS = 5  # The overview and an agent's page begin with this many.

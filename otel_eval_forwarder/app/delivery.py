@@ -95,7 +95,7 @@ class Exporters:
 
 def _pick_delivery(runtime: Runtime) -> PickDelivery | None:
     settings = runtime.settings
-    wanted = settings.deliver != "off" and settings.judge == "traces" and settings.sending
+    wanted = settings.deliver != "off" and settings.judge_kind.reads_insights and settings.sending
     return PickDelivery(settings, runtime.ledger, runtime.queue, runtime.clock) if wanted else None
 
 

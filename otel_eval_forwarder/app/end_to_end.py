@@ -3,90 +3,75 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+from otel_eval_forwarder.app.judging import open_command
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import ForwarderError
-from otel_eval_forwarder.judging.arrival import NEVER_INGESTED
+from otel_eval_forwarder.judging.command import Command
 from otel_eval_forwarder.judging.foundry import definitions
-from otel_eval_forwarder.judging.foundry.client import Foundry
-from otel_eval_forwarder.judging.foundry.one_off import OneOff
-from otel_eval_forwarder.judging.judge import Case
-from otel_eval_forwarder.judging.now import judge_now
-from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.judging.judge import Subject
 from otel_eval_forwarder.ledger.judgements import Judgement
+from otel_eval_forwarder.ledger.states import Note, NoteCode
 from otel_eval_forwarder.otlp.bundles import pack
-from otel_eval_forwarder.selection.budget import refuse_if_paused
+from otel_eval_forwarder.selection.limits import refuse_if_paused
 from otel_eval_forwarder.settings import Settings
-
-if TYPE_CHECKING:
-    from otel_eval_forwarder.judging.foundry.credential import Credential
 
 AGENT = "otel-eval-forwarder-check"
 _RUN_SECONDS = 900  # One trace takes minutes at most. A run that lacks a role can hang for ever.
 _QUERY_SECONDS = 10
 
 
-def prove_directly(settings: Settings, tell: Callable[[str], None]) -> str:
-    """For a judge that is handed the turn."""
-    trace_id, now = secrets.token_hex(16), time.time()
-    packed = pack(_test_trace(trace_id, now).SerializeToString())
-    tell("Waiting for the test turn's scores.")
-    with judge_now(settings, tell) as judging:
-        judged = judging.judge({AGENT: [Case(trace_id, trace_id, trace_id, now, lambda: packed)]})
-    return _verdict(judged)
+def prove(settings: Settings, tell: Callable[[str], None]) -> str:
+    trace_id, began = secrets.token_hex(16), time.time()
+    test_trace = _test_trace(trace_id, began)
+    packed = pack(test_trace.SerializeToString())
+    subject = Subject(trace_id, AGENT, lambda: packed, trace_id, delivered_id=trace_id, started_at=began)
+    limits = {"missing_retries": 0, "run_timeout_seconds": min(_RUN_SECONDS, settings.run_timeout_seconds)}
+    said: list[str] = []
+    with open_command(settings.model_copy(update=limits), said.append, has_trace_ids=True) as command:
+        if settings.judge_kind.reads_insights:
+            _deliver(command, test_trace, subject, tell)
+        tell("Waiting for the test turn's scores.")
+        scored = command.judge([subject])
+    return _verdict([judgement for _, judgement in scored.get(trace_id, ())], *said)
 
 
-def prove_trace_run(
-    settings: Settings,
-    ledger: Ledger,
-    foundry: Foundry,
-    credential: "Credential",
-    tell: Callable[[str], None],
-) -> str:
+def _deliver(
+    command: Command, test_trace: ExportTraceServiceRequest, subject: Subject, tell: Callable[[str], None]
+) -> None:
     """Foundry reads Application Insights as the project's own identity, so nothing else shows its roles."""
     from otel_eval_forwarder.appinsights.ingestion import Deliverer  # It loads Azure Monitor's libraries.
 
-    with ledger.read() as db:
+    settings, credential = command.judges.settings, command.judges.credential
+    with command.ledger.read() as db:
         refuse_if_paused(db)
-    trace_id, began = secrets.token_hex(16), time.time()
     with closing(Deliverer(settings, credential)) as deliverer:
-        deliverer.deliver(_test_trace(trace_id, began))
+        deliverer.deliver(test_trace)
     if settings.appinsights_resource_id:
-        tell(f"Delivered test trace {trace_id}. Waiting until it can be queried.")
+        tell(f"Delivered test trace {subject.id}. Waiting until it can be queried.")
         with closing(Logs(settings, credential, patient=True)) as logs:
-            _await_arrival(settings, logs, trace_id, began)
+            _await_arrival(settings, logs, subject.id, subject.started_at)
     else:
-        tell(
-            f"Delivered test trace {trace_id}. Waiting {settings.ingestion_delay_seconds:g} s for ingestion."
-        )
+        tell(f"Delivered test trace {subject.id}. Ingestion gets {settings.ingestion_delay_seconds:g} s.")
         time.sleep(settings.ingestion_delay_seconds)
-    age = time.time() - began
-    source = definitions.traces(settings, [trace_id], definitions.lookback_hours(age), age)
-    one_off = OneOff(settings, ledger, foundry, source, tell)
-    run = one_off.create(AGENT)
-    tell(f"Created run {run.id}. Waiting for its scores.")
-    result = one_off.wait(run, min(_RUN_SECONDS, settings.run_timeout_seconds))
-    return _verdict(result.judged, *result.advice, result.run.report_url)
 
 
 def _await_arrival(settings: Settings, logs: Logs, trace_id: str, began: float) -> None:
     deadline = time.monotonic() + settings.confirm_timeout_seconds
     while not logs.arrived([trace_id], began - definitions.HOUR_SECONDS).found:
         if time.monotonic() >= deadline:
-            raise ForwarderError(f"Test trace {trace_id}: {NEVER_INGESTED}")
+            raise ForwarderError(f"Test trace {trace_id}: {Note(NoteCode.NEVER_INGESTED).text}")
         time.sleep(min(_QUERY_SECONDS, settings.poll_seconds))
 
 
-def _verdict(judged: Mapping[str, Sequence[Judgement]], *remarks: str) -> str:
+def _verdict(judgements: Sequence[Judgement], *remarks: str) -> str:
     """Whether the answer passes does not matter, only that it was judged."""
-    judgements = [judgement for some in judged.values() for judgement in some]
     errors = [
         f"{each.evaluator} gave no verdict: {each.reason}" for each in judgements if each.verdict == "errored"
     ]

@@ -9,7 +9,7 @@ from otel_eval_forwarder.appinsights.queries import Logs, QueryError
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.judging.foundry.credential import Credential
 from otel_eval_forwarder.judging.foundry.definitions import HOUR_SECONDS, Material, Source
-from otel_eval_forwarder.ledger import arrivals, evals
+from otel_eval_forwarder.ledger import arrivals, picks
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.results.formatting import counted
 from otel_eval_forwarder.settings import PREFIX, Settings
@@ -37,7 +37,7 @@ class Presence:
 
     def _findable(self, given: Sequence[str], hours: int) -> list[str]:
         with self._ledger.read() as db:
-            turns = evals.separate_turns(db, given)
+            turns = picks.separate_turns(db, given)
         ids = list(dict.fromkeys([*given, *(turn.delivered_id for turn in turns)]))
         absent, why = self._absent(ids, hours)
         if found := [turn for turn in turns if turn.delivered_id not in absent]:
@@ -69,7 +69,7 @@ class Presence:
         if not self._only_picks:
             return set(), ""
         with self._ledger.read() as db:
-            if evals.has_sampled(db):
+            if picks.has_sampled(db):
                 why = f"They were never delivered. {_ONLY_PICKS}; `judge TRACE_ID` makes a held turn one."
                 return arrivals.never_delivered(db, ids), why
         self._tell(f"{_ONLY_PICKS}. This state has none, so the traces may never have been delivered.")
@@ -78,7 +78,7 @@ class Presence:
     def _warn_of_gaps(self, conversation_ids: Sequence[str]) -> None:
         if self._only_picks:
             with self._ledger.read() as db:
-                picked = evals.picks_in_conversations(db, conversation_ids)
+                picked = picks.picks_in_conversations(db, conversation_ids)
             self._tell(
                 f"Only some turns may have been delivered. {_ONLY_PICKS}: {counted(picked, 'turn')} of these "
                 "conversations, as far as this state knows. Unless the application exports the others, "

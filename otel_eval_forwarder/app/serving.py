@@ -141,9 +141,8 @@ def _spending(settings: Settings) -> str:
     )
     if settings.daily_cost_limit is not None:
         limits += f" Spending stops at {settings.money(settings.daily_cost_limit)} a day."
-    is_local = settings.judge == "local"
     if settings.sending:
-        return f"{'The local judge' if is_local else 'Foundry'} will judge {limits}"
-    endpoint = f"{PREFIX}JUDGE_URL" if is_local else "FOUNDRY_PROJECT_ENDPOINT"
+        return f"{settings.judge_kind.title} will judge {limits}"
+    endpoint = settings.judge_kind.endpoint_variable
     cause = f"{PREFIX}DRY_RUN is set" if settings.dry_run else f"{endpoint} is not set"
     return f"Dry run, since {cause}: no run is created and nothing is judged. It records {limits}"

@@ -60,7 +60,7 @@ def check_settings(settings: Settings) -> None:
 
 def setup_warnings(settings: Settings) -> list[str]:
     """What to say at start-up about a set-up that works, but may buy empty runs."""
-    if settings.judge != "traces":
+    if not settings.judge_kind.reads_insights:
         unused = f"{PREFIX}DELIVER=chosen delivers nothing, since only {PREFIX}JUDGE=traces needs it."
         return [unused] if settings.deliver == "chosen" else []
     if settings.deliver != "off" or settings.appinsights_resource_id:

@@ -59,7 +59,7 @@ def backfill(
     from otel_eval_forwarder.judging.judges import Judges, check_settings
     from otel_eval_forwarder.ledger.database import Ledger, refuse_if_left_behind
     from otel_eval_forwarder.selection.backfill import choose_among, record
-    from otel_eval_forwarder.selection.budget import left_today, refuse_if_paused
+    from otel_eval_forwarder.selection.limits import Account, refuse_if_paused
 
     refuse_if_left_behind(settings)
     ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
@@ -68,12 +68,13 @@ def backfill(
     with closing(logs), closing(ledger), closing(judges):
         if sending:  # A wrong setting shows before the reading, which can take minutes.
             check_settings(settings)
-            judges.authenticate()
+            judges.current.authenticate()
         wanted = max_traces or settings.budget_for(agent)
         with ledger.read() as db:
             if sending:
                 refuse_if_paused(db)
-            total = min(wanted, left_today(db, settings, time.time()))
+            account = Account(db, settings, time.time())
+            total, limit = min(wanted, account.left), account.tightest
         if total < wanted:
             note(f"The daily limit leaves room for {total} of {wanted} turns today.")
         bundles = _read(logs, ledger, settings, agent, hours, max_read) if total else {}
@@ -87,9 +88,9 @@ def backfill(
         chosen = sum(len(selection.picks) for selection in sampled)
         if left_out := chosen - record(ledger, settings, sampled, turns):
             note(f"{left_out} pick(s) are left out: a sidecar has just taken them or their room.")
-        _forward(ledger, settings, judges, started_at, wait=wait)
+        _forward(ledger, judges, started_at, wait=wait)
     if wanted and not total:
-        raise ForwarderError(f"Today's limit is spent. Raise {PREFIX}DAILY_LIMIT, or try after midnight UTC.")
+        raise ForwarderError(f"Today's limit is spent. Raise {limit.setting}, or try after midnight UTC.")
 
 
 def _scope(settings: Settings, agent_id: str | None, lookback_hours: int | None) -> tuple[str, int]:
@@ -113,9 +114,9 @@ def _read(
     logs: "Logs", ledger: "Ledger", settings: Settings, agent: str, hours: int, most: int
 ) -> dict[bytes, bytes]:
     from otel_eval_forwarder.appinsights.history import HistoryReader
-    from otel_eval_forwarder.ledger.backfills import worth_reading
+    from otel_eval_forwarder.ledger.picks import worth_reading
 
-    # The outbox expires a pick in the last hour of a run's lookback. The newest may still be arriving.
+    # A pick expires in the last hour of a run's lookback. The newest may still be arriving.
     now, hours_back = time.time(), min(hours, settings.max_lookback_hours - 1.25)
     history = HistoryReader(logs, now - hours_back * 3600, now - min(settings.ingestion_delay_seconds, 1800))
     with progress() as bar:
@@ -170,29 +171,30 @@ def _print(sampled: Sequence["SampledWindow"], *, as_json: bool) -> None:
         note(line)
 
 
-def _forward(ledger: "Ledger", settings: Settings, judges: "Judges", since: float, *, wait: bool) -> None:
+def _forward(ledger: "Ledger", judges: "Judges", since: float, *, wait: bool) -> None:
     from otel_eval_forwarder.app.judging import forward
-    from otel_eval_forwarder.ledger.backfills import open_selections
-    from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
+    from otel_eval_forwarder.ledger.jobs import open_selections
+    from otel_eval_forwarder.ledger.selections import BACKFILL
+    from otel_eval_forwarder.ledger.states import UNFINISHED, JobState
 
     with ledger.read() as db:
-        selection_ids = open_selections(db, since)
+        selection_ids = open_selections(db, BACKFILL, since)
     if not selection_ids:
         return
     try:
         with progress() as bar:
             task = bar.add_task("Judging", total=None)
-            for reached in forward(ledger, settings, judges, selection_ids, wait=wait):
+            for reached in forward(judges, selection_ids, wait=wait):
                 total = reached.states.total()
                 bar.update(task, total=total, completed=total - reached.count(*UNFINISHED))
     except KeyboardInterrupt:
-        note("Stopped. The picks stay in the outbox, where `serve` or the next `backfill` takes them up.")
+        note("Stopped. The picks wait until `serve` or the next `backfill` takes them up.")
         raise
     for (state, cause), count in reached.notes.most_common():
         note(f"{count} {state}: {cause}")
-    if running := reached.count(PickState.SUBMITTED):
+    if running := reached.count(JobState.SUBMITTED):
         note(f"{running} turn(s) are being judged. `serve` or the next `backfill` collects their scores.")
-    if scored := reached.count(PickState.SCORED):
+    if scored := reached.count(JobState.SCORED):
         note(f"{scored} of {total} turn(s) were scored. `results` shows the pass rates.")
     if not scored and not running:
         raise ForwarderError("No turn was scored.")

@@ -31,7 +31,7 @@ def check(
     settings = start()
     if end_to_end and settings.dry_run:
         raise UsageError(f"--end-to-end creates a run, so it cannot go with {PREFIX}DRY_RUN.")
-    if end_to_end and settings.judge == "traces" and not settings.appinsights_connection_string:
+    if end_to_end and settings.judge_kind.reads_insights and not settings.appinsights_connection_string:
         raise UsageError("--end-to-end delivers a test trace. Set APPLICATIONINSIGHTS_CONNECTION_STRING.")
     from otel_eval_forwarder.app.checks import Checks
 

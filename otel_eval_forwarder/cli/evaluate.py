@@ -1,10 +1,11 @@
 """`evaluate`: one Foundry run for traces, responses, conversations or an agent."""
 
+import math
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from os.path import isfile
 from pathlib import Path
@@ -13,10 +14,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import Field, TypeAdapter, ValidationError
 
+from otel_eval_forwarder.cli.judging import score_row
 from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, print_table, progress, start
-from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.errors import FailedCheckError, ForwarderError, UsageError
 from otel_eval_forwarder.judging.foundry import definitions, identifiers
-from otel_eval_forwarder.judging.foundry.client import connect
+from otel_eval_forwarder.judging.foundry.advice import STUCK
+from otel_eval_forwarder.judging.foundry.client import project_endpoint
 from otel_eval_forwarder.judging.foundry.definitions import Definitions, Source
 from otel_eval_forwarder.judging.foundry.identifiers import IdKind
 from otel_eval_forwarder.judging.foundry.replies import EvalRun
@@ -25,14 +28,10 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.settings.types import Percent
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.judging.foundry.one_off import OneOffResult
+    from otel_eval_forwarder.ledger.judgements import Scored
 
 
 # What the modes of `evaluate` share: creating the run, waiting, printing and the exit status.
-
-
-class UnderRateError(ForwarderError):
-    exit_status = 3
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,15 @@ class _Summary:
     errored: int
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    run: EvalRun
+    id_field: str
+    judged: Mapping[str, Sequence["Scored"]]
+    missing: Sequence[str]
+    advice: Sequence[str]
+
+
 def carry_out(settings: Settings, source: Source, options: Options) -> None:
     if options.fail_under is not None and (options.no_wait or settings.dry_run):
         raise UsageError(f"--fail-under needs results, so it cannot go with --no-wait or {PREFIX}DRY_RUN.")
@@ -69,39 +77,54 @@ def carry_out(settings: Settings, source: Source, options: Options) -> None:
         note(f"{PREFIX}DRY_RUN is set, so nothing is sent. These would be the eval and the run:")
         print_json({"type": "dry_run", "eval": definition.body, "run": source.request(name, {})})
         return
-    from otel_eval_forwarder.app.presence import Presence
-    from otel_eval_forwarder.judging.foundry.credential import Credential
-    from otel_eval_forwarder.judging.foundry.one_off import OneOff
-    from otel_eval_forwarder.ledger.database import Ledger
-
-    credential = Credential()
-    with closing(connect(settings, credential)) as foundry, closing(Ledger(settings)) as ledger:
-        if not options.force:
-            source = Presence(settings, ledger, credential, note).checked(source)
-        one_off = OneOff(settings, ledger, foundry, source, note)
-        run = one_off.create(name, options.evaluators)
-        if options.no_wait:
-            one_off.leave(run)
-            _print_run(run, one_off.eval_id, options)
-            return
-        note(f"Created run {run.id}. It goes on in Foundry if you stop waiting. {run.report_url}")
-        with progress() as display:
-            task = display.add_task("Queued", total=len(source.ids) or None)
-            outcome = one_off.wait(
-                run,
-                settings.run_timeout_seconds if options.timeout is None else options.timeout,
-                lambda run: display.update(task, description=plain(run.status), completed=run.items),
-            )
+    outcome, eval_id = _run(settings, source, name, options)
+    if options.no_wait:
+        _print_run(outcome.run, eval_id, options)
+        return
     summaries = _summarise(outcome)
     (_print_rows if options.json else _print_tables)(outcome, summaries)
-    _print_run(outcome.run, one_off.eval_id, options)
+    _print_run(outcome.run, eval_id, options)
     _conclude(outcome, summaries, options.fail_under)
 
 
-def _summarise(outcome: "OneOffResult") -> list[_Summary]:
+def _run(settings: Settings, source: Source, name: str, options: Options) -> tuple[_Outcome, str]:
+    """Returns what the run gave, and its eval's ID."""
+    from otel_eval_forwarder.app.judging import open_command
+    from otel_eval_forwarder.app.presence import Presence
+    from otel_eval_forwarder.judging.foundry.one_off import OneOffJudge
+
+    project_endpoint(settings)
+    seconds = settings.run_timeout_seconds if options.timeout is None else options.timeout
+    in_foundry = settings.model_copy(update={"judge": "traces"})
+    with open_command(in_foundry, note, has_trace_ids=True) as command, progress() as display:
+        if not options.force:
+            source = Presence(settings, command.ledger, command.judges.credential, note).checked(source)
+        command.judges.use(judge := OneOffJudge(command.judges, source, name, options.evaluators))
+        task, deadline = display.add_task("Queued", total=len(source.ids) or None), math.inf
+
+        def show(_: int) -> None:
+            nonlocal deadline
+            if options.no_wait or not (run := judge.run):
+                return
+            if deadline == math.inf:
+                deadline = time.monotonic() + seconds
+                note(f"Created run {run.id}. It goes on in Foundry if you stop waiting. {run.report_url}")
+            elif time.monotonic() >= deadline and judge.still_running:
+                raise ForwarderError(f"Run {run.id} has not ended after {seconds:g} s. {STUCK}")
+            display.update(task, description=plain(run.status), completed=run.items)
+
+        judged = command.judge([judge.subject], show, wait=not options.no_wait)
+    if not judge.run:
+        raise ForwarderError("No run was created.")
+    return _Outcome(
+        judge.run, judge.id_field, judged, judge.shortfall.missing, judge.shortfall.advice
+    ), judge.eval_id
+
+
+def _summarise(outcome: _Outcome) -> list[_Summary]:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for judgements in outcome.judged.values():
-        for judgement in judgements:
+        for _, judgement in judgements:
             counts[judgement.evaluator][judgement.verdict] += 1
     summaries = []
     for evaluator, count in counts.items():
@@ -111,20 +134,20 @@ def _summarise(outcome: "OneOffResult") -> list[_Summary]:
     return summaries
 
 
-def _print_rows(outcome: "OneOffResult", summaries: Sequence[_Summary]) -> None:
+def _print_rows(outcome: _Outcome, summaries: Sequence[_Summary]) -> None:
     for id_, judgements in outcome.judged.items():
-        for judgement in judgements:
-            print_json({"type": "score", outcome.subject: id_, **asdict(judgement)})
+        for one in judgements:
+            print_json({"type": "score", outcome.id_field: id_, **score_row(*one)})
     for id_ in outcome.missing:
-        print_json({"type": "missing", outcome.subject: id_})
+        print_json({"type": "missing", outcome.id_field: id_})
     for summary in summaries:
         print_json({"type": "summary", **asdict(summary)})
 
 
-def _print_tables(outcome: "OneOffResult", summaries: Sequence[_Summary]) -> None:
+def _print_tables(outcome: _Outcome, summaries: Sequence[_Summary]) -> None:
     for id_, judgements in outcome.judged.items():
         typer.echo(plain(id_))
-        for each in judgements:
+        for _, each in judgements:
             score = "" if each.score is None else number(each.score)
             reason = plain(each.reason, 400) if each.verdict in ("fail", "errored") else ""
             typer.echo(f"  {plain(each.evaluator):24}{each.verdict:8}{score:>4}  {reason}".rstrip())
@@ -154,7 +177,7 @@ def _print_run(run: EvalRun, eval_id: str, options: Options) -> None:
             typer.echo(plain(f"{label}: {text}"))
 
 
-def _conclude(outcome: "OneOffResult", summaries: Sequence[_Summary], fail_under: float | None) -> None:
+def _conclude(outcome: _Outcome, summaries: Sequence[_Summary], fail_under: float | None) -> None:
     """A run that judged nothing is a failure, so that an empty run never opens a release gate."""
     advice = " ".join(outcome.advice)
     if outcome.run.status != "completed" or not outcome.judged:
@@ -168,7 +191,7 @@ def _conclude(outcome: "OneOffResult", summaries: Sequence[_Summary], fail_under
     if fail_under is not None:
         rates = {s.evaluator: s.pass_rate for s in summaries if s.pass_rate is not None}
         if under := [f"{name} {percent(rate)}" for name, rate in rates.items() if rate < fail_under]:
-            raise UnderRateError(f"The pass rate is under {percent(fail_under)}: {', '.join(under)}.")
+            raise FailedCheckError(f"The pass rate is under {percent(fail_under)}: {', '.join(under)}.")
     if unknown and (unrated or fail_under is not None):
         raise ForwarderError(f"Every judgement of {', '.join(unknown)} errored, so there is no pass rate.")
     if unrated and fail_under is not None:

@@ -9,6 +9,7 @@ import typer
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, start
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.foundry.identifiers import trace_id
+from otel_eval_forwarder.settings import JUDGE_KINDS
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.erasure.erasers import Receipt
@@ -68,7 +69,8 @@ def _lines(receipt: "Receipt") -> Iterator[str]:
         yield "Already sent to a judge, where they must be erased too:"
     for run in receipt.runs:
         place = f"Foundry's run {run.run_id or '(not confirmed)'} of eval {run.eval_id}"
-        yield f"  {'The model at JUDGE_URL' if run.judge == 'local' else place}: {', '.join(run.trace_ids)}"
+        place = place if JUDGE_KINDS[run.judge].keeps_runs else "The model at JUDGE_URL"
+        yield f"  {place}: {', '.join(run.trace_ids)}"
     yield from receipt.notes
 
 

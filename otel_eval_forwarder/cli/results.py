@@ -82,7 +82,7 @@ def results(
     from otel_eval_forwarder.results.scope import narrowed, parse_range
     from otel_eval_forwarder.results.scores import stored_evaluator
     from otel_eval_forwarder.results.traffic import traffic
-    from otel_eval_forwarder.selection.budget import today
+    from otel_eval_forwarder.selection.limits import today
 
     scope = parse_range(since, until, time.time())
     with closing(Ledger(settings)) as ledger, ledger.read() as db:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from otel_eval_forwarder.cli.export import RowFormat
+from otel_eval_forwarder.cli.judging import amount, judge_with_progress, score_row
 from otel_eval_forwarder.cli.output import note, plain, print_json, print_table, progress
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.loader import read_files
 from otel_eval_forwarder.files.verdicts import KnownVerdict, VerdictFile
 from otel_eval_forwarder.intake.open_traces import TraceCollector
-from otel_eval_forwarder.ledger.judgements import Judgement, Usage
+from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.otlp.bundles import unpack
@@ -22,13 +23,12 @@ from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in
-from otel_eval_forwarder.results.formatting import counted
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget import ONE_OFF_HINT
 from otel_eval_forwarder.selection.offline import Sampled, SampledWindow, Scores, Turns
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.turns.summary import rules_from
+from otel_eval_forwarder.turns.summary import Summary, rules_from
 
 Scorer = Callable[[Sequence[SampledWindow], Turns], Scores]
 """Gives the scores of one window's picks."""
@@ -51,39 +51,19 @@ def scorer_from(path: Path) -> Scorer:
 @contextmanager
 def judging_scorer(settings: Settings) -> Iterator[Scorer]:
     """Print within it: if the judge fails, that is raised on leaving, and what was paid for is not lost."""
-    from otel_eval_forwarder.judging.now import case_of, judge_now
+    from otel_eval_forwarder.app.judging import open_command
+    from otel_eval_forwarder.judging.judge import Subject
 
-    def amount(usage: Usage) -> str:
-        cost = settings.cost(usage.tokens, usage.output_tokens)
-        return counted(usage.tokens, "token") + ("" if cost is None else f" ({settings.money(cost)})")
+    def subject(summary: Summary, packed: bytes) -> Subject:
+        return Subject(summary.turn_id.hex(), summary.agent, lambda: packed, summary.trace_id.hex())
 
     def judge(sampled: Sequence[SampledWindow], turns: Turns) -> Scores:
-        cases = {
-            one.agent: [case_of(*turns[pick.summary.turn_id]) for pick in one.picks]
-            for one in sampled
-            if one.picks
-        }
-        if not cases or judging.failure:
-            return {}
-        total, (most, usage) = sum(map(len, cases.values())), judging.ceiling(cases)
-        tokens = f" and {amount(usage)}" if usage else ", whose tokens Foundry decides"
-        note(f"Judging {counted(total, 'turn')}: at most {counted(most, 'judgement')}{tokens}.")
-        with progress() as bar:
-            task = bar.add_task("Judging", total=total)
-            judged = judging.judge(cases, lambda done: bar.advance(task, done))
-        return {
-            bytes.fromhex(turn_id): [(criteria_of(one), one) for one in judgements]
-            for turn_id, judgements in judged.items()
-        }
+        subjects = [subject(*turns[pick.summary.turn_id]) for one in sampled for pick in one.picks]
+        return {bytes.fromhex(id_): scored for id_, scored in judge_with_progress(command, subjects).items()}
 
-    def criteria_of(one: Judgement) -> Criteria:
-        return Criteria(
-            evaluator=one.evaluator, judge=settings.judge, model=one.model, rubric_version=one.rubric_version
-        )
-
-    with judge_now(settings, note) as judging:
+    with open_command(settings, note) as command:
         yield judge
-        note(f"Spent {amount(judging.usage)}.")
+        note(f"Spent {amount(settings, command.usage)}.")
 
 
 def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:
@@ -145,7 +125,7 @@ class SampleRun:
             failed = Counter("fail" in some for some in verdicts if some & {"pass", "fail"})
             yield f"{failed.total()} of the {len(picks)} picks have a verdict, and {failed[True]} failed."
             return
-        as_sent = self._settings.judge == "traces" and self._settings.deliver == "off"
+        as_sent = self._settings.judge_kind.reads_insights and self._settings.deliver == "off"
         if count := as_sent * sum(pick.needs_copy for pick in picks):
             hint = Outcome.CONTENT_ELSEWHERE.hint
             yield f"{count} of the picks can't be scored by a trace run as they were sent. {hint}"
@@ -208,8 +188,7 @@ def _row(selection: SampledWindow, turn: Sampled) -> dict[str, Any]:
 
 
 def _scores(scores: Scores, turn_id: bytes) -> list[dict[str, Any]]:
-    shown = "evaluator", "verdict", "score", "reason", "model", "rubric_version"
-    return [{name: getattr(one, name) for name in shown} for _, one in scores.get(turn_id, ())]
+    return [score_row(*one) for one in scores.get(turn_id, ())]
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, object]:

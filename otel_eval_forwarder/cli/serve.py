@@ -7,7 +7,7 @@ import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, print_json, progress, start
 from otel_eval_forwarder.judging.foundry import identifiers
-from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.settings import Settings
 
 
 def serve() -> None:
@@ -58,7 +58,7 @@ def _account(done: dict[str, Any], settings: Settings) -> list[str]:
     else:
         lines = [f"Chose {chosen} of {valid} valid traces."]
     if done["limited"]:
-        lines.append(f"{PREFIX}DAILY_LIMIT cut {done['limited']} picks.")
+        lines.append(f"{done['limited_by']} cut {done['limited']} picks. They are dropped, and don't wait.")
     elif valid and chosen == 0:
         lines.append("This window's budget is spent, or these traces repeat its picks.")
     if not valid:
@@ -74,7 +74,7 @@ def _account(done: dict[str, Any], settings: Settings) -> list[str]:
     elif done["paused"]:
         lines.append("Spending is paused, so the picks wait for `otel-eval-forwarder resume`.")
     elif chosen:
-        when = "after ingestion" if settings.judge == "traces" else "now"
+        when = "after ingestion" if settings.judge_kind.reads_insights else "now"
         lines.append(f"Runs are created {when}. `otel-eval-forwarder results` then shows the scores.")
     return lines
 

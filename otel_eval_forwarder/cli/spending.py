@@ -9,7 +9,7 @@ from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.selection.budget import Today
+    from otel_eval_forwarder.selection.limits import Today
 
 
 def spending(
@@ -27,7 +27,7 @@ def spending(
     from otel_eval_forwarder.model.windows import DAY_SECONDS
     from otel_eval_forwarder.results import spending as spent
     from otel_eval_forwarder.results.scope import Scope
-    from otel_eval_forwarder.selection.budget import today
+    from otel_eval_forwarder.selection.limits import today
 
     now = time.time()
     scope = Scope(since=(now // DAY_SECONDS - days + 1) * DAY_SECONDS)

@@ -19,7 +19,8 @@ from otel_eval_forwarder.demo.bookshop import (
 )
 from otel_eval_forwarder.demo.stage import Stage
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.picks import unfinished
+from otel_eval_forwarder.ledger.jobs import count_picks
+from otel_eval_forwarder.ledger.states import UNFINISHED
 from otel_eval_forwarder.results.assessment import assess
 from otel_eval_forwarder.results.comparison import worse_versions
 
@@ -56,7 +57,7 @@ def send_window(stage: Stage, count: int, version: int, rng: random.Random) -> d
 
 def all_judged(ledger: Ledger) -> bool:
     with ledger.read() as db:
-        return not unfinished(db)
+        return not count_picks(db, UNFINISHED)
 
 
 def topics(some: Iterable[Visit]) -> int:

@@ -138,7 +138,7 @@ class LedgerEraser:
     def _erase(self, db: Connection, matches: TargetFilter, owners: Sequence[Owner]) -> Erased:
         turn_ids = {owner.turn_id for owner in owners}
         learning.erase(db, lambda turn: turn.turn_id in turn_ids or matches.learned(turn))
-        return erase_turns(db, owners, self._clock(), delivering=self._settings.judge == "traces")
+        return erase_turns(db, owners, self._clock(), delivering=self._settings.judge_kind.reads_insights)
 
 
 class ReplicaEraser(LedgerEraser):

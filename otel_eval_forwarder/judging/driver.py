@@ -1,449 +1,492 @@
-"""The one driver, which takes every job to its scores."""
+"""The one driver, which takes every job to its scores: the sidecar's picks, and the jobs of commands.
+
+`send` is the one place that begins a run, and so the one that enforces the daily limits. `follow` finds the
+runs whose replies were lost, and polls the others to their end. Any number of drivers may work on one ledger,
+and any may be killed at any point.
+
+While a judge is at fault, jobs wait and nothing unbilled is charged. A refusal is a subject's own fault only
+if that subject is refused alone, after the judge has scored others.
+"""
 
 import logging
 import random
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError, UsageError
-from otel_eval_forwarder.judging.judge import Case, Cause, Ending, Job, Judge, JudgeError, Report, Started
+from otel_eval_forwarder.judging.judge import (
+    Cause,
+    Ending,
+    Judge,
+    JudgeError,
+    Report,
+    Size,
+    Started,
+    Subject,
+    Submission,
+)
 from otel_eval_forwarder.judging.judges import Judges
-from otel_eval_forwarder.ledger import batches, scores, waiting
+from otel_eval_forwarder.judging.settlement import settle
+from otel_eval_forwarder.ledger import batches, jobs, spending
 from otel_eval_forwarder.ledger.batches import Batch, Caller, CallJournal
-from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage
-from otel_eval_forwarder.ledger.states import MANUAL, PickState
-from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, PickGroup
+from otel_eval_forwarder.ledger.jobs import JobFilter, JobGroup
+from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
+from otel_eval_forwarder.ledger.judges import FAILURES_IN_A_ROW, Stage
+from otel_eval_forwarder.ledger.states import JobState, Note, NoteCode, in_words
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.otlp.backoff import Backoff
-from otel_eval_forwarder.relay.delivery import EXCLUDED, is_excluded
-from otel_eval_forwarder.selection.budget import ration, room
-from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.turns.summary import rules_from
+from otel_eval_forwarder.retry import RetryGate
+from otel_eval_forwarder.selection.budget import ration
+from otel_eval_forwarder.selection.limits import Account
 
-# What sending runs and following them have in common.
-
-log = logging.getLogger(__name__)
-
-BATCHES_A_STEP = 50  # Lets sending and following alternate in a backlog.
 HOUR_SECONDS = 3600
-
-
-@dataclass(frozen=True)
-class Outbox:
-    settings: Settings
-    ledger: Ledger
-    metrics: Metrics
-    judges: Judges
-    caller: Caller
-    clock: Callable[[], float]
-    rng: random.Random
-    stopping: threading.Event
-
-    def case(self, pick: PickedTurn) -> Case:
-        content = partial(self._content, pick.turn_id)
-        return Case(pick.turn_id, pick.trace_id, pick.delivered_id, pick.started_at, content)
-
-    def job(self, batch: Batch, picks: Iterable[PickedTurn], labels: Mapping[str, str] | None = None) -> Job:
-        journal = CallJournal(
-            self.ledger, batch.key, batch.criteria.model, self.caller, self.clock, self.judges.redaction
-        )
-        cases = [self.case(pick) for pick in picks]
-        return Job(batch.key, batch.agent, batch.criteria, cases, batch.created_at, journal, labels or {})
-
-    def is_excluded(self, turn_id: str) -> bool:
-        packed = self._stored(turn_id)
-        return packed is not None and is_excluded(bytes.fromhex(turn_id), packed, rules_from(self.settings))
-
-    def _content(self, turn_id: str) -> bytes | None:
-        return None if self.is_excluded(turn_id) else self._stored(turn_id)
-
-    def _stored(self, turn_id: str) -> bytes | None:
-        with self.ledger.read() as db:
-            return waiting.content(db, turn_id)
-
-
-class Holdoff:
-    """Back-off with jitter: from a second, doubling up to ten polls, and never under `Retry-After`."""
-
-    def __init__(self, outbox: Outbox, step: str) -> None:
-        self._outbox, self._step = outbox, step
-        self._backoff = Backoff(outbox.rng, longest=max(1, 10 * outbox.settings.poll_seconds))
-        self._since = self._until = 0.0
-
-    @property
-    def active(self) -> bool:
-        """A clock that steps back ends it."""
-        return self._since <= self._outbox.clock() < self._until
-
-    def start(self, seconds: float) -> None:
-        self._since = self._outbox.clock()
-        self._until = self._since + seconds
-
-    def failed(self, error: ForwarderError) -> float:
-        """Returns when it ends."""
-        seconds = self._backoff.failed(error.retry_after if isinstance(error, JudgeError) else 0)
-        self.start(seconds)
-        self._outbox.metrics.errors.labels(self._step).inc()
-        log.warning("%s Next %s in %.0f s.", error, self._step, seconds)
-        return self._until
-
-    def succeeded(self) -> None:
-        self._backoff.reset()
-
-
-# The one place that begins the sidecar's runs, and so the one that enforces the daily limits.
-
+_BATCHES_A_STEP = 50  # Lets sending and following alternate in a backlog.
 _REDATED_SECONDS = 48 * HOUR_SECONDS  # Application Insights dates anything older by its arrival.
-_STOPPED_SECONDS = 2  # How often a stopped sender looks for room, and so how soon `resume` works.
-_JUDGED_NOTE = "Not sent, because `evaluate` has already had it judged."
-_HELD_NOTE = "The run may exist, so the turns are held until a listing of runs shows whether it does."
+_STOPPED_SECONDS = 2  # How often a stopped driver looks for room, and so how soon `resume` works.
+_GROWTH = (
+    4  # After a refusal a run holds one job, and each accepted run lets the next hold this many times more.
+)
+_REMEMBERED_SIZES = 10_000
+_EVERY_JOB = 2**31
+
+_NOT_AGAIN = "The turns may have been billed, so they are not sent again."
+_GONE = f"The eval or its run was deleted before its results were read. {_NOT_AGAIN}"
+_SILENT = f"The judge never said what became of the run. {_NOT_AGAIN}"
 
 
-class RunSender:
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
-        self._holdoff = Holdoff(outbox, "send")
+class JobOwner(Protocol):
+    """Whoever has jobs driven: the sidecar for its picks, or a command."""
 
-    @property
-    def _judge(self) -> Judge:
-        return self._outbox.judges.current
+    command: str
+    """Empty for the sidecar. A command's jobs are outside the daily limits, though a pause stops them."""
 
-    def step(self, only: Only) -> None:
-        outbox = self._outbox
-        self._put_in_place(only)
-        with outbox.ledger.read() as db:
-            if self._holdoff.active or not waiting.any_due(db, outbox.clock(), only) or self._is_busy(db):
+    def subjects(self, ids: Sequence[str]) -> list[Subject]: ...
+
+    def unfit(self, subject_id: str) -> str:
+        """Why this subject must not be sent after all, if so."""
+
+    def poll_after(self, age: float, seconds: float) -> float:
+        """When to poll a run of that age, given the judge's usual pause."""
+
+    def say(self, level: int, message: str) -> None: ...
+
+    def worked(self, db: Connection, judge: str, *stages: Stage) -> None: ...
+
+    def failed(self, db: Connection, judge: str, stage: Stage, error: JudgeError, times: int) -> None: ...
+
+    def finished(self, db: Connection, batch: Batch, ending: Ending, now: float) -> None:
+        """Take a run's scores, in the transaction that ends it."""
+
+
+class Driver:
+    def __init__(
+        self,
+        judges: Judges,
+        owner: JobOwner,
+        metrics: Metrics,
+        *,
+        replica: str,
+        rng: random.Random,
+        stopping: threading.Event,
+    ) -> None:
+        self._judges, self._owner, self._metrics, self._stopping = judges, owner, metrics, stopping
+        self._settings, self._ledger = judges.settings, judges.ledger
+        self._clock: Callable[[], float] = judges.clock
+        self._caller = Caller(replica)
+        longest = 10 * self._settings.poll_seconds
+        self._gates: defaultdict[tuple[str, Stage], RetryGate] = defaultdict(
+            lambda: RetryGate(self._clock, rng, longest)
+        )
+        self._sizes: dict[tuple[str, str], Size] = {}
+        self._most = _EVERY_JOB
+        """The most jobs in the next run."""
+        self._unscored = 0
+        """How many runs or turns in a row got no verdict."""
+
+    def step(self, selection_ids: Sequence[str] | None = None) -> None:
+        """Do what is due. A judge's failures are stored and backed off from; only the ledger's are raised."""
+        self.follow(selection_ids)  # First, so that the limits see the latest use.
+        self.send(selection_ids)
+
+    def _fail(self, db: Connection, judge: str, stage: Stage, error: JudgeError, times: int = 1) -> float:
+        """Back off from a stage. Returns when to try again."""
+        gate = self._gates[judge, stage]
+        gate.failed(error.retry_after)
+        self._metrics.errors.labels(stage).inc()
+        self._owner.failed(db, judge, stage, error, times)
+        return gate.opens_at
+
+    def _succeed(self, db: Connection, judge: str, *stages: Stage) -> None:
+        for stage in stages:
+            self._gates[judge, stage].succeeded()
+        self._owner.worked(db, judge, *stages)
+
+    def _submission(self, batch: Batch, ids: Sequence[str]) -> Submission:
+        journal = CallJournal(self._ledger, batch, self._caller, self._clock, self._judges.redaction)
+        subjects = self._owner.subjects(ids)
+        return Submission(batch.key, batch.agent, batch.criteria, subjects, batch.created_at, journal)
+
+    def _next_poll(self, judge: Judge, batch: Batch, now: float) -> float:
+        return now + self._owner.poll_after(now - batch.created_at, judge.poll_seconds)
+
+    # Sending.
+
+    def send(self, selection_ids: Sequence[str] | None = None) -> None:
+        only, arriving = (
+            JobFilter(self._owner.command, selection_ids),
+            self._settings.judge_kind.reads_insights,
+        )
+        with self._ledger.read() as db:
+            misplaced = jobs.any_misplaced(db, self._clock(), only, arriving=arriving)
+        if misplaced:
+            with self._ledger.write() as db:
+                jobs.put_in_place(db, self._clock(), only, arriving=arriving)
+        with self._ledger.read() as db:
+            if not jobs.any_due(db, self._clock(), only) or not self._may_send(db):
                 return
-        for group in self._plan(only)[:BATCHES_A_STEP]:
-            if outbox.stopping.is_set() or self._holdoff.active:
-                return
+        for group in self._plan(only)[:_BATCHES_A_STEP]:
             self._send(group)
 
-    def _put_in_place(self, only: Only) -> None:
-        outbox, arriving = self._outbox, self._judge.reads_insights
-        with outbox.ledger.read() as db:
-            if not waiting.any_misplaced(db, outbox.clock(), only, arriving=arriving):
-                return
-        with outbox.ledger.write() as db:
-            waiting.put_in_place(db, outbox.clock(), only, arriving=arriving)
+    def _may_send(self, db: Connection) -> bool:
+        judge = self._judges.current
+        if self._stopping.is_set() or any(
+            self._gates[judge.name, s].closed for s in (Stage.SEND, Stage.SCORE)
+        ):
+            return False
+        most = 1 if self._gives_no_verdicts else judge.capacity.open_runs
+        return most is None or batches.count_open(db, judge.name, self._owner.command) < most
 
-    def _is_busy(self, db: Connection) -> bool:
-        most = self._judge.capacity.open_runs
-        return most is not None and batches.count_open(db, self._judge.name) >= most
+    @property
+    def _gives_no_verdicts(self) -> bool:
+        """Such a judge gets one job at a time, so that the others are kept for when it is mended."""
+        return self._unscored >= FAILURES_IN_A_ROW
 
-    def _plan(self, only: Only) -> list[PickGroup]:
-        outbox, settings = self._outbox, self._outbox.settings
-        with outbox.ledger.write() as db:
-            now = outbox.clock()
+    def _hold(self) -> None:
+        self._gates[self._judges.current.name, Stage.SEND].hold(
+            min(self._settings.poll_seconds, _STOPPED_SECONDS)
+        )
+
+    def _turns_to_send(self, account: Account) -> tuple[int, Note]:
+        turns, note = account.turns_to_send()
+        return (_EVERY_JOB if self._owner.command and note.code is not NoteCode.PAUSE else turns), note
+
+    def _plan(self, only: JobFilter) -> list[JobGroup]:
+        with self._ledger.write() as db:
+            now = self._clock()
             self._expire(db, only, now)
-            supply, note = room(db, settings, now)
-            if supply:
-                groups = waiting.ready(db, now, only, settings.poll_seconds)
-                return ration(groups, waiting.sent_today(db, now), supply)
-            stopped = waiting.explain_wait(db, only, note, now)
-        if stopped:
-            log.warning("%s", note)
-        self._holdoff.start(min(settings.poll_seconds, _STOPPED_SECONDS))
+            turns, note = self._turns_to_send(Account(db, self._settings, now))
+            if turns:
+                groups = jobs.ready(db, now, only, self._settings.poll_seconds)
+                return groups if only.command else ration(groups, batches.sent_today(db, now), turns)
+            if jobs.explain_wait(db, only, note, now):
+                self._owner.say(logging.WARNING, note.text)
+        self._hold()
         return []
 
-    def _expire(self, db: Connection, only: Only, now: float) -> None:
-        settings = self._outbox.settings
+    def _expire(self, db: Connection, only: JobFilter, now: float) -> None:
+        settings = self._settings
         oldest = now - (settings.max_lookback_hours - 1) * HOUR_SECONDS
         # A judge that is handed the turn does not mind its age, so only the wait counts.
         redated_after: float | None = 0
-        if self._judge.reads_insights:
+        if settings.judge_kind.reads_insights:
             redated_after = None if settings.deliver == "off" else _REDATED_SECONDS
-        note = f"Too old to be sent ({PREFIX}MAX_LOOKBACK_HOURS={settings.max_lookback_hours})."
-        if expired := waiting.expire_old(db, only, oldest, redated_after, note, now):
-            log.warning("%d picks expired unsent. %s", expired, note)
-        waiting.expire_evaluated(db, only, _JUDGED_NOTE, now)
+        note = Note(NoteCode.TOO_OLD, str(settings.max_lookback_hours))
+        if expired := jobs.expire_old(db, only, oldest, redated_after, note, now):
+            self._owner.say(logging.WARNING, f"{expired} picks expired unsent. {note.text}")
+        jobs.expire_evaluated(db, only, Note(NoteCode.EVALUATED), now)
 
-    def _send(self, group: PickGroup) -> None:
-        outbox = self._outbox
-        with outbox.ledger.read() as db:
-            if self._is_busy(db):
-                return
-            picks = waiting.members(db, group, outbox.clock(), min(group.size, self._judge.capacity.turns))
+    def _send(self, group: JobGroup) -> None:
+        judge = self._judges.current
+        with self._ledger.read() as db:
+            most = min(group.size, judge.capacity.turns, 1 if self._gives_no_verdicts else self._most)
+            ids = jobs.members(db, group, self._clock(), most) if self._may_send(db) else []
+        if not (subjects := self._owner.subjects(ids)):
+            return
         try:
-            criteria = self._judge.prepare(group.agent)
+            criteria = judge.prepare(group.agent, subjects[0].level, subjects[0].evaluators)
         except StoreUnavailableError:
             raise
-        except ForwarderError as error:
-            state, note, due_at = self._setback(group.agent, error)
-            with outbox.ledger.write() as db:
-                waiting.set_back(db, group, state, note, outbox.clock(), due_at)
+        except ForwarderError as failure:
+            with self._ledger.write() as db:
+                now, error = self._clock(), JudgeError.of(failure)
+                due_at = self._fail(db, judge.name, Stage.SEND, error)
+                jobs.move(
+                    db, jobs.in_group(group, now), JobState.WAITING, self._why(error), now, due_at=due_at
+                )
             return
-        picks = self._fitting(picks)
-        if picks and not outbox.stopping.is_set():
-            with outbox.ledger.write() as db:
-                claimed = self._claim(db, group, picks, criteria)
-            if claimed:
-                self._submit(*claimed)
+        sized = self._fitting(group, subjects, criteria)
+        with self._ledger.write() as db:
+            batch = self._claim(db, group, sized, criteria) if not self._stopping.is_set() else None
+            start = jobs.window_start(db, group)
+        if batch:
+            window = {} if start is None else {"window": f"{datetime.fromtimestamp(start, UTC):%FT%TZ}"}
+            submission = self._submission(batch, list(batch.estimates))
+            self._submit(batch, replace(submission, tags={"kind": group.kind, **window}))
 
-    def _fitting(self, picks: Sequence[PickedTurn]) -> list[PickedTurn]:
-        """As many as one request holds. A pick that can never be sent ends here, alone."""
-        outbox = self._outbox
-        fitting: list[PickedTurn] = []
-        left = self._judge.capacity.request_bytes
-        for pick in picks:
-            if outbox.is_excluded(pick.turn_id):
-                self._give_up(pick, PickState.EXPIRED, EXCLUDED)
-                continue
-            try:
-                left -= self._judge.weigh(outbox.case(pick))
-            except JudgeError as error:
-                self._give_up(pick, PickState.FAILED, str(error))
-                continue
-            if fitting and left < 0:
-                break
-            fitting.append(pick)
+    def _fitting(
+        self, group: JobGroup, subjects: Sequence[Subject], criteria: CriteriaSet
+    ) -> dict[Subject, Size]:
+        """As many subjects as one request holds. The job of one that can never be sent ends here."""
+        fitting: dict[Subject, Size] = {}
+        left = self._judges.current.capacity.request_bytes
+        for subject in subjects:
+            if size := self._size(group, subject, criteria):
+                if fitting and size.request_bytes > left:
+                    break
+                fitting[subject], left = size, left - size.request_bytes
         return fitting
 
-    def _give_up(self, pick: PickedTurn, state: PickState, note: str) -> None:
-        log.warning("Turn %s is %s. %s", pick.turn_id, state, note)
-        with self._outbox.ledger.write() as db:
-            waiting.give_up(db, pick.turn_id, state, note, self._outbox.clock())
+    def _size(self, group: JobGroup, subject: Subject, criteria: CriteriaSet) -> Size | None:
+        """Sizes are remembered, since a job that waits for room is looked at again and again."""
+        if known := self._sizes.get((subject.id, criteria.id)):
+            return known
+        state, why = JobState.EXPIRED, self._owner.unfit(subject.id)
+        if not why:
+            if len(self._sizes) >= _REMEMBERED_SIZES:
+                self._sizes.clear()
+            try:
+                size = self._sizes[subject.id, criteria.id] = self._judges.current.size(subject, criteria)
+                return size
+            except JudgeError as error:
+                state, why = JobState.FAILED, str(error)
+        self._owner.say(logging.WARNING, f"Turn {subject.id} is not judged. {why}")
+        with self._ledger.write() as db:
+            now = self._clock()
+            jobs.move(db, jobs.in_group(group, now, [subject.id]), state, in_words(why), now)
+        return None
 
     def _claim(
-        self, db: Connection, group: PickGroup, planned: Sequence[PickedTurn], criteria: Criteria
-    ) -> tuple[Batch, Job] | None:
-        """Whatever was planned, the limits and the picks are read again under the lock."""
-        outbox, settings, now = self._outbox, self._outbox.settings, self._outbox.clock()
-        allowed = set(waiting.members(db, group, now, min(len(planned), room(db, settings, now)[0])))
-        if not (picks := [pick for pick in planned if pick in allowed]):
+        self, db: Connection, group: JobGroup, sized: Mapping[Subject, Size], criteria: CriteriaSet
+    ) -> Batch | None:
+        """Whatever was planned, the limits and the jobs are read again under the lock."""
+        judge, now = self._judges.current, self._clock()
+        account, measured = Account(db, self._settings, now), spending.measured(db, criteria.id)
+        due = set(jobs.members(db, group, now, min(len(sized), self._turns_to_send(account)[0])))
+        taken: dict[Subject, Usage] = {}
+        for subject in (subject for subject in sized if subject.id in due):
+            estimate = sum(sized[subject].usage.values(), Usage())
+            obstacle = None if group.command else account.reserve(estimate, measured)
+            if obstacle is None:
+                taken[subject] = measured.scale(estimate)
+            elif obstacle.code:
+                later = now + self._settings.poll_seconds
+                jobs.move(
+                    db, jobs.in_group(group, now, [subject.id]), JobState.WAITING, obstacle, now, due_at=later
+                )
+            else:
+                self._hold()
+                break
+        if not taken:
             return None
         batch = Batch(
             key=uuid.uuid4().hex,
+            command=group.command,
             selection_id=group.selection_id,
             agent=group.agent,
             kind=group.kind,
-            replica=outbox.caller.replica,
-            size=len(picks),
+            replica=self._caller.replica,
+            size=sum(subject.turns for subject in taken),
             created_at=now,
-            judge=self._judge.name,
             criteria=criteria,
-            unclear_until=now + self._judge.capacity.request_seconds + settings.reconcile_seconds,
+            by_call=judge.capacity.by_call,
+            estimates={subject.id: sized[subject].usage for subject in taken},
+            unclear_until=now + judge.capacity.request_seconds + self._settings.reconcile_seconds,
         )
-        due_at = min(now + self._judge.poll_seconds, batch.unclear_until)
-        batches.claim(db, batch, [pick.turn_id for pick in picks], due_at)
-        window = f"{datetime.fromtimestamp(waiting.window_start(db, group), UTC):%Y-%m-%dT%H:%M:%SZ}"
-        return batch, outbox.job(batch, picks, {"kind": group.kind, "window": window})
+        due_at = min(now + judge.poll_seconds, batch.unclear_until)
+        batches.claim(db, batch, sum(taken.values(), Usage()), due_at)
+        return batch
 
-    def _submit(self, batch: Batch, job: Job) -> None:
-        outbox = self._outbox
-        if outbox.clock() > (batch.created_at + batch.unclear_until) / 2:
+    def _submit(self, batch: Batch, submission: Submission) -> None:
+        judge = self._judges.current
+        if self._clock() > (batch.created_at + batch.unclear_until) / 2:
             return  # This process stalled. Another may take the batch over before a request would land.
         try:
-            run = self._judge.submit(job)
+            run = judge.submit(submission)
         except JudgeError as error:
-            self._not_started(batch, error)
+            self._metrics.runs.labels("unclear" if error.cause is Cause.UNCLEAR else "refused").inc()
+            with self._ledger.write() as db:
+                self._not_started(db, judge, batch, error)
             return
-        self._holdoff.succeeded()
-        outbox.metrics.runs.labels("created").inc()
-        log.info("Agent %r: created run %r for %d %s turns.", batch.agent, run.run_id, batch.size, batch.kind)
-        with outbox.ledger.write() as db:
-            now = outbox.clock()
-            batches.adopt(db, batch, run.run_id, run.report_url, now, now + self._judge.poll_seconds)
+        self._most = min(_EVERY_JOB, _GROWTH * self._most)
+        self._metrics.runs.labels("created").inc()
+        created = f"created run {run.run_id!r} for {batch.size} {batch.kind} turns"
+        self._owner.say(logging.INFO, f"Agent {batch.agent!r}: {created}.")
+        with self._ledger.write() as db:
+            now = self._clock()
+            batches.adopt(db, batch, run.run_id, run.report_url, now, self._next_poll(judge, batch, now))
+            self._succeed(db, judge.name, Stage.SEND)
 
-    def _not_started(self, batch: Batch, error: JudgeError) -> None:
-        outbox = self._outbox
-        state, note, due_at = self._setback(batch.agent, error)
-        outbox.metrics.runs.labels("unclear" if error.cause is Cause.UNCLEAR else "refused").inc()
-        with outbox.ledger.write() as db:
-            now = outbox.clock()
-            if error.cause is Cause.UNCLEAR:
-                until = now + outbox.settings.reconcile_seconds
-                due_at = min(now + self._judge.poll_seconds, until)
-                batches.hold(db, batch, f"{note} {_HELD_NOTE}", until, due_at)
-            else:
-                batches.release(db, batch, state, note, now, due_at)
+    def _not_started(self, db: Connection, judge: Judge, batch: Batch, error: JudgeError) -> None:
+        now, note = self._clock(), self._why(error)
+        if error.cause is Cause.REJECTED and batches.is_refused_alone(db, batch):
+            self._owner.say(logging.ERROR, f"Agent {batch.agent!r}: one turn is not judged. {error}")
+            batches.release(db, batch, JobState.FAILED, note, now, now)
+            return
+        error.held_subjects = True
+        due_at = self._fail(db, judge.name, Stage.SEND, error)
+        if error.cause is Cause.UNCLEAR:
+            until = now + self._settings.reconcile_seconds
+            held = Note(NoteCode.HELD, str(error))
+            batches.hold(db, batch, held, until, min(self._next_poll(judge, batch, now), until))
+        elif error.cause is Cause.REJECTED:
+            self._most = 1
+            batches.release(db, batch, JobState.WAITING, note, now, due_at, refused_at=now)
+        else:
+            batches.release(db, batch, JobState.WAITING, note, now, due_at)
 
-    def _setback(self, agent: str, error: ForwarderError) -> tuple[PickState, str, float]:
-        """The state, note and due time of picks that got no run. A rejection holds nobody else up."""
-        if isinstance(error, JudgeError) and error.cause is Cause.REJECTED:
-            log.error("Agent %r: %s `explain` shows the judge's own words for its picks.", agent, error)
-            return PickState.FAILED, self._outbox.judges.redaction.text(error.in_full), self._outbox.clock()
-        return PickState.WAITING, str(error), self._holdoff.failed(error)
+    def _why(self, error: JudgeError) -> Note:
+        return Note(NoteCode.REFUSED, self._judges.redaction.text(error.in_full))
 
+    # Following. A batch is followed by the judge that began it, whichever is in use now.
 
-# Follows open batches: finds the runs whose replies were lost, and polls the others to their end.
-#
-# A batch is followed by the judge that began it, whichever is in use now.
-
-_NO_RUN_NOTE = "An earlier request created no run, so it is sent again."
-_PROVISIONAL_NOTE = "The run has ended, but not all of its items are listed yet."
-_NOT_AGAIN = "The turns may have been billed, so they are not sent again."
-_GONE_NOTE = f"The eval or its run was deleted before its results were read. {_NOT_AGAIN}"
-_SILENT_NOTE = f"The judge never said what became of the run. {_NOT_AGAIN}"
-
-
-class Follower:
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
-        self._holdoffs: defaultdict[str, Holdoff] = defaultdict(lambda: Holdoff(outbox, "poll"))
-
-    def step(self, only: Only) -> None:
-        outbox = self._outbox
-        held_off = [name for name, holdoff in self._holdoffs.items() if holdoff.active]
-        with outbox.ledger.read() as db:
-            due = batches.due(db, outbox.clock(), only, held_off, BATCHES_A_STEP)
+    def follow(self, selection_ids: Sequence[str] | None = None) -> None:
+        held_off = [
+            name for (name, stage), gate in self._gates.items() if stage is Stage.POLL and gate.closed
+        ]
+        only = JobFilter(self._owner.command, selection_ids)
+        with self._ledger.read() as db:
+            due = batches.due(db, self._clock(), only, held_off, _BATCHES_A_STEP)
         groups: defaultdict[tuple[str, ...], list[Batch]] = defaultdict(list)
         for batch in due:  # One listing serves every unclear batch of an eval.
-            unclear = batch.state == PickState.SUBMITTING
-            groups[(batch.judge, batch.criteria.eval_id) if unclear else (batch.key,)].append(batch)
+            unclear = batch.state == JobState.SUBMITTING
+            groups[(batch.criteria.judge, batch.criteria.eval_id) if unclear else (batch.key,)].append(batch)
         for group in groups.values():
-            if not outbox.stopping.is_set() and not self._holdoffs[group[0].judge].active:
+            if not self._stopping.is_set() and not self._gates[group[0].criteria.judge, Stage.POLL].closed:
                 self._follow(group)
+
+    def give_up(self, batch: Batch, rest: Literal["failed", "expired"], note: str) -> None:
+        """End a batch without its judge. What the journal holds was paid for, so it is kept."""
+        judged: defaultdict[str, list[Judgement]] = defaultdict(list)
+        usage = Usage()
+        for (subject_id, _), judgement in self._submission(batch, ()).journal.read().items():
+            if judgement:
+                judged[subject_id].append(judgement)
+                usage += judgement.usage or Usage()
+        with self._ledger.write() as db:
+            self._record(db, batch, Report(usage, Ending(judged, rest, note)), self._clock())
 
     def _follow(self, group: Sequence[Batch]) -> None:
         first = group[0]
         try:
-            judge = self._outbox.judges.named(first.judge)
+            judge = self._judges.named(first.criteria.judge)
         except UsageError as error:
-            note = f"The `{first.judge}` judge began this run, and can no longer follow it. {error}"
+            note = f"The `{first.criteria.judge}` judge began this run, and can no longer follow it. {error}"
             for batch in group:
-                self._give_up(batch, "failed", f"{note} {_NOT_AGAIN}")
+                self.give_up(batch, "failed", f"{note} {_NOT_AGAIN}")
             return
         try:
-            if first.state == PickState.SUBMITTING:
+            if first.state == JobState.SUBMITTING:
                 self._reconcile(judge, group)
             else:
-                self._record(first, judge.poll(self._job(first), first.run_id), judge.poll_seconds)
-            self._holdoffs[judge.name].succeeded()
+                self._poll(judge, first)
         except StoreUnavailableError:
             raise
         except ForwarderError as error:
-            self._unanswered(judge, group, error)
-
-    def _job(self, batch: Batch) -> Job:
-        with self._outbox.ledger.read() as db:
-            return self._outbox.job(batch, batches.members(db, batch))
+            self._unanswered(judge, group, JudgeError.of(error))
 
     def _reconcile(self, judge: Judge, group: Sequence[Batch]) -> None:
         """A run is adopted as soon as it is listed. Its absence counts only in a late, complete listing."""
-        outbox, began = self._outbox, self._outbox.clock()
+        began = self._clock()
         found: dict[str, Started] = {}
         overdue = {batch.key for batch in group if batch.unclear_until <= began}
         for page in judge.find(group[0].criteria.eval_id, [batch.key for batch in group]):
             found |= {run.key: run for run in page}
             if overdue <= found.keys():
                 break
-            if outbox.stopping.is_set():
+            if self._stopping.is_set():
                 return
-        with outbox.ledger.write() as db:
-            now = outbox.clock()
+        with self._ledger.write() as db:
+            now = self._clock()
+            self._succeed(db, judge.name, Stage.POLL)
             for batch in group:
                 if run := found.get(batch.key):
                     if batches.adopt(db, batch, run.run_id, run.report_url, now, now):
-                        log.info("Agent %r: found run %r by its batch key.", batch.agent, run.run_id)
+                        self._owner.say(logging.INFO, f"Found run {run.run_id!r} by its batch key.")
                 elif batch.key not in overdue:
-                    batches.update(db, batch, due_at=min(now + judge.poll_seconds, batch.unclear_until))
-                elif batches.release(db, batch, PickState.WAITING, _NO_RUN_NOTE, now, now):
-                    log.info("Agent %r: batch %s has no run, so it is sent again.", batch.agent, batch.key)
+                    batches.update(
+                        db, batch, due_at=min(self._next_poll(judge, batch, now), batch.unclear_until)
+                    )
+                elif batches.release(db, batch, JobState.WAITING, Note(NoteCode.NO_RUN), now, now):
+                    self._owner.say(logging.INFO, f"Batch {batch.key} has no run, so it is sent again.")
 
-    def _unanswered(self, judge: Judge, group: Sequence[Batch], error: ForwarderError) -> None:
+    def _poll(self, judge: Judge, batch: Batch) -> None:
+        with self._ledger.read() as db:
+            ids = batches.members(db, batch)
+        report = judge.poll(self._submission(batch, ids), batch.run_id)
+        with self._ledger.write() as db:
+            self._succeed(db, judge.name, Stage.POLL)
+            self._record(db, batch, report, self._next_poll(judge, batch, self._clock()))
+
+    def _unanswered(self, judge: Judge, group: Sequence[Batch], error: JudgeError) -> None:
         """Silence ends a batch only after the longest lookback, so that an outage loses no scores."""
-        outbox, settings, now = self._outbox, self._outbox.settings, self._outbox.clock()
-        cause = error.cause if isinstance(error, JudgeError) else None
-        if cause in (Cause.NOT_FOUND, Cause.REJECTED):  # About these batches alone.
-            log.warning("Agent %r: %s", group[0].agent, error)
-            due_at = now + settings.poll_seconds
-        else:
-            due_at = self._holdoffs[judge.name].failed(error)
+        settings, now = self._settings, self._clock()
+        with self._ledger.write() as db:
+            if error.cause in (Cause.NOT_FOUND, Cause.REJECTED):  # These concern one run, and not the judge.
+                self._owner.say(logging.WARNING, f"Agent {group[0].agent!r}: {error}")
+                due_at = now + settings.poll_seconds
+            else:
+                due_at = self._fail(db, judge.name, Stage.POLL, error)
+            for batch in group:
+                batches.update(db, batch, due_at=due_at)
         patience = max(settings.run_timeout_seconds, settings.max_lookback_hours * HOUR_SECONDS)
         for batch in group:
-            if cause is Cause.NOT_FOUND and now >= batch.unclear_until:
-                self._give_up(batch, "failed", _GONE_NOTE)
+            if error.cause is Cause.NOT_FOUND and now >= batch.unclear_until:
+                self.give_up(batch, "failed", _GONE)
             elif now >= batch.created_at + patience:
-                self._give_up(batch, "expired", f"{_SILENT_NOTE} {error}")
-            else:
-                with outbox.ledger.write() as db:
-                    batches.update(db, batch, due_at=due_at)
+                self.give_up(batch, "expired", f"{_SILENT} {error}")
 
-    def _give_up(self, batch: Batch, rest: Literal["failed", "expired"], note: str) -> None:
-        """What the journal holds was paid for, so it is kept."""
-        judged: defaultdict[str, list[Judgement]] = defaultdict(list)
-        usage = Usage()
-        for (turn_id, _), judgement in self._job(batch).journal.read().items():
-            if judgement:
-                judged[turn_id].append(judgement)
-                usage += judgement.usage or Usage()
-        self._record(batch, Report(usage, Ending(judged, rest, note)), poll_seconds=0)
-
-    def _record(self, batch: Batch, report: Report, poll_seconds: float) -> None:
-        outbox, ending = self._outbox, report.ending
+    def _record(self, db: Connection, batch: Batch, report: Report, due_at: float) -> None:
+        now, ending = self._clock(), report.ending
         link = {"report_url": report.report_url} if report.report_url else {}
-        with outbox.ledger.write() as db:
-            now = outbox.clock()
-            if not batches.update(db, batch, due_at=now + poll_seconds, **link):
-                return
-            used = batches.book(db, batch, report.usage, now)
-            if (
-                ending
-                and ending.provisional
-                and (batch.note != _PROVISIONAL_NOTE or now < batch.unclear_until)
-            ):
-                batches.update(db, batch, note=_PROVISIONAL_NOTE)
-            elif ending and batch.kind == MANUAL:
-                batches.forget(db, batch)
-            elif ending:
-                batches.refund_uncalled(db, batch)
-                self._finish(db, batch, ending, now)
+        if not batches.update(db, batch, due_at=due_at, **link):
+            return
+        used = batches.book(db, batch, report.usage, now)
+        if ending and ending.provisional and (not batch.unlisted or now < batch.unclear_until):
+            batches.update(db, batch, unlisted=True)
+        elif ending and ending.refusal and not batches.is_refused_alone(db, batch):
+            self._most, self._unscored = 1, self._unscored + 1
+            ending.refusal.held_subjects = True
+            due_at = self._fail(db, batch.criteria.judge, Stage.SCORE, ending.refusal)
+            batches.hand_back(
+                db, batch, JobState.WAITING, self._why(ending.refusal), now, due_at, refused_at=now
+            )
+            batches.end(db, batch, JobState.FAILED, 0, now)
+        elif ending:
+            used += self._finish(db, batch, report.usage, ending, now)
         if used.tokens:
-            outbox.metrics.tokens.labels(batch.agent).inc(used.tokens)
+            self._metrics.tokens.labels(batch.agent).inc(used.tokens)
 
-    def _finish(self, db: Connection, batch: Batch, ending: Ending, now: float) -> None:
-        settings, rest = self._outbox.settings, PickState(ending.rest)
-        scored = scores.store(db, batch, ending.judged, ending.advice, self._outbox.judges.redaction, now)
-        if rest is PickState.MISSING:
-            seconds = max(settings.ingestion_delay_seconds, settings.poll_seconds)
-            note = f"It will be tried again. {ending.note}"
-            batches.retry(db, batch, settings.missing_retries, seconds, note, now)
-        batches.end_picks(db, batch, rest, ending.note, now)
-        advice = sorted(set(filter(None, ending.advice.values())))
-        problem = " ".join([ending.note, *advice] if scored < batch.size else advice)
-        batches.end(db, batch, PickState.SCORED if scored else rest, problem, now)
-        level, name = logging.WARNING if problem else logging.INFO, batch.run_id or batch.key
-        log.log(
-            level,
-            "Agent %r: run %r scored %d of %d turns. %s",
-            batch.agent,
-            name,
-            scored,
-            batch.size,
-            problem,
+    def _finish(self, db: Connection, batch: Batch, usage: Usage, ending: Ending, now: float) -> Usage:
+        """Returns the tokens that were charged by estimate."""
+        settings, rest, note = self._settings, JobState(ending.rest), in_words(ending.note)
+        self._owner.finished(db, batch, ending, now)
+        batches.mark_scored(
+            db, batch, {id_: in_words(ending.advice.get(id_, "")) for id_ in ending.judged}, now
         )
-
-
-class Dispatcher:
-    """Any number may run on one ledger, and any may be killed at any point."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        ledger: Ledger,
-        metrics: Metrics,
-        judges: Judges,
-        *,
-        replica: str,
-        clock: Callable[[], float],
-        rng: random.Random,
-        stopping: threading.Event,
-    ) -> None:
-        self._outbox = Outbox(settings, ledger, metrics, judges, Caller(replica), clock, rng, stopping)
-        self._follower, self._sender = Follower(self._outbox), RunSender(self._outbox)
-
-    def step(self, only_selections: Only = None) -> None:
-        """Do what is due. A judge's failures are stored and backed off from; only the ledger's are raised."""
-        if self._outbox.settings.sending:
-            self._follower.step(only_selections)  # First, so that the token limit sees the latest use.
-            self._sender.step(only_selections)
+        if rest is JobState.WAITING:
+            batches.hand_back(db, batch, rest, Note(NoteCode.RETRY, ending.note), now, now)
+        elif rest is JobState.MISSING:
+            seconds = max(settings.ingestion_delay_seconds, settings.poll_seconds)
+            batches.retry(
+                db, batch, settings.missing_retries, seconds, Note(NoteCode.RETRY, ending.note), now
+            )
+        rest = JobState.FAILED if rest is JobState.WAITING else rest
+        batches.end_jobs(db, batch, rest, note, now)
+        turns, estimated = settle(db, batch, usage, ending, now)
+        verdicts = {one.verdict for some in ending.judged.values() for one in some}
+        if verdicts & {"pass", "fail"}:
+            self._unscored = 0
+            self._succeed(db, batch.criteria.judge, *Stage)
+        elif "errored" in verdicts and not ending.refusal:
+            self._unscored += len(ending.judged)
+            advice = " ".join(sorted(set(ending.advice.values()))).strip() or "`explain` shows why."
+            error = JudgeError(Cause.REJECTED, f"Its latest scores all errored. {advice}")
+            self._fail(db, batch.criteria.judge, Stage.SCORE, error, len(ending.judged))
+        batches.end(db, batch, JobState.SCORED if ending.judged else rest, turns, now)
+        return estimated

@@ -2,60 +2,61 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
-from otel_eval_forwarder.judging.foundry.client import connect, project_endpoint
-from otel_eval_forwarder.judging.foundry.definitions import Definitions
-from otel_eval_forwarder.judging.foundry.runs import InlineJudge, TraceJudge
-from otel_eval_forwarder.judging.judge import Judge
+from otel_eval_forwarder.judging.foundry.client import Foundry, connect, project_endpoint
+from otel_eval_forwarder.judging.judge import Check, Judge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
-    from otel_eval_forwarder.judging.foundry.client import Foundry
     from otel_eval_forwarder.judging.foundry.credential import Credential
 
+_CLASSES = {
+    "traces": "foundry.runs:TraceJudge",
+    "inline": "foundry.runs:InlineJudge",
+    "local": "local.judge:LocalJudge",
+}
 
-def check_settings(settings: Settings) -> None:
-    """Raises UsageError."""
-    if settings.judge == "local":
-        from otel_eval_forwarder.judging.local import judge as local
 
-        local.check_settings(settings)
-    else:
-        Definitions(settings).check()
+def check_settings(settings: Settings) -> list[str]:
+    """Returns the evaluators that the judge in use would run. Raises UsageError."""
+    return list(_class(settings.judge).check_settings(settings))
+
+
+def checks(settings: Settings) -> list[Check]:
+    return list(_class(settings.judge).checks(settings))
+
+
+def _class(name: str) -> Any:
+    return resolve_name(f"{__package__}.{_CLASSES[name]}")
 
 
 class Judges:
+    """What the judges share. Each is made from this object, and makes no request then."""
+
     def __init__(self, settings: Settings, ledger: Ledger, clock: Callable[[], float]) -> None:
-        self._settings, self._ledger, self._clock = settings, ledger, clock
-        self._opened: dict[str, Judge] = {}
+        self.settings, self.ledger, self.clock = settings, ledger, clock
         self.redaction = redaction_for(settings, ledger)
         """For all that a judge says."""
+        self._opened: dict[str, Judge] = {}
+        self._current: str = settings.judge
 
     @property
     def current(self) -> Judge:
-        return self.named(self._settings.judge)
+        return self.named(self._current)
+
+    def use(self, judge: Judge) -> None:
+        """Have this judge take new jobs, whatever the settings name."""
+        self._opened[judge.name], self._current = judge, judge.name
 
     def named(self, name: str) -> Judge:
-        """Makes no request. Raises UsageError if the judge lacks a setting."""
+        """Raises UsageError if the judge lacks a setting."""
         if name not in self._opened:
-            self._opened[name] = self._open(name)
+            self._opened[name] = _class(name)(self)
         return self._opened[name]
-
-    def _open(self, name: str) -> Judge:
-        if name == "local":
-            from otel_eval_forwarder.judging.local.judge import LocalJudge
-
-            return LocalJudge(self._settings, self._clock)
-        kind = InlineJudge if name == "inline" else TraceJudge
-        return kind(self._settings, self._ledger, self.foundry, self._clock)
-
-    def authenticate(self) -> None:
-        """Raises if the judge in use lacks a setting or a token."""
-        if self.current.name != "local":
-            self.foundry.authenticate()
 
     @cached_property
     def credential(self) -> "Credential":
@@ -64,10 +65,10 @@ class Judges:
         return Credential()
 
     @cached_property
-    def foundry(self) -> "Foundry":
-        project_endpoint(self._settings)
-        return connect(self._settings, self.credential)
+    def foundry(self) -> Foundry:
+        project_endpoint(self.settings)
+        return connect(self.settings, self.credential)
 
     def close(self) -> None:
-        for judge in self._opened.values():
+        for judge in list(self._opened.values()):
             judge.close()

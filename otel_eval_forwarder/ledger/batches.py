@@ -1,17 +1,18 @@
-"""The stored steps of a batch: one attempt to have some picks judged in one run.
+"""The stored steps of a batch: one attempt to have some jobs judged in one run.
 
     waiting --claim--> submitting --adopt--> submitted --end--> scored, missing, failed, expired
-       ^-----release-------'                     '--(a turn that was not found)--> waiting
+       ^-----release-------'                     '--(a job that was certainly not billed)--> waiting
 
 - A run is requested only after `claim` has committed, and only once for a batch key.
-- Picks leave `submitting` for `waiting` only when it is known that no run exists.
+- Jobs leave `submitting` for `waiting` only when it is known that no run exists.
 - Every step checks the state that it starts from. Under the ledger's write lock, that makes it
   happen once, however many replicas try.
 """
 
 import uuid
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import msgspec
@@ -19,145 +20,199 @@ from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, selec
 
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
-from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage
-from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.states import IN_A_RUN, PickState
-from otel_eval_forwarder.ledger.tables import batches, calls, contents, picks
-from otel_eval_forwarder.ledger.waiting import Only, PickedTurn, picked_turns
+from otel_eval_forwarder.ledger.jobs import CALLED, JobFilter, move, noted
+from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
+from otel_eval_forwarder.ledger.scores import quotable
+from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, NO_NOTE, UNFINISHED, JobState, Note
+from otel_eval_forwarder.ledger.tables import batches, calls, jobs
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.state import chunks
 
+CallKey = tuple[str, str]
+"""A subject's ID and an evaluator."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Batch:
     key: str
+    command: str
     selection_id: str
     agent: str
     kind: str
     replica: str
     size: int
+    """The turns that the day is charged for it."""
     created_at: float
-    judge: str
-    criteria: Criteria
+    criteria: CriteriaSet
+    by_call: bool
+    """Whether the judge makes the model's calls itself, and keeps them in a `CallJournal`."""
+    estimates: Mapping[str, Mapping[str, Usage]]
+    """What each subject and evaluator should use, going by its size alone."""
     unclear_until: float
     """Only a listing begun after this can show that there is no run."""
-    state: str = PickState.SUBMITTING
+    state: str = JobState.SUBMITTING
     run_id: str = ""
-    note: str = ""
+    unlisted: bool = False
 
 
-def due(db: Connection, now: float, only: Only, but_judges: Collection[str], most: int) -> list[Batch]:
-    """One that is due in over a day was dated by a wrong clock, and is due too."""
-    query = select(batches).where(
-        batches.c.state.in_(IN_A_RUN), or_(batches.c.due_at <= now, batches.c.due_at > now + DAY_SECONDS)
-    )
-    if only is not None:
-        query = query.where(batches.c.selection_id.in_(only))
-    query = query.where(batches.c.judge.not_in(but_judges)).order_by(batches.c.due_at).limit(most)
-    return [
-        Batch(
-            criteria=Criteria(*(row[field.name] for field in fields(Criteria))),
-            **{field.name: row[field.name] for field in fields(Batch) if field.name != "criteria"},
-        )
-        for row in db.execute(query).mappings()
-    ]
+_COLUMNS: list[ColumnElement[Any]] = [batches.c[each.name] for each in fields(Batch) if each.name != "run_id"]
+_COLUMNS.append(func.coalesce(batches.c.run_id, "").label("run_id"))
+_USAGE = [batches.c[each.name] for each in fields(Usage)]
 
 
-def count_open(db: Connection, judge: str) -> int:
-    return db.scalar(select(func.count()).where(batches.c.state.in_(IN_A_RUN), batches.c.judge == judge)) or 0
+def due(db: Connection, now: float, only: JobFilter, but_judges: Collection[str], most: int) -> list[Batch]:
+    """The open batches to follow now. One that is due in over a day was dated by a wrong clock."""
+    is_due = or_(batches.c.due_at <= now, batches.c.due_at > now + DAY_SECONDS)
+    return _read(db, only.on(batches) & is_due & batches.c.judge.not_in(but_judges), most)
 
 
-def members(db: Connection, batch: Batch) -> list[PickedTurn]:
-    return picked_turns(db, picks_of(batch))
+def open_batches(db: Connection, only: JobFilter) -> list[Batch]:
+    return _read(db, only.on(batches))
 
 
-def add(db: Connection, batch: Batch, **values: Any) -> None:
-    row = asdict(batch)
-    row |= row.pop("criteria") | values
+def _read(db: Connection, which: ColumnElement[bool], most: int | None = None) -> list[Batch]:
+    query = select(*_COLUMNS).where(batches.c.state.in_(IN_A_RUN), which)
+    rows = db.execute(query.order_by(batches.c.due_at).limit(most))
+    return [msgspec.convert(row, Batch, from_attributes=True) for row in rows]
+
+
+def count_open(db: Connection, judge: str, command: str) -> int:
+    own = (batches.c.state.in_(IN_A_RUN), batches.c.judge == judge, batches.c.command == command)
+    return db.scalar(select(func.count()).where(*own)) or 0
+
+
+def members(db: Connection, batch: Batch) -> list[str]:
+    return list(db.scalars(select(jobs.c.turn_id).where(jobs_of(batch)).order_by(jobs.c.turn_id)))
+
+
+def sent_today(db: Connection, now: float) -> Counter[tuple[str, str]]:
+    """Today's turns, by agent and kind."""
+    today = and_(batches.c.created_at >= now - now % DAY_SECONDS, batches.c.state != JobState.DRY_RUN)
+    keys = (batches.c.agent, batches.c.kind)
+    rows = db.execute(select(*keys, func.sum(batches.c.size)).where(today).group_by(*keys))
+    return Counter({(agent, kind): int(size) for agent, kind, size in rows})
+
+
+def count_done(db: Connection, command: str) -> int:
+    """A command's subjects that have their end, or their first answer from the model."""
+    answered = CALLED.where(calls.c.judgement.is_not(None))
+    done = jobs.c.state.not_in(UNFINISHED) | answered
+    return db.scalar(select(func.count()).where(jobs.c.command == command, done)) or 0
+
+
+def used_by(db: Connection, command: str) -> Usage:
+    rows = db.execute(select(*_USAGE).where(batches.c.command == command))
+    return sum((Usage(*row) for row in rows), Usage())
+
+
+def is_newest_scored(db: Connection, batch: Batch) -> bool:
+    """Whether no later batch of its agent has been scored by other criteria."""
+    later = (batches.c.created_at > batch.created_at, batches.c.criteria_set_id != batch.criteria.id)
+    own = (batches.c.agent == batch.agent, batches.c.kind != MANUAL, batches.c.state == JobState.SCORED)
+    return not db.scalar(select(exists().where(*later, *own)))
+
+
+def is_refused_alone(db: Connection, batch: Batch) -> bool:
+    """Whether this refused batch holds one job, and the judge has scored others since last refusing it."""
+    refused_at = db.scalars(select(jobs.c.refused_at).where(jobs_of(batch))).all()
+    if len(refused_at) != 1 or not refused_at[0]:
+        return False
+    scored = (batches.c.state == JobState.SCORED, batches.c.due_at >= refused_at[0])
+    return bool(db.scalar(select(exists().where(*scored, batches.c.criteria_set_id == batch.criteria.id))))
+
+
+def claim(db: Connection, batch: Batch, reserved: Usage, due_at: float) -> None:
+    """The caller has seen, in this transaction, that the jobs are waiting and the limits have room."""
+    row = msgspec.to_builtins(batch) | {
+        "judge": batch.criteria.judge,
+        "criteria_set_id": batch.criteria.id,
+        "reserved_input": reserved.input_tokens,
+        "reserved_output": reserved.output_tokens,
+        "due_at": due_at,
+        "run_id": None,
+    }
     db.execute(batches.insert().values(row))
-
-
-def claim(db: Connection, batch: Batch, turn_ids: Sequence[str], due_at: float) -> None:
-    """The caller has seen, in this transaction, that the picks are waiting and the limit has room."""
-    add(db, batch, due_at=due_at, run_id=None)
-    spend(db, batch.created_at, traces=batch.size)
-    for some in chunks(turn_ids):
-        claimed = {"batch_key": batch.key, "attempts": picks.c.attempts + 1}
-        move(db, picks.c.turn_id.in_(some), PickState.SUBMITTING, "", batch.created_at, **claimed)
+    _charge(db, batch, batch.size)
+    for some in chunks(list(batch.estimates)):
+        own = (jobs.c.command == batch.command) & jobs.c.turn_id.in_(some)
+        claimed = {"batch_key": batch.key, "attempts": jobs.c.attempts + 1}
+        move(db, own, JobState.SUBMITTING, NO_NOTE, batch.created_at, **claimed)
 
 
 def adopt(db: Connection, batch: Batch, run_id: str, report_url: str, now: float, due_at: float) -> bool:
-    values = {"run_id": run_id, "report_url": report_url or None, "due_at": due_at, "note": ""}
-    if adopted := update(db, batch, state=PickState.SUBMITTED, **values):
-        move(db, picks_of(batch), PickState.SUBMITTED, "", now)
+    values = {"run_id": run_id, "report_url": report_url or None, "due_at": due_at}
+    if adopted := update(db, batch, state=JobState.SUBMITTED, **values):
+        move(db, jobs_of(batch), JobState.SUBMITTED, NO_NOTE, now)
     return adopted
 
 
-def hold(db: Connection, batch: Batch, note: str, unclear_until: float, due_at: float) -> None:
-    """It is not known whether the run exists."""
-    if update(db, batch, note=note, unclear_until=unclear_until, due_at=due_at):
-        db.execute(picks.update().where(picks_of(batch)).values(note=note))
+def hold(db: Connection, batch: Batch, note: Note, unclear_until: float, due_at: float) -> None:
+    """Keep the jobs in the batch while it is not known whether its run exists."""
+    if update(db, batch, unclear_until=unclear_until, due_at=due_at):
+        db.execute(jobs.update().where(jobs_of(batch)).values(noted(note)))
 
 
-def release(db: Connection, batch: Batch, state: PickState, note: str, now: float, due_at: float) -> bool:
-    """No run exists, so the batch is forgotten and its day gets the turns back."""
-    if released := forget(db, batch):
-        spend(db, batch.created_at, traces=-batch.size)
-        move(
-            db,
-            picks_of(batch),
-            state,
-            note,
-            now,
-            due_at=due_at,
-            batch_key=None,
-            attempts=picks.c.attempts - 1,
-        )
+def release(
+    db: Connection, batch: Batch, state: JobState, note: Note, now: float, due_at: float, **more: Any
+) -> bool:
+    """No run exists, so the batch is deleted and its day gets the turns back."""
+    if released := bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount):
+        _charge(db, batch, -batch.size)
+        hand_back(db, batch, state, note, now, due_at, batch_key=None, **more)
     return released
 
 
-def forget(db: Connection, batch: Batch) -> bool:
-    return bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount)
+def hand_back(
+    db: Connection, batch: Batch, state: JobState, note: Note, now: float, due_at: float, **more: Any
+) -> None:
+    """Take out the jobs that the judge never began. This attempt does not count."""
+    unbegun = jobs_of(batch) & ~CALLED  # Another replica may have made a call since the poll.
+    move(db, unbegun, state, note, now, due_at=due_at, attempts=jobs.c.attempts - 1, **more)
+
+
+def retry(db: Connection, batch: Batch, retries: int, seconds: float, note: Note, now: float) -> None:
+    """Have the jobs that the run did not find tried again. Each attempt adds `seconds` to their wait."""
+    again = jobs_of(batch) & (jobs.c.attempts <= retries)
+    move(db, again, JobState.WAITING, note, now, due_at=now + seconds * jobs.c.attempts)
+
+
+def mark_scored(db: Connection, batch: Batch, notes: Mapping[str, Note], now: float) -> None:
+    """Takes a note for each scored subject."""
+    for subject_id, note in notes.items():
+        move(db, jobs_of(batch) & (jobs.c.turn_id == subject_id), JobState.SCORED, note, now)
+
+
+def end_jobs(db: Connection, batch: Batch, state: JobState, note: Note, now: float) -> None:
+    """The jobs that are still in the batch are never sent again."""
+    move(db, jobs_of(batch), state, note, now)
+
+
+def end(db: Connection, batch: Batch, state: JobState, turns: int, now: float) -> None:
+    """Close a batch. Its day is charged for `turns`, and its reservation lapses."""
+    _charge(db, batch, turns - batch.size)
+    update(db, batch, state=state, size=turns, due_at=now, estimates={})
+    db.execute(calls.delete().where(calls.c.batch_key == batch.key))
 
 
 def book(db: Connection, batch: Batch, usage: Usage, now: float) -> Usage:
-    """Stores the run's use so far. Returns the part that is new, which the day's account gets."""
-    columns = batches.c["input_tokens", "output_tokens", "tokens"]
-    known = Usage(*db.execute(select(*columns).where(batches.c.key == batch.key)).one())
+    """Store what the run has used so far. Returns the part that is new, which the day's account gets."""
+    known = Usage(*db.execute(select(*_USAGE).where(batches.c.key == batch.key)).one())
     if (new := usage.beyond(known)) != Usage():
-        update(db, batch, **asdict(known + new))
-        spend(db, now, tokens=new.tokens, output_tokens=new.output_tokens)
+        update(db, batch, **msgspec.to_builtins(known + new))
+        spending.spend(
+            db, now, tokens=new.tokens, output_tokens=new.output_tokens, cached_tokens=new.cached_tokens
+        )
     return new
 
 
-def refund_uncalled(db: Connection, batch: Batch) -> None:
-    """At the end of a local run, its day gets back the turns that the model was never asked about."""
-    if batch.judge == "local":
-        called = select(func.count(calls.c.turn_id.distinct())).where(calls.c.batch_key == batch.key)
-        size = db.scalar(called) or 0
-        update(db, batch, size=size)
-        spend(db, batch.created_at, traces=size - batch.size)
-
-
-def retry(db: Connection, batch: Batch, retries: int, seconds: float, note: str, now: float) -> None:
-    """The picks that are still in the batch were not judged. Each attempt adds `seconds` to their wait."""
-    called = exists().where(calls.c.turn_id == picks.c.turn_id)  # By another replica, since the poll.
-    again = and_(picks_of(batch), picks.c.attempts <= retries, ~called)
-    move(db, again, PickState.WAITING, note, now, due_at=now + seconds * picks.c.attempts)
-
-
-def end(db: Connection, batch: Batch, state: PickState, note: str, now: float) -> bool:
-    """The picks that are still in the batch end with it, and are never sent again."""
-    if ended := update(db, batch, state=state, note=note):
-        move(db, picks_of(batch), state, note, now)
-        db.execute(calls.delete().where(calls.c.batch_key == batch.key))
-    return ended
-
-
-def end_picks(db: Connection, batch: Batch, state: PickState, note: str, now: float) -> None:
-    move(db, picks_of(batch), state, note, now)
+def call_usage(db: Connection, batch: Batch) -> dict[CallKey, Usage | None]:
+    """What each call of a batch has used. None where that is unknown."""
+    query = select(*calls.c["turn_id", "evaluator", "judgement"]).where(calls.c.batch_key == batch.key)
+    return {
+        (turn_id, evaluator): msgspec.convert(judgement, Judgement).usage if judgement else None
+        for turn_id, evaluator, judgement in db.execute(query)
+    }
 
 
 def update(db: Connection, batch: Batch, **values: Any) -> bool:
@@ -165,12 +220,17 @@ def update(db: Connection, batch: Batch, **values: Any) -> bool:
     return bool(db.execute(batches.update().where(_unchanged(batch)).values(values)).rowcount)
 
 
-def picks_of(batch: Batch) -> ColumnElement[bool]:
-    return and_(picks.c.batch_key == batch.key, picks.c.state == batch.state)
+def jobs_of(batch: Batch) -> ColumnElement[bool]:
+    return and_(jobs.c.batch_key == batch.key, jobs.c.state == batch.state)
 
 
 def _unchanged(batch: Batch) -> ColumnElement[bool]:
     return and_(batches.c.key == batch.key, batches.c.state == batch.state)
+
+
+def _charge(db: Connection, batch: Batch, turns: int) -> None:
+    manual = turns if batch.kind == MANUAL else 0
+    spending.spend(db, batch.created_at, traces=turns - manual, manual=manual)
 
 
 # The journal of a batch's model calls, for a judge that has no server to ask afterwards.
@@ -185,6 +245,8 @@ class Caller:
     replica: str
     process: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Tells a replica from its earlier self, whose calls will never be answered."""
+    reasons: dict[CallKey, str] = field(default_factory=dict)
+    """The judge's reasons for a command's jobs, which are never stored."""
 
 
 @dataclass(frozen=True)
@@ -192,25 +254,22 @@ class CallJournal:
     """Implements `judging.judge.Journal`."""
 
     ledger: Ledger
-    batch_key: str
-    model: str
+    batch: Batch
     caller: Caller
     clock: Callable[[], float]
     redaction: Redaction
 
     def begin(self, turn_id: str, evaluator: str, seconds: float) -> bool:
         in_open_run = exists().where(
-            picks.c.turn_id == turn_id,
-            picks.c.batch_key == self.batch_key,
-            picks.c.state == PickState.SUBMITTED,
+            jobs.c.turn_id == turn_id, jobs.c.batch_key == self.batch.key, jobs.c.state == JobState.SUBMITTED
         )
         with self.ledger.write() as db:
             if spending.current_pause(db) or not db.scalar(select(in_open_run)):
                 return False
             row = insert(db, calls).values(
+                batch_key=self.batch.key,
                 turn_id=turn_id,
                 evaluator=evaluator,
-                batch_key=self.batch_key,
                 replica=self.caller.replica,
                 process=self.caller.process,
                 lost_at=self.clock() + seconds,
@@ -218,37 +277,34 @@ class CallJournal:
             return db.scalar(row.on_conflict_do_nothing().returning(calls.c.turn_id)) is not None
 
     def finish(self, turn_id: str, judgement: Judgement) -> None:
+        answer = {"judgement": msgspec.to_builtins(replace(judgement, reason=""))}
         with self.ledger.write() as db:
-            # A reason may quote the conversation, so none is kept for a turn that was erased meanwhile.
-            quotable = picks.join(contents, contents.c.turn_id == picks.c.turn_id)
-            trace_id = db.scalar(
-                select(picks.c.trace_id).select_from(quotable).where(picks.c.turn_id == turn_id)
-            )
-            answer = {
-                "judgement": msgspec.to_builtins(replace(judgement, reason="")),
-                "reason": storable(judgement.masked(self.redaction, trace_id).reason) if trace_id else "",
-            }
+            if self.batch.command:
+                self.caller.reasons[turn_id, judgement.evaluator] = judgement.reason
+            elif trace_id := quotable(db, [turn_id]).get(turn_id):
+                answer["reason"] = storable(judgement.masked(self.redaction, trace_id).reason)
             db.execute(calls.update().where(self._own(turn_id, judgement.evaluator)).values(answer))
 
     def cancel(self, turn_id: str, evaluator: str) -> None:
         with self.ledger.write() as db:
             db.execute(calls.delete().where(self._own(turn_id, evaluator)))
 
-    def read(self) -> dict[tuple[str, str], Judgement | None]:
+    def read(self) -> dict[CallKey, Judgement | None]:
         with self.ledger.read() as db:
-            rows = db.execute(select(calls).where(calls.c.batch_key == self.batch_key)).all()
-        found: dict[tuple[str, str], Judgement | None] = {}
+            rows = db.execute(select(calls).where(calls.c.batch_key == self.batch.key)).all()
+        found: dict[CallKey, Judgement | None] = {}
         for row in rows:
+            key = row.turn_id, row.evaluator
             restarted = row.replica == self.caller.replica and row.process != self.caller.process
-            judgement = None
             if row.judgement:
-                judgement = replace(msgspec.convert(row.judgement, Judgement), reason=row.reason)
+                reason = self.caller.reasons.get(key, row.reason)
+                found[key] = replace(msgspec.convert(row.judgement, Judgement), reason=reason)
             elif restarted or row.lost_at <= self.clock():
-                judgement = Judgement(row.evaluator, "errored", None, LOST, self.model)
-            found[row.turn_id, row.evaluator] = judgement
+                found[key] = Judgement(row.evaluator, "errored", None, LOST)
+            else:
+                found[key] = None
         return found
 
     def _own(self, turn_id: str, evaluator: str) -> ColumnElement[bool]:
-        return and_(
-            calls.c.turn_id == turn_id, calls.c.evaluator == evaluator, calls.c.process == self.caller.process
-        )
+        own = (calls.c.batch_key == self.batch.key, calls.c.process == self.caller.process)
+        return and_(*own, calls.c.turn_id == turn_id, calls.c.evaluator == evaluator)

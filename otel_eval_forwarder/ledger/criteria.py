@@ -8,7 +8,7 @@ from sqlalchemy import Connection, exists, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import agent_criteria, criteria, metadata, scores
+from otel_eval_forwarder.ledger.tables import agent_criteria, criteria, scores
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.turns.agents import split_version
 
@@ -39,9 +39,7 @@ def register_criteria(db: Connection, given: Iterable[Criteria], now: float) -> 
     """Store those criteria that are new."""
     for each in given:
         values = asdict(each) | {"id": each.id, "rubric": storable(each.rubric), "began_at": now}
-        add = insert(db, criteria).values(values).on_conflict_do_nothing()
-        if db.scalar(add.returning(criteria.c.id)) and each.complete:
-            _adopt_incomplete(db, each)
+        db.execute(insert(db, criteria).values(values).on_conflict_do_nothing())
 
 
 def use_criteria(
@@ -68,28 +66,27 @@ def use_criteria(
                 rows.add((key, wanted[evaluator]))
     if rows:
         db.execute(agent_criteria.insert(), [{"agent": key, "criteria_id": id_} for key, id_ in rows])
+    adopt_incomplete(db)
 
 
-def _adopt_incomplete(db: Connection, new: Criteria) -> None:
-    """Let new criteria take over the same judge's scores whose threshold was not recorded.
+def adopt_incomplete(db: Connection) -> None:
+    """Let complete criteria take over the same judge's scores whose threshold was not recorded.
 
     A verdict follows from the score and the threshold. So if the new threshold gives every one of those
     scores the verdict that it has, they are what the new criteria would have given. If not, they stay apart.
     """
-    same = (criteria.c[name] == getattr(new, name) for name in _RECORDED_BY_FORMAT_2)
-    old = db.execute(select(criteria.c.id, criteria.c.began_at).where(~criteria.c.complete, *same)).first()
-    if not old:
-        return
-    if new.threshold is not None:
-        passes = scores.c.score <= new.threshold if new.lower_is_better else scores.c.score >= new.threshold
-        differs = (scores.c.verdict == Verdict.PASS) & ~passes | (scores.c.verdict == Verdict.FAIL) & passes
-        if db.scalar(select(exists().where(scores.c.criteria_id == old.id, differs))):
-            return
-    for table in metadata.sorted_tables:
-        if "criteria_id" in table.c:
-            db.execute(table.update().where(table.c.criteria_id == old.id).values(criteria_id=new.id))
-    db.execute(criteria.update().where(criteria.c.id == new.id).values(began_at=old.began_at))
-    db.execute(criteria.delete().where(criteria.c.id == old.id))
-
-
-_RECORDED_BY_FORMAT_2 = ("evaluator", "judge", "model", "level", "rubric_version")
+    old, new, twin = criteria.alias("old_criteria"), criteria.alias("new_criteria"), scores.alias("twin")
+    lower, mark = new.c.lower_is_better, new.c.threshold
+    passes = lower & (scores.c.score <= mark) | ~lower & (scores.c.score >= mark)
+    differs = (scores.c.verdict == Verdict.PASS) & ~passes | (scores.c.verdict == Verdict.FAIL) & passes
+    has_both = exists().where(twin.c.turn_id == scores.c.turn_id, twin.c.criteria_id == new.c.id)
+    apart = exists().where(scores.c.criteria_id == old.c.id, differs | has_both.correlate_except(twin))
+    same = (old.c[name] == new.c[name] for name in ("evaluator", "judge", "model", "level", "rubric_version"))
+    pairs = select(old.c.id, new.c.id, old.c.began_at).where(~old.c.complete, new.c.complete, *same, ~apart)
+    while pair := db.execute(pairs.order_by(new.c.began_at).limit(1)).first():
+        old_id, new_id, began_at = pair
+        for table in (scores, agent_criteria):
+            db.execute(table.update().where(table.c.criteria_id == old_id).values(criteria_id=new_id))
+        earlier = criteria.update().where(criteria.c.id == new_id, criteria.c.began_at > began_at)
+        db.execute(earlier.values(began_at=began_at))
+        db.execute(criteria.delete().where(criteria.c.id == old_id))

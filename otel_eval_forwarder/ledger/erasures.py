@@ -10,14 +10,16 @@ from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
 from otel_eval_forwarder.intake.pools import Owner
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.findings import erase_labels
-from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.states import UNSENT, PickState
+from otel_eval_forwarder.ledger.jobs import move, noted
+from otel_eval_forwarder.ledger.states import UNSENT, JobState, Note, NoteCode
 from otel_eval_forwarder.ledger.tables import (
+    PICK_JOB,
     batches,
     calls,
     contents,
     erasure_reports,
     erasures,
+    jobs,
     new_replicas,
     offers,
     picks,
@@ -26,6 +28,7 @@ from otel_eval_forwarder.ledger.tables import (
     shortlists,
 )
 from otel_eval_forwarder.otlp.bundles import unpack
+from otel_eval_forwarder.settings import JUDGE_KINDS
 from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.stored import trace_id_of
 from otel_eval_forwarder.turns.summary import own_trace_id
@@ -124,8 +127,6 @@ def prune_erasures(db: Connection, before: float) -> None:
 
 
 _SLICE = 50  # Turns in memory at once.
-_ERASED_NOTE = "The cause was erased with a turn's content, since it may have quoted it."
-_UNSENT_NOTE = "It was purged before it was sent."
 
 
 def stored_turns(ledger: Ledger, since: float = 0, until: float = math.inf) -> Iterator[tuple[Owner, bytes]]:
@@ -167,12 +168,14 @@ def erase_turns(db: Connection, owners: Collection[Owner], now: float, *, delive
             held = db.scalars(select(table.c.turn_id).where(table.c.turn_id.in_(some)))
             erased.with_content.update(trace_ids[turn_id] for turn_id in held)
         theirs = picks.c.turn_id.in_(some)
-        query = select(picks, *batches.c["judge", "eval_id", "run_id", "report_url"]).where(theirs)
-        for pick in db.execute(query.outerjoin_from(picks, batches, batches.c.key == picks.c.batch_key)):
+        query = select(picks, jobs.c.state, *batches.c["judge", "criteria", "run_id", "report_url"])
+        runs = picks.join(jobs, PICK_JOB).outerjoin(batches, batches.c.key == jobs.c.batch_key)
+        for pick in db.execute(query.select_from(runs).where(theirs)):
             _note_copies(erased, pick, delivering=delivering)
         db.execute(offers.delete().where(offers.c.turn_id.in_(some)))
         erase_text(db, some)
-        move(db, theirs & picks.c.state.in_(UNSENT), PickState.EXPIRED, _UNSENT_NOTE, now)
+        unsent = jobs.c.turn_id.in_(some) & jobs.c.state.in_(UNSENT)
+        move(db, unsent, JobState.EXPIRED, Note(NoteCode.PURGED), now)
         db.execute(picks.update().where(theirs).values(conversation_id="", user_id=""))
     erase_labels(db)
     return erased
@@ -184,20 +187,19 @@ def erase_text(db: Connection, turn_ids: Sequence[str]) -> None:
     for table in (scores, calls):
         db.execute(table.update().where(table.c.turn_id.in_(turn_ids)).values(reason=""))
     db.execute(reviews.update().where(reviews.c.turn_id.in_(turn_ids)).values(note="", answer=""))
-    # A refusal may quote any turn of its batch.
-    refused = picks.c.turn_id.in_(turn_ids) & (picks.c.state == PickState.FAILED) & (picks.c.note != "")
-    notes = db.scalars(select(picks.c.note).where(refused).distinct()).all()
-    for table in (picks, batches):
-        db.execute(table.update().where(table.c.note.in_(notes)).values(note=_ERASED_NOTE))
+    # A refusal may quote any turn that could have shared a run with the refused one.
+    shared = jobs.c.selection_id.in_(select(picks.c.selection_id).where(picks.c.turn_id.in_(turn_ids)))
+    refused = jobs.update().where(shared, jobs.c.note_code == NoteCode.REFUSED)
+    db.execute(refused.values(noted(Note(NoteCode.REFUSAL_ERASED))))
 
 
 def _note_copies(erased: Erased, pick: Row[*tuple[Any, ...]], *, delivering: bool) -> None:
     erased.picked.add(pick.trace_id)
-    if pick.state == PickState.DRY_RUN:
+    if pick.state == JobState.DRY_RUN:
         return
     if pick.judge:
-        run = (pick.eval_id or "", pick.run_id or "", pick.report_url or "")
+        run = (pick.criteria["eval_id"], pick.run_id or "", pick.report_url or "")
         erased.runs.add(JudgedRun(pick.judge, *run, pick.trace_id))
-    if pick.judge == "traces" or (delivering and not pick.judge and pick.state != PickState.CHOSEN):
+    if JUDGE_KINDS[pick.judge].reads_insights if pick.judge else delivering and pick.state != JobState.CHOSEN:
         ids = bytes.fromhex(pick.trace_id), bytes.fromhex(pick.agent_span_id)
         erased.delivered.add(own_trace_id(*ids).hex() if pick.many_turns else pick.trace_id)

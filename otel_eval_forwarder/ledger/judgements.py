@@ -1,61 +1,75 @@
-"""What a judge says and uses, as values. They are stored by `scores`, `calls` and `batches`."""
+"""What a judge is asked, says and uses, as values. They are stored in `scores`, `calls` and `batches`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.redaction import Redaction
 
-Word = Literal["pass", "fail", "skipped", "errored"]
+VerdictName = Literal["pass", "fail", "skipped", "errored"]
 
 
 @dataclass(frozen=True)
 class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
-    tokens: int = 0
-    """All of them. A judge may report this alone, so it can be more than the other two."""
+    cached_tokens: int = 0
+    """The part of the input that the server had in its cache."""
+
+    @classmethod
+    def reported(cls, prompt: int, completion: int, total: int, cached: int = 0) -> "Usage":
+        """Tokens that are only in the total are a model's thoughts, which are billed as output."""
+        return cls(prompt, max(completion, total - prompt), min(cached, prompt))
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.tokens + other.tokens,
-        )
+        return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def beyond(self, known: "Usage") -> "Usage":
-        return Usage(
-            max(0, self.input_tokens - known.input_tokens),
-            max(0, self.output_tokens - known.output_tokens),
-            max(0, self.tokens - known.tokens),
-        )
+        return Usage(*(max(0, a - b) for a, b in zip(astuple(self), astuple(known), strict=True)))
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """One evaluator's word on one turn."""
+    """One evaluator's verdict on one subject."""
 
     evaluator: str
-    verdict: Word
+    verdict: VerdictName
     score: float | None
     reason: str
-    model: str = ""
-    rubric_version: str = ""
     usage: Usage | None = None
-    """None if the judge reports only a whole run's."""
+    """Empty if it was certainly free. None if its tokens are unknown, or known only for the whole run."""
+    criteria: Criteria | None = None
+    """What it was made by, if that may differ from its run's criteria."""
 
     def masked(self, redaction: Redaction, trace_id: str = "") -> "Judgement":
         return replace(self, reason=redaction.text(self.reason, bytes.fromhex(trace_id)))
 
 
-@dataclass(frozen=True)
-class Criteria:
-    """What a run's turns are judged by. It is stored with the run, since the settings may change."""
+Scored = tuple[Criteria, Judgement]
 
+
+@dataclass(frozen=True)
+class CriteriaSet:
+    """What a run's subjects are judged by. It is stored with the run, since the settings may change."""
+
+    judge: str
     eval_id: str
     """The judge's own name for these criteria, under which it lists its runs."""
-    model: str = ""
-    evaluators: Mapping[str, str] = field(default_factory=dict)
-    """Each one's rubric version, which is empty unless it is a rubric."""
+    by_evaluator: Mapping[str, Criteria] = field(default_factory=dict)
     refused: Mapping[str, str] = field(default_factory=dict)
-    """Why the judge would not take some of them. It gives each turn an `errored` score for these."""
+    """Why the judge would not take some evaluators. It gives each subject an `errored` score for these."""
+
+    @property
+    def id(self) -> str:
+        """The same for runs whose tokens can be compared."""
+        return "+".join(sorted(c.id for name, c in self.by_evaluator.items() if name not in self.refused))
+
+    def scored(self, judgement: Judgement) -> Scored:
+        """Pair a judgement with its criteria. Those of an evaluator that nobody asked for are unknown."""
+        unknown = Criteria(evaluator=judgement.evaluator, judge=self.judge, complete=False)
+        return judgement.criteria or self.by_evaluator.get(judgement.evaluator, unknown), judgement

@@ -6,14 +6,18 @@ from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, erase_text, prune_erasures
 from otel_eval_forwarder.ledger.findings import erase_labels
+from otel_eval_forwarder.ledger.jobs import OF_PICKS, end_command
+from otel_eval_forwarder.ledger.picks import REAL
 from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
-from otel_eval_forwarder.ledger.states import UNFINISHED, PickState
+from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, UNFINISHED
 from otel_eval_forwarder.ledger.tables import (
+    PICK_JOB,
     batches,
     contents,
     decisions,
     evaluated,
     examples,
+    jobs,
     label_counts,
     offers,
     pick_labels,
@@ -33,6 +37,8 @@ _SLICE = 5_000  # Rows in one transaction, so that the sender never waits long.
 _BILLED_DAYS = 8
 _ACCOUNT_DAYS = 2
 _SPENDING_DAYS = 31  # For the month's cost.
+_DEAD_COMMAND_SECONDS = 600  # A command whose run is this overdue for a poll has died.
+_FINISHED = exists().where(PICK_JOB, jobs.c.state.not_in(UNFINISHED)).correlate_except(jobs)
 
 
 def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
@@ -66,6 +72,7 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
         db.execute(offers.delete().where(offers.c.offered_at < content_before, unpublished))
         first_day = min(before, now - _SPENDING_DAYS * DAY_SECONDS) // DAY_SECONDS
         db.execute(tables.spending.delete().where(tables.spending.c.day < first_day))
+        _commands(db, now, accounts_before)
         erase_labels(db)
         prune_erasures(db, min(before, now - KEPT_DAYS * DAY_SECONDS))
     if any(deleted):
@@ -79,16 +86,25 @@ def _delete(db: Connection, table: Table, condition: ColumnElement[bool]) -> int
 
 
 def _picks(db: Connection, before: float, now: float) -> int:
-    old = select(picks.c.turn_id).where(picks.c.chosen_at < before, picks.c.state.not_in(UNFINISHED))
+    old = select(picks.c.turn_id).where(picks.c.chosen_at < before, _FINISHED)
     turn_ids = db.scalars(old.limit(_SLICE)).all()
     for some in chunks(turn_ids):
-        sent = select(picks.c.turn_id, literal(now)).where(
-            picks.c.turn_id.in_(some), picks.c.state != PickState.DRY_RUN
-        )
+        sent = select(picks.c.turn_id, literal(now)).where(picks.c.turn_id.in_(some), REAL)
         db.execute(insert(db, evaluated).from_select(["turn_id", "at"], sent).on_conflict_do_nothing())
+        db.execute(jobs.delete().where(OF_PICKS, jobs.c.turn_id.in_(some)))
         for table in (reviews, tables.scores, contents, pick_labels, picks):
             db.execute(table.delete().where(table.c.turn_id.in_(some)))
     return len(turn_ids)
+
+
+def _commands(db: Connection, now: float, before: float) -> None:
+    """Take over from commands that were killed, and delete commands' old runs."""
+    is_open = batches.c.state.in_(IN_A_RUN)
+    overdue = select(batches.c.command).where(is_open, batches.c.due_at < now - _DEAD_COMMAND_SECONDS)
+    forgotten = select(jobs.c.command).where(~OF_PICKS, jobs.c.created_at < before)
+    for command in set(db.scalars(overdue.union(forgotten))) - {""}:
+        end_command(db, command)
+    db.execute(batches.delete().where(batches.c.kind == MANUAL, ~is_open, batches.c.created_at < before))
 
 
 def _old_texts(db: Connection, before: float) -> int:
@@ -97,9 +113,7 @@ def _old_texts(db: Connection, before: float) -> int:
         exists().where(tables.scores.c.turn_id == picks.c.turn_id, tables.scores.c.reason != ""),
         exists().where(reviews.c.turn_id == picks.c.turn_id, reviews.c.note + reviews.c.answer != ""),
     )
-    old = select(picks.c.turn_id).where(
-        picks.c.chosen_at < before, picks.c.state.not_in(UNFINISHED), has_text
-    )
+    old = select(picks.c.turn_id).where(picks.c.chosen_at < before, _FINISHED, has_text)
     turn_ids = db.scalars(old.limit(_SLICE)).all()
     for some in chunks(turn_ids):
         erase_text(db, some)
@@ -130,7 +144,7 @@ def _oldest_contents(db: Connection, size: int) -> int:
     if size <= 0:
         return 0
     finished = select(contents.c.turn_id, contents.c.size).join(picks, picks.c.turn_id == contents.c.turn_id)
-    oldest = finished.where(picks.c.state.not_in(UNFINISHED)).order_by(picks.c.chosen_at).limit(_SLICE)
+    oldest = finished.where(_FINISHED).order_by(picks.c.chosen_at).limit(_SLICE)
     turn_ids = []
     for turn_id, freed in db.execute(oldest).all():
         turn_ids.append(turn_id)

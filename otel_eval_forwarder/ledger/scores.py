@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Row, select, tuple_
 
-from otel_eval_forwarder.ledger.batches import Batch, picks_of
-from otel_eval_forwarder.ledger.criteria import register_criteria, use_criteria
-from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.judgements import Judgement
-from otel_eval_forwarder.ledger.picks import move
-from otel_eval_forwarder.ledger.states import PickState, Verdict
+from otel_eval_forwarder.ledger.criteria import adopt_incomplete, register_criteria
+from otel_eval_forwarder.ledger.database import insert, storable
+from otel_eval_forwarder.ledger.judgements import Judgement, Scored
+from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import contents, picks, scores
 from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.redaction import Redaction
+from otel_eval_forwarder.state import chunks
 
 
 def store_scores(db: Connection, given: Iterable[tuple[str, Criteria, Judgement]], now: float) -> None:
@@ -30,7 +30,7 @@ def store_scores(db: Connection, given: Iterable[tuple[str, Criteria, Judgement]
             "evaluator": criteria.evaluator,
             "verdict": judgement.verdict,
             "score": judgement.score,
-            "reason": judgement.reason,
+            "reason": storable(judgement.reason),
             "input_tokens": judgement.usage and judgement.usage.input_tokens,
             "output_tokens": judgement.usage and judgement.usage.output_tokens,
         }
@@ -44,35 +44,42 @@ def store_scores(db: Connection, given: Iterable[tuple[str, Criteria, Judgement]
             where=(add.excluded.verdict != Verdict.ERRORED) | (scores.c.verdict == Verdict.ERRORED),
         )
         db.execute(upsert, list(rows.values()))
+        adopt_incomplete(db)
 
 
-def store(
-    db: Connection,
-    batch: Batch,
-    judged: Mapping[str, Sequence[Judgement]],
-    notes: Mapping[str, str],
-    redaction: Redaction,
-    now: float,
-) -> int:
-    """Returns how many of the batch's picks are scored now. Both mappings are by turn ID."""
-    # A reason may quote the conversation, so none is kept for a turn that was erased meanwhile.
-    members = select(picks.c.turn_id, picks.c.trace_id, contents.c.turn_id).where(picks_of(batch))
-    found = db.execute(members.outerjoin(contents, contents.c.turn_id == picks.c.turn_id)).all()
-    scored = [row for row in found if judged.get(row[0])]
-    rows = []
-    for turn_id, trace_id, quotable in scored:
-        move(db, picks.c.turn_id == turn_id, PickState.SCORED, notes.get(turn_id, ""), now)
-        for each in judged[turn_id]:
-            criteria = Criteria(
-                evaluator=each.evaluator,
-                judge=batch.judge,
-                model=each.model or batch.criteria.model,
-                rubric_version=each.rubric_version or batch.criteria.evaluators.get(each.evaluator, ""),
-                complete=False,
-            )
-            kept = each.masked(redaction, trace_id) if quotable else replace(each, reason="")
-            rows.append((turn_id, criteria, kept))
-    if rows:
-        use_criteria(db, batch.agent, {criteria for _, criteria, _ in rows}, now)
+def score_picks(
+    db: Connection, scored: Mapping[str, Sequence[Scored]], redaction: Redaction, now: float
+) -> None:
+    """Store picks' scores with their reasons masked. A pick that was erased meanwhile keeps no reason."""
+    trace_ids = quotable(db, list(scored))
+
+    def kept(turn_id: str, judgement: Judgement) -> Judgement:
+        if turn_id in trace_ids:
+            return judgement.masked(redaction, trace_ids[turn_id])
+        return replace(judgement, reason="")
+
+    rows = ((id_, criteria, kept(id_, one)) for id_, some in scored.items() for criteria, one in some)
     store_scores(db, rows, now)
-    return len(scored)
+
+
+def quotable(db: Connection, turn_ids: Sequence[str]) -> dict[str, str]:
+    """The trace IDs of the picks that still have their content, and so may be quoted."""
+    query = select(picks.c.turn_id, picks.c.trace_id).where(contents.c.turn_id == picks.c.turn_id)
+    return {
+        t: trace
+        for some in chunks(turn_ids)
+        for t, trace in db.execute(query.where(picks.c.turn_id.in_(some)))
+    }
+
+
+def unannounced(db: Connection, most: int) -> Sequence[Row[Any]]:
+    """Scores that have not been sent as events, each with what an event says of its pick."""
+    about = picks.c["trace_id", "agent", "kind", "agent_span_id", "conversation_id"]
+    query = select(scores, *about).where(picks.c.turn_id == scores.c.turn_id, ~scores.c.announced)
+    return db.execute(query.limit(most)).all()
+
+
+def mark_announced(db: Connection, rows: Sequence[Row[Any]]) -> None:
+    keys = tuple_(*scores.primary_key).in_([(row.turn_id, row.criteria_id) for row in rows])
+    turns = scores.c.turn_id.in_({row.turn_id for row in rows})  # SQLite uses no index for pairs.
+    db.execute(scores.update().where(turns, keys).values(announced=True))

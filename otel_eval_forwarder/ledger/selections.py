@@ -1,4 +1,4 @@
-"""A selection is one act of choosing for one agent. Recording it puts its picks into the outbox."""
+"""A selection is one act of choosing for one agent. Recording it makes a job for each of its picks."""
 
 import uuid
 from collections import Counter
@@ -10,10 +10,11 @@ from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.counts import record_counts, record_pick_labels, totals
 from otel_eval_forwarder.ledger.database import insert, storable
-from otel_eval_forwarder.ledger.picks import requested
+from otel_eval_forwarder.ledger.jobs import OF_PICKS, noted
+from otel_eval_forwarder.ledger.picks import REAL, requested
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.states import PickState
-from otel_eval_forwarder.ledger.tables import batches, contents, picks, selections
+from otel_eval_forwarder.ledger.states import NO_NOTE, JobState, Note, NoteCode
+from otel_eval_forwarder.ledger.tables import batches, contents, jobs, picks, selections
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
@@ -24,9 +25,11 @@ SERVE = "serve"
 """The source of a selection that was made from a window's shortlists."""
 REQUEST = "request"
 """The source of one that holds requested turns, and counts no traffic."""
+BACKFILL = "backfill"
+"""The source of one whose traces were read from Application Insights."""
 
 _PREVIEW_CHARACTERS = 500
-_DRY_RUN_NOTE = "Chosen in a dry run, so it is never sent."
+_DRY_RUN_NOTE = Note(NoteCode.DRY_RUN)
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,8 @@ def _without_requested(
             .where(picks.c.turn_id == decision.turn_id.hex())
             .values(selection_id=selection_id, **_decided(decision))
         )
+        its_job = jobs.update().where(OF_PICKS, jobs.c.turn_id == decision.turn_id.hex())
+        db.execute(its_job.values(selection_id=selection_id, kind=decision.kind))
     return [pick for pick in some if pick.summary.turn_id not in bought]
 
 
@@ -169,7 +174,7 @@ def _record_dry_runs(
         "due_at": now,
     }
     db.execute(
-        batches.insert().values(state=PickState.DRY_RUN, note=_DRY_RUN_NOTE, **shared),
+        batches.insert().values(state=JobState.DRY_RUN, **shared),
         [{"key": keys[kind], "kind": kind, "size": size} for kind, size in sizes.items()],
     )
     return keys
@@ -179,18 +184,13 @@ def _record_picks(
     db: Connection, selection: Selection, selection_id: str, now: float, dry_keys: dict[str, str]
 ) -> None:
     for some in chunks([pick.summary.turn_id.hex() for pick in selection.picks]):
-        db.execute(picks.delete().where(picks.c.turn_id.in_(some), picks.c.state == PickState.DRY_RUN))
-    shared = {
-        "selection_id": selection_id,
-        "agent": selection.agent,
-        "changed_at": now,
-        "due_at": now,
-        "chosen_at": now,
-    }
-    rows, texts = [], []
+        db.execute(picks.delete().where(picks.c.turn_id.in_(some), ~REAL))
+        db.execute(jobs.delete().where(jobs.c.turn_id.in_(some), jobs.c.state == JobState.DRY_RUN))
+    shared = {"selection_id": selection_id, "agent": selection.agent}
+    rows, texts, work = [], [], []
     for pick in selection.picks:
         summary, kind = pick.summary, pick.decision.kind
-        real_state = PickState.DELIVERED if pick.delivered and not summary.many_turns else PickState.CHOSEN
+        real_state = JobState.DELIVERED if pick.delivered and not summary.many_turns else JobState.CHOSEN
         rows.append(
             {
                 "turn_id": summary.turn_id.hex(),
@@ -198,14 +198,20 @@ def _record_picks(
                 "many_turns": summary.many_turns,
                 "weight": summary.weight,
                 "user_id": storable(summary.user_id),
-                "state": PickState.DRY_RUN if dry_keys else real_state,
-                "note": _DRY_RUN_NOTE if dry_keys else "",
-                "batch_key": dry_keys.get(kind),
                 "started_at": summary.started_at,
                 "ended_at": summary.ended_at,
                 "conversation_id": storable(summary.conversation_id),
                 "agent_span_id": summary.agent_span_id.hex(),
                 **_decided(pick.decision),
+            }
+        )
+        work.append(
+            {
+                "turn_id": summary.turn_id.hex(),
+                "kind": kind,
+                "state": JobState.DRY_RUN if dry_keys else real_state,
+                "batch_key": dry_keys.get(kind),
+                **noted(_DRY_RUN_NOTE if dry_keys else NO_NOTE),
             }
         )
         texts.append(
@@ -216,5 +222,6 @@ def _record_picks(
                 "content": pick.content,
             }
         )
-    db.execute(picks.insert().values(**shared), rows)
+    db.execute(picks.insert().values(chosen_at=now, **shared), rows)
+    db.execute(jobs.insert().values(created_at=now, changed_at=now, due_at=now, **shared), work)
     db.execute(insert(db, contents).on_conflict_do_nothing(), texts)

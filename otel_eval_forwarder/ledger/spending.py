@@ -1,18 +1,21 @@
 """Each UTC day's account, and the switch that pauses all spending."""
 
+import math
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
 from typing import TypedDict
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select
+import msgspec
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
-from otel_eval_forwarder.ledger.picks import UNCALLED, move, unsent
-from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, UNSENT, PickState, Verdict
-from otel_eval_forwarder.ledger.tables import batches, calls, pauses, picks, scores, spending
+from otel_eval_forwarder.ledger.jobs import OF_PICKS, UNCALLED, count_picks, move
+from otel_eval_forwarder.ledger.judgements import Usage
+from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, NO_NOTE, UNSENT, JobState, Note, NoteCode
+from otel_eval_forwarder.ledger.tables import batches, calls, jobs, pauses, spending
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 
-_RECENT_RUNS = 50
+_RECENT_RUNS = 20
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,35 @@ class Spent:
     """A part of `tokens`."""
     manual: int = 0
     """The turns that a user's own command had judged."""
+    cached_tokens: int = 0
+    """The part of the input that the judge's server had in its cache."""
+    unreported: int = 0
+    """The turns that may have been billed with no word of their tokens. `tokens` has an estimate for them."""
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.tokens - self.output_tokens, self.output_tokens)
+
+
+class Measured(msgspec.Struct, frozen=True):
+    """The tokens that a judge reported for some work, and what its size had suggested."""
+
+    reported: Usage = Usage()
+    estimated: Usage = Usage()
+
+    def scale(self, estimate: Usage) -> Usage:
+        """Correct another estimate by as much as this one was off."""
+        real, guess = self.reported, self.estimated
+        if not guess.input_tokens or not guess.output_tokens:
+            return estimate
+        return Usage(
+            math.ceil(estimate.input_tokens * real.input_tokens / guess.input_tokens),
+            math.ceil(estimate.output_tokens * real.output_tokens / guess.output_tokens),
+        )
 
 
 _COLUMNS = [spending.c[field.name] for field in fields(Spent)]
-_RUN = batches.c["size", "tokens", "output_tokens"]
+_USED = batches.c["input_tokens", "output_tokens"]
 
 
 def spent_on(db: Connection, at: float, *, dry_run: bool = False) -> Spent:
@@ -59,47 +87,46 @@ def spend(db: Connection, at: float, *, dry_run: bool = False, **amounts: int) -
 
 def unconfirmed(db: Connection, now: float) -> int:
     """Today's turns that count against the limit, though the judge is not known to have taken them."""
-    today, local = _today(now), batches.c.judge == "local"
-    unanswered = ~local & (batches.c.state == PickState.SUBMITTING)
-    begun = today & (unanswered | local & batches.c.state.in_(IN_A_RUN))
-    called = select(func.count(calls.c.turn_id.distinct())).where(calls.c.batch_key == batches.c.key, begun)
-    return _turns(db, begun) - (db.scalar(called) or 0)
+    unanswered = batches.c.by_call & batches.c.state.in_(IN_A_RUN) | (batches.c.state == JobState.SUBMITTING)
+    begun = _today(now) & (batches.c.kind != MANUAL) & unanswered
+    answered = (calls.c.batch_key == batches.c.key, calls.c.judgement.is_not(None))
+    taken = db.scalar(select(func.count(calls.c.turn_id.distinct())).where(*answered, begun)) or 0
+    return int(db.scalar(select(func.sum(batches.c.size)).where(begun)) or 0) - taken
 
 
-def unreported(db: Connection, now: float) -> int:
-    """Today's turns in runs that ended with no word of their tokens, and may have been billed."""
-    judged = exists().where(
-        picks.c.batch_key == batches.c.key,
-        scores.c.turn_id == picks.c.turn_id,
-        scores.c.verdict.in_((Verdict.PASS, Verdict.FAIL)),
+def reserved(db: Connection, now: float) -> Usage:
+    """What the open runs have reserved and not yet reported. Without `serve`, a command's run never ends."""
+    current = batches.c.state.in_(IN_A_RUN) & ((batches.c.kind != MANUAL) | _today(now))
+    rows = db.execute(select(*batches.c["reserved_input", "reserved_output"], *_USED).where(current))
+    return sum((Usage(*row[:2]).beyond(Usage(*row[2:])) for row in rows), Usage())
+
+
+def measured(db: Connection, criteria_set_id: str) -> Measured:
+    """How the latest runs with these criteria compared with their estimates."""
+    query = select(batches.c.measured).where(
+        batches.c.criteria_set_id == criteria_set_id, batches.c.measured.is_not(None)
     )
-    billed = (batches.c.state == PickState.EXPIRED) | judged
-    return _turns(db, _today(now) & (batches.c.tokens == 0) & billed)
+    rows = db.scalars(query.order_by(batches.c.created_at.desc()).limit(_RECENT_RUNS))
+    runs = [msgspec.convert(row, Measured) for row in rows]
+    return Measured(sum((r.reported for r in runs), Usage()), sum((r.estimated for r in runs), Usage()))
 
 
-def open_runs(db: Connection, now: float) -> list[Spent]:
-    """What each run that has not ended has reported so far. Without `serve`, a manual one never ends."""
-    current = (batches.c.kind != MANUAL) | _today(now)
-    return [Spent(*row) for row in db.execute(select(*_RUN).where(batches.c.state.in_(IN_A_RUN), current))]
-
-
-def recent_runs(db: Connection) -> list[Spent]:
-    """The latest that were scored and reported their tokens."""
-    query = select(*_RUN).where(batches.c.state == PickState.SCORED, batches.c.tokens > 0)
-    return [Spent(*row) for row in db.execute(query.order_by(batches.c.due_at.desc()).limit(_RECENT_RUNS))]
+def usual_turn(db: Connection) -> Usage | None:
+    """The mean use of a pick in the latest scored runs. None before the first."""
+    query = select(batches.c.size, *_USED).where(
+        batches.c.state == JobState.SCORED, batches.c.kind != MANUAL, batches.c.input_tokens > 0
+    )
+    runs = db.execute(query.order_by(batches.c.created_at.desc()).limit(_RECENT_RUNS)).all()
+    if not (turns := sum(run.size for run in runs)):
+        return None
+    return Usage(*(math.ceil(sum(run[column] for run in runs) / turns) for column in (1, 2)))
 
 
 def _today(now: float) -> ColumnElement[bool]:
     return batches.c.created_at >= now - now % DAY_SECONDS
 
 
-def _turns(db: Connection, which: ColumnElement[bool]) -> int:
-    return int(db.scalar(select(func.sum(batches.c.size)).where(which)) or 0)
-
-
 # The switch that stops all spending, on every replica.
-
-_DISCARDED = "Discarded by `resume --discard`, so it is never sent."
 
 
 @dataclass(frozen=True)
@@ -142,7 +169,13 @@ def pause(db: Connection, reason: str, now: float) -> Pause:
 def resume(db: Connection, now: float, *, discard: bool) -> Resumed:
     was_paused, discarded = bool(db.execute(pauses.delete()).rowcount), 0
     if was_paused and discard:
-        discarded = move(db, picks.c.state.in_(UNSENT) | UNCALLED, PickState.EXPIRED, _DISCARDED, now)
+        discarded = move(
+            db,
+            OF_PICKS & (jobs.c.state.in_(UNSENT) | UNCALLED),
+            JobState.EXPIRED,
+            Note(NoteCode.DISCARDED),
+            now,
+        )
     elif was_paused:
-        move(db, picks.c.state == PickState.CHOSEN, PickState.CHOSEN, "", now)  # Their time starts anew.
-    return Resumed(paused=False, was_paused=was_paused, waiting=unsent(db), discarded=discarded)
+        move(db, jobs.c.state == JobState.CHOSEN, JobState.CHOSEN, NO_NOTE, now)  # Their time starts anew.
+    return Resumed(paused=False, was_paused=was_paused, waiting=count_picks(db, UNSENT), discarded=discarded)

@@ -152,28 +152,45 @@ picks = Table(
     Column("turn_id", Text, primary_key=True),
     Column("trace_id", Text, nullable=False, index=True),
     Column("many_turns", Boolean, nullable=False, default=False),  # Whether its trace holds others.
-    Column("skipped_delivery", Boolean, nullable=False, default=False),  # Its judge then needed none.
     Column("selection_id", Text, nullable=False, index=True),
     Column("agent", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("reason", Text, nullable=False, default=""),
     Column("weight", Double, nullable=False, default=1),  # The turns it stands for, if sampled upstream.
     Column("user_id", Text, nullable=False, default=""),
-    Column("state", Text, nullable=False),
-    Column("note", Text, nullable=False, default=""),  # Why it is in this state, and the fix.
-    Column("changed_at", Double, nullable=False),  # When it entered this state.
-    Column("due_at", Double, nullable=False),  # When the outbox next acts on it.
-    Column("attempts", Integer, nullable=False, default=0),  # Runs that have named it.
-    Column("batch_key", Text, index=True),
     Column("chosen_at", Double, nullable=False, index=True),
     Column("started_at", Double, nullable=False),
     Column("ended_at", Double, nullable=False),
     Column("conversation_id", Text, nullable=False),
     Column("agent_span_id", Text, nullable=False),
     Column("decision", LargeBinary, nullable=False),  # A Decision.
-    Index("picks_by_state", "state", "due_at"),
     Index("picks_by_agent", "agent", "chosen_at"),
 )
+
+# One subject to be scored, and the state of that work. Its criteria are fixed when a batch takes it.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("command", Text, primary_key=True, default=""),  # The command that made it. Empty for a pick's.
+    Column("selection_id", Text, nullable=False, index=True),  # Only jobs of one selection share a run.
+    Column("agent", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("note_code", Text, nullable=False, default=""),  # Why it is in this state.
+    Column("note_detail", Text, nullable=False, default=""),
+    Column("created_at", Double, nullable=False),
+    Column("changed_at", Double, nullable=False),  # When it entered this state.
+    Column("due_at", Double, nullable=False),  # When it is next acted on.
+    Column("refused_at", Double, nullable=False, default=0),  # When the judge last refused it, unbilled.
+    Column("attempts", Integer, nullable=False, default=0),  # Runs that have named it.
+    Column("skipped_delivery", Boolean, nullable=False, default=False),  # Its judge then needed none.
+    Column("batch_key", Text, index=True),
+    Index("jobs_by_state", "state", "due_at"),
+)
+
+PICK_JOB = (jobs.c.turn_id == picks.c.turn_id) & (jobs.c.command == "")
+"""Joins a pick to its job."""
 
 # All that the ledger holds of a pick's conversation. Purging or retention may remove it early.
 contents = Table(
@@ -195,6 +212,8 @@ spending = Table(
     Column("manual", BigInteger, nullable=False, default=0),  # Turns that a user's own command had judged.
     Column("tokens", BigInteger, nullable=False, default=0),
     Column("output_tokens", BigInteger, nullable=False, default=0),  # A part of `tokens`.
+    Column("cached_tokens", BigInteger, nullable=False, default=0),  # A part of the input.
+    Column("unreported", BigInteger, nullable=False, default=0),  # Turns whose tokens are partly estimates.
 )
 
 
@@ -231,31 +250,35 @@ reference_samples = Table(
 )
 
 
-# One attempt to have some picks judged. The key goes into the run's metadata.
+# One attempt to have some jobs judged. The key goes into the run's metadata.
 batches = Table(
     "batches",
     metadata,
     Column("key", Text, primary_key=True),
+    Column("command", Text, nullable=False, default=""),  # The command that follows it. Empty for `serve`.
     Column("selection_id", Text, nullable=False, index=True),
     Column("agent", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("state", Text, nullable=False),
-    Column("note", Text, nullable=False, default=""),
+    Column("unlisted", Boolean, nullable=False, default=False),  # A poll has found some items missing.
     Column("replica", Text, nullable=False),
     Column("size", Integer, nullable=False),
     Column("created_at", Double, nullable=False, index=True),
-    Column("due_at", Double, nullable=False),
+    Column("due_at", Double, nullable=False),  # When it is next polled, or when it ended.
     Column("unclear_until", Double, nullable=False, default=0),  # Until then, a run may yet be listed.
-    Column("eval_id", Text),
     Column("run_id", Text),
     Column("report_url", Text),
     Column("judge", Text, nullable=False, default="traces"),
-    Column("model", Text, nullable=False, default=""),
-    Column("evaluators", JSON, nullable=False, default={}),  # Each one's rubric version.
-    Column("refused", JSON, nullable=False, default={}),  # Why the judge would not take some of them.
-    Column("tokens", BigInteger, nullable=False, default=0),  # All, which can be more than the next two.
+    Column("by_call", Boolean, nullable=False, default=False),
+    Column("criteria", JSON, nullable=False, default={}),  # A CriteriaSet.
+    Column("criteria_set_id", Text, nullable=False, default=""),
+    Column("estimates", JSON, nullable=False, default={}),  # By subject and evaluator, while it is open.
+    Column("reserved_input", BigInteger, nullable=False, default=0),
+    Column("reserved_output", BigInteger, nullable=False, default=0),
     Column("input_tokens", BigInteger, nullable=False, default=0),
     Column("output_tokens", BigInteger, nullable=False, default=0),
+    Column("cached_tokens", BigInteger, nullable=False, default=0),
+    Column("measured", JSON(none_as_null=True)),  # What the judge reported, and the estimate for that work.
     Index("batches_by_state", "state", "due_at"),
 )
 
@@ -263,14 +286,27 @@ batches = Table(
 calls = Table(
     "calls",
     metadata,
+    Column("batch_key", Text, primary_key=True),
     Column("turn_id", Text, primary_key=True),
     Column("evaluator", Text, primary_key=True),
-    Column("batch_key", Text, nullable=False, index=True),
     Column("replica", Text, nullable=False),
     Column("process", Text, nullable=False),
     Column("lost_at", Double, nullable=False),  # When a call with no answer is given up.
     Column("judgement", JSON(none_as_null=True)),  # Without its reason. Null while it is on its way.
     Column("reason", Text, nullable=False, default=""),
+)
+
+# A judge's failures in a row at one stage. The row goes when that stage works.
+faults = Table(
+    "faults",
+    metadata,
+    Column("judge", Text, primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("since", Double, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Column("throttled", Boolean, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("server_said", Text, nullable=False),
 )
 
 # Turns that a user's own `evaluate` had judged, which are then never picked.

@@ -47,7 +47,7 @@ from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import Traffic, traffic
 from otel_eval_forwarder.retry import RetryGate
-from otel_eval_forwarder.selection.budget import today
+from otel_eval_forwarder.selection.limits import today
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.agents import split_version
 

@@ -16,13 +16,14 @@ from otel_eval_forwarder.ledger.counts import pick_label
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
 from otel_eval_forwarder.ledger.learning import reference_samples_of
-from otel_eval_forwarder.ledger.states import PickState, Verdict
+from otel_eval_forwarder.ledger.states import JobState, Verdict
 from otel_eval_forwarder.ledger.tables import (
     assessments,
     contents,
     examples,
     finding_turns,
     findings,
+    jobs,
     label_counts,
     picks,
     refusals,
@@ -68,7 +69,7 @@ def change_mark(db: Connection) -> tuple[object, ...]:
     marks = (
         select(func.max(selections.c.chosen_at)),
         select(func.count()).select_from(selections),
-        select(func.count()).where(picks.c.state == PickState.SCORED),
+        select(func.count()).where(jobs.c.state == JobState.SCORED),
         select(func.max(reviews.c.reviewed_at)),
         select(func.count()).where(assessments.c.basis == ""),
     )

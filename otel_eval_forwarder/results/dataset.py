@@ -7,7 +7,15 @@ from sqlalchemy import ColumnElement, Connection, exists, select
 
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import batches, contents, finding_turns, findings, picks
+from otel_eval_forwarder.ledger.tables import (
+    PICK_JOB,
+    batches,
+    contents,
+    finding_turns,
+    findings,
+    jobs,
+    picks,
+)
 from otel_eval_forwarder.ledger.verdicts import latest_verdicts as verdicts
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluator
@@ -60,7 +68,8 @@ def exported(ledger: Ledger, turn_ids: Sequence[str], row_format: str) -> Iterat
     query = (
         select(picks.c.turn_id, picks.c.agent, picks.c.kind, contents.c.content, batches.c.judge)
         .join_from(picks, contents, contents.c.turn_id == picks.c.turn_id)
-        .outerjoin(batches, batches.c.key == picks.c.batch_key)
+        .join(jobs, PICK_JOB)
+        .outerjoin(batches, batches.c.key == jobs.c.batch_key)
     )
     for some in chunks(turn_ids, _BATCH):
         with ledger.read() as db:

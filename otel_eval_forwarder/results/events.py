@@ -9,12 +9,12 @@ from typing import Any
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_INFO, LogRecord
-from sqlalchemy import Row, select, tuple_
+from sqlalchemy import Row
 
 from otel_eval_forwarder import __version__
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.scores import mark_announced, unannounced
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import picks, scores
 from otel_eval_forwarder.relay.queue import SCORES, Queue
 from otel_eval_forwarder.settings import agent_names
 
@@ -32,25 +32,11 @@ class ScoreEvents:
         if self._queue.waiting[SCORES]:
             return
         with self._ledger.read() as db:
-            rows = db.execute(
-                select(
-                    scores,
-                    picks.c.trace_id,
-                    picks.c.agent,
-                    picks.c.kind,
-                    picks.c.agent_span_id,
-                    picks.c.conversation_id,
-                )
-                .join(picks, picks.c.turn_id == scores.c.turn_id)
-                .where(~scores.c.announced)
-                .limit(_BATCH)
-            ).all()
+            rows = unannounced(db, _BATCH)
         if rows:
             self._queue.announce(_export(rows))
-            sent = tuple_(scores.c.turn_id, scores.c.evaluator).in_([(r.turn_id, r.evaluator) for r in rows])
-            ids = scores.c.turn_id.in_({row.turn_id for row in rows})
             with self._ledger.write() as db:
-                db.execute(scores.update().where(ids, sent).values(announced=True))
+                mark_announced(db, rows)
 
 
 def _export(rows: Sequence[Row[Any]]) -> bytes:

@@ -14,11 +14,14 @@ from sqlalchemy import Connection, Row, select
 from otel_eval_forwarder.intake.view import CANDIDATE, PUBLISHED, LocalDecision, find_decisions
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.ledger.selections import SERVE
+from otel_eval_forwarder.ledger.states import Note
 from otel_eval_forwarder.ledger.tables import (
+    PICK_JOB,
     batches,
     contents,
     decisions,
     evaluated,
+    jobs,
     picks,
     refusals,
     selections,
@@ -169,10 +172,11 @@ def _as_copy(db: Connection, original: str) -> dict[str, Any]:
 
 def _as_pick(db: Connection, turn_id: str) -> dict[str, Any]:
     row = db.execute(
-        select(picks, *_WINDOW[1:])
+        select(picks, *jobs.c["state", "note_code", "note_detail"], *_WINDOW[1:])
         .add_columns(batches.c.judge, batches.c.run_id, batches.c.report_url)
         .join_from(picks, selections, selections.c.id == picks.c.selection_id)
-        .outerjoin(batches, batches.c.key == picks.c.batch_key)
+        .join(jobs, PICK_JOB)
+        .outerjoin(batches, batches.c.key == jobs.c.batch_key)
         .where(picks.c.turn_id == turn_id)
     ).first()
     if not row:
@@ -182,7 +186,7 @@ def _as_pick(db: Connection, turn_id: str) -> dict[str, Any]:
         "trace_id": row.trace_id,
         "span_id": row.agent_span_id or None,
         "state": row.state,
-        "note": row.note or None,
+        "note": Note(row.note_code, row.note_detail).text or None,
         "judge": row.judge if scores else None,
         "run_id": row.run_id,
         "report_url": row.report_url,

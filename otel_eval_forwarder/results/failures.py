@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Select, exists, func, select
 
 from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import batches, contents, finding_turns, picks
+from otel_eval_forwarder.ledger.tables import PICK_JOB, batches, contents, finding_turns, jobs, picks
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.scores import Review, scores_of
@@ -106,7 +106,8 @@ def _rows(db: Connection, turn_id: str, evaluators: Sequence[str]) -> Iterator[F
     row = db.execute(
         select(picks, contents.c.user_text, contents.c.content, batches.c.report_url)
         .outerjoin_from(picks, contents, contents.c.turn_id == picks.c.turn_id)
-        .outerjoin(batches, batches.c.key == picks.c.batch_key)
+        .join(jobs, PICK_JOB)
+        .outerjoin(batches, batches.c.key == jobs.c.batch_key)
         .where(picks.c.turn_id == turn_id)
     ).first()
     if not row:  # In PostgreSQL, retention can take it between two statements.

@@ -9,8 +9,9 @@ import msgspec
 from sqlalchemy import Connection, Row, Select, Text, and_, case, cast, exists, func, or_, select
 
 from otel_eval_forwarder.intake.view import OpenTally
-from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, PickState, Verdict
-from otel_eval_forwarder.ledger.tables import contents, picks, refusals, scores, selections
+from otel_eval_forwarder.ledger.jobs import OF_PICKS, UNCALLED
+from otel_eval_forwarder.ledger.states import UNFINISHED, UNSENT, JobState, Note, Verdict
+from otel_eval_forwarder.ledger.tables import PICK_JOB, contents, jobs, picks, refusals, scores, selections
 from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
@@ -18,13 +19,13 @@ from otel_eval_forwarder.results.traffic import REFUSED, Traffic
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
 from otel_eval_forwarder.turns.hints import hint_text
 
-_LOST = (PickState.MISSING, PickState.FAILED, PickState.EXPIRED)
+_LOST = (JobState.MISSING, JobState.FAILED, JobState.EXPIRED)
 _SENT = or_(
-    picks.c.state.in_((PickState.SUBMITTED, PickState.SCORED)),
-    and_(picks.c.state.in_(_LOST), picks.c.attempts > 0),
+    jobs.c.state.in_((JobState.SUBMITTED, JobState.SCORED)) & ~UNCALLED,
+    and_(jobs.c.state.in_(_LOST), jobs.c.attempts > 0),
 )
-_RETURNED = picks.c.state == PickState.SCORED
-_HAS_SCORE = exists().where(scores.c.turn_id == picks.c.turn_id)
+_RETURNED = jobs.c.state == JobState.SCORED
+_HAS_SCORE = exists().where(scores.c.turn_id == jobs.c.turn_id)
 _ONLY_ERRORED = and_(
     ~_HAS_SCORE.where(scores.c.verdict.in_((Verdict.PASS, Verdict.FAIL))),
     _HAS_SCORE.where(scores.c.verdict == Verdict.ERRORED),
@@ -77,24 +78,28 @@ def progress(db: Connection, scope: Scope) -> defaultdict[str, Counter[str]]:
         "submitted": _SENT,
         "scored": _RETURNED & ~_ONLY_ERRORED,
         "errored": _RETURNED & _ONLY_ERRORED,
-        "under_way": picks.c.state.in_(UNFINISHED),
-        "dry_run": picks.c.state == PickState.DRY_RUN,
+        "under_way": jobs.c.state.in_(UNFINISHED),
+        "dry_run": jobs.c.state == JobState.DRY_RUN,
     }
     rows = db.execute(
         select(selections.c.agent, *(func.count().filter(test) for test in counts.values()))
         # An outer join makes SQLite start from the range's selections, and not from every pick.
-        .outerjoin_from(selections, picks, picks.c.selection_id == selections.c.id)
+        .outerjoin_from(selections, jobs, jobs.c.selection_id == selections.c.id)
         .where(selections.c.chosen > 0, *scope.conditions())
         .group_by(selections.c.agent)
     )
     return defaultdict(Counter, {agent: Counter(dict(zip(counts, row, strict=True))) for agent, *row in rows})
 
 
-def outbox_counts(db: Connection) -> tuple[Counter[str], float | None]:
+def job_counts(db: Connection) -> tuple[Counter[str], float | None]:
     """The picks by state, and when the oldest unsent one was chosen."""
-    counts = Counter(dict(db.execute(select(picks.c.state, func.count()).group_by(picks.c.state)).all()))
+    counts = Counter(
+        dict(db.execute(select(jobs.c.state, func.count()).where(OF_PICKS).group_by(jobs.c.state)).all())
+    )
     # Adding 0 keeps the database on the index of states. By age, it would pass every finished pick first.
-    return counts, db.scalar(select(func.min(picks.c.chosen_at + 0)).where(picks.c.state.in_(UNSENT)))
+    return counts, db.scalar(
+        select(func.min(jobs.c.created_at + 0)).where(OF_PICKS, jobs.c.state.in_(UNSENT))
+    )
 
 
 def funnel(seen: Traffic, picked: Counter[str]) -> Funnel:
@@ -145,16 +150,20 @@ def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> 
 
 def setbacks(db: Connection, scope: Scope) -> list[Setback]:
     """Why picks have no score, the commonest cause first."""
-    troubled = or_(picks.c.state.in_(_LOST), and_(picks.c.state.in_(UNFINISHED), picks.c.note != ""))
+    troubled = or_(jobs.c.state.in_(_LOST), and_(jobs.c.state.in_(UNFINISHED), jobs.c.note_code != ""))
+    why = jobs.c["note_code", "note_detail"]
     lost = db.execute(
-        select(picks.c.state, func.count(), func.max(picks.c.turn_id), picks.c.note)
-        .select_from(PICKED)
+        select(jobs.c.state, func.count(), func.max(picks.c.turn_id), *why)
+        .select_from(PICKED.join(jobs, PICK_JOB))
         .where(troubled, *scope.conditions())
-        .group_by(picks.c.state, picks.c.note)
-        .order_by(func.count().desc(), picks.c.state, picks.c.note)
+        .group_by(jobs.c.state, *why)
+        .order_by(func.count().desc(), jobs.c.state, *why)
         .limit(_MAX_SETBACKS)
     )
-    found = [Setback(state=state, picks=n, example=example, note=note) for state, n, example, note in lost]
+    found = [
+        Setback(state=state, picks=n, example=example, note=Note(*note).text)
+        for state, n, example, *note in lost
+    ]
     errored = db.execute(
         select(scores.c.evaluator, func.count(), func.max(picks.c.turn_id))
         .select_from(PICKED.join(scores, scores.c.turn_id == picks.c.turn_id))
@@ -242,10 +251,10 @@ def picks_asking(db: Connection, scope: Scope, search: str) -> list[PickSummary]
 
 
 def _picks(scope: Scope) -> Select[Any]:
-    own = picks.c["trace_id", "agent_span_id", "turn_id", "kind", "state", "decision"]
+    own = picks.c["trace_id", "agent_span_id", "turn_id", "kind", "decision"]
     return (
-        select(*own, contents.c.user_text)
-        .select_from(PICKED)
+        select(*own, jobs.c.state, contents.c.user_text)
+        .select_from(PICKED.join(jobs, PICK_JOB))
         .outerjoin(contents, contents.c.turn_id == picks.c.turn_id)
         .where(*scope.conditions())
     )

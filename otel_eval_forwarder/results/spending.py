@@ -138,7 +138,11 @@ def by_evaluator(db: Connection, settings: Settings, scope: Scope) -> list[Evalu
 def _tokens_by_agent(db: Connection, scope: Scope) -> dict[str, tuple[int, int]]:
     """All of them, and the output among them."""
     query = (
-        select(selections.c.agent, func.sum(batches.c.tokens), func.sum(batches.c.output_tokens))
+        select(
+            selections.c.agent,
+            func.sum(batches.c.input_tokens + batches.c.output_tokens),
+            func.sum(batches.c.output_tokens),
+        )
         .join_from(selections, batches, batches.c.selection_id == selections.c.id)
         .where(selections.c.chosen > 0, *scope.conditions())
     )

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from otel_eval_forwarder.ledger.backfills import BACKFILL, windows_with_picks
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.picks import taken
-from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
+from otel_eval_forwarder.ledger.picks import taken, windows_with_picks
+from otel_eval_forwarder.ledger.selections import BACKFILL, Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.selection import offline
-from otel_eval_forwarder.selection.budget import apportion, left_today
+from otel_eval_forwarder.selection.budget import apportion
+from otel_eval_forwarder.selection.limits import Account
 from otel_eval_forwarder.selection.offline import Turns
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import rules_from
@@ -82,11 +82,11 @@ def record(
     sampled: Sequence[offline.SampledWindow],
     turns: Turns,
 ) -> int:
-    """Returns how many picks entered the outbox. A sidecar may have taken some, or the limit, meanwhile."""
+    """Returns how many picks were recorded. A sidecar may have taken some, or the limit, meanwhile."""
     recorded = 0
     with ledger.write() as db:
         now = time.time()
-        left = left_today(db, settings, now)
+        left = Account(db, settings, now).left
         for selection in sampled:
             wanted = [
                 Pick(turn.decision, *turns[turn.summary.turn_id])

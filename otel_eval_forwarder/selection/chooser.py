@@ -17,6 +17,7 @@ from otel_eval_forwarder.ledger.selections import chosen_since
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.windows import Clock
 from otel_eval_forwarder.relay.queue import Queue
+from otel_eval_forwarder.selection.limits import Account
 from otel_eval_forwarder.selection.merge import Merger
 from otel_eval_forwarder.selection.requests import Reply, RequestForwarder
 from otel_eval_forwarder.settings import Settings
@@ -34,6 +35,8 @@ class Flushed:
     chosen: int | None
     """None if the choice is still to come."""
     limited: int
+    limited_by: str
+    """The setting that leaves the least room today."""
     open_traces: int
     dry_run: bool
     paused: bool
@@ -103,11 +106,13 @@ class Chooser:
         self.step()
         with self._ledger.read() as db:
             chosen, limited = chosen_since(db, began)
+            limit = Account(db, self._settings, clock.now()).tightest
             paused = spending.current_pause(db) is not None
         return Flushed(
             valid=valid,
             chosen=None if self._ledger.shared else chosen,
             limited=limited,
+            limited_by=limit.setting,
             open_traces=intake.open_traces,
             dry_run=not self._settings.sending,
             paused=paused,

@@ -25,7 +25,7 @@ from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.sampling.aggregation import describe
 from otel_eval_forwarder.sampling.reasons import Reason
-from otel_eval_forwarder.selection.budget import allowed, requests_left
+from otel_eval_forwarder.selection.budget import requests_left, room_for_requests
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.stored import read_stored
 from otel_eval_forwarder.turns.summary import Summary, rules_from
@@ -46,7 +46,7 @@ _TEXTS = {
     Answer.REQUESTED: "It is picked, and goes to the judge now.",
     Answer.ALREADY_PICKED: "It was already picked, and is not bought again.",
     Answer.OVER_BUDGET: f"Its agent has used {PREFIX}REQUEST_BUDGET in this window.",
-    Answer.DAILY_LIMIT: "Today's limit is reached.",
+    Answer.DAILY_LIMIT: "Requests have used this window's part of the daily limits.",
 }
 
 
@@ -85,7 +85,7 @@ class Requests:
         known |= picked_as_another(db, [pick.summary for pick in wanted.values()], dry_run=dry_run)
         new = [turn_id for turn_id in wanted if turn_id not in known]
         within_budget = new[: requests_left(db, settings, window, agent)]
-        granted = within_budget[: allowed(db, settings, now).left]
+        granted = within_budget[: room_for_requests(db, settings, window, now)]
         if granted:
             selection = Selection(agent, REQUEST, window, [], [], [wanted[turn_id] for turn_id in granted])
             record_selection(db, selection, now=now, dry_run=dry_run, replica=self._replica)

@@ -1,6 +1,7 @@
 """Every setting, in groups. `docs/settings.md` is generated from them."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -112,7 +113,7 @@ class SpendingSettings(Group):
     )
     daily_limit: int = setting(1000, "Turns to judge in a UTC day, over all agents. 0 sends nothing.", ge=0)
     daily_token_limit: NonNegativeInt | None = setting(
-        None, "No run is created once the judges have reported this many tokens in a UTC day."
+        None, "The most tokens for the judge to use in a UTC day."
     )
     input_price: NonNegativeFloat | None = setting(
         None,
@@ -121,7 +122,7 @@ class SpendingSettings(Group):
     output_price: NonNegativeFloat | None = setting(None, "What a million of its output tokens cost.")
     currency: str = setting("USD", "The name of the prices' currency. It is only shown.", max_length=12)
     daily_cost_limit: NonNegativeFloat | None = setting(
-        None, "The most to spend in a UTC day, counting an estimate for open runs. It needs both prices."
+        None, "The most to spend in a UTC day. It needs both prices."
     )
     baseline_share: Annotated[float, Percent] = setting(
         0.2, "The share of the budget drawn at random. Only this part gives the pass rate.", ge=0, le=1
@@ -140,7 +141,7 @@ class SpendingSettings(Group):
         return self.input_price is not None and self.output_price is not None
 
     def cost(self, tokens: int, output_tokens: int) -> float | None:
-        """None without prices. Tokens that are not known to be output are priced as input."""
+        """None without prices."""
         if self.input_price is None or self.output_price is None:
             return None
         return ((tokens - output_tokens) * self.input_price + output_tokens * self.output_price) / 1e6
@@ -178,6 +179,26 @@ class RequestSettings(Group):
         "Stored spans of those turns, and of a day's crashed ones. Past it, the oldest go early.",
         gt=0,
     )
+
+
+@dataclass(frozen=True)
+class JudgeKind:
+    """What the rest of the program must know about a value of `JUDGE`, without loading that judge."""
+
+    title: str
+    endpoint_field: str
+    endpoint_variable: str
+    reads_insights: bool = False
+    """Whether it fetches the turns from Application Insights, where they must first arrive."""
+    keeps_runs: bool = True
+    """Whether its server stores each run under an ID."""
+
+
+JUDGE_KINDS = {
+    "traces": JudgeKind("Foundry", "foundry_endpoint", "FOUNDRY_PROJECT_ENDPOINT", reads_insights=True),
+    "inline": JudgeKind("Foundry", "foundry_endpoint", "FOUNDRY_PROJECT_ENDPOINT"),
+    "local": JudgeKind("The local judge", "judge_url", f"{PREFIX}JUDGE_URL", keeps_runs=False),
+}
 
 
 class JudgingSettings(Group):
@@ -469,10 +490,13 @@ class Settings(
     StorageSettings,
 ):
     @property
+    def judge_kind(self) -> JudgeKind:
+        return JUDGE_KINDS[self.judge]
+
+    @property
     def sending(self) -> bool:
         """Whether turns are really judged. A judge that lacks its endpoint makes a dry run."""
-        endpoint = self.judge_url if self.judge == "local" else self.foundry_endpoint
-        return endpoint is not None and not self.dry_run
+        return getattr(self, self.judge_kind.endpoint_field) is not None and not self.dry_run
 
     @property
     def content_days(self) -> float:

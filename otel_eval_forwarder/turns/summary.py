@@ -43,7 +43,7 @@ def rules_from(settings: Settings) -> Rules:
 def _is_judged_as_sent(settings: Settings) -> bool:
     """A first try with no judge named shows every readable turn: any of the three judges may follow."""
     named = settings.foundry_endpoint is not None or {"judge", "deliver"} & settings.model_fields_set
-    return bool(named) and settings.judge == "traces" and settings.deliver == "off"
+    return bool(named) and settings.judge_kind.reads_insights and settings.deliver == "off"
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from sqlalchemy import select
 
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.judging.arrival import Arrivals, PickDelivery
@@ -15,7 +14,7 @@ from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.arrivals import never_delivered
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
-from otel_eval_forwarder.ledger.tables import contents, picks
+from otel_eval_forwarder.ledger.tables import contents
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack
@@ -24,6 +23,7 @@ from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import Summary, own_trace_id
 from tests.appinsights.spans import AGENT_SPAN, INPUT, Credential, spans_of, trace, trace_id
 from tests.relay.rig import delivering
+from tests.support.replica import picks_in
 
 DELAY = 300
 
@@ -92,8 +92,7 @@ class Outbox:
             arrivals.step()
 
     def picks(self):
-        with self.ledger.read() as db:
-            return db.execute(select(picks).order_by(picks.c.turn_id)).all()
+        return sorted(picks_in(self.ledger), key=lambda pick: pick.turn_id)
 
     def states(self):
         return [pick.state for pick in self.picks()]

@@ -169,7 +169,7 @@ def test_the_next_backfill_takes_up_what_could_not_be_sent(past, foundry, monkey
     foundry.outage = 403
     with monkeypatch.context() as patch:
         patch.setattr("otel_eval_forwarder.app.judging._LEAST_PATIENCE", 0)
-        assert re.search(r"12 pick.* stay in the outbox", backfill("support", status=1)[1])
+        assert re.search(r"12 pick.* wait until", backfill("support", status=1)[1])
     foundry.outage = None
     assert not backfill("support", "--no-wait")[0]
     assert foundry.billed().total() == 12

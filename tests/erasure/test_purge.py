@@ -81,8 +81,7 @@ def test_a_refusal_that_quotes_the_trace_goes_too(replica):
     sidecar.take(private() + traces([2], "private"))
     sidecar.close_window()
     with sidecar.ledger.write() as db:
-        for table in (tables.picks, tables.batches):
-            db.execute(table.update().values(state="failed", note=f"Foundry said: {SECRET}"))
+        db.execute(tables.jobs.update().values(state="failed", note_code="refused", note_detail=SECRET))
     sidecar.purge("conversation", "c-1")
     assert not on_disk(sidecar.settings.state_dir)
 

@@ -33,7 +33,7 @@ def replicas(tmp_path, database_url, foundry):
 
 
 def check(survivor, foundry):
-    until(lambda: sum(pick.state == "scored" for pick in survivor.rows(tables.picks)) >= 30)
+    until(lambda: sum(pick.state == "scored" for pick in survivor.rows(tables.jobs)) >= 30)
     billed = foundry.billed()
     assert list(billed.values()) == [1] * 30
     assert Counter(OWNERS[one] for one in billed).keys() == {0, 1, 2}

@@ -28,7 +28,7 @@ def test_a_sound_set_up_passes_and_nothing_is_created_or_sent(command, foundry, 
     setenv(deliver="chosen")
     ran = command("check")
     assert ran.status == 0
-    assert [line.split()[0] for line in ran.out.splitlines()] == ["ok"] * 9
+    assert [line.split()[0] for line in ran.out.splitlines()] == ["ok"] * 10
     assert set(foundry.requests) == {"token", "list_evals", "deployments"}
     assert not insights.rows()
 

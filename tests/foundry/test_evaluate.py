@@ -9,7 +9,7 @@ from sqlalchemy import select
 from otel_eval_forwarder.appinsights.ingestion import Deliverer
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.spending import Spent, pause, spent_on
-from otel_eval_forwarder.ledger.tables import evaluated, picks
+from otel_eval_forwarder.ledger.tables import evaluated, jobs, picks
 from otel_eval_forwarder.settings import load_settings
 from otel_eval_forwarder.turns.summary import own_trace_id
 from tests.support.traffic import ROOT, agent_span, request, trace_id, traces
@@ -100,7 +100,8 @@ def delivered_pick(foundry, replica, setenv):
     sidecar.take(traces(range(2), attributes={"gen_ai.conversation.id": "Conv_1"}, end=sidecar.time.now))
     sidecar.close_window()
     with sidecar.ledger.write() as db:
-        db.execute(picks.update().values(state="delivered", many_turns=True))
+        db.execute(picks.update().values(many_turns=True))
+        db.execute(jobs.update().values(state="delivered"))
     return sidecar.picks[0].trace_id
 
 

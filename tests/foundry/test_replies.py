@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otel_eval_forwarder.judging.foundry.replies import read_item, read_run, verdicts
-from otel_eval_forwarder.ledger.judgements import Criteria, Usage
+from otel_eval_forwarder.ledger.judgements import CriteriaSet, Usage
+from otel_eval_forwarder.model.criteria import Criteria
 
 PASS, FAIL = {"passed": True, "score": 5}, {"passed": False, "score": 2}
 SKIPPED, ERRORED = {"status": "skipped"}, {"status": "errored"}
@@ -16,6 +17,10 @@ CALL = [{"role": "assistant", "parts": [{"type": "text", "content": "Wait."}, {"
 NO_REQUEST = {"passed": False, "sample": {"error": {"message": "(UserError) Query list cannot be empty."}}}
 NO_TOOLS = {"status": "error", "reason": "Tool definitions input is required but not provided."}
 
+CRITERIA = CriteriaSet(
+    "traces", "eval", {"violence": Criteria(evaluator="violence", judge="traces", lower_is_better=True)}
+)
+
 
 def item(result, response="An answer.", name="coherence", **more):
     source = {"trace_id": "t", "response": response, **more}
@@ -23,7 +28,7 @@ def item(result, response="An answer.", name="coherence", **more):
 
 
 def combined(*items):
-    (judgement,) = verdicts(items, Criteria("eval"), {"violence"}, attrgetter("trace_id"))["t"]
+    (judgement,) = verdicts(items, CRITERIA, attrgetter("trace_id"))["t"]
     return judgement
 
 
@@ -90,7 +95,7 @@ def test_a_run_sums_its_models_tokens_and_keeps_only_a_web_link():
 )
 def test_the_row_that_repeats_the_total_is_not_added_to_it(rows):
     usage = [{"model_name": k, "prompt_tokens": 90 * n, "completion_tokens": 10 * n} for k, n in rows.items()]
-    assert read_run({"per_model_usage": usage}).usage == Usage(270, 30, 300)
+    assert read_run({"per_model_usage": usage}).usage == Usage(270, 30)
 
 
 KEYS = ["status", "error", "message", "sample", "results", "datasource_item", "score", "passed", "name"]

@@ -39,9 +39,9 @@ def test_prompts_and_secrets_reach_no_log_error_or_metric(tmp_path):
             replies = [sidecar.post(body.encode(), Content_Type="application/json")[2] for body in bodies]
             replies += [sidecar.post(MARKER.encode())[2], sidecar.send(export(good + bad))]
             sidecar.flush()
-            until(lambda: not any(pick.state in UNFINISHED for pick in sidecar.rows(tables.picks)))
-            assert {pick.state for pick in sidecar.rows(tables.picks)} == {"scored", "failed"}
-            notes = [pick.note for pick in sidecar.rows(tables.picks)]
+            until(lambda: not any(pick.state in UNFINISHED for pick in sidecar.rows(tables.jobs)))
+            assert {pick.state for pick in sidecar.rows(tables.jobs)} == {"scored", "failed"}
+            notes = [job.note_detail for job in sidecar.rows(tables.jobs)]
             hints = [refusal.hint_detail for refusal in sidecar.rows(tables.refusals)]
             said = f"{replies} {notes} {hints} {sidecar.metrics()} {[run.request for run in foundry.runs]}"
             assert MARKER in sidecar.run("export").stdout

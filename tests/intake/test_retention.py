@@ -4,14 +4,14 @@ from otel_eval_forwarder.intake.view import find_decisions
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.picks import taken
 from otel_eval_forwarder.ledger.retention import prune
-from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.states import JobState
 from tests.support.replica import DAY
 from tests.support.traffic import agent_span, export, trace_id, traces
 
 
 def finish(sidecar):
     with sidecar.ledger.write() as db:
-        db.execute(tables.picks.update().values(state=PickState.SCORED))
+        db.execute(tables.jobs.update().values(state=JobState.SCORED))
 
 
 def test_the_store_stays_level_over_two_months(replica, time):

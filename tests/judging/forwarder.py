@@ -6,12 +6,15 @@ import threading
 from collections import Counter
 from time import sleep
 
+from sqlalchemy import select
+
 from otel_eval_forwarder.judging.arrival import Arrivals
-from otel_eval_forwarder.judging.driver import Dispatcher
+from otel_eval_forwarder.judging.driver import Driver
 from otel_eval_forwarder.judging.judges import Judges
+from otel_eval_forwarder.judging.picks import Picks
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.spending import spent_on
-from otel_eval_forwarder.selection.budget import today
+from otel_eval_forwarder.selection.limits import today
 from otel_eval_forwarder.settings import Settings
 from tests.support.replica import Replica
 from tests.support.traffic import trace_id, traces
@@ -32,10 +35,10 @@ class Forwarder(Replica):
         super()._open()
         self.judges = Judges(self.settings, self.ledger, lambda: self.time.now)
         self.stopping = threading.Event()
-        shared = {"clock": lambda: self.time.now, "rng": random.Random(1), "stopping": self.stopping}
-        parts = (self.settings, self.ledger, self.metrics)
-        self.arrivals = Arrivals(*parts, None, None, clock=shared["clock"], rng=shared["rng"])
-        self.dispatcher = Dispatcher(*parts, self.judges, replica=self.intake.replica, **shared)
+        rng, parts = random.Random(1), (self.settings, self.ledger, self.metrics)
+        self.arrivals = Arrivals(*parts, None, None, clock=self.judges.clock, rng=rng)
+        own = {"replica": self.intake.replica, "rng": rng, "stopping": self.stopping}
+        self.driver = Driver(self.judges, Picks(self.judges), self.metrics, **own)
 
     def restart(self, **changes):
         self._given |= changes
@@ -57,7 +60,8 @@ class Forwarder(Replica):
         self.time.advance(after)
         if self.settings.judge == "traces":
             self.arrivals.step()
-        self.dispatcher.step()
+        if self.settings.sending:
+            self.driver.step()
         while (local := self.judges._opened.get("local")) and local._pool.pending():
             sleep(0.002)  # Its calls are made on other threads.
 
@@ -72,6 +76,13 @@ class Forwarder(Replica):
     @property
     def notes(self):
         return " ".join({pick.note for pick in self.picks})
+
+    @property
+    def scores(self):
+        """Each with its criteria."""
+        own = tables.criteria.c["judge", "model", "rubric_version", "threshold", "complete"]
+        query = select(tables.scores, *own).where(tables.criteria.c.id == tables.scores.c.criteria_id)
+        return self.rows(query.subquery())
 
     @property
     def verdicts(self):

@@ -68,17 +68,19 @@ def test_each_score_is_stored_with_what_judged_it_and_what_it_used(
     }
     judge = sidecar.settings.judge
     model = MODEL if judge == "local" else sidecar.settings.foundry_model
-    stamps = {(s.evaluator, s.judge, s.model, bool(s.rubric_version)) for s in sidecar.rows(tables.scores)}
+    stamps = {(s.evaluator, s.judge, s.model, bool(s.rubric_version)) for s in sidecar.scores}
     assert stamps == {("coherence", judge, model, False), ("polite", judge, model, True)}
     (run,) = sidecar.rows(tables.batches)
     assert (run.judge, run.state) == (judge, "scored")
-    assert run.tokens == run.input_tokens + run.output_tokens == sidecar.spent.tokens
+    assert run.input_tokens + run.output_tokens == sidecar.spent.tokens
     assert run.input_tokens > run.output_tokens == sidecar.spent.output_tokens > 0
     assert not sidecar.rows(calls)
 
 
 @pytest.mark.parametrize(
-    "step", [(batches, "claim"), (batches, "adopt"), (batches, "book"), (scores, "store")], ids=lambda s: s[1]
+    "step",
+    [(batches, "claim"), (batches, "adopt"), (batches, "book"), (scores, "store_scores")],
+    ids=lambda s: s[1],
 )
 def test_a_crash_at_any_step_buys_nothing_twice_and_loses_no_score(sidecar, services, step):
     def crash(*_):
@@ -92,7 +94,9 @@ def test_a_crash_at_any_step_buys_nothing_twice_and_loses_no_score(sidecar, serv
     sidecar.forward_for(5 * POLL)
     assert (services.billed, sidecar.states, sidecar.spent.traces) == (sent, {"scored": 3}, 3)
     assert set(sidecar.verdicts.values()) == {"pass"}
-    assert sidecar.spent.tokens == sum(run.tokens for run in sidecar.rows(tables.batches))
+    assert sidecar.spent.tokens == sum(
+        run.input_tokens + run.output_tokens for run in sidecar.rows(tables.batches)
+    )
 
 
 def test_a_request_whose_reply_is_lost_is_not_repeated(sidecar, services):
@@ -125,13 +129,15 @@ def test_the_daily_limit_holds_across_restarts(sidecar, services):
     assert len(services.billed) == len(set(services.billed)) == 7
 
 
-def test_the_token_limit_stops_new_runs(sidecar, services):
-    sidecar.restart(daily_token_limit=1)
-    for _ in range(2):
-        sidecar.choose(2)
-        sidecar.forward_for(4 * POLL)
-    assert (len(services.billed), sidecar.states) == (2, {"scored": 2, "waiting": 2})
-    assert "DAILY_TOKEN_LIMIT" in sidecar.notes
+def test_a_turn_that_would_pass_the_whole_token_limit_waits_for_a_higher_one(sidecar, services):
+    sent = sidecar.choose(2)
+    sidecar.restart(daily_token_limit=100)
+    sidecar.forward_for(2 * POLL)
+    assert (services.billed, sidecar.states) == ([], {"waiting": 2})
+    assert "more than a whole day's EVAL_FORWARDER_DAILY_TOKEN_LIMIT" in sidecar.notes
+    sidecar.restart(daily_token_limit=100_000)
+    sidecar.forward_for(8 * POLL)
+    assert services.billed == sent
 
 
 def test_a_pause_stops_spending_until_it_is_lifted(sidecar, services):
@@ -168,7 +174,7 @@ def test_an_open_run_is_followed_by_the_judge_that_began_it(sidecar, services):
     after = sidecar.choose(2)
     sidecar.forward_for(4 * POLL)
     assert services.billed == sorted(before + after)
-    judged_by = {score.turn_id: score.judge for score in sidecar.rows(tables.scores)}
+    judged_by = {score.turn_id: score.judge for score in sidecar.scores}
     assert judged_by == dict.fromkeys(before, first) | dict.fromkeys(after, other_than(first))
 
 
@@ -215,8 +221,8 @@ def test_a_judge_that_reports_no_tokens_still_meets_the_limit_in_money(local, se
     complete = ChatModel.complete
     monkeypatch.setattr(ChatModel, "complete", lambda *given: replace(complete(*given), usage=Usage()))
     local.choose(3)
-    local.restart(input_price=100, output_price=100, daily_cost_limit=3.5)  # 1.5 a turn, at a first guess.
-    local.forward_for(6 * POLL)
+    local.restart(input_price=100, output_price=100, daily_cost_limit=0.5)  # About 0.2 a turn, by its size.
+    local.forward_for(9 * POLL)
     assert (len(services.billed), local.today.unreported, local.today.stopped_by) == (2, 2, "cost_limit")
 
 
@@ -225,7 +231,7 @@ def test_picks_that_waited_for_another_judge_are_delivered_before_a_trace_run(lo
     local.restart(daily_limit=0)
     local.forward()
     local.restart(judge="traces", daily_limit=10)
-    local.dispatcher.step()
+    local.driver.step()
     assert (local.states, services.foundry.runs) == ({"chosen": 3}, [])
     local.forward_for(3 * POLL)
     assert local.states == {"scored": 3}
@@ -233,5 +239,5 @@ def test_picks_that_waited_for_another_judge_are_delivered_before_a_trace_run(lo
 
 def test_a_backfill_with_another_judge_leaves_the_sidecar_s_picks_to_be_delivered(local):
     local.choose()
-    local.dispatcher.step(["the backfill's selection"])
+    local.driver.step(["the backfill's selection"])
     assert local.states == {"chosen": 3}

@@ -199,12 +199,14 @@ def test_results_says_why_picks_are_stuck(sidecar, foundry, capfd):
     assert "Foundry User" in invoke(capfd, "results").err
 
 
-def test_a_rejected_batch_blocks_no_other_and_its_words_stay_out_of_the_log(sidecar, foundry, caplog):
-    sidecar.choose(agents=("a", "b", "c"))
-    foundry.inject("create_run", 400, message="It quotes a prompt.")
-    sidecar.forward()
-    assert sidecar.states == {"failed": 3, "submitted": 6}
-    assert sidecar.spent.traces == 6
+def test_only_a_turn_that_is_refused_alone_fails_and_its_words_stay_out_of_the_log(sidecar, foundry, caplog):
+    sent = sidecar.choose(9)
+    bad = sent.pop(4)
+    holds_it = {"times": math.inf, "when": lambda run: bad in run["data_source"]["trace_ids"]}
+    foundry.inject("create_run", 400, message="It quotes a prompt.", **holds_it)
+    sidecar.forward_for(12 * POLL)
+    assert (sidecar.states, sidecar.spent.traces) == ({"failed": 1, "scored": 8}, 8)
+    assert sorted(foundry.billed().elements()) == sent
     assert "It quotes a prompt." in sidecar.notes
     assert "rejected" in caplog.text
     assert "It quotes a prompt." not in caplog.text

@@ -4,7 +4,7 @@ from collections import Counter
 
 from otel_eval_forwarder.demo.standins import TOKENS_PER_JUDGEMENT
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.selection.budget import today
+from otel_eval_forwarder.selection.limits import today
 from tests.judging.forwarder import POLL
 from tests.support.replica import DAY, HOUR, MIDNIGHT
 
@@ -84,14 +84,15 @@ def test_retries_count_against_the_limit(sidecar, foundry):
 
 
 def test_the_token_limit_stops_new_runs_for_the_day(start, foundry):
-    sidecar = start(daily_token_limit=3 * TOKENS_PER_JUDGEMENT)
-    for count in (2, 1, 4):
-        sidecar.choose(count)
-        sidecar.forward_for(2 * POLL)
-    assert sidecar.states == {"scored": 3, "waiting": 4}
+    sidecar = start()
+    sidecar.choose(5)
+    sidecar.restart(daily_token_limit=3 * TOKENS_PER_JUDGEMENT)
+    sidecar.forward_for(6 * POLL)
+    assert sidecar.states == {"scored": 3, "waiting": 2}
     assert "DAILY_TOKEN_LIMIT is reached" in sidecar.notes
     sidecar.forward(DAY)
-    assert foundry.billed().total() == 7
+    sidecar.forward_for(3 * POLL)
+    assert foundry.billed().total() == 5
 
 
 def test_an_agent_with_a_backlog_does_not_starve_the_others(sidecar, foundry):

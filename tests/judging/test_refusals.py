@@ -5,7 +5,6 @@ import math
 
 import pytest
 
-from otel_eval_forwarder.ledger import tables
 from tests.judging.forwarder import POLL
 from tests.support.replica import HOUR
 
@@ -23,7 +22,7 @@ def judge_one(sidecar, agent="support"):
     """Its scores, by evaluator."""
     (sent,) = sidecar.choose(1, agents=(agent,))
     sidecar.forward_for(4 * POLL)
-    return {score.evaluator: score for score in sidecar.rows(tables.scores) if score.turn_id == sent}
+    return {score.evaluator: score for score in sidecar.scores if score.turn_id == sent}
 
 
 def verdicts(scores):
@@ -53,7 +52,7 @@ def test_a_score_has_the_version_that_its_run_began_with(start, foundry, rubrics
     rubrics.write_text("no_advice: Something else.\n")
     sidecar.restart(foundry_model="another")
     sidecar.forward(POLL)
-    (score,) = (score for score in sidecar.rows(tables.scores) if score.evaluator == "no_advice")
+    (score,) = (score for score in sidecar.scores if score.evaluator == "no_advice")
     assert ([f"no_advice_{score.rubric_version}"], score.model) == (
         list(foundry.evaluators),
         "stand-in-judge",
@@ -97,7 +96,7 @@ def test_an_evaluator_that_a_run_s_failure_names_is_left_out_of_the_next(start, 
 
 def test_if_every_evaluator_is_refused_nothing_is_billed(start, foundry):
     sidecar = start(evaluators="coherence,fluency", foundry_model="absent")
-    assert (judge_one(sidecar), sidecar.states, foundry.runs) == ({}, {"failed": 1}, [])
+    assert (judge_one(sidecar), sidecar.states, foundry.runs) == ({}, {"waiting": 1}, [])
 
 
 def test_a_region_without_safety_evaluators_is_named_as_the_cause(start, foundry, caplog):

@@ -40,7 +40,7 @@ def test_a_run_is_polled_to_its_end_and_its_scores_and_tokens_are_stored(sidecar
     ]
     assert "told to fail this" in scores[failed].reason
     (batch,) = sidecar.rows(tables.batches)
-    assert batch.tokens == sidecar.spent.tokens == 3 * TOKENS_PER_JUDGEMENT
+    assert batch.input_tokens + batch.output_tokens == sidecar.spent.tokens == 3 * TOKENS_PER_JUDGEMENT
     assert (len(foundry.runs), foundry.requests.count("get_run")) == (1, 3)
 
 
@@ -149,14 +149,16 @@ def test_a_run_that_never_ends_expires_and_is_never_retried(sidecar, foundry, ca
         ("A failure that nobody has reported", "Its report says why"),
     ],
 )
-def test_a_failed_run_names_its_likely_cause_and_is_not_repeated(sidecar, foundry, caplog, message, fix):
+def test_a_failed_run_names_its_likely_cause_and_its_picks_wait(sidecar, foundry, caplog, message, fix):
     sidecar.choose()
     foundry.run_error = {"code": "Failed", "message": message}
     sidecar.forward_for(5 * POLL)
-    assert (sidecar.states, len(foundry.runs)) == ({"failed": 3}, 1)
     assert fix in sidecar.notes
     assert fix in caplog.text
     assert message not in caplog.text
+    foundry.run_error = None
+    sidecar.forward_for(8 * POLL)
+    assert (sidecar.states, sidecar.spent.traces, foundry.billed().total()) == ({"scored": 3}, 3, 3)
 
 
 def test_a_judge_that_saw_no_content_points_to_the_missing_role(sidecar, foundry, caplog):

@@ -1,7 +1,7 @@
 import pytest
 
 from otel_eval_forwarder.judging.foundry import definitions
-from otel_eval_forwarder.ledger.tables import evaluated, picks
+from otel_eval_forwarder.ledger.tables import evaluated, jobs, picks
 from otel_eval_forwarder.turns.summary import own_trace_id
 from tests.judging.forwarder import POLL
 from tests.support.replica import DAY, HOUR
@@ -92,7 +92,8 @@ def test_the_lookback_covers_a_pick_that_has_waited(sidecar, foundry):
 def test_a_turn_of_a_many_turn_trace_is_named_by_its_own_trace_id(sidecar, foundry):
     (turn_id,) = sidecar.choose(1)
     with sidecar.ledger.write() as db:
-        db.execute(picks.update().values(many_turns=True, state="delivered"))
+        db.execute(picks.update().values(many_turns=True))
+        db.execute(jobs.update().values(state="delivered"))
     sidecar.forward_for(2 * POLL)
     assert foundry.runs[0].trace_ids == [own_trace_id(bytes.fromhex(turn_id), ROOT).hex()]
     assert sidecar.verdicts == {(turn_id, "coherence"): "pass"}

@@ -14,7 +14,12 @@ from tests.standins.foundry import FaultyRun
 from tests.support.commands import invoke
 from tests.support.released import released_python
 
-SETTINGS = {"evaluators": "coherence", "baseline_share": 1, "ingestion_delay_seconds": 0}
+SETTINGS = {
+    "evaluators": "coherence",
+    "baseline_share": 1,
+    "ingestion_delay_seconds": 0,
+    "merge_grace_seconds": 0,
+}
 UNFINISHED = {"submitted": 2, "created": 2, "never created": 2, "chosen": 2, "pooled": 3, "open": 1}
 
 

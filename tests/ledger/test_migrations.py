@@ -17,7 +17,7 @@ from alembic.migration import MigrationContext
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.states import PickState
+from otel_eval_forwarder.ledger.states import JobState
 from otel_eval_forwarder.settings import Settings
 from tests.standins.foundry import FaultyRun
 from tests.support.released import released_python
@@ -47,7 +47,7 @@ def test_a_pick_in_every_state_survives_a_killed_migration_and_none_is_billed_ag
     python, env = released_python(release)
     script = Path(__file__).with_name("write_format_1.py")
     old = json.loads(subprocess.check_output([*python, script, given], env=os.environ | env))
-    assert set(old["picks"].values()) == set(PickState)
+    assert set(old["picks"].values()) == set(JobState)
     assert subprocess.run([sys.executable, "-c", KILLED, given], check=False).returncode == -signal.SIGKILL
 
     time.now = old["now"]

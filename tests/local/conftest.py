@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.judging.local.judge import LocalJudge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.settings import Settings
@@ -35,6 +36,10 @@ def runner(settings_with, time):
         def make(**given):
             settings = settings_with(**given)
             ledger = stack.enter_context(closing(Ledger(settings)))
-            return Runner(stack.enter_context(closing(LocalJudge(settings, lambda: time.now))), ledger, time)
+            return Runner(
+                stack.enter_context(closing(LocalJudge(Judges(settings, ledger, lambda: time.now)))),
+                ledger,
+                time,
+            )
 
         yield make

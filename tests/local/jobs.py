@@ -1,11 +1,11 @@
-"""Turns for the local judge, and a caller that polls it as the outbox would."""
+"""Turns for the local judge, and a caller that polls it as the driver would."""
 
 import json
 import time as real_time
 from dataclasses import dataclass
 
-from otel_eval_forwarder.judging.judge import Case, Job, JudgeError
-from otel_eval_forwarder.judging.watched import MemoryJournal
+from otel_eval_forwarder.judging.judge import JudgeError, Subject, Submission
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.otlp.bundles import pack
 from tests.support.traffic import agent_span, export, trace_id
 
@@ -14,7 +14,7 @@ DEFINITIONS = [{"type": "function", "name": "lookup", "parameters": {"type": "ob
 
 def case(number, **options):
     turn_id, packed = trace_id(number).hex(), pack(export([agent_span(number, **options)]))
-    return Case(turn_id, turn_id, turn_id, 0, lambda: packed)
+    return Subject(turn_id, "support", lambda: packed, turn_id)
 
 
 def tool_case(number, text="Where is my order?", result="It ships today.", answer="Today.", tool="lookup"):
@@ -36,6 +36,22 @@ def until(condition):
     return result
 
 
+class MemoryJournal(dict):
+    def begin(self, turn_id, evaluator, seconds):
+        new = (turn_id, evaluator) not in self
+        self.setdefault((turn_id, evaluator), None)
+        return new
+
+    def finish(self, turn_id, judgement):
+        self[turn_id, judgement.evaluator] = judgement
+
+    def cancel(self, turn_id, evaluator):
+        del self[turn_id, evaluator]
+
+    def read(self):
+        return dict(self)
+
+
 @dataclass
 class Runner:
     judge: object
@@ -43,7 +59,9 @@ class Runner:
     time: object
 
     def job(self, cases, agent="support"):
-        return Job("key", agent, self.judge.prepare(agent), cases, self.time.now, MemoryJournal(self.ledger))
+        return Submission(
+            "key", agent, self.judge.prepare(agent, Level.TURN), cases, self.time.now, MemoryJournal()
+        )
 
     def until_failure(self, job):
         def failure():
@@ -67,4 +85,4 @@ class Runner:
 
     def scores(self, *cases):
         judged = self.finish(self.job(cases)).ending.judged
-        return [score for each in cases for score in judged[each.turn_id]]
+        return [score for each in cases for score in judged[each.id]]

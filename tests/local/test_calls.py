@@ -97,20 +97,20 @@ def test_an_outage_behind_a_gateway_costs_only_the_calls_that_met_it(runner, mod
 def test_turns_are_handed_back_if_the_model_never_comes_up(runner):
     judge = runner(judge_url=f"http://127.0.0.1:{free_port()}/v1", run_timeout_seconds=10)
     ending = judge.finish(judge.job(CASES)).ending
-    assert (ending.judged, ending.rest) == ({}, "missing")
+    assert (ending.judged, ending.rest) == ({}, "waiting")
     assert "Cannot connect" in ending.note
 
 
 def test_a_turn_that_was_erased_meanwhile_is_not_sent(runner, model):
     judge = runner()
     ending = judge.finish(judge.job([CASES[0], replace(CASES[1], content=lambda: None)])).ending
-    assert (list(ending.judged), len(model.requests)) == ([CASES[0].turn_id], 1)
+    assert (list(ending.judged), len(model.requests)) == ([CASES[0].id], 1)
     assert "removed" in ending.note
 
 
 def test_a_call_that_another_process_began_is_not_made(runner, model):
     judge = runner()
     job = judge.job(CASES[:2])
-    job.journal.begin(CASES[0].turn_id, "coherence", 60)
+    job.journal.begin(CASES[0].id, "coherence", 60)
     until(lambda: not judge.judge.poll(job, job.key).ending and any(job.journal.read().values()))
     assert (judge.judge.poll(job, job.key).ending, len(model.billed)) == (None, 1)

@@ -8,6 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from otel_eval_forwarder.judging.judge import JudgeError
+from otel_eval_forwarder.judging.local import judge as local
 from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt
 
@@ -111,7 +112,7 @@ def test_what_could_never_be_sent_is_refused_at_the_start(settings_with, given):
 
 
 @pytest.mark.parametrize(("name", "words"), [("stand-in-model", "serves stand-in"), ("other", "not other")])
-def test_a_probe_is_free_and_looks_for_the_model(runner, model, name, words):
-    confirmed, shown = runner(judge_model=name).judge.probe()
-    assert (confirmed, words in shown) == (name == "stand-in-model", True)
+def test_a_probe_is_free_and_looks_for_the_model(settings_with, model, name, words):
+    confirmed, shown = local._check_model(settings_with(judge_model=name))
+    assert (confirmed == "ok", words in shown) == (name == "stand-in-model", True)
     assert model.requests == []

@@ -4,9 +4,9 @@ import json
 import logging
 
 import pytest
+from otel_eval_forwarder.judging.by_evaluator import BUILT_IN
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.judging.local import judge as local
 from otel_eval_forwarder.judging.rubrics import Rubric
 from tests.local.jobs import case, tool_case
@@ -34,8 +34,10 @@ def test_every_evaluator_and_a_rubric_judge_a_tool_turn(runner, model, rubrics_f
     )
     assert len(model.billed) == len(scores) == 13
     assert all(score.usage.input_tokens > score.usage.output_tokens > 0 for score in scores)
-    assert {score.model for score in scores} == {"stand-in-model"}
-    assert [score.rubric_version for score in scores] == [""] * 12 + [Rubric("no_advice", ADVICE).version]
+    assert {score.criteria.model for score in scores} == {"stand-in-model"}
+    assert [score.criteria.rubric_version for score in scores] == [""] * 12 + [
+        Rubric("no_advice", ADVICE).version
+    ]
 
 
 def test_a_turn_s_text_stays_text(runner, model, rubrics_file):
@@ -97,13 +99,13 @@ def test_a_broken_reply_is_errored_with_its_cause_and_not_bought_again(
     model.reply = lambda prompt: reply
     judge, turn = runner(evaluators=evaluator), case(1)
     report = judge.finish(judge.job([turn]))
-    (score,) = report.ending.judged[turn.turn_id]
+    (score,) = report.ending.judged[turn.id]
     assert (score.verdict, score.score, len(model.billed)) == ("errored", None, 1)
     assert cause in score.reason
     assert report.usage == score.usage
     assert report.usage.tokens > 0
-    assert cause in report.ending.advice[turn.turn_id]
-    assert str(reply) not in report.ending.advice[turn.turn_id]
+    assert cause in report.ending.advice[turn.id]
+    assert str(reply) not in report.ending.advice[turn.id]
 
 
 def test_thresholds_apply_to_evaluators_and_rubrics(runner, model, rubrics_file):
@@ -119,9 +121,9 @@ def test_thresholds_apply_to_evaluators_and_rubrics(runner, model, rubrics_file)
 def test_evaluators_that_need_a_project_are_left_out_with_a_notice(runner, settings_with, caplog):
     defaults = "intent_resolution,tool_call_accuracy,violence"
     with caplog.at_level(logging.WARNING):
-        local.check_settings(settings_with(evaluators=defaults))
+        local.LocalJudge.check_settings(settings_with(evaluators=defaults))
     assert "leaves out violence" in caplog.text
-    assert list(runner(evaluators=defaults).job([]).criteria.evaluators) == defaults.split(",")[:2]
+    assert list(runner(evaluators=defaults).job([]).criteria.by_evaluator) == defaults.split(",")[:2]
 
 
 @pytest.mark.parametrize(
@@ -130,14 +132,14 @@ def test_evaluators_that_need_a_project_are_left_out_with_a_notice(runner, setti
 )
 def test_a_judge_that_could_score_nothing_is_refused(settings_with, given, words):
     with pytest.raises(UsageError, match=words):
-        local.check_settings(settings_with(**given))
+        local.LocalJudge.check_settings(settings_with(**given))
 
 
 def test_a_missing_extra_is_named(settings_with, monkeypatch):
     monkeypatch.setattr(local, "LIBRARY", "azure.ai.not_installed")
-    local.check_settings(settings_with(judge_url=None))
+    local.LocalJudge.check_settings(settings_with(judge_url=None))
     with pytest.raises(UsageError, match=r"pip install '\.\[local\]'"):
-        local.check_settings(settings_with())
+        local.LocalJudge.check_settings(settings_with())
 
 
 def test_a_draft_in_thoughts_that_never_end_is_no_verdict(runner, model):

@@ -117,7 +117,7 @@ def test_no_planted_value_gets_anywhere(judge, store, tmp_path, request, capfd, 
         for signal, body in by_signal.items():
             assert sidecar.send(body, signal.http_path) == b""
         assert sidecar.flush()["valid"] > len(CAPTURES) / 2
-        until(lambda: {pick.state for pick in sidecar.rows(tables.picks)} == {"scored"})
+        until(lambda: {pick.state for pick in sidecar.rows(tables.jobs)} == {"scored"})
         until(lambda: len(relay.received) >= 2)
         for name, value in sidecar.env.items():
             monkeypatch.setenv(name, value)

@@ -9,12 +9,14 @@ from sqlalchemy import select
 
 from otel_eval_forwarder.intake.tallies import Disposition, as_records, by_label, figures_of, has_labels
 from otel_eval_forwarder.ledger.criteria import current_criteria, use_criteria
+from otel_eval_forwarder.ledger.jobs import noted
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.ledger.learning import record_choice
 from otel_eval_forwarder.ledger.scores import store_scores
 from otel_eval_forwarder.ledger.selections import Pick, Selection, record_selection
 from otel_eval_forwarder.ledger.spending import spend
-from otel_eval_forwarder.ledger.tables import batches, picks
+from otel_eval_forwarder.ledger.states import in_words
+from otel_eval_forwarder.ledger.tables import batches, jobs, picks
 from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.model.windows import Window
@@ -176,16 +178,28 @@ def _pick(one, agent, at):
 
 def _judge(db, chosen, run, at):
     key, sent = run["selection_id"], [one for one in chosen if one.verdicts]
-    run = run | {"key": key, "kind": "baseline", "state": "scored", "replica": "test", "run_id": "run-1"}
+    run = run | {
+        "key": key,
+        "kind": "baseline",
+        "state": "scored",
+        "replica": "test",
+        "run_id": "run-1",
+        "criteria": {"eval_id": "eval-1"},
+    }
     db.execute(
-        batches.insert().values(size=len(sent), tokens=1000 * len(sent), created_at=at, due_at=at, **run)
+        batches.insert().values(
+            size=len(sent), input_tokens=1000 * len(sent), created_at=at, due_at=at, **run
+        )
     )
     spend(db, at, traces=len(sent), tokens=1000 * len(sent))
     for one in chosen:
-        change = {"state": one.state or ("scored" if one.verdicts else "waiting"), "note": one.note}
+        change = {
+            "state": one.state or ("scored" if one.verdicts else "waiting"),
+            **noted(in_words(one.note)),
+        }
         if one.verdicts:
             change |= {"attempts": 1, "batch_key": key}
-        db.execute(picks.update().where(picks.c.turn_id == one.trace_id), change)
+        db.execute(jobs.update().where(jobs.c.turn_id == one.trace_id), change)
     for one in sent:
         given = {"coherence": one.verdicts} if isinstance(one.verdicts, str) else one.verdicts
         for name, verdict in given.items():

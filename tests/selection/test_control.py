@@ -55,12 +55,11 @@ def test_the_limit_in_money_counts_open_runs(start, foundry):
     sidecar.choose(4, agents="abc")
     sidecar.restart(daily_cost_limit=7.5)
     sidecar.forward_for(120)
-    shown = sidecar.today
-    assert (shown.sent, shown.left, shown.stopped_by) == (7, 0, "cost_limit")
-    assert (shown.cost, shown.open_cost) == pytest.approx((2, 5))
-    sidecar.forward_for(900)
+    assert 1 <= sidecar.today.open_cost == pytest.approx(foundry.billed().total() - 2, abs=0.01)
+    sidecar.forward_for(3600, every=300)
     assert (foundry.billed().total(), sidecar.today.cost) == (7, pytest.approx(7))
     sidecar.forward(DAY)
+    sidecar.forward_for(4200, every=300)
     assert foundry.billed().total() == 14
 
 
@@ -74,20 +73,23 @@ def test_what_foundry_did_not_answer_is_not_shown_as_sent(sidecar, foundry):
 @pytest.mark.parametrize("how", [["--no-wait"], ["--timeout", "0"]], ids=lambda how: how[0])
 def test_the_sidecar_books_the_tokens_of_a_run_that_evaluate_left(sidecar, foundry, capfd, monkeypatch, how):
     monkeypatch.setattr(
-        "otel_eval_forwarder.judging.manual.time", SimpleNamespace(time=lambda: sidecar.time.now)
+        "otel_eval_forwarder.app.judging.time", SimpleNamespace(time=lambda: sidecar.time.now)
     )
     foundry.run_seconds = 60
     invoke(capfd, "evaluate", "traces", "a" * 32, "--evaluators", "coherence", *how)
     sidecar.forward_for(180)
     assert (sidecar.today.manual, sidecar.today.sent, sidecar.today.tokens) == (1, 0, TOKENS_PER_JUDGEMENT)
-    assert not sidecar.rows(batches)
+    assert [batch.state for batch in sidecar.rows(batches)] == ["failed"]
 
 
 def test_pacing_and_the_token_limit_show(start):
-    sidecar = start(daily_limit=10, daily_token_limit=5 * TOKENS_PER_JUDGEMENT)
+    sidecar = start(daily_limit=10)
     sidecar.choose(5)
     assert (sidecar.today.paced, sidecar.today.left, sidecar.today.stopped) == (True, 5, "")
     sidecar.forward_for(90)
+    sidecar.restart(daily_token_limit=7 * TOKENS_PER_JUDGEMENT)
+    assert (sidecar.today.left, sidecar.today.left_by) == (2, "token_limit")
+    sidecar.restart(daily_token_limit=5 * TOKENS_PER_JUDGEMENT)
     assert (sidecar.today.left, sidecar.today.stopped_by) == (0, "token_limit")
 
 

@@ -30,8 +30,8 @@ def test_a_request_goes_at_once_and_is_billed_once_within_its_own_budget(start, 
     assert ask(sidecar, range(5)) == {Answer.ALREADY_PICKED: 3, Answer.REQUESTED: 2}
 
 
-def test_the_daily_limit_holds_for_requests(start):
-    assert ask(start(daily_limit=2), range(3)) == {Answer.REQUESTED: 2, Answer.DAILY_LIMIT: 1}
+def test_requests_get_half_of_a_window_s_part_of_the_daily_limit(start):
+    assert ask(start(daily_limit=8), range(3)) == {Answer.REQUESTED: 2, Answer.DAILY_LIMIT: 1}
 
 
 def test_the_baseline_is_the_same_with_requests_and_none_is_bought_twice(start, foundry, tmp_path):

@@ -162,7 +162,7 @@ def test_no_turn_is_lost_counted_twice_or_billed_twice(judge, tmp_path, long, re
             sent |= {agent: client.result() for agent, client in sending.items()}
             until(lambda: not sidecar.metric("open_traces"))
             sidecar.flush()
-            until(lambda: all(pick.state == "scored" for pick in sidecar.rows(tables.picks)), 120)
+            until(lambda: all(pick.state == "scored" for pick in sidecar.rows(tables.jobs)), 120)
         finally:
             done.set()
             sidecar.kill()

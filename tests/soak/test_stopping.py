@@ -33,7 +33,7 @@ def test_sigterm_ends_in_time_while_foundry_hangs_and_loses_nothing(tmp_path, lo
         with Sidecar(tmp_path, foundry.environment(), budget=5, reconcile_seconds=1) as sidecar:
             sidecar.send(traces([40], "pooled"))
             sidecar.flush()
-            until(lambda: all(pick.state == "scored" for pick in sidecar.rows(tables.picks)))
+            until(lambda: all(pick.state == "scored" for pick in sidecar.rows(tables.jobs)))
         assert sum(selection.valid for selection in sidecar.rows(tables.selections)) == 41
         assert list(foundry.billed().values()) == [1] * 10
 

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from sqlalchemy import select
 
@@ -11,6 +12,7 @@ from otel_eval_forwarder.erasure.targets import PurgeTarget
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.states import Note
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.windows import Clock
 from otel_eval_forwarder.otlp.bundles import Rejections
@@ -33,6 +35,14 @@ class Time:
     def advance(self, seconds):
         self.now += seconds
         self.elapsed += seconds
+
+
+def picks_in(ledger):
+    """Each pick with the state of its job, and that job's note in words."""
+    state = (column for column in tables.jobs.c if column.name not in tables.picks.c)
+    with ledger.read() as db:
+        rows = db.execute(select(tables.picks, *state).where(tables.PICK_JOB)).mappings().all()
+    return [SimpleNamespace(**row, note=Note(row["note_code"], row["note_detail"]).text) for row in rows]
 
 
 class Replica:
@@ -115,7 +125,7 @@ class Replica:
 
     @property
     def picks(self):
-        return self.rows(tables.picks)
+        return picks_in(self.ledger)
 
     @property
     def selections(self):

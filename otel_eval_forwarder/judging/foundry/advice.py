@@ -1,6 +1,6 @@
 """What can go wrong at Foundry, and what to tell the user."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from otel_eval_forwarder.judging.foundry.replies import NO_REQUEST
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
@@ -48,14 +48,17 @@ _STATUSES = {
 # A gateway can give these after it has passed the request on.
 _UNCLEAR_STATUSES = (408, 409, 424, 499)
 
+_NO_MODEL = "The judge's deployment does not exist. Set FOUNDRY_MODEL_NAME to a deployment in the project."
+_NO_QUOTA = "The judge's deployment lacks quota. Raise its tokens a minute."
+_NO_ROLE = f"A role is missing. The caller needs Foundry User on the Foundry account. {_ROLES}"
+_NO_SAFETY = (
+    "The project's region has no safety evaluators; only a few regions do. Take violence, sexual, "
+    f"self_harm and hate_unfairness out of {PREFIX}EVALUATORS, or use a project in such a region."
+)
 _NO_DATA_SYMPTOM = "no trace data found"
 _SYMPTOMS = (
     ((_NO_DATA_SYMPTOM,), NO_TRACE_DATA),
-    (
-        ("not supported by the rai service",),
-        "The project's region has no safety evaluators; only a few regions do. Take violence, sexual, "
-        f"self_harm and hate_unfairness out of {PREFIX}EVALUATORS, or use a project in such a region.",
-    ),
+    (("not supported by the rai service",), _NO_SAFETY),
     (
         (NO_REQUEST,),
         "No agent span holds both the request and the answer, as in a tool loop that the client runs. Set "
@@ -65,13 +68,10 @@ _SYMPTOMS = (
     (("does not have any user message",), f"Foundry could not read the messages' content. {_ROLES}"),
     (
         ("deploymentnotfound", "deployment not found", "deployment for this resource does not exist"),
-        "The judge's deployment does not exist. Set FOUNDRY_MODEL_NAME to a deployment in the project.",
+        _NO_MODEL,
     ),
-    (("quota", "rate limit", "ratelimit"), "The judge's deployment lacks quota. Raise its tokens a minute."),
-    (
-        ("authoriz", "authoris", "forbidden", "permission", "insufficientaccess"),
-        f"A role is missing. The caller needs Foundry User on the Foundry account. {_ROLES}",
-    ),
+    (("quota", "rate limit", "ratelimit"), _NO_QUOTA),
+    (("authoriz", "authoris", "forbidden", "permission", "insufficientaccess"), _NO_ROLE),
 )
 
 
@@ -104,6 +104,18 @@ def why_not_completed(status: str, server_text: str) -> str:
     if status == "canceled":
         return CANCELED
     return diagnose(server_text) or "The run failed in Foundry. Its report says why."
+
+
+def refusal_among(judgements: Sequence[Judgement]) -> JudgeError | None:
+    """For a run that reported no tokens: its refusal, if Foundry says that no evaluator got to a model.
+
+    Any other error may have been billed, whatever the run reports.
+    """
+    asked = [one for one in judgements if one.verdict != "skipped"]
+    causes = {diagnose(one.reason) if one.verdict == "errored" else "" for one in asked}
+    if asked and causes <= {_NO_MODEL, _NO_QUOTA, _NO_ROLE, _NO_SAFETY}:
+        return JudgeError(Cause.REJECTED, " ".join(sorted(causes)), detail=asked[0].reason)
+    return None
 
 
 def why_errored(judgements: Iterable[Judgement]) -> str:

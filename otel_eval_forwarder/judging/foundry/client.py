@@ -1,8 +1,8 @@
 """Foundry's evals API, and the only module that uses `openai`.
 
 The SDK's retries are off, because they repeat a POST whose reply was lost and so bill twice. Routes
-are called by path, because `openai` has deprecated its typed `evals` methods. The SDKs take a second
-to import, so that waits for the first request.
+are called by path, so that they outlast the typed `evals` methods, which `openai` has deprecated. The SDKs
+take a second to import, so that waits for the first request.
 """
 
 import json

@@ -14,9 +14,9 @@ from otel_eval_forwarder.judging.foundry.definitions import Definitions, Eval, r
 from otel_eval_forwarder.judging.foundry.replies import EvalRun
 from otel_eval_forwarder.judging.judge import Cause, JudgeError
 from otel_eval_forwarder.judging.rubrics import Rubric
-from otel_eval_forwarder.ledger import evals
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.judgements import Criteria
+from otel_eval_forwarder.ledger.judgements import CriteriaSet
+from otel_eval_forwarder.ledger.judges import forget_eval, known_eval, remember_eval
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ class Evals:
         self._left_out: dict[str, tuple[str, float]] = {}
         """By evaluator: why, and until when."""
 
-    def criteria(self, agent: str = "", chosen: str | None = None) -> Criteria:
-        names = self._definitions.names(agent, chosen)
+    def eval_for(self, names: Sequence[str]) -> tuple[str, dict[str, str]]:
+        """The ID of an eval of these evaluators, and why any of them is left out of it."""
         offered = [name for name in names if not self._why_refused(name)] or list(names)
         try:
             eval_id = self._id(offered)
@@ -44,28 +44,23 @@ class Evals:
             if error.cause is not Cause.REJECTED or not (accepted := self._sift(offered)):
                 raise
             offered, eval_id = accepted, self._id(accepted)
-        return Criteria(
-            eval_id,
-            self._definitions.model,
-            {name: self.catalog.version(name) for name in names},
-            {name: self._why_refused(name) for name in names if name not in offered},
-        )
+        return eval_id, {name: self._why_refused(name) for name in names if name not in offered}
 
-    def create_run(self, criteria: Criteria, request: Mapping[str, Any]) -> EvalRun:
-        """Sends at most one request. After NOT_FOUND, `criteria` gives an eval that may fare better."""
+    def create_run(self, criteria: CriteriaSet, request: Mapping[str, Any]) -> EvalRun:
+        """Sends at most one request. After NOT_FOUND, `eval_for` gives an eval that may fare better."""
         try:
             return self._foundry.create_run(criteria.eval_id, request)
         except JudgeError as error:
             if error.cause is Cause.NOT_FOUND:
                 with self._ledger.write() as db:
-                    evals.forget(db, criteria.eval_id)
+                    forget_eval(db, criteria.eval_id)
             elif error.cause is Cause.REJECTED and self.blame(criteria, error.detail):
                 raise JudgeError(Cause.NOT_FOUND, REFUSED, detail=error.detail) from None
             raise
 
-    def blame(self, criteria: Criteria, server_text: str) -> bool:
+    def blame(self, criteria: CriteriaSet, server_text: str) -> bool:
         """Leaves out the evaluators that a run's failure names. False unless that is some, but not all."""
-        offered = criteria.evaluators.keys() - criteria.refused.keys()
+        offered = criteria.by_evaluator.keys() - criteria.refused.keys()
         words = set(re.findall(r"[\w-]+", server_text))
         named = {name for name in offered if words & {name, self._definitions.registered_name(name)}}
         if not re.search("evaluator|criteri", server_text, re.IGNORECASE) or named in (set(), offered):
@@ -103,11 +98,11 @@ class Evals:
         """The project is asked too, since a release pipeline starts each job with no state."""
         definition = self._definitions.of(names)
         with self._ledger.read() as db:
-            if eval_id := evals.known(db, definition.fingerprint):
+            if eval_id := known_eval(db, definition.fingerprint):
                 return eval_id
         found = self._foundry.find_eval(definition) or self._create(definition, names)
         with self._ledger.write() as db:
-            return evals.remember(db, definition.fingerprint, found)
+            return remember_eval(db, definition.fingerprint, found)
 
     def _create(self, definition: Eval, names: Sequence[str]) -> str:
         for name in sorted(self.catalog.rubrics.keys() & names):

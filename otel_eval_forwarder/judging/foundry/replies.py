@@ -1,16 +1,17 @@
 """Foundry's runs and output items as typed values, and the verdicts that they give.
-fields, so a field of an unexpected type counts as absent.
+
+Foundry's documents disagree on some fields, so a field of an unexpected type counts as absent.
 """
 
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from otel_eval_forwarder.ledger.judgements import Criteria, Judgement, Usage, Word
+from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage, VerdictName
 
 BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
 FINGERPRINT = "fingerprint"  # The same, for an eval.
@@ -23,7 +24,7 @@ _NO_TOOLS = re.compile(
     r"tool definitions (input is required|must be provided)|no tool calls found", re.IGNORECASE
 )
 
-_LABELS: Mapping[str, Word] = {"pass": "pass", "passed": "pass", "fail": "fail", "failed": "fail"}
+_LABELS: Mapping[str, VerdictName] = {"pass": "pass", "passed": "pass", "fail": "fail", "failed": "fail"}
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,12 @@ def _run_usage(rows: list[Mapping[str, Any]]) -> Usage:
     """The larger of the total row and the other rows' sum, since either may be absent or incomplete."""
     total = sum((_usage(row) for row in rows if row.get("model_name") == _TOTAL_ROW), Usage())
     parts = sum((_usage(row) for row in rows if row.get("model_name") != _TOTAL_ROW), Usage())
-    return total + parts.beyond(total)
+    return max(total, parts, key=lambda usage: usage.tokens)
 
 
 def _usage(row: Mapping[str, Any]) -> Usage:
-    prompt, completion = _count(row.get("prompt_tokens")), _count(row.get("completion_tokens"))
-    return Usage(prompt, completion, max(_count(row.get("total_tokens")), prompt + completion))
+    names = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens")
+    return Usage.reported(*(_count(row.get(name)) for name in names))
 
 
 def read_item(reply: Mapping[str, Any]) -> OutputItem:
@@ -197,13 +198,13 @@ _PRECEDENCE = ("fail", "errored", "pass", "skipped")
 
 def verdicts(
     items: Sequence[OutputItem],
-    criteria: Criteria,
-    lower_is_better: Collection[str],
+    criteria: CriteriaSet,
     subject: Callable[[OutputItem], str],
 ) -> dict[str, list[Judgement]]:
     """By subject. The evaluators are those that the items name, or else those of the criteria."""
     named = (judgement.evaluator for item in items for judgement in item.judgements)
-    evaluators = dict.fromkeys(filter(None, named)) or criteria.evaluators
+    evaluators = dict.fromkeys(filter(None, named)) or criteria.by_evaluator
+    lower_is_better = {name for name, one in criteria.by_evaluator.items() if one.lower_is_better}
     judging = [name for name in evaluators if name not in criteria.refused]
     refused = [Judgement(name, "errored", None, reason) for name, reason in criteria.refused.items()]
     grouped: defaultdict[str, list[OutputItem]] = defaultdict(list)

@@ -1,96 +1,132 @@
 """Foundry's two judges. A batch is one run, which is found again by the key in its metadata."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import msgspec
 
 from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.judging.foundry import advice, definitions
-from otel_eval_forwarder.judging.foundry.client import Foundry
+from otel_eval_forwarder.judging.foundry.checks import ProjectChecks
 from otel_eval_forwarder.judging.foundry.definitions import Definitions, Material, Source
 from otel_eval_forwarder.judging.foundry.evals import REFUSED, Evals
 from otel_eval_forwarder.judging.foundry.replies import BATCH_KEY, EvalRun, OutputItem, verdicts
 from otel_eval_forwarder.judging.judge import (
+    BYTES_A_TOKEN,
     REMOVED,
+    REPLY_TOKENS,
     Capacity,
-    Case,
     Cause,
+    Check,
     Ending,
-    Job,
     JudgeError,
     Report,
+    Size,
     Started,
+    Subject,
+    Submission,
 )
-from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.judgements import Criteria
+from otel_eval_forwarder.judging.judges import Judges
+from otel_eval_forwarder.ledger.judgements import CriteriaSet, Usage
+from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.turns.row_formats import agent_row
+from otel_eval_forwarder.turns.row_formats import Row, agent_row
 from otel_eval_forwarder.turns.stored import stored_turn
+
+_PROMPT_TOKENS = 1_700  # The mean of Microsoft's open evaluators, without the turn.
 
 
 class FoundryJudge(ABC):
     name: str
-    reads_insights: bool
-    material: ClassVar[Material]
-    not_judged_note: ClassVar[str]
+    material: Material
+    not_judged_note: str
     """Why a run that completed may have no item for a turn."""
 
-    def __init__(
-        self, settings: Settings, ledger: Ledger, foundry: Foundry, clock: Callable[[], float]
-    ) -> None:
-        self._settings, self._foundry, self._clock = settings, foundry, clock
-        self._evals = Evals(ledger, foundry, Definitions(settings, self.material), clock)
-        self.poll_seconds = settings.poll_seconds
+    def __init__(self, judges: Judges) -> None:
+        self._settings, self._foundry, self._clock = judges.settings, judges.foundry, judges.clock
+        self._definitions = Definitions(self._settings, self.material)
+        self._evals = Evals(judges.ledger, self._foundry, self._definitions, self._clock)
+        self.poll_seconds = self._settings.poll_seconds
+
+    @staticmethod
+    def check_settings(settings: Settings) -> list[str]:
+        (found := Definitions(settings)).check()
+        return list(dict.fromkeys([*found.names(), *found.catalog.rubrics]))
+
+    @staticmethod
+    def checks(settings: Settings) -> list[Check]:
+        return ProjectChecks(settings).lines
 
     @property
     @abstractmethod
     def capacity(self) -> Capacity: ...
 
     @abstractmethod
-    def weigh(self, case: Case) -> int: ...
+    def _request_bytes(self, subject: Subject, row: Row | None) -> int: ...
 
     @abstractmethod
-    def _source(self, cases: Sequence[Case]) -> Source: ...
+    def _source(self, subjects: Sequence[Subject]) -> Source: ...
 
     @abstractmethod
     def _subject(self, item: OutputItem) -> str:
         """The ID by which an item names its turn."""
 
     @abstractmethod
-    def _id(self, case: Case) -> str:
+    def _id(self, subject: Subject) -> str:
         """The same ID, of a turn that was sent."""
 
-    def prepare(self, agent: str) -> Criteria:
-        criteria = self._evals.criteria(agent)
+    def authenticate(self) -> None:
         self._foundry.authenticate()
-        return criteria
 
-    def submit(self, job: Job) -> Started:
-        name = " ".join([job.agent[:150], *job.labels.values()])
-        request = self._source(job.cases).request(
-            name, {BATCH_KEY: job.key, "agent": job.agent, **job.labels}
+    def criteria(self, agent: str, level: Level, evaluators: str | None = None) -> list[Criteria]:
+        made = self._definitions
+        return [
+            made.catalog.criteria(name, self.name, made.model, level)
+            for name in made.names(agent, evaluators)
+        ]
+
+    def most_tokens(self, subject: Subject) -> None:
+        return None
+
+    def prepare(self, agent: str, level: Level, evaluators: str | None = None) -> CriteriaSet:
+        criteria = {one.evaluator: one for one in self.criteria(agent, level, evaluators)}
+        eval_id, refused = self._evals.eval_for(list(criteria))
+        self._foundry.authenticate()
+        return CriteriaSet(self.name, eval_id, criteria, refused)
+
+    def size(self, subject: Subject, criteria: CriteriaSet) -> Size:
+        row = _agent_row(subject)
+        offered = (name for name in criteria.by_evaluator if name not in criteria.refused)
+        return Size(
+            self._request_bytes(subject, row),
+            {name: _estimate(name, row or {}, subject.turns) for name in offered},
         )
-        run = self._evals.create_run(job.criteria, request)
-        return Started(job.key, run.id, run.report_url)
+
+    def submit(self, submission: Submission) -> Started:
+        name = " ".join([submission.agent[:150], *submission.tags.values()])
+        metadata = {BATCH_KEY: submission.key, "agent": submission.agent, **submission.tags}
+        run = self._evals.create_run(
+            submission.criteria, self._source(submission.subjects).request(name, metadata)
+        )
+        return Started(submission.key, run.id, run.report_url)
 
     def find(self, eval_id: str, keys: Sequence[str]) -> Iterator[list[Started]]:
         with self._true_cause():
             for page in self._foundry.runs(eval_id):
                 yield [Started(r.batch_key, r.id, r.report_url) for r in page if r.batch_key in keys and r.id]
 
-    def poll(self, job: Job, run_id: str) -> Report:
+    def poll(self, submission: Submission, run_id: str) -> Report:
         ending = None
         with self._true_cause():
-            run = self._foundry.run(job.criteria.eval_id, run_id)
-            if run.final and not job.cases:  # It is followed only for its tokens.
+            run = self._foundry.run(submission.criteria.eval_id, run_id)
+            if run.final and not submission.subjects:  # It is followed only for its tokens.
                 ending = Ending({})
             elif run.final:
-                ending = self._ending(job, run, self._foundry.items(job.criteria.eval_id, run))
-            elif self._clock() >= job.created_at + self._settings.run_timeout_seconds:
+                ending = self._ending(submission, run, self._foundry.items(submission.criteria.eval_id, run))
+            elif self._clock() >= submission.created_at + self._settings.run_timeout_seconds:
                 note = f"It did not end within {PREFIX}RUN_TIMEOUT_SECONDS. {advice.STUCK}"
                 ending = Ending({}, "expired", note)
         return Report(run.usage, ending, run.report_url)
@@ -98,21 +134,27 @@ class FoundryJudge(ABC):
     def close(self) -> None:
         self._foundry.close()
 
-    def _ending(self, job: Job, run: EvalRun, items: Sequence[OutputItem]) -> Ending:
-        catalog, turn_ids = self._evals.catalog, {self._id(case): case.turn_id for case in job.cases}
-        criteria = job.criteria
-        if not criteria.evaluators:  # The run is from before the ledger kept them.
-            criteria = replace(criteria, evaluators=dict.fromkeys(catalog.names(job.agent), ""))
-        if not (items or run.items or run.usage.tokens) and self._evals.blame(criteria, run.error):
-            return Ending({}, "missing", REFUSED)
-        found = verdicts(items, criteria, catalog.lower_is_better, self._subject)
-        judged = {turn_ids[id_]: judgements for id_, judgements in found.items() if id_ in turn_ids}
+    def _ending(self, submission: Submission, run: EvalRun, items: Sequence[OutputItem]) -> Ending:
+        subject_ids = {self._id(subject): subject.id for subject in submission.subjects}
+        untouched = not (items or run.items or run.usage.tokens)
+        if untouched and self._evals.blame(submission.criteria, run.error):
+            return Ending({}, "waiting", REFUSED)
+        found = verdicts(items, submission.criteria, self._subject)
+        judged = {subject_ids[id_]: some for id_, some in found.items() if id_ in subject_ids and some}
         short = run.judged_more_than(len(items))
+        rest, note = self._fate_of_the_rest(run, items, accounted=len(judged) == len(found) and not short)
+        refusal = None
+        if untouched and run.status == "failed" and rest == "failed":
+            refusal = JudgeError(Cause.REJECTED, note, detail=run.error)
+        elif judged and not (short or run.usage.tokens or len(judged) < len(found)):
+            refusal = advice.refusal_among([one for some in judged.values() for one in some])
         return Ending(
             judged,
-            *self._fate_of_the_rest(run, items, accounted=len(judged) == len(found) and not short),
-            advice={turn_id: advice.why_errored(judgements) for turn_id, judgements in judged.items()},
-            provisional=short and len(found) < len(job.cases) and not advice.found_no_data(run.error),
+            rest,
+            note,
+            advice={id_: advice.why_errored(judgements) for id_, judgements in judged.items()},
+            provisional=short and len(found) < len(subject_ids) and not advice.found_no_data(run.error),
+            refusal=refusal,
         )
 
     def _fate_of_the_rest(
@@ -142,6 +184,21 @@ class FoundryJudge(ABC):
             raise
 
 
+def _agent_row(subject: Subject) -> Row | None:
+    packed = subject.content()
+    turn = packed and stored_turn(bytes.fromhex(subject.id), packed)
+    return agent_row(turn) if turn else None
+
+
+def _estimate(evaluator: str, row: Row, turns: int) -> Usage:
+    """A tool evaluator skips a turn that called no tool."""
+    if evaluator in BUILT_IN and evaluator.startswith("tool_") and row and not row["tool_calls"]:
+        return Usage()
+    inputs = BUILT_IN[evaluator].inputs if evaluator in BUILT_IN else ("query", "response")
+    size = len(msgspec.json.encode([row.get(name) for name in inputs]))
+    return Usage(turns * _PROMPT_TOKENS + size // BYTES_A_TOKEN, turns * REPLY_TOKENS)
+
+
 # JUDGE=inline: a run carries the turns as rows, so Application Insights plays no part.
 
 MAX_ROW_BYTES = 2_000_000  # Foundry's limit.
@@ -151,7 +208,6 @@ _MOST_ROWS = 1000  # Far under Foundry's limit, so that a poll can read all the 
 
 class InlineJudge(FoundryJudge):
     name = "inline"
-    reads_insights = False
     material = Material.ROWS
     not_judged_note = "Foundry's run has no item for this turn. Its report may say why."
 
@@ -159,32 +215,31 @@ class InlineJudge(FoundryJudge):
     def capacity(self) -> Capacity:
         return Capacity(_MOST_ROWS, REQUEST_BYTES, request_seconds=self._foundry.request_seconds)
 
-    def weigh(self, case: Case) -> int:
-        return len(_row(case))
+    def _request_bytes(self, subject: Subject, row: Row | None) -> int:
+        return len(_encoded(subject, row))
 
-    def _source(self, cases: Sequence[Case]) -> definitions.Source:
+    def _source(self, subjects: Sequence[Subject]) -> definitions.Source:
         rows = []
-        for case in cases:
-            with suppress(JudgeError):  # It was erased after it was weighed.
-                rows.append(msgspec.json.decode(_row(case)))
+        for subject in subjects:
+            with suppress(JudgeError):  # It was erased after it was sized.
+                rows.append(msgspec.json.decode(_encoded(subject, _agent_row(subject))))
         return definitions.rows(rows)
 
     def _subject(self, item: OutputItem) -> str:
         return item.turn_id
 
-    def _id(self, case: Case) -> str:
-        return case.turn_id
+    def _id(self, subject: Subject) -> str:
+        return subject.id
 
 
-def _row(case: Case) -> bytes:
-    """As JSON, which also turns a tool's NaN into the null that a request can carry."""
-    packed = case.content()
-    if not (turn := packed and stored_turn(bytes.fromhex(case.turn_id), packed)):
+def _encoded(subject: Subject, row: Row | None) -> bytes:
+    """A row as JSON, which also turns a tool's NaN into the null that a request can carry."""
+    if row is None:
         raise JudgeError(Cause.REJECTED, REMOVED)
-    row = msgspec.json.encode({"turn_id": case.turn_id, "trace_id": case.trace_id, **agent_row(turn)})
-    if len(row) > MAX_ROW_BYTES:
+    encoded = msgspec.json.encode({"turn_id": subject.id, "trace_id": subject.trace_id, **row})
+    if len(encoded) > MAX_ROW_BYTES:
         raise JudgeError(Cause.REJECTED, "Even shortened, it is over Foundry's limit of 2 MB for a row.")
-    return row
+    return encoded
 
 
 # JUDGE=traces: a run names the turns by trace ID, and Foundry reads them from Application Insights.
@@ -192,7 +247,6 @@ def _row(case: Case) -> bytes:
 
 class TraceJudge(FoundryJudge):
     name = "traces"
-    reads_insights = True
     material = Material.TRACES
     not_judged_note = advice.NO_TRACE_DATA
 
@@ -200,16 +254,16 @@ class TraceJudge(FoundryJudge):
     def capacity(self) -> Capacity:
         return Capacity(definitions.MAX_IDS, request_seconds=self._foundry.request_seconds)
 
-    def weigh(self, case: Case) -> int:
+    def _request_bytes(self, subject: Subject, row: Row | None) -> int:
         return 0
 
-    def _source(self, cases: Sequence[Case]) -> definitions.Source:
-        ages = [self._clock() - case.started_at for case in cases]
+    def _source(self, subjects: Sequence[Subject]) -> definitions.Source:
+        ages = [self._clock() - subject.started_at for subject in subjects]
         hours = min(self._settings.max_lookback_hours, definitions.lookback_hours(max(ages)))
-        return definitions.traces(self._settings, list(map(self._id, cases)), hours, min(ages))
+        return definitions.traces(self._settings, list(map(self._id, subjects)), hours, min(ages))
 
     def _subject(self, item: OutputItem) -> str:
         return item.trace_id
 
-    def _id(self, case: Case) -> str:
-        return case.delivered_id
+    def _id(self, subject: Subject) -> str:
+        return subject.delivered_id

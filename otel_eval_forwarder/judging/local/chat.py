@@ -140,7 +140,7 @@ class ChatModel:
         except (ValueError, RecursionError, IndexError):
             raise JudgeError(Cause.UNCLEAR, f"The reply is not a chat completion. {_CHECK_URL}.") from None
         taken, given = max(0, used.prompt_tokens or 0), max(0, used.completion_tokens or 0)
-        usage = Usage(taken, given, max(taken + given, used.total_tokens or 0))
+        usage = Usage.reported(taken, given, used.total_tokens or 0)
         return Completion(choice.message.content or "", choice.finish_reason or "", usage)
 
     def models(self) -> list[str] | None:

@@ -13,7 +13,7 @@ from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.local import prompts
 from otel_eval_forwarder.judging.local.chat import ChatModel, Completion
 from otel_eval_forwarder.judging.local.prompts import NotApplicableError, Prompt, UnfitTurnError
-from otel_eval_forwarder.ledger.judgements import Judgement, Usage, Word
+from otel_eval_forwarder.ledger.judgements import Judgement, Usage, VerdictName
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.turns.row_formats import Row, agent_row
 from otel_eval_forwarder.turns.stored import stored_turn
@@ -85,18 +85,17 @@ class Scorer:
         return self._judgement(evaluator, "errored", None, f"{cause}\n{quote}".strip(), usage)
 
     def _judgement(
-        self, evaluator: str, verdict: Word, score: float | None, reason: str, usage: Usage | None = None
+        self,
+        evaluator: str,
+        verdict: VerdictName,
+        score: float | None,
+        reason: str,
+        usage: Usage | None = None,
     ) -> Judgement:
         text = reason[:_MAX_REASON].encode(errors="replace").decode()
-        return Judgement(
-            evaluator,
-            verdict,
-            score,
-            text,
-            self._model.name,
-            self._catalog.version(evaluator),
-            usage or Usage(),
-        )
+        known = evaluator in BUILT_IN or evaluator in self._catalog.rubrics
+        criteria = self._catalog.criteria(evaluator, "local", self._model.name) if known else None
+        return Judgement(evaluator, verdict, score, text, usage or Usage(), criteria)
 
 
 def cause_of(errored: Judgement) -> str:
