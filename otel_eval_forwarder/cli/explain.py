@@ -63,19 +63,14 @@ def _lines(found: "Explanation", *, nearest_text: bool, details: bool) -> Iterat
     if found.window_start and found.window_end:
         yield "Window", f"{when(found.window_start)} to {when(found.window_end)} UTC"
     yield "Request", plain(found.user_text or "", 400)
-    if found.suspicion is not None:
-        yield "Suspicion", f"{number(found.suspicion)}, from 0 to 1"
     yield "Like failure", found.like
     yield "Copy of", found.duplicate_of
-    yield "Nearest pick", found.nearest
+    if details or nearest_text:
+        yield "Nearest pick", found.nearest
     if nearest_text:
         yield "Its request", plain(found.nearest_user_text or "", 400)
-    if details and found.distance is not None:
-        yield "Distance", f"{number(found.distance)}, from 0 (the same) to 1 (nothing shared)"
-    if details and found.junk is not None:
-        yield "Junk", "it looks like junk" if found.junk else "no"
-    if details and found.stands_for:
-        yield "Stands for", f"about {counted(found.stands_for, 'valid turn')}"
+    if details:
+        yield from _details(found)
     yield "State", found.state
     yield "Note", found.note
     yield "Judge", ", ".join(dict.fromkeys(filter(None, [found.judge, *(s.model for s in found.scores)])))
@@ -86,6 +81,17 @@ def _lines(found: "Explanation", *, nearest_text: bool, details: bool) -> Iterat
         if score.review:
             yield "Review note", score.review.note
             yield "Right answer", score.review.answer
+
+
+def _details(found: "Explanation") -> Iterator[tuple[str, str]]:
+    if found.suspicion is not None:
+        yield "Suspicion", f"{number(found.suspicion)}, from 0 to 1"
+    if found.distance is not None:
+        yield "Distance", f"{number(found.distance)}, from 0 (the same) to 1 (nothing shared)"
+    if found.junk is not None:
+        yield "Junk", "it looks like junk" if found.junk else "no"
+    if found.stands_for:
+        yield "Stands for", f"about {counted(found.stands_for, 'valid turn')}"
 
 
 def score_line(score: "Score") -> str:

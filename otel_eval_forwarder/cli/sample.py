@@ -29,6 +29,9 @@ def sample(
         int | None, typer.Option(min=1, help="Split by end time into windows of this length. Default: one.")
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Print every turn, with its outcome and why.")] = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also show the sampler's figures, such as the distance.")
+    ] = False,
     as_json: JsonOption = False,
     row_format: Annotated[
         RowFormat | None,
@@ -77,7 +80,9 @@ def sample(
         else:
             scores = run.scores if scorer else None
             masked = run.masked_in if settings.redacting else None
-            print_turns(run.selections, as_json=as_json, every=every, scores=scores, masked=masked)
+            print_turns(
+                run.selections, as_json=as_json, every=every, details=details, scores=scores, masked=masked
+            )
         sys.stdout.flush()
         for line in run.notes():
             note(line)

@@ -136,6 +136,7 @@ def print_turns(
     *,
     as_json: bool,
     every: bool = False,
+    details: bool = False,
     scores: Scores | None = None,
     masked: Callable[[bytes], Mapping[str, int]] | None = None,
 ) -> None:
@@ -153,10 +154,21 @@ def print_turns(
     elif shown:
         optional = {
             "Span ID": any(turn.summary.many_turns for _, turn in shown),
+            "Details": details,
             "Scores": scores is not None,
             "Masked": masked is not None,
         }
-        headers = ["Trace ID", "Span ID", "Agent", "Chosen", "Why", "Scores", "Masked", "User text"]
+        headers = [
+            "Trace ID",
+            "Span ID",
+            "Agent",
+            "Chosen",
+            "Why",
+            "Details",
+            "Scores",
+            "Masked",
+            "User text",
+        ]
         headers = [header for header in headers if optional.get(header, True)]
         print_table(headers, ([cells[header] for header in headers] for cells in map(_cells, rows)))
 
@@ -192,16 +204,19 @@ def _scores(scores: Scores, turn_id: bytes) -> list[dict[str, Any]]:
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, object]:
-    near = "" if row["distance"] is None else f" {row['distance']:.2f}"
-    if row["nearest"]:
-        near += f" from {row['nearest'][:8]}"
-    why = f"{row['reason']}{near}{', junk' if row['junk'] and 'junk' not in row['reason'] else ''}"
+    nearest = f" from {row['nearest'][:8]}" if row["nearest"] else ""
+    details = [
+        "" if row["distance"] is None else f"distance {row['distance']:.2f}{nearest}",
+        "junk" if row["junk"] else "",
+        f"stands for {row['stands_for']:,.0f}" if row["stands_for"] else "",
+    ]
     return {
         "Trace ID": row["trace_id"],
         "Span ID": row["span_id"],
         "Agent": row["agent"],
         "Chosen": row["chosen"] or "no",
-        "Why": f"suspect: {', '.join(row['causes'])}" if row["causes"] else why,
+        "Why": f"{row['reason']}: {', '.join(row['causes'])}" if row["causes"] else row["reason"],
+        "Details": ", ".join(filter(None, details)),
         "Scores": "; ".join(map(_score, row.get("scores", ()))),
         "Masked": ", ".join(f"{count} {kind}" for kind, count in row.get("masked", {}).items()),
         "User text": plain(row["user_text"], 80),

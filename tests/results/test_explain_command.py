@@ -37,7 +37,8 @@ def test_a_pick_has_its_reason_neighbour_state_and_scores(ledger, command):
         ],
     }
     assert {name: row[name] for name in expected} == expected
-    out = command("explain", pick.trace_id).out
+    assert "0.75" not in command("explain", pick.trace_id).out
+    out = command("explain", pick.trace_id, "--details").out
     for part in (
         "Chosen as a diverse pick",
         near.trace_id,
