@@ -78,10 +78,16 @@ def _save(db: Connection, found: FindingRecord, horizon: float, now: float) -> N
     db.execute(insert(db, finding_turns).values(finding_id=found.id).on_conflict_do_nothing(), members)
 
 
-def save_assessment(db: Connection, agent: str, basis: str, worse_version: str | None, now: float) -> None:
-    values = {"basis": basis, "worse_version": worse_version, "at": now}
+def save_assessment(
+    db: Connection, agent: str, basis: str, now: float, worse_version: str | None, undecided: bool
+) -> None:
+    values = {"basis": basis, "worse_version": worse_version, "undecided": undecided, "at": now}
     change = insert(db, assessments).values(agent=agent, **values)
     db.execute(change.on_conflict_do_update(index_elements=["agent"], set_=values))
+
+
+def is_undecided(db: Connection, agent: str) -> bool:
+    return bool(db.scalar(select(assessments.c.undecided).where(assessments.c.agent == agent)))
 
 
 def dismiss(db: Connection, finding_id: str, now: float | None) -> None:

@@ -424,6 +424,7 @@ assessments = Table(
     Column("agent", Text, primary_key=True),
     Column("basis", Text, nullable=False),  # Empty if they must be made again.
     Column("worse_version", Text),  # Its newest, if that is worse than the one before.
+    Column("undecided", Boolean, nullable=False, default=False),  # More baseline verdicts would settle that.
     Column("at", Double, nullable=False),
 )
 

@@ -100,7 +100,7 @@ def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str
         if db.scalar(select(assessments.c.basis).where(assessments.c.agent == agent)) != stored:
             return
         save_findings(db, agent, found, horizon, now)
-        save_assessment(db, agent, basis, _worse_version(db, agent, keys), now)
+        save_assessment(db, agent, basis, now, *_new_version(db, agent, keys))
         if found:
             erase_labels(db)  # A purge may have come since they were made.
 
@@ -204,13 +204,18 @@ def _conversation(ledger: Ledger, turn_id: str) -> Turn | None:
     return stored_turn(bytes.fromhex(turn_id), content) if content else None
 
 
-def _worse_version(db: Connection, agent: str, keys: list[str]) -> str | None:
-    """None from a day after it was rolled back."""
+def _new_version(db: Connection, agent: str, keys: list[str]) -> tuple[str | None, bool]:
+    """The newest version if it is worse, and whether it waits for more baseline verdicts.
+
+    Neither holds from a day after it was rolled back.
+    """
     scope = Scope(agents=tuple(keys))
     try:
         found = compare(db, agent, scope)
     except NotFoundError:
-        return None
+        return None, False
     last_ran = versions_in_order(db, scope)
-    running = last_ran[found.new_version] > max(last_ran.values()) - DAY_SECONDS
-    return found.new_version if running and found.conclusion == "worse" else None
+    if last_ran[found.new_version] <= max(last_ran.values()) - DAY_SECONDS:
+        return None, False
+    undecided = found.conclusion == "undecided" and bool(found.pass_rates)
+    return found.new_version if found.conclusion == "worse" else None, undecided

@@ -3,6 +3,10 @@
 The baseline is a bottom-k sample. Each turn draws a number, a keyed hash of its ID, and the lowest win. Every
 replica gives a turn the same number, so a fleet's lowest are among each replica's lowest, however uneven
 their traffic is.
+
+The baseline can grow into places that farthest-first gives up. It is then the longest start of the draw that
+the budget pays for, and a drawn turn that was picked anyway costs nothing. Its mean stays unbiased, because
+that rule depends on which turns are in the start and not on their order.
 """
 
 import heapq
@@ -12,11 +16,13 @@ from dataclasses import dataclass
 from xxhash import xxh3_64_intdigest, xxh64_digest
 
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, PoolSnapshot, ReferenceSample
+from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
 from otel_eval_forwarder.sampling.farthest_first import Ranking, recall, remember
 from otel_eval_forwarder.sampling.learner import Labelled
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.sampling.suspects import Suspects
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
+from otel_eval_forwarder.turns.summary import Summary
 
 NO_LIMIT = 2**64 - 1
 
@@ -96,6 +102,30 @@ class Choice:
     reference: ReferenceSample
 
 
+class _Picks(dict[int, Decision]):
+    """The picks so far, by their places among the ranking's candidates."""
+
+    def __init__(self, ranking: Ranking) -> None:
+        self._ranking = ranking
+
+    def draw(self, order: range, places: int) -> None:
+        """Add to the baseline. A drawn turn that is a pick already joins it, and takes no place."""
+        limit = len(self) + places
+        for index in order if places else ():
+            if index in self:
+                self[index].kind, self[index].reason = "baseline", Reason.BASELINE
+                self[index].ClearField("suspicion")
+            elif len(self) < limit:
+                self[index] = _decision(self._ranking, index, Reason.BASELINE, "baseline")
+                self._ranking.take(index)
+            else:
+                break
+
+    def spread(self, places: int, *, only_new: bool = False) -> None:
+        for index, reason in self._ranking.farthest(places, only_new=only_new):
+            self[index] = _decision(self._ranking, index, reason, "diverse")
+
+
 def split_budget(budget: int, baseline_share: float) -> Quota:
     baseline = min(budget, max(1, int(budget * baseline_share + 0.5))) if baseline_share else 0
     return Quota(baseline, budget - baseline)
@@ -113,27 +143,26 @@ def choose(
     exclude: Container[bytes] = (),
     requested: Collection[bytes] = (),
     min_distance: float = 0.0,
+    undecided: bool = False,
     earlier: int = 0,
     cut_by: Reason | None = None,
 ) -> Choice:
     """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter.
 
     `labelled` are the agent's judged turns, newest first, and `traffic` is a sample of its earlier turns.
-    `requested` turns are bought already, so only the baseline may draw them. `earlier` is how many picks the
-    same window has had, and `cut_by` is the limit that made the quota smaller than the budget.
+    `requested` turns are bought already, so only the baseline may draw them. `undecided` says that a
+    comparison of versions waits for more of the baseline. `earlier` is how many picks the same window has
+    had, and `cut_by` is the limit that made the quota smaller than the budget.
     """
     # In the order of the draw the baseline comes first, and ties fall at random.
     everyone = lowest((candidate for shortlist in shortlists for candidate in shortlist.candidates), seed)
-    allowed = [candidate for candidate in everyone if candidate.turn_id not in exclude]
+    candidates = [candidate for candidate in everyone if candidate.turn_id not in exclude]
     # Past this number, candidates are there for being unusual, and would bias the baseline.
     complete_to = min((s.complete_to for s in shortlists if s.HasField("complete_to")), default=NO_LIMIT)
-    drawn = [c for c in allowed[: quota.baseline] if drawn_number(c, seed) <= complete_to]
-    candidates = drawn + [c for c in allowed[len(drawn) :] if c.turn_id not in requested]
-    considered = {candidate.turn_id for candidate in candidates}
+    drawable = sum(drawn_number(c, seed) <= complete_to for c in candidates) if quota.baseline else 0
+    drawn = min(drawable, quota.baseline)
     excluded = [
-        Decision(turn_id=c.turn_id, reason=Reason.ALREADY_PICKED)
-        for c in everyone
-        if c.turn_id not in considered
+        Decision(turn_id=c.turn_id, reason=Reason.ALREADY_PICKED) for c in everyone if c.turn_id in exclude
     ]
     reference = _reference(shortlists, seed)
     if not candidates:
@@ -143,20 +172,24 @@ def choose(
     remembered = recall(memory)
     ranking = Ranking(candidates, vocabulary, reference.turns, remembered, min_distance)
     picked = {old.pick.fingerprint for old in remembered[:earlier]}
-    picked |= {candidate.fingerprint for candidate in allowed if candidate.turn_id in requested}
+    picked |= {candidate.fingerprint for candidate in candidates if candidate.turn_id in requested}
     ranking.rule_out(picked)
-    picks: dict[int, Decision] = {}
-    for index in range(len(drawn)):
-        picks[index] = _decision(ranking, index, Reason.BASELINE, "baseline")
-        ranking.take(index)
+    picks = _Picks(ranking)
+    picks.draw(range(drawn), drawn)
     if (most := quota.suspects(suspect_share)) and ranking.available.any():
         suspects = Suspects(candidates, labelled, [*reference.turns, *traffic])
-        for index, suspicion in suspects.likeliest(most, len(drawn), ranking.available, ranking.repeats):
+        for index, suspicion in suspects.likeliest(most, drawn, ranking.available, ranking.repeats):
             picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
             picks[index].suspicion.CopyFrom(suspicion)
             ranking.take(index)
-    for index, reason in ranking.farthest(quota.total - len(picks)):
-        picks[index] = _decision(ranking, index, reason, "diverse")
+
+    # Near copies keep their places where the budget covers every distinct turn. A least distance saves them.
+    crowded = len({c.fingerprint for c in candidates}) > quota.total and not min_distance
+    places = quota.total - len(picks)
+    given_up = places // 2 if undecided else 0
+    picks.spread(places - given_up, only_new=crowded and drawable > drawn)
+    picks.draw(range(drawn, drawable), quota.total - len(picks) if crowded else given_up)
+    picks.spread(quota.total - len(picks))
 
     if picks:
         for decision, share in zip(picks.values(), ranking.shares(list(picks)), strict=True):
@@ -165,15 +198,24 @@ def choose(
     picked.update(candidate.fingerprint for candidate in chosen)
     otherwise = cut_by or (Reason.BUDGET_SPENT if picks else Reason.NO_BUDGET)
     left = [
-        _decision(
-            ranking,
-            index,
-            _why_left(ranking, index, candidate.fingerprint in picked, min_distance) or otherwise,
-        )
+        _decision(ranking, index, _why_left(ranking, index, picked, min_distance) or otherwise)
+        if candidate.turn_id not in requested
+        else Decision(turn_id=candidate.turn_id, reason=Reason.ALREADY_PICKED)
         for index, candidate in enumerate(candidates)
         if index not in picks
     ]
     return Choice([*picks.values(), *left, *excluded], remember(memory, chosen), chosen, reference)
+
+
+def most_diverse(turns: Sequence[Summary], count: int) -> list[int]:
+    """The places in `turns` of the `count` that differ most, best first. Exact duplicates come last."""
+    vocabulary = Vocabulary()
+    batches = (aggregate(turns[chunk], vocabulary) for chunk in chunks(turns))
+    candidates = [one for batch in batches for one in batch.candidates(range(len(batch.summaries)))]
+    if not candidates:
+        return []
+    order = [index for index, _ in Ranking(candidates, vocabulary).farthest(count)]
+    return list(dict.fromkeys([*order, *range(len(turns))]))[:count]
 
 
 def _reference(shortlists: Sequence[PoolSnapshot], seed: int) -> ReferenceSample:
@@ -195,8 +237,8 @@ def _decision(ranking: Ranking, index: int, reason: Reason, kind: str = "") -> D
     )
 
 
-def _why_left(ranking: Ranking, index: int, duplicate: bool, min_distance: float) -> Reason | None:
-    if duplicate:
+def _why_left(ranking: Ranking, index: int, picked: Container[int], min_distance: float) -> Reason | None:
+    if ranking.turns[index].fingerprint in picked:
         return Reason.DUPLICATE
     if ranking.flags.junk[index]:
         return Reason.JUNK

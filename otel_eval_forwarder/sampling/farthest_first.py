@@ -209,8 +209,11 @@ class Ranking:
         self._paths.cover(self.turns[index].path)
         self._measure_from(index, 1)
 
-    def farthest(self, count: int) -> Iterator[tuple[int, Reason]]:
-        """The next picks. Each is taken only when the next is asked for, so its distance can be read."""
+    def farthest(self, count: int, *, only_new: bool = False) -> Iterator[tuple[int, Reason]]:
+        """The next picks. Each is taken only when the next is asked for, so its distance can be read.
+
+        `only_new` leaves out junk and near copies of picks, even if places then stay empty.
+        """
         outliers = _Capped(self.flags.outlier, count, TUNING.outlier_share)
         errors = _Capped(self._errors, count, max(TUNING.error_share, self._error_rate))
         for place in range(count):
@@ -218,6 +221,8 @@ class Ranking:
             score = self._base_score - self._nearness * self._popularity - TUNING.over_share_penalty * over
             if place < count * TUNING.novelty_share:
                 score += TUNING.novelty_bonus * self._novelty.left * ~over
+            if only_new:
+                score[self.flags.junk | self.repeats | (self._distances() < TUNING.near_copy)] = -np.inf
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return

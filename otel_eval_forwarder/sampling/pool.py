@@ -33,7 +33,7 @@ _MOST_SPARE_ROOM = 2000
 _SHORTLIST_PER_PICK = 2
 # Likely failures kept for each suspect: the choice knows more than the screen, and keeps them apart.
 _SCREENED_PER_SUSPECT = 6
-# Turns drawn beyond the baseline's quota, to stand in for any that were judged before or are purged.
+# The baseline may grow to the whole budget. These further draws replace turns judged before or purged.
 _SPARE_DRAWS = 8
 _REFERENCE_TURNS = 256
 _VOCABULARY_WORDS = 65_536
@@ -58,7 +58,7 @@ class Pool:
         self.stored = 0
         """The bytes of the held turns' spans."""
         self._budget, self._seed = quota.total, seed
-        self._drawn = BottomK(quota.baseline and quota.baseline + _SPARE_DRAWS)
+        self._drawn = BottomK(quota.baseline and quota.total + _SPARE_DRAWS)
         self._reference = BottomK(_REFERENCE_TURNS if self._budget else 0)
         self._screened = BottomK(min(_SCREENED_PER_SUSPECT * suspects, _MOST_SPARE_ROOM))
         self._contenders: dict[int, Candidate] = {}

@@ -23,6 +23,8 @@ class Tuning:
     # Farthest-first. Bonuses and penalties are distances.
     copies_weight: float = 0.25
     """For each factor of e in a request's copies, its nearness to a pick counts for this much more."""
+    near_copy: float = 0.3
+    """A turn nearer than this to a recent pick is not worth a place: the baseline gets it."""
     novelty_bonus: float = 3.0
     """The bonus for having only words that no other request has, which marks a new topic."""
     novelty_share: float = 0.45

@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from otel_eval_forwarder.ledger import learning
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.findings import is_undecided
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, PoolSnapshot
 from otel_eval_forwarder.sampling.choice import Choice, Quota, choose
 from otel_eval_forwarder.sampling.learner import Labelled, Screen
@@ -26,6 +27,8 @@ class Experience:
     memory: bytes
     labelled: Sequence[Labelled]
     traffic: Sequence[Candidate]
+    undecided: bool = False
+    """Whether a comparison of the agent's versions waits for more baseline verdicts."""
 
 
 def experience(db: Connection, agent: str) -> Experience:
@@ -33,6 +36,7 @@ def experience(db: Connection, agent: str) -> Experience:
         learning.memory_of(db, agent),
         learning.labelled_of(db, split_version(agent)[0]),
         [turn for *_, sample in learning.reference_samples_of(db, [agent]) for turn in sample.turns],
+        is_undecided(db, split_version(agent)[0]),
     )
 
 
@@ -59,6 +63,7 @@ def select(
         exclude=exclude,
         requested=requested,
         min_distance=settings.min_distance,
+        undecided=past.undecided,
         earlier=earlier,
         cut_by=cut_by,
     )

@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
@@ -88,3 +89,30 @@ def test_a_withdrawn_turn_can_be_offered_again_and_is_no_duplicate_of_itself():
     sampler.withdraw(AGENT, offered[0].summary.turn_id)
     admission = sampler.offer(AGENT, offered[:1])
     assert (admission.duplicates, len(admission.admitted), sampler.drain(AGENT).learned.valid) == ({}, 1, 2)
+
+
+def test_the_places_of_near_copies_go_to_the_draw_in_its_order():
+    traffic = [f"where is order {n}" for n in range(300)] + ["may I put solar panels on our roof"]
+    selected = Selected(traffic, 25, share=0.2, suspect_share=0)
+    drawn = [pick.turn_id for pick in selected.picks if pick.kind == "baseline"]
+    assert drawn == baseline([entries(traffic)], 24, seed=0)
+    assert selected.decision_on(traffic[-1]).kind == "diverse"
+
+
+@pytest.mark.parametrize(("share", "drawn"), [(0.2, 15), (0, 0)])
+def test_an_undecided_version_gives_half_of_farthest_firsts_places_to_the_baseline(share, drawn):
+    traffic = [sentence(n) for n in range(3000)]
+    picks = Selected(traffic, 25, share=share, suspect_share=0, undecided=True).picks
+    assert len(picks) == 25
+    assert [p.turn_id for p in picks if p.kind == "baseline"] == baseline([entries(traffic)], 15, 0)[:drawn]
+
+
+@pytest.mark.parametrize("undecided", [False, True])
+def test_a_baseline_that_grows_gives_rare_requests_their_true_share(undecided):
+    rare = [sentence(n) for n in range(6)]
+    traffic, shares = rare + [f"where is order {n}" for n in range(24)], []
+    for seed in range(200):
+        selected = Selected(traffic, 12, share=0.2, seed=seed, suspect_share=0, undecided=undecided)
+        picks = zip(selected.texts, selected.picks, strict=True)
+        shares.append(fmean(text in rare for text, pick in picks if pick.kind == "baseline"))
+    assert fmean(shares) == pytest.approx(0.2, abs=0.03)

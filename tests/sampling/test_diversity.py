@@ -3,8 +3,9 @@ import uuid
 
 import pytest
 
+from otel_eval_forwarder.sampling.choice import most_diverse
 from otel_eval_forwarder.sampling.reasons import Reason
-from tests.sampling.driving import Selected
+from tests.sampling.driving import Selected, entries
 from tests.sampling.texts import (
     JAPANESE,
     JAPANESE_FRAMES,
@@ -114,3 +115,11 @@ def test_a_bare_consent_is_told_apart_by_what_came_before(rng):
     selected = Selected(traffic, 20)
     assert len(topics_in(summary.earlier_text for summary in selected.picked)) >= 15  # At random: about 7.
     assert not any(pick.junk for pick in selected.picks)
+
+
+def test_the_most_diverse_of_some_turns_cover_their_topics_and_end_with_duplicates():
+    traffic = requests(300, random.Random(0))
+    turns = [entry.summary for entry in entries(traffic)]
+    assert len(topics_in(traffic[place] for place in most_diverse(turns, 10))) >= 9
+    assert most_diverse([turns[0], turns[0], turns[1]], 5)[-1] == 1
+    assert most_diverse([], 5) == []
