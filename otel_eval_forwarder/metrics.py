@@ -60,6 +60,7 @@ LEDGER_GAUGES = (
     ),
     LedgerGauge("safety_failures", "Picks that a safety evaluator failed over 24 hours.", _RATE),
     LedgerGauge("judge_agreement", "The share of reviewed verdicts that people confirmed.", ("evaluator",)),
+    LedgerGauge("judge_failing", "1 while the judge keeps failing, so that picks wait."),
     LedgerGauge("alerts_waiting", "Alerts that the webhook has not yet taken."),
     LedgerGauge(
         "agent_info", "Always 1. Splits an agent's key into name and version.", ("agent", "name", "version")

@@ -117,6 +117,7 @@ tests:
       - {series: 'eval_forwarder_safety_failures{job="f",agent="a",evaluator="violence"}', values: 1+0x12}
       - {series: 'eval_forwarder_spending_stopped{job="f",cause="pause"}', values: 1+0x12}
       - {series: 'eval_forwarder_spending_stopped{job="f",cause="cost_limit"}', values: 0+0x12}
+      - {series: 'eval_forwarder_judge_failing{job="f"}', values: 1+0x12}
       - {series: 'eval_forwarder_alerts_waiting{job="f"}', values: 1+0x12}
     promql_expr_test:
       - expr: *firing
@@ -126,6 +127,7 @@ tests:
           - {labels: '{alertname="EvalForwarderVersionWorse",agent="a"}', value: 1}
           - {labels: '{alertname="EvalForwarderSafetyFailure",agent="a"}', value: 1}
           - {labels: '{alertname="EvalForwarderSpendingStopped"}', value: 1}
+          - {labels: '{alertname="EvalForwarderJudgeFailing"}', value: 1}
           - {labels: '{alertname="EvalForwarderWebhookFailing"}', value: 1}
 
   - name: A jump in unanswered or refused turns fires, and a steady share does not

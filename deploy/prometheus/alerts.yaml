@@ -171,6 +171,14 @@ groups:
           summary: Nothing is being judged, because of the {{ $labels.cause }}.
           description: "`otel-eval-forwarder spending` shows what is spent and what waits."
 
+      - alert: EvalForwarderJudgeFailing
+        expr: max by (job) (eval_forwarder_judge_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The judge keeps failing, so picks wait.
+          description: Every page, and `otel-eval-forwarder results`, begins with the cause and its fix.
+
       - alert: EvalForwarderWebhookFailing
         expr: max by (job) (eval_forwarder_alerts_waiting) > 0
         for: 30m

@@ -13,6 +13,7 @@ from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger.alerts import waiting_alerts
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.judges import current_fault
 from otel_eval_forwarder.ledger.states import JobState, Kind
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.model.windows import DAY_SECONDS
@@ -68,6 +69,7 @@ def _outbox(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]
         yield "picks", (state,), counts[state]
     yield "outbox_oldest_seconds", (), 0 if oldest is None else max(0, now - oldest)
     yield "alerts_waiting", (), waiting_alerts(db)
+    yield "judge_failing", (), current_fault(db, now) is not None
     day = today(db, settings, now)
     yield "daily_limit_traces", (), settings.daily_limit
     yield "daily_spent_traces", (), day.sent + day.manual

@@ -21,6 +21,7 @@ from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger, storable
+from otel_eval_forwarder.ledger.judges import current_fault
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.results import dataset, reviews
@@ -86,33 +87,36 @@ class Pages:
         return web.Response(status=page.status, body=page.body, content_type=content_type, charset="utf-8")
 
     def _prepare(self, name: str, as_json: bool, given: Mapping[str, str]) -> _PreparedPage:
-        now, query, paused = self.clock(), Query(), None
+        now, query, notices = self.clock(), Query(), dict[str, str | None](paused=None, judge_fault=None)
         try:
             with self.ledger.read() as db:
-                paused = current.note if (current := spending.current_pause(db)) else None
+                paused, fault = spending.current_pause(db), current_fault(db, now)
+                notices = {
+                    "paused": paused.note if paused else None,
+                    "judge_fault": fault.text if fault else None,
+                }
                 query = Query.of(name, given)
                 view = VIEWS[name](PageRequest(db, self.settings, self.metrics, query, now))
         except ForwarderError as error:
             status = status_of(error)
             if as_json:
                 return _PreparedPage(status, msgspec.json.encode({"error": str(error)}), reusable=False)
-            body = self._render("error", Links(name, query), now, paused, error=str(error), status=status)
+            body = self._render("error", Links(name, query), now, error=str(error), status=status, **notices)
             return _PreparedPage(status, body, reusable=False)
         if as_json:
             caveats = {"dry_run": not self.settings.sending, "banner": self.settings.page_banner}
-            body = msgspec.json.encode(caveats | {"paused": paused} | msgspec.structs.asdict(view))
+            body = msgspec.json.encode(caveats | notices | msgspec.structs.asdict(view))
         else:
-            body = self._render(name, Links(name, query), now, paused, view=view)
+            body = self._render(name, Links(name, query), now, view=view, **notices)
         return _PreparedPage(200, body, reusable=not isinstance(view, Overview) or view.has_traffic)
 
-    def _render(self, name: str, links: Links, now: float, paused: str | None, **values: object) -> bytes:
+    def _render(self, name: str, links: Links, now: float, **values: object) -> bytes:
         return render(
             name,
             name=name,
             links=links,
             query=links.query,
             now=moment(now),
-            paused=paused,
             settings=self.settings,
             form_token=self.form_token,
             **values,

@@ -43,12 +43,12 @@ class Checks:
             ("store", self._store, ()),
             ("evaluators", self._evaluators, ()),
             *judges.checks(self._settings),
-            ("scoring", self._recent_work, ("store",)),
             ("delivery", self._delivery, ()),
             ("queries", self._queries, ()),
         ]
         if end_to_end:
             plan.append(("end-to-end", self._end_to_end, ("store", "judge")))
+        plan.append(("scoring", self._recent_work, ("store",)))
         passed = set()
         for name, check, needs in plan:
             unmet = [need for need in needs if need not in passed]
@@ -89,8 +89,10 @@ class Checks:
 
     def _recent_work(self) -> _Said:
         with closing(Ledger(self._settings)) as ledger, ledger.read() as db:
-            if fault := current_fault(db, self._settings, time()):
-                raise ForwarderError(f"{fault.text} This clears once `serve` gets through.")
+            if fault := current_fault(db, time()):
+                raise ForwarderError(
+                    f"{fault.text} A score in `serve`, or `check --end-to-end`, clears this."
+                )
         return "ok", "The sidecar has recorded no lasting failure of the judge."
 
     def _delivery(self) -> _Said:

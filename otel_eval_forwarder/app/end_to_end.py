@@ -17,6 +17,7 @@ from otel_eval_forwarder.judging.command import Command
 from otel_eval_forwarder.judging.foundry import definitions
 from otel_eval_forwarder.judging.judge import Subject
 from otel_eval_forwarder.ledger.judgements import Judgement
+from otel_eval_forwarder.ledger.judges import Stage, record_success
 from otel_eval_forwarder.ledger.states import Note, NoteCode
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.selection.limits import refuse_if_paused
@@ -39,7 +40,12 @@ def prove(settings: Settings, tell: Callable[[str], None]) -> str:
             _deliver(command, test_trace, subject, tell)
         tell("Waiting for the test turn's scores.")
         scored = command.judge([subject])
-    return _verdict([judgement for _, judgement in scored.get(trace_id, ())], *said)
+        if command.failure:
+            raise command.failure
+        proof = _verdict([judgement for _, judgement in scored.get(trace_id, ())], *said)
+        with command.ledger.write() as db:
+            record_success(db, settings.judge, *Stage)
+    return proof
 
 
 def _deliver(

@@ -22,6 +22,7 @@ from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.judges import forget_faults
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Clock
@@ -47,7 +48,7 @@ def serve(settings: Settings, clock: Clock) -> None:
     with ExitStack() as stack:
         stack.enter_context(state.exclusive(settings.state_dir))
         ledger = stack.enter_context(closing(Ledger(settings, holds_state=True)))
-        _prepare(ledger)
+        _prepare(ledger, settings)
         redaction = redaction_for(settings, ledger)
         queue = stack.enter_context(closing(Queue(settings, metrics)))
         intake = stack.enter_context(closing(Intake(settings, metrics, clock, queue)))
@@ -78,10 +79,11 @@ def serve(settings: Settings, clock: Clock) -> None:
         raise SystemExit(1)
 
 
-def _prepare(ledger: Ledger) -> None:
+def _prepare(ledger: Ledger, settings: Settings) -> None:
     """The first use of the ledger creates or upgrades it."""
     try:
-        with ledger.read() as db:
+        with ledger.write() as db:
+            forget_faults(db, but_judge=settings.judge if settings.sending else "")
             if paused := spending.current_pause(db):
                 log.warning("%s", paused.note)
     except StoreUnavailableError as error:

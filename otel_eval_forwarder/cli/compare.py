@@ -1,12 +1,11 @@
 """`compare`: whether an agent's new version is worse."""
 
 import time
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_table, start
+from otel_eval_forwarder.cli.output import JsonOption, open_report, plain, print_json, print_table, start
 from otel_eval_forwarder.cli.results import SinceOption, UntilOption
 from otel_eval_forwarder.results.formatting import percent, points
 
@@ -39,13 +38,12 @@ def compare(
     are ever called different at most 5% of the time.
     """
     settings = start()
-    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results import comparison
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.scope import narrowed, parse_range
 
     scope = parse_range(since, until, time.time())
-    with closing(Ledger(settings)) as ledger:
+    with open_report(settings) as ledger:
         with ledger.read() as db:
             keys = narrowed(db, scope, [agent]).agents
         assess(ledger, time.time(), keys)

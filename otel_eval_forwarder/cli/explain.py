@@ -1,12 +1,11 @@
 """`explain`: why a trace's turns were or were not chosen."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, start
+from otel_eval_forwarder.cli.output import JsonOption, open_report, plain, print_json, start
 from otel_eval_forwarder.results.formatting import counted, number, when
 
 if TYPE_CHECKING:
@@ -33,10 +32,9 @@ def explain(
     nothing is stored about the trace.
     """
     settings = start()
-    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.explanation import explanation, turns_of
 
-    with closing(Ledger(settings)) as ledger, ledger.read() as db:
+    with open_report(settings) as ledger, ledger.read() as db:
         turns = [explanation(db, settings, turn_id)[0] for turn_id in turns_of(db, settings, trace_id)]
     for place, found in enumerate(turns, 1):
         if json:

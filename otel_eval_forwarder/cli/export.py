@@ -1,13 +1,12 @@
 """`export`: chosen turns as a data set."""
 
 import time
-from contextlib import closing
 from enum import StrEnum
 from typing import Annotated, Literal
 
 import typer
 
-from otel_eval_forwarder.cli.output import note, print_json, progress, start
+from otel_eval_forwarder.cli.output import note, open_report, print_json, progress, start
 from otel_eval_forwarder.cli.results import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.results.formatting import counted
 
@@ -59,13 +58,12 @@ def export(
     Works while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.dataset import exported, matching
     from otel_eval_forwarder.results.findings import finding_by_id
     from otel_eval_forwarder.results.scope import narrowed, parse_range
 
     scope, written = parse_range(since, until, time.time()), 0
-    with closing(Ledger(settings)) as ledger, progress() as bar:
+    with open_report(settings) as ledger, progress() as bar:
         with ledger.read() as db:
             scope = narrowed(db, scope, agent or ())
             finding = finding and finding_by_id(db, finding).id

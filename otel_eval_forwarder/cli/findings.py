@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, start
+from otel_eval_forwarder.cli.output import JsonOption, note, open_report, plain, print_json, start
 from otel_eval_forwarder.cli.results import AgentOption, print_failures, print_field
 from otel_eval_forwarder.results.formatting import when
 
@@ -37,13 +36,12 @@ def findings(
     keeps its ID, and closes when its kind passes again. Works while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.failures import failures
     from otel_eval_forwarder.results.findings import dismiss_kind, finding_by_id
     from otel_eval_forwarder.results.scope import EVERYTHING, narrowed
 
-    with closing(Ledger(settings)) as ledger:
+    with open_report(settings) as ledger:
         if changes := [
             (given, at) for given, at in ((dismiss, time.time()), (restore, None)) if given is not None
         ]:

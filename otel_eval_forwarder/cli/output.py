@@ -2,9 +2,11 @@
 
 import logging
 import sys
+import time
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -22,6 +24,11 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_eval_forwarder.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+    from otel_eval_forwarder.ledger.database import Ledger
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
@@ -66,6 +73,24 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
 def note(message: str) -> None:
     """A line for the person at the terminal, apart from the data."""
     typer.echo(plain(message), err=True)
+
+
+def note_fault(db: "Connection") -> None:
+    """Begin a report with the news that the judge is failing, since its figures then stand still."""
+    from otel_eval_forwarder.ledger.judges import current_fault
+
+    if fault := current_fault(db, time.time()):
+        note(fault.text)
+
+
+@contextmanager
+def open_report(settings: Settings) -> Iterator["Ledger"]:
+    from otel_eval_forwarder.ledger.database import Ledger
+
+    with closing(Ledger(settings)) as ledger:
+        with ledger.read() as db:
+            note_fault(db)
+        yield ledger
 
 
 def progress() -> Progress:

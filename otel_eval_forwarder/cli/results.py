@@ -3,7 +3,6 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, print_table, start
+from otel_eval_forwarder.cli.output import (
+    JsonOption,
+    note,
+    open_report,
+    plain,
+    print_json,
+    print_table,
+    start,
+)
 from otel_eval_forwarder.results.formatting import counted, interval, number, percent, when
 from otel_eval_forwarder.settings import PREFIX, Settings
 
@@ -73,7 +80,6 @@ def results(
     while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.ledger.database import Ledger
     from otel_eval_forwarder.results.failures import failures
     from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
@@ -85,7 +91,7 @@ def results(
     from otel_eval_forwarder.selection.limits import today
 
     scope = parse_range(since, until, time.time())
-    with closing(Ledger(settings)) as ledger, ledger.read() as db:
+    with open_report(settings) as ledger, ledger.read() as db:
         scope, evaluator = narrowed(db, scope, agent or ()), evaluator and stored_evaluator(db, evaluator)
         seen, picked = traffic(db, scope), progress(db, scope)
         rows = rates(db, scope, mixed=mix_judges)

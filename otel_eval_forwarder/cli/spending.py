@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, plain, print_json, print_table, start
+from otel_eval_forwarder.cli.output import JsonOption, note_fault, plain, print_json, print_table, start
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def spending(
     now = time.time()
     scope = Scope(since=(now // DAY_SECONDS - days + 1) * DAY_SECONDS)
     with ledger_in_use(settings) as ledger, ledger.read() as db:
+        note_fault(db)
         state, month, by_day = (
             today(db, settings, now),
             spent.month(db, settings, now),
@@ -115,8 +116,8 @@ def _account(today: "Today", settings: Settings) -> list[str]:
     ]
     if not settings.sending:
         lines.append(f"These settings make a dry run, which would have sent {today.dry_run} turns today.")
-    elif today.left and today.left < settings.daily_limit - today.sent - today.unconfirmed - today.waiting:
-        lines.append(f"What is left is what the rest of {PREFIX}DAILY_COST_LIMIT is estimated to buy.")
+    elif today.left and today.left_by != "daily_limit":
+        lines.append(f"What is left is what the rest of {today.left_by.setting} is estimated to buy.")
     if today.paced:
         lines.append("Half of the limit is used, so the rest is spread over the day's remaining windows.")
     if today.unconfirmed:
@@ -124,18 +125,20 @@ def _account(today: "Today", settings: Settings) -> list[str]:
             f"{today.unconfirmed} more count against the limit, but the judge may not have taken them."
         )
     if today.manual:
-        lines.append(f"Your own commands had {today.manual} more judged, outside the limit on turns.")
-    if settings.daily_token_limit is not None:
-        lines.append(f"Tokens: {today.tokens:,} of {settings.daily_token_limit:,}.")
+        lines.append(f"Your own commands had {today.manual} more judged, outside the limits.")
+    of_limit = "" if settings.daily_token_limit is None else f" of {settings.daily_token_limit:,}"
+    cached = f" ({today.cached_tokens:,} cached)" if today.cached_tokens else ""
+    reserved = f", and {today.reserved_tokens:,} reserved for open runs" if today.reserved_tokens else ""
+    lines.append(f"Tokens: {today.tokens:,}{cached}{of_limit}{reserved}.")
     if today.unreported:
         lines.append(
-            f"The judge reported no tokens for {today.unreported} turns, so these figures lack them."
+            f"That includes an estimate for {today.unreported} turns whose tokens were not reported."
         )
     if today.cost is not None:
         limit = (
             "" if settings.daily_cost_limit is None else f" of {settings.money(settings.daily_cost_limit)}"
         )
-        to_come = f", and about {settings.money(today.open_cost)} not yet reported" if today.open_cost else ""
+        to_come = f", and about {settings.money(today.open_cost)} reserved" if today.open_cost else ""
         lines.append(f"Cost: {settings.money(today.cost)}{limit}{to_come}.")
     return [line for line in lines if line]
 

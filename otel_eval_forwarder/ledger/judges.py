@@ -8,7 +8,6 @@ from sqlalchemy import Connection, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.tables import evals, faults
-from otel_eval_forwarder.settings import Settings
 
 FAILURES_IN_A_ROW = 3
 """Fewer are a hiccup, or one turn's fault."""
@@ -78,16 +77,19 @@ def record_failure(db: Connection, judge: str, fault: Fault, *, failures: int, t
     db.execute(add.on_conflict_do_update(index_elements=list(faults.primary_key), set_=more))
 
 
+def forget_faults(db: Connection, but_judge: str) -> None:
+    db.execute(faults.delete().where(faults.c.judge != but_judge))
+
+
 def record_success(db: Connection, judge: str, *stages: Stage) -> None:
     db.execute(faults.delete().where(faults.c.judge == judge, faults.c.stage.in_(stages)))
 
 
-def current_fault(db: Connection, settings: Settings, now: float) -> Fault | None:
-    """The newest fault of the judge in use."""
+def current_fault(db: Connection, now: float) -> Fault | None:
+    """The newest fault of the judge that the sidecar last used. A report needs none of its settings."""
     query = select(*faults.c["stage", "since", "cause", "server_said"]).where(
-        faults.c.judge == settings.judge,
         faults.c.failures >= FAILURES_IN_A_ROW,
         ~faults.c.throttled | (faults.c.since <= now - _THROTTLED_SECONDS),
     )
     row = db.execute(query.order_by(faults.c.since.desc())).first()
-    return Fault(Stage(row.stage), *row[1:]) if row and settings.sending else None
+    return Fault(Stage(row.stage), *row[1:]) if row else None

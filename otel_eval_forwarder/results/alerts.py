@@ -32,6 +32,7 @@ from otel_eval_forwarder.ledger.alerts import (
 )
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.findings import prune_findings
+from otel_eval_forwarder.ledger.judges import current_fault
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.tables import findings as stored_findings
 from otel_eval_forwarder.ledger.tables import selections
@@ -52,15 +53,26 @@ from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.agents import split_version
 
 _RECENT_SECONDS = 3600  # An older verdict or window is no news when a webhook is first set.
+_RESTART_SECONDS = 10  # A judge that is back within this time wakes nobody.
 _JUMP, _JUMP_RISK = 0.02, 0.01  # A share must have risen by more than the first, with this much doubt.
 _SHARES = {"unanswered": attrgetter("unanswered", "turns"), "refused": attrgetter("refused", "wanted")}
 
 
 def conditions(db: Connection, settings: Settings, now: float) -> list[Alert]:
-    return [*_findings(db), *_versions(db), *_unsafe(db, now), *_jumps(db, now), *stopped(db, settings, now)]
+    return [*_findings(db), *_versions(db), *_unsafe(db, now), *_jumps(db, now), *outages(db, settings, now)]
 
 
-def stopped(db: Connection, settings: Settings, now: float) -> list[Alert]:
+def outages(db: Connection, settings: Settings, now: float) -> list[Alert]:
+    """The reasons why nothing is being scored."""
+    return [*_failing(db, now), *_stopped(db, settings, now)]
+
+
+def _failing(db: Connection, now: float) -> Iterator[Alert]:
+    if (fault := current_fault(db, now)) and fault.since <= now - _RESTART_SECONDS:
+        yield Alert("judge", "The judge is failing", fault.text_without_quotes, "")
+
+
+def _stopped(db: Connection, settings: Settings, now: float) -> list[Alert]:
     day = today(db, settings, now)
     if not settings.sending or not day.stopped_by:
         return []
@@ -176,8 +188,8 @@ class Watcher:
     def look(self) -> None:
         settings, now = self._settings, self._clock()
         with self._ledger.read() as db:
-            spending = stopped(db, settings, now) if settings.webhook_url else []
-            mark = (change_mark(db), spending, now // _CHORE_SECONDS)
+            down = [alert.key for alert in outages(db, settings, now)] if settings.webhook_url else []
+            mark = (change_mark(db), down, now // _CHORE_SECONDS)
         if mark == self._mark:
             return
         with self._ledger.write() as db:

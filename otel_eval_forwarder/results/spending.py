@@ -16,6 +16,7 @@ from otel_eval_forwarder.settings import Settings
 NOT_ITEMISED = "(not itemised)"
 """Stands for the evaluator where a judge reported only a whole run's tokens."""
 
+_LIMITED = ("traces", "tokens", "cost")
 _TREND_DAYS = 7  # A week, so that a weekend counts in proportion.
 _SHORTEST_TREND = 1 / 24  # Of a day: a few minutes would be multiplied beyond all meaning.
 
@@ -25,6 +26,7 @@ class Day(msgspec.Struct, frozen=True):
     traces: int
     """The turns that a judge took, those of a user's own commands included."""
     tokens: int
+    cached_tokens: int
     cost: float | None
     dry_run: int
     """The turns that a dry run would have sent."""
@@ -50,7 +52,7 @@ class EvaluatorSpending(msgspec.Struct, frozen=True):
 
 
 class Month(msgspec.Struct, frozen=True):
-    """The UTC calendar month. The projection continues the last seven days' rate."""
+    """The UTC calendar month. The projection continues the last seven days' rate, within the daily limits."""
 
     tokens: int
     cost: float | None
@@ -68,6 +70,7 @@ def days(db: Connection, settings: Settings, now: float, count: int) -> list[Day
             moment(day * DAY_SECONDS).date(),
             spent.traces + spent.manual - (unconfirmed(db, now) if day == today else 0),
             spent.tokens,
+            spent.cached_tokens,
             settings.cost(spent.tokens, spent.output_tokens),
             dry[day].traces,
         )
@@ -81,14 +84,22 @@ def month(db: Connection, settings: Settings, now: float) -> Month:
     so_far, trend = past[-today.day :], past[-_TREND_DAYS - 1 :]
     while len(trend) > 1 and not trend[0].tokens:  # A sidecar that is new this week has a shorter record.
         trend.pop(0)
-    days_left = calendar.monthrange(today.year, today.month)[1] - today.day + 1 - elapsed
-    factor = days_left / max(len(trend) - 1 + elapsed, _SHORTEST_TREND)
-    tokens, cost = sum(day.tokens for day in so_far), sum(day.cost or 0 for day in so_far)
+    span = max(len(trend) - 1 + elapsed, _SHORTEST_TREND)
+    turns, tokens, cost = (sum(getattr(day, name) or 0 for day in trend) / span for name in _LIMITED)
+    limits = (settings.daily_limit, settings.daily_token_limit, settings.daily_cost_limit)
+    # How much of a day at this rate the limits allow: on each later day, and in what is left of today.
+    later, rest_of_today = 1.0, 1 - elapsed
+    for name, rate, limit in zip(_LIMITED, (turns, tokens, cost), limits, strict=True):
+        if limit is not None and rate:
+            later = min(later, limit / rate)
+            rest_of_today = min(rest_of_today, max(0, limit - (getattr(past[-1], name) or 0)) / rate)
+    ahead = rest_of_today + later * (calendar.monthrange(today.year, today.month)[1] - today.day)
+    tokens_so_far, cost_so_far = sum(day.tokens for day in so_far), sum(day.cost or 0 for day in so_far)
     return Month(
-        tokens,
-        cost if settings.priced else None,
-        round(tokens + factor * sum(day.tokens for day in trend)),
-        cost + factor * sum(day.cost or 0 for day in trend) if settings.priced else None,
+        tokens_so_far,
+        cost_so_far if settings.priced else None,
+        round(tokens_so_far + ahead * tokens),
+        cost_so_far + ahead * cost if settings.priced else None,
     )
 
 

@@ -13,6 +13,7 @@ from otel_eval_forwarder.judging.driver import Driver
 from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.judging.picks import Picks
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.judges import current_fault
 from otel_eval_forwarder.ledger.spending import spent_on
 from otel_eval_forwarder.selection.limits import today
 from otel_eval_forwarder.settings import Settings
@@ -92,6 +93,11 @@ class Forwarder(Replica):
     def spent(self):
         with self.ledger.read() as db:
             return spent_on(db, self.time.now)
+
+    @property
+    def fault(self):
+        with self.ledger.read() as db:
+            return current_fault(db, self.time.now)
 
     @property
     def today(self):
