@@ -61,10 +61,10 @@ def test_a_judge_that_bills_for_errors_is_reported_and_gets_one_turn_at_a_time(s
     assert "scores all errored" in invoke(capfd, "check").out
     sidecar.choose(6)
     sidecar.forward_for(2 * POLL)
-    assert [len(run.trace_ids) for run in foundry.runs] == [5, 1, 1]
+    assert [len(run.trace_ids) for run in foundry.runs] == [5, 1]
     foundry.passes = lambda item, evaluator: True
     sidecar.forward_for(6 * POLL)
-    assert (list(sidecar.verdicts.values()).count("pass"), sidecar.fault) == (4, None)
+    assert (list(sidecar.verdicts.values()).count("pass"), sidecar.fault) == (5, None)
 
 
 @pytest.mark.parametrize(("status", "times"), [(503, 2), (429, 6)])
