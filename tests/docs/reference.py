@@ -3,16 +3,30 @@
 from pathlib import Path
 
 from otel_eval_forwarder import metrics
-from otel_eval_forwarder.settings.declared import GROUPS
+from otel_eval_forwarder.settings.declared import GROUPS, Settings
 from otel_eval_forwarder.settings.environment import SECRETS
 from otel_eval_forwarder.settings.types import PREFIX, variables
 
 DOCS = Path(__file__).parents[2] / "docs"
 
+EVERYDAY = [
+    *("judge", "judge_url", "judge_model", "judge_api_key", "foundry_endpoint", "foundry_model"),
+    *(
+        "evaluators",
+        "rubrics_file",
+        "budget",
+        "daily_limit",
+        "daily_cost_limit",
+        "input_price",
+        "output_price",
+    ),
+    *("always_judge", "redact", "webhook_url", "state_dir"),
+]
+
 SETTINGS = f"""# Settings
 
 Settings are environment variables. Put `{PREFIX}` before each name below, except those marked *as is*, which
-keep Azure's spelling. `DefaultAzureCredential` reads its own variables too.
+keep Azure's spelling. `DefaultAzureCredential` reads its own variables too. Start with the first table.
 
 - An empty variable counts as unset. Spaces and a pair of quotes around a value are dropped.
 - Lists and `NAME=VALUE` pairs have commas between them. Sizes take a unit, such as `512MiB`.
@@ -36,22 +50,24 @@ def _shown(default):
     return f"`{str(default).lower() if isinstance(default, bool) else default}`"
 
 
+def _setting(field):
+    declared = Settings.model_fields[field]
+    names = " or ".join(f"`{name.removeprefix(PREFIX)}`" for name in variables(field))
+    marks = ["as is"] * (not variables(field)[0].startswith(PREFIX)) + ["secret"] * (field in SECRETS)
+    choices = getattr(declared.annotation, "__args__", ())
+    is_choice = choices and isinstance(choices[0], str)
+    one_of = " One of " + ", ".join(map(_shown, choices)) + "." if is_choice else ""
+    marked = f"{names} (*{', '.join(marks)}*)" if marks else names
+    return f"| {marked} | {_shown(declared.default)} | {declared.description}{one_of} |"
+
+
 def settings_page():
-    lines = [SETTINGS]
+    sections = {"## Everyday settings": EVERYDAY}
     for group in GROUPS:
-        lines += [f"## {group.__doc__}", "", "| Name | Default | Meaning |", "|---|---|---|"]
-        for field, declared in group.model_fields.items():
-            names = " or ".join(f"`{name.removeprefix(PREFIX)}`" for name in variables(field))
-            marks = ["as is"] * (not variables(field)[0].startswith(PREFIX)) + ["secret"] * (field in SECRETS)
-            choices = getattr(declared.annotation, "__args__", ())
-            one_of = (
-                " One of " + ", ".join(map(_shown, choices)) + "."
-                if choices and isinstance(choices[0], str)
-                else ""
-            )
-            marked = f"{names} (*{', '.join(marks)}*)" if marks else names
-            lines.append(f"| {marked} | {_shown(declared.default)} | {declared.description}{one_of} |")
-        lines.append("")
+        sections[f"## {group.__doc__}"] = [field for field in group.model_fields if field not in EVERYDAY]
+    lines = [SETTINGS]
+    for heading, fields in sections.items():
+        lines += [heading, "", "| Name | Default | Meaning |", "|---|---|---|", *map(_setting, fields), ""]
     return "\n".join(lines)
 
 
