@@ -17,6 +17,8 @@ class LedgerGauge:
 
 
 _RATE = ("agent", "evaluator")
+_AGENT = ("agent",)
+_SLICE = ("agent", "label", "value")
 LEDGER_GAUGES = (
     LedgerGauge("ledger_up", "1 if the ledger could be read. At 0, the other gauges from it are absent."),
     LedgerGauge("picks", "Picks within retention, by state.", ("state",)),
@@ -43,6 +45,22 @@ LEDGER_GAUGES = (
         "diverse_pass_rate", "Pass rate of the diverse picks over 24 hours. Not representative.", _RATE
     ),
     LedgerGauge("mean_score", "Mean score of the picks over 24 hours.", (*_RATE, "kind")),
+    LedgerGauge("all_pass_rate", "The share of turns that pass every evaluator, over 24 hours.", _AGENT),
+    LedgerGauge("all_pass_rate_low", "The lower end of its 95% interval.", _AGENT),
+    LedgerGauge("all_pass_rate_high", "The upper end of its 95% interval.", _AGENT),
+    LedgerGauge(
+        "all_pass_rate_weekly_change", "That share in the last 7 days, less the week before.", _AGENT
+    ),
+    LedgerGauge("sampled_share", "The share of turns that the application's own sampling kept.", _AGENT),
+    LedgerGauge("label_turns", "Turns with a label's value, over 24 hours.", _SLICE),
+    LedgerGauge("label_pass_rate", "Their pass rate.", (*_SLICE, "evaluator")),
+    LedgerGauge("label_pass_rate_low", "The lower end of its 95% interval.", (*_SLICE, "evaluator")),
+    LedgerGauge("label_pass_rate_high", "The upper end of its 95% interval.", (*_SLICE, "evaluator")),
+    LedgerGauge(
+        "label_share", "Their share that is unanswered, tool_error, cut_off or thumbs_down.", (*_SLICE, "of")
+    ),
+    LedgerGauge("label_mean_seconds", "Their mean latency.", _SLICE),
+    LedgerGauge("label_mean_tokens", "Their mean tokens.", _SLICE),
     LedgerGauge("unanswered_share", "The share of turns with no answer over 24 hours.", ("agent",)),
     LedgerGauge(
         "refused_share", "The share of turns refused over 24 hours, the unanswered aside.", ("agent",)

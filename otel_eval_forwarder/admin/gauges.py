@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -21,9 +22,10 @@ from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
 from otel_eval_forwarder.results.findings import open_totals
 from otel_eval_forwarder.results.funnel import job_counts
-from otel_eval_forwarder.results.rates import rates
+from otel_eval_forwarder.results.rates import JointRate, Rate, rates, reports, without_version
 from otel_eval_forwarder.results.reviews import agreement
-from otel_eval_forwarder.results.scope import Scope
+from otel_eval_forwarder.results.scope import Scope, stored_agents
+from otel_eval_forwarder.results.slices import label_sizes, slices
 from otel_eval_forwarder.results.traffic import traffic
 from otel_eval_forwarder.selection.limits import Stop, today
 from otel_eval_forwarder.settings import Settings
@@ -31,6 +33,7 @@ from otel_eval_forwarder.turns.agents import split_version
 
 _PATIENCE_SECONDS = 2  # A scrape waits this long, well within Prometheus's default time-out of 10 s.
 _MAX_AGE_SECONDS = 120  # The last reading stands in for a slow one for two default scrape intervals.
+_VALUES = 10  # Only each label's commonest values get series.
 
 _Sample = tuple[str, tuple[str, ...], float | None]  # A gauge's name, its labels, and its value.
 
@@ -86,27 +89,63 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
     seen = traffic(db, scope)
     # The limit on agents holds for one window, and a day has many.
     busiest = sorted(seen, key=lambda agent: (-seen[agent].received, agent))[: settings.max_agents]
+    own = replace(scope, agents=tuple(busiest))
     for agent in busiest:
         yield "agent_info", (agent, *split_version(agent)), 1
-        yield "unanswered_share", (agent,), seen[agent].unanswered_share
-        yield "refused_share", (agent,), seen[agent].refused_share
+    for (agent, _), whole in slices(db, own, None).items():
+        yield "unanswered_share", (agent,), whole.figures.unanswered_share
+        yield "refused_share", (agent,), whole.refused_share
+    yield from _totals(db, own, now)
+    yield from _labels(db, own, now)
     yield from _findings(db, busiest)
     for agent, evaluator, turns in db.execute(safety_failures(scope)):
         yield "safety_failures", (agent, evaluator), turns if agent in busiest else None
     for agreed in agreement(db):
         yield "judge_agreement", (agreed.evaluator,), agreed.share
-    for rate in rates(db, replace(scope, agents=tuple(busiest))):
+    for rate in rates(db, own):
         if not rate.current:
             continue
         labels = (rate.agent, rate.evaluator)
-        yield "pass_rate", labels, rate.pass_rate
-        yield "pass_rate_low", labels, rate.low
-        yield "pass_rate_high", labels, rate.high
+        yield from _with_interval("pass_rate", labels, rate)
         yield "pass_rate_samples", labels, rate.n
         yield "coverage", labels, rate.coverage
         yield "diverse_pass_rate", labels, rate.diverse_pass_rate
         yield "mean_score", (*labels, Kind.BASELINE), rate.mean_score
         yield "mean_score", (*labels, Kind.DIVERSE), rate.diverse_mean_score
+
+
+def _totals(db: Connection, scope: Scope, now: float) -> Iterator[_Sample]:
+    """These gauges add up an agent's versions, also those that last ran in the week before."""
+    names = {without_version(key) for key in scope.agents or ()}
+    keys = tuple(key for key in stored_agents(db) if without_version(key) in names)
+    for report in reports(db, replace(scope, agents=keys), now, name_of=without_version):
+        labels, turns = (report.agent,), report.all_turns
+        yield "sampled_share", labels, turns.turns / turns.stands_for if turns.stands_for else 1
+        if joint := report.all_evaluators:
+            yield from _with_interval("all_pass_rate", labels, joint)
+            yield "all_pass_rate_weekly_change", labels, joint.change
+
+
+def _labels(db: Connection, scope: Scope, now: float) -> Iterator[_Sample]:
+    for label in label_sizes(db, scope):
+        found = reports(db, scope, now, name_of=without_version, label=label)
+        for _, own in groupby(found, lambda report: report.agent):
+            for report in islice(own, _VALUES):
+                labels, turns = (report.agent, label, report.value or ""), report.all_turns
+                yield "label_turns", labels, turns.turns
+                yield "label_mean_seconds", labels, turns.mean_seconds
+                yield "label_mean_tokens", labels, turns.mean_tokens
+                for name in ("unanswered", "tool_error", "cut_off", "thumbs_down"):
+                    yield "label_share", (*labels, name), getattr(turns, f"{name}_share")
+                for rate in report.rates:
+                    if rate.current:
+                        yield from _with_interval("label_pass_rate", (*labels, rate.evaluator), rate)
+
+
+def _with_interval(name: str, labels: tuple[str, ...], rate: Rate | JointRate) -> Iterator[_Sample]:
+    yield name, labels, rate.pass_rate
+    yield f"{name}_low", labels, rate.low
+    yield f"{name}_high", labels, rate.high
 
 
 def _findings(db: Connection, keys: Sequence[str]) -> Iterator[_Sample]:

@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.intake.view import OpenTally, open_tallies
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.results import funnel
 from otel_eval_forwarder.results.failures import Failure, failures
@@ -35,6 +36,7 @@ class Query(msgspec.Struct, frozen=True):
     id: str = ""
     start: str = ""
     end: str = ""
+    by: str = VERSION
     old: str = ""
     new: str = ""
     since: str = "24h"

@@ -77,6 +77,7 @@ def _templates() -> "Environment":
     templates.globals.update(
         version=__version__,
         prefix=PREFIX,
+        figure_names=formatting.FIGURES,
         interval=formatting.interval,
         longest_note=MAX_CHARACTERS,
         turns_per_page=TURNS_PER_PAGE,
@@ -84,6 +85,7 @@ def _templates() -> "Environment":
     templates.filters.update(
         percent=formatting.percent,
         points=formatting.points,
+        figure=formatting.figure,
         number=formatting.number,
         counted=formatting.counted,
         when=formatting.when,

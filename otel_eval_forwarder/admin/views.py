@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from itertools import permutations
 
 import msgspec
 
@@ -35,7 +36,7 @@ from otel_eval_forwarder.results.funnel import (
     WindowSummary,
     picks_asking,
 )
-from otel_eval_forwarder.results.rates import Period, Rate, history, rates
+from otel_eval_forwarder.results.rates import JointRate, Period, Rate, Report, history, rates, reports
 from otel_eval_forwarder.results.reviews import Agreement, agreement
 from otel_eval_forwarder.results.scope import (
     EVERYTHING,
@@ -46,7 +47,7 @@ from otel_eval_forwarder.results.scope import (
     stored_agents,
 )
 from otel_eval_forwarder.results.scores import Score, scores_of
-from otel_eval_forwarder.results.slices import versions_in_order
+from otel_eval_forwarder.results.slices import TurnFigures, by_value, label_sizes, named_version
 from otel_eval_forwarder.results.spending import AgentSpending, Day, EvaluatorSpending, Month
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
@@ -59,6 +60,7 @@ _FINDINGS_PER_PAGE = 25
 _EXAMPLES_PER_PAGE = 10
 _SPENDERS_PER_PAGE = 12
 _MATCHES = 20
+_VALUES = 12  # Of each label on an agent's page.
 _CHARTED_DAYS = 30
 
 
@@ -128,6 +130,14 @@ def _unanswered_example(request: PageRequest, trace_id: str) -> UnansweredExampl
     return UnansweredExample(trace_id)
 
 
+class LabelView(msgspec.Struct, frozen=True):
+    label: str
+    slices: Listing[Report]
+    """The commonest values."""
+    differs: bool
+    """Whether some value's pass rate is clearly below another's."""
+
+
 class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     agent: str
     keys: list[str]
@@ -139,6 +149,9 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     funnel: Funnel
     open_window: OpenWindow
     rates: list[Rate]
+    all_evaluators: JointRate | None
+    all_turns: TurnFigures | None
+    labels: list[LabelView]
     history: list[Period]
     agreement: list[Agreement]
     failing: Listing[Failure]
@@ -154,6 +167,7 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
 class ComparisonView(msgspec.Struct, frozen=True):
     comparison: Comparison
     versions: list[str]
+    """The values of the label that is compared."""
     refused: int
     """How many of the agent's turns, in all versions, no pass rate covers."""
     refused_share: float | None
@@ -171,6 +185,7 @@ def agent_view(request: PageRequest) -> AgentView:
     current = sum(open_traffic(tallies).values(), Traffic())
     seen = sum(traffic(db, scope).values(), current)
     matches, scores = _matches(request, scope)
+    total = next(iter(reports(db, scope, request.now, name_of=lambda _: name)), None)
     return AgentView(
         agent=name,
         keys=list(keys),
@@ -180,7 +195,10 @@ def agent_view(request: PageRequest) -> AgentView:
         comparison=_latest_comparison(request, name),
         funnel=funnel.funnel(seen, sum(funnel.progress(db, scope).values(), Counter())),
         open_window=request.open_window(current),
-        rates=rates(db, scope, name_of=lambda _: name),
+        rates=total.rates if total else [],
+        all_evaluators=total.all_evaluators if total else None,
+        all_turns=total.all_turns if total else None,
+        labels=[_label_view(request, scope, name, label) for label in label_sizes(db, scope)],
         history=history(db, name, scope, request.settings.window_seconds),
         agreement=agreement(db, scope),
         failing=request.failing(scope, query.evaluator.removeprefix("builtin.") or None),
@@ -192,12 +210,26 @@ def agent_view(request: PageRequest) -> AgentView:
     )
 
 
+def _label_view(request: PageRequest, scope: Scope, name: str, label: str) -> LabelView:
+    found = reports(request.db, scope, request.now, name_of=lambda _: name, label=label)
+    listed = page_of(found, 1, _VALUES)
+    rated = [rate for report in listed.rows for rate in report.rates if rate.current]
+    differs = any(
+        one.evaluator == other.evaluator and one.high is not None and one.high < (other.low or 0)
+        for one, other in permutations(rated, 2)
+    )
+    return LabelView(label, listed, differs)
+
+
 def comparison_view(request: PageRequest) -> ComparisonView:
-    _agent_keys(request, request.agent)  # A name that is not stored is "not found" here too.
-    found = compare(request.db, request.agent, old=request.query.old or None, new=request.query.new or None)
+    db, query = request.db, request.query
+    _agent_keys(
+        request, named_version(db, request.agent)[0]
+    )  # A name that is not stored is "not found" here too.
+    found = compare(db, request.agent, label=query.by, old=query.old or None, new=query.new or None)
     scope = Scope(agents=_agent_keys(request, found.agent))
-    seen = sum(traffic(request.db, scope).values(), Traffic())
-    return ComparisonView(found, list(versions_in_order(request.db, scope)), seen.refused, seen.refused_share)
+    seen = sum(traffic(db, scope).values(), Traffic())
+    return ComparisonView(found, list(by_value(db, scope, found.label)), seen.refused, seen.refused_share)
 
 
 def _latest_comparison(request: PageRequest, name: str) -> Comparison | None:

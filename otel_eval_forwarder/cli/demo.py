@@ -10,7 +10,7 @@ import typer
 
 from otel_eval_forwarder.cli.findings import print_findings
 from otel_eval_forwarder.cli.output import note, plain, print_table, progress, start
-from otel_eval_forwarder.cli.results import print_rates
+from otel_eval_forwarder.cli.results import print_reports
 from otel_eval_forwarder.results.formatting import counted
 
 if TYPE_CHECKING:
@@ -89,13 +89,13 @@ def _print_answers(ledger: "Ledger") -> None:
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.comparison import compare
     from otel_eval_forwarder.results.findings import findings
-    from otel_eval_forwarder.results.rates import rates
+    from otel_eval_forwarder.results.rates import reports
     from otel_eval_forwarder.results.scope import EVERYTHING, narrowed
 
     assess(ledger, time.time())
     with ledger.read() as db:
         typer.echo(f"\n$ otel-eval-forwarder results --agent {SHOP_AGENT}")
-        print_rates(rates(db, narrowed(db, EVERYTHING, [SHOP_AGENT])))
+        print_reports(reports(db, narrowed(db, EVERYTHING, [SHOP_AGENT]), time.time()))
         typer.echo("\n$ otel-eval-forwarder findings")
         found = findings(db)
         print_findings(found[:1])

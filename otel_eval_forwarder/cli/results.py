@@ -1,7 +1,6 @@
 """`results`: each agent's pass rates, and its failing turns."""
 
 import time
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
+from msgspec.structs import asdict
 
 from otel_eval_forwarder.cli.output import (
     JsonOption,
@@ -19,7 +19,19 @@ from otel_eval_forwarder.cli.output import (
     print_table,
     start,
 )
-from otel_eval_forwarder.results.formatting import counted, interval, number, percent, when
+from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.model.criteria import Level
+from otel_eval_forwarder.model.labels import VERSION
+from otel_eval_forwarder.results.formatting import (
+    FIGURES,
+    counted,
+    figure,
+    interval,
+    number,
+    percent,
+    points,
+    when,
+)
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 AgentOption = Annotated[
@@ -42,12 +54,16 @@ UntilOption = Annotated[
 
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
     from otel_eval_forwarder.results.failures import Failures
     from otel_eval_forwarder.results.funnel import Funnel
-    from otel_eval_forwarder.results.rates import Rate
+    from otel_eval_forwarder.results.rates import JointRate, Rate, Report
     from otel_eval_forwarder.results.reviews import Agreement
+    from otel_eval_forwarder.results.scope import Scope
 
 _SETBACKS = 3  # The dashboard has more.
+_COLUMNS = ("Evaluator", "Pass rate", "95% interval", "n", "Coverage")
 
 
 def results(
@@ -64,101 +80,216 @@ def results(
         ),
     ] = 10,
     evaluator: Annotated[str | None, typer.Option(metavar="NAME", help="Only this evaluator.")] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LABEL",
+            help="A row for each value of version, model, environment, tool or a label of your own.",
+        ),
+    ] = None,
+    total: Annotated[bool, typer.Option("--total", help="Add up each agent's versions.")] = False,
     search: Annotated[
         str,
         typer.Option(metavar="WORDS", help="List only failures whose request, answer or reason has them."),
     ] = "",
     mix_judges: Annotated[
-        bool, typer.Option("--mix-judges", help="Give one rate over all judges, models and rubric versions.")
+        bool, typer.Option("--mix-judges", help="Give one rate over all of an evaluator's criteria.")
+    ] = False,
+    details: Annotated[
+        bool,
+        typer.Option("--details", help="Also show each rate's criteria, and the picks that are not random."),
     ] = False,
     json: JsonOption = False,
 ) -> None:
     """Show each agent's pass rates and failing turns.
 
-    A pass rate and its 95% interval estimate all valid traffic, from the random baseline alone. The diverse
-    picks are unusual on purpose, so their rate stands apart. Covers all that is stored unless told, and works
-    while `serve` runs.
+    A pass rate and its 95% interval estimate all valid traffic, from the random baseline. Covers all that is
+    stored unless told, and works while `serve` runs.
     """
     settings = start()
     from otel_eval_forwarder.results.failures import failures
     from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
-    from otel_eval_forwarder.results.rates import rates
+    from otel_eval_forwarder.results.rates import reports, without_version
     from otel_eval_forwarder.results.reviews import agreement
-    from otel_eval_forwarder.results.scope import narrowed, parse_range
+    from otel_eval_forwarder.results.scope import parse_range
     from otel_eval_forwarder.results.scores import stored_evaluator
     from otel_eval_forwarder.results.traffic import traffic
     from otel_eval_forwarder.selection.limits import today
 
-    scope = parse_range(since, until, time.time())
+    now = time.time()
+    scope = parse_range(since, until, now)
     with open_report(settings) as ledger, ledger.read() as db:
-        scope, evaluator = narrowed(db, scope, agent or ()), evaluator and stored_evaluator(db, evaluator)
+        scope, label, version = _asked(db, scope, agent or (), by)
+        evaluator = evaluator and stored_evaluator(db, evaluator)
+        name_of = without_version if total or label else str
         seen, picked = traffic(db, scope), progress(db, scope)
-        rows = rates(db, scope, mixed=mix_judges)
-        shown = [row for row in rows if evaluator in (None, row.evaluator)]
+        found = [
+            one
+            for level in Level
+            for one in reports(
+                db, replace(scope, level=level), now, name_of=name_of, label=label, mixed=mix_judges
+            )
+        ]
+        shown = [
+            msgspec.structs.replace(one, rates=[r for r in one.rates if evaluator in (None, r.evaluator)])
+            for one in found
+            if version in (None, one.value)
+        ]
         if json:
-            for row in shown:
-                own = replace(scope, agents=(row.agent,))
-                failed = failures(db, own, most=failing * row.current, evaluator=row.evaluator, search=search)
-                agreed = next((a for a in agreement(db, own) if a.evaluator == row.evaluator), None)
-                print_json(msgspec.structs.asdict(row) | {"agreement": agreed, "failing": failed.rows})
-        elif shown:
-            print_rates(shown)
+            for one in shown:
+                keys = tuple(key for key in seen if name_of(key) == one.agent)
+                _print_rows(db, replace(scope, agents=keys, level=one.level), one, failing, search)
+        elif label:
+            print_slices(shown, details=details)
+        elif any(one.rates for one in shown):
+            print_reports(shown, details=details)
             print_agreement([a for a in agreement(db, scope) if evaluator in (None, a.evaluator)])
             print_failures(
                 "Latest failures", failures(db, scope, most=failing, evaluator=evaluator, search=search)
             )
-        troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, time.time()).stopped
+        troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, now).stopped
         open_findings = by_kind(findings(db, scope.agents))
+    scored = {one.agent for one in found if one.rates}
+    if not json and len({without_version(name) for name in scored}) < len(scored):
+        note("`--total` adds up an agent's versions, and `--by version` sets them side by side.")
     if open_findings:
         note(f"{counted(len(open_findings), 'finding')} open: `findings` says what is broken.")
     if stopped:
         note(stopped)
-    unscored = sorted(seen.keys() - {row.agent for row in rows})
+    unscored = sorted(key for key in seen if name_of(key) not in scored)
     _note_unscored({name: funnel(seen[name], picked[name]) for name in unscored})
-    for one in troubles:
-        note(f"{counted(one.picks, 'pick')} {one.state}, such as {one.example}: {one.note}")
+    for lost in troubles:
+        note(f"{counted(lost.picks, 'pick')} {lost.state}, such as {lost.example}: {lost.note}")
     if not seen:
         _note_empty(settings, ranged=bool(since or until))
 
 
-def print_rates(rows: Sequence["Rate"]) -> None:
-    """One table for each agent, which fits a terminal of 80 columns."""
-    by_agent = defaultdict(list)
-    for row in rows:
-        by_agent[row.agent].append(row)
-    for agent, some in by_agent.items():
-        judges = Counter(row.evaluator for row in some)
-        names = [f"{r.evaluator} ({r.criteria})" if judges[r.evaluator] > 1 else r.evaluator for r in some]
-        first = some[0]
-        refused = f", {first.refused:,} refused ({percent(first.refused_share)})" if first.refused else ""
+def _asked(
+    db: "Connection", scope: "Scope", names: Sequence[str], by: str | None
+) -> tuple["Scope", str | None, str | None]:
+    """The scope of the named agents, the label to slice by, and a version that only its label tells apart."""
+    from otel_eval_forwarder.results.scope import narrowed
+    from otel_eval_forwarder.results.slices import named_version, stored_label
+
+    named = [named_version(db, name) for name in names]
+    scope = narrowed(db, scope, [name for name, _ in named])
+    label = None if by is None else stored_label(db, scope, by)
+    if not (version := next((version for _, version in named if version), None)):
+        return scope, label, None
+    if len(named) > 1 or label not in (None, VERSION):
+        raise UsageError(f"Version {version} is a service.version, and takes no other --agent or --by.")
+    return scope, VERSION, version
+
+
+def _print_rows(db: "Connection", scope: "Scope", report: "Report", failing: int, search: str) -> None:
+    """A JSON row for each rate. A slice that no evaluator has scored still has one, for its other figures."""
+    from otel_eval_forwarder.results.failures import failures
+    from otel_eval_forwarder.results.reviews import agreement
+
+    agreed = {one.criteria_id: one for one in agreement(db, scope, every=True)}
+    label = (report.label, report.value or "") if report.label else None
+    for rate in report.rates:
+        most = failing * rate.current
+        failed = failures(db, scope, most=most, evaluator=rate.evaluator, search=search, label=label)
+        more = {"agreement": agreed.get(rate.criteria_id or ""), "failing": failed.rows}
+        print_json(asdict(rate) | {"all_evaluators": report.all_evaluators} | more)
+    if label and not report.rates:
+        row = asdict(report) | {"evaluator": None, "pass_rate": None, "low": None, "high": None, "n": 0}
+        print_json({field: value for field, value in row.items() if field != "rates"})
+
+
+def print_reports(found: Sequence["Report"], *, details: bool = False) -> None:
+    """One table for each agent that has scores, which fits a terminal of 80 columns."""
+    for place, report in enumerate(one for one in found if one.rates):
+        turns, joint = report.all_turns, report.all_evaluators
+        refused = f", {turns.refused:,} refused ({percent(turns.refused_share)})" if turns.refused else ""
+        typer.echo("\n" * bool(place), nl=False)
         print_table(
-            ("Evaluator", "Pass rate", "95% interval", "n", "Coverage", "Diverse*"),
-            (
-                (
-                    name,
-                    percent(row.pass_rate),
-                    interval(row.low, row.high),
-                    number(row.n),
-                    percent(row.coverage),
-                    f"{percent(row.diverse_pass_rate)} of {row.diverse_n:,}"
-                    if row.diverse_n
-                    else percent(None),
-                )
-                for name, row in zip(names, some, strict=True)
-            ),
-            title=f"{agent}: {counted(first.valid, 'valid turn')}{refused}, "
-            f"{percent(first.unanswered_share)} of turns unanswered",
+            _COLUMNS,
+            ((name, *_cells(rate)) for name, rate in _named_rates(report)),
+            title=f"{report.agent}: {counted(turns.valid, f'valid {report.level}')}{refused}, "
+            f"{percent(turns.unanswered_share)} of {report.level}s unanswered",
         )
-        for name, row in zip(names, some, strict=True):
-            if row.errored or row.skipped:
-                typer.echo(
-                    plain(f"{name}: n leaves out {row.skipped:,} skipped and {row.errored:,} errored.")
+        if joint and joint.change is not None:
+            _say(
+                f"In the last 7 days {percent(joint.this_week)} passed every evaluator: "
+                f"{points(joint.change)} points on the week before "
+                f"({points(joint.change_low or 0)} to {points(joint.change_high or 0)})."
+            )
+        _print_notes([report], details=details)
+
+
+def print_slices(found: Sequence["Report"], *, details: bool) -> None:
+    """For each agent, its values' pass rates and then what is known of all their turns."""
+    for place, ((agent, level), group) in enumerate(groupby(found, lambda one: (one.agent, one.level))):
+        some = list(group)
+        label, values = some[0].label or "", [one.value or "(none)" for one in some]
+        typer.echo("\n" * bool(place), nl=False)
+        if rows := [
+            ("" if row else value, name, *_cells(rate))
+            for value, one in zip(values, some, strict=True)
+            for row, (name, rate) in enumerate(_named_rates(one))
+        ]:
+            print_table((label, *_COLUMNS), rows, f"{agent} by {label}")
+            typer.echo()
+        known = [name for name in FIGURES if any(getattr(one.all_turns, name) is not None for one in some)]
+        print_table(
+            (label, f"{level.capitalize()}s", *(FIGURES[name] for name in known)),
+            (
+                (value, number(one.all_turns.turns), *(figure(getattr(one.all_turns, n), n) for n in known))
+                for value, one in zip(values, some, strict=True)
+            ),
+            title=f"All {level}s of {agent}, judged or not",
+        )
+        _print_notes(some, details=details)
+
+
+def _named_rates(report: "Report") -> list[tuple[str, "Rate | JointRate"]]:
+    named: list[tuple[str, Rate | JointRate]] = [(_name(rate), rate) for rate in report.rates]
+    if named and (joint := report.all_evaluators) and len(joint.evaluators) > 1:
+        named.insert(0, ("(every evaluator)", joint))
+    return named
+
+
+def _name(rate: "Rate") -> str:
+    return rate.evaluator if rate.current else f"{rate.evaluator} (earlier)"
+
+
+def _cells(rate: "Rate | JointRate") -> tuple[str, ...]:
+    return percent(rate.pass_rate), interval(rate.low, rate.high), number(rate.n), percent(rate.coverage)
+
+
+def _print_notes(found: Sequence["Report"], *, details: bool) -> None:
+    """What one agent's rates leave out, and their criteria where those have changed."""
+    for one in found:
+        turns, where = one.all_turns, f"{one.value or '(none)'}, " if one.label else ""
+        for rate in one.rates:
+            name = where + _name(rate)
+            if rate.errored or rate.skipped:
+                _say(f"{name}: n leaves out {rate.skipped:,} skipped and {rate.errored:,} errored.")
+            if details and rate.diverse_n:
+                _say(
+                    f"{name}: {percent(rate.diverse_pass_rate)} of {rate.diverse_n:,} other picks pass. "
+                    "They are unusual on purpose, so that is not representative."
                 )
-        if first.refused:
-            typer.echo("No rate covers the refused turns. The dashboard gives each cause and its fix.")
-        typer.echo()
-    typer.echo("* The diverse picks are unusual on purpose, so their rate is not representative.")
+        if turns.refused:
+            _say(f"{where}{turns.refused:,} refused, which no rate covers. The dashboard gives the fix.")
+        if turns.stands_for:
+            _say(
+                f"{where}{turns.turns:,} came of about {turns.stands_for:,}: the application sampled its "
+                "traces, so each is weighed by what it stands for."
+            )
+    rates = {rate.criteria_id: rate for one in found for rate in one.rates}.values()
+    changed = {rate.evaluator for rate in rates if not rate.current}
+    for rate in rates:
+        if rate.criteria_began_at and (details or rate.evaluator in changed):
+            words = f": “{plain(rate.rubric, None if details else 100)}”" if rate.rubric else "."
+            _say(f"{_name(rate)}: from {when(rate.criteria_began_at)} UTC, judged by {rate.criteria}{words}")
+
+
+def _say(text: str) -> None:
+    typer.echo(plain(text))
 
 
 def print_agreement(rows: Sequence["Agreement"]) -> None:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import ColumnElement, Connection, and_, func, select
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, select
 
 from otel_eval_forwarder.intake.tallies import combine, count, figures_in
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.tables import label_counts, pick_labels, picks, refusals, selections
-from otel_eval_forwarder.model.labels import MAX_VALUES, OTHER_VALUES, Figures
+from otel_eval_forwarder.model.labels import MAX_VALUES, OTHER_VALUES, Figures, Label
 from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Shortlist, Tally
 from otel_eval_forwarder.state import chunks
@@ -76,6 +76,13 @@ def pick_label(name: str) -> ColumnElement[str]:
         pick_labels.c.turn_id == picks.c.turn_id, pick_labels.c.name == name
     )
     return func.coalesce(own.correlate(picks).scalar_subquery(), "")
+
+
+def has_label(turn_id: ColumnElement[str], label: Label) -> ColumnElement[bool]:
+    """Whether a pick has a label's value. The empty value stands for having none."""
+    name, value = label
+    named = exists().where(pick_labels.c.turn_id == turn_id, pick_labels.c.name == name)
+    return named.where(pick_labels.c.value == value) if value else ~named
 
 
 def take_back(db: Connection, shortlist: Shortlist) -> None:

@@ -103,7 +103,7 @@ def _versions(db: Connection) -> Iterator[Alert]:
                 f"Version {found.new_version} of {agent} is worse",
             )
             yield Alert(
-                key, title, found.sentence, _page("compare", agent=agent), quiet_seconds=30 * DAY_SECONDS
+                key, title, found.alert_text, _page("compare", agent=agent), quiet_seconds=30 * DAY_SECONDS
             )
 
 

@@ -35,10 +35,9 @@ from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.results.comparison import compare
+from otel_eval_forwarder.results.comparison import standing
 from otel_eval_forwarder.results.grouping import Evidence, Judged, Known, TrafficSample, Unanswered, find
-from otel_eval_forwarder.results.scope import NotFoundError, Scope
-from otel_eval_forwarder.results.slices import versions_in_order
+from otel_eval_forwarder.results.scope import Scope
 from otel_eval_forwarder.results.traffic import CRASH_ERROR, REFUSED, Traffic, traffic
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.turns.agents import split_version
@@ -100,7 +99,7 @@ def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str
         if db.scalar(select(assessments.c.basis).where(assessments.c.agent == agent)) != stored:
             return
         save_findings(db, agent, found, horizon, now)
-        save_assessment(db, agent, basis, now, *_new_version(db, agent, keys))
+        save_assessment(db, agent, basis, now, *standing(db, agent, keys))
         if found:
             erase_labels(db)  # A purge may have come since they were made.
 
@@ -202,20 +201,3 @@ def _conversation(ledger: Ledger, turn_id: str) -> Turn | None:
     with ledger.read() as db:
         content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
     return stored_turn(bytes.fromhex(turn_id), content) if content else None
-
-
-def _new_version(db: Connection, agent: str, keys: list[str]) -> tuple[str | None, bool]:
-    """The newest version if it is worse, and whether it waits for more baseline verdicts.
-
-    Neither holds from a day after it was rolled back.
-    """
-    scope = Scope(agents=tuple(keys))
-    try:
-        found = compare(db, agent, scope)
-    except NotFoundError:
-        return None, False
-    last_ran = versions_in_order(db, scope)
-    if last_ran[found.new_version] <= max(last_ran.values()) - DAY_SECONDS:
-        return None, False
-    undecided = found.conclusion == "undecided" and bool(found.pass_rates)
-    return found.new_version if found.conclusion == "worse" else None, undecided

@@ -1,67 +1,168 @@
-"""Whether an agent's new version is worse than the one before.
+"""Whether an agent is worse under one value of a label, such as its new version, than under another.
 
-Three kinds of test share a risk of 5% that equal versions are ever called different: the pass rates, the
-unanswered share, and the kinds of request that only the new version fails.
+Only verdicts under the current criteria count. A conclusion must also hold for the turns that have none:
+
+- `no_worse` must hold if the new side's all failed and the old side's all passed.
+- `worse` must hold if those that one side has in excess of the other all went in the new side's favour.
+- An unanswered turn counts as failed on either side.
+
+The tests share a risk of 5% that equal sides are ever called different. Their levels are set by the
+simulations in `benchmarks/comparisons.py`, which look after every window for a month.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.criteria import stored_criteria
-from otel_eval_forwarder.ledger.tables import assessments, selections
-from otel_eval_forwarder.model.criteria import Level
-from otel_eval_forwarder.model.labels import VERSION
-from otel_eval_forwarder.results.estimate import Observed, difference, size_to_decide
-from otel_eval_forwarder.results.findings import Finding, VersionVerdicts, by_version, findings
-from otel_eval_forwarder.results.formatting import counted, percent, points
+from otel_eval_forwarder.ledger.states import Verdict
+from otel_eval_forwarder.ledger.tables import assessments, finding_turns, picks, selections
+from otel_eval_forwarder.ledger.verdicts import all_verdicts
+from otel_eval_forwarder.model.criteria import Criteria, Level
+from otel_eval_forwarder.model.labels import OTHER_VALUES, VERSION
+from otel_eval_forwarder.model.windows import DAY_SECONDS
+from otel_eval_forwarder.results.estimate import Estimate, Observed, join, sequential, size_to_decide
+from otel_eval_forwarder.results.findings import Finding, findings
+from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.rates import current_ids
-from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, Scope, narrowed
-from otel_eval_forwarder.results.slices import Slice, by_value, versions_in_order
-from otel_eval_forwarder.results.weights import judged_picks, sums
+from otel_eval_forwarder.results.scope import EVERYTHING, PICKED, NotFoundError, Scope, narrowed
+from otel_eval_forwarder.results.slices import (
+    Change,
+    Slice,
+    TurnFigures,
+    by_value,
+    changes,
+    named_version,
+    slices,
+    stored_label,
+)
+from otel_eval_forwarder.results.weights import Sums, due_picks, judged_picks, presumed, sums, with_label
 from otel_eval_forwarder.turns.agents import split_version
 
-RATES_RISK, UNANSWERED_RISK, FINDINGS_RISK = 0.013, 0.002, 0.035
-# Fisher's test is for one look. At this level it keeps within its risk over many, as the tests simulate.
-FISHER_LEVEL = 0.025
+RATES_LEVEL = 0.035
+BETTER_LEVEL = 0.001  # Nobody acts on `better`, so it gets little of the risk.
+FISHER_LEVEL = 0.0185
 MARGIN = 0.05  # A drop in a pass rate that must be ruled out before a version is called no worse.
-# Unanswered turns come in bursts and are counted by the thousand, so a smaller change than this is noise.
-_UNANSWERED_MARGIN = 0.01
+_BASELINE_SECONDS = 7 * DAY_SECONDS  # How long an undecided version may take other picks' places.
+_FEW_VERDICTS = 200  # On fewer, it cannot yet be told that more would not help.
 
 Conclusion = Literal["worse", "better", "no_worse", "undecided"]
 
 
-class Change(msgspec.Struct, frozen=True, kw_only=True):
-    """Of a pass rate, or of the unanswered share, from the old version to the new."""
-
-    evaluator: str | None
-    old: float
-    new: float
-    old_n: int
-    new_n: int
-    difference: float
-    low: float
-    high: float
-
-
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     agent: str
+    level: Level
+    label: str
     old_version: str
     new_version: str
+    """The two values of the label."""
     conclusion: Conclusion
     sentence: str
-    """It holds none of the users' words."""
+    alert_text: str
+    """The sentence without a finding's label, which is made of users' words."""
+    missing: list[str]
+    """A sentence for each thing that the pass rates leave out."""
     pass_rates: list[Change]
     unanswered: Change | None
+    changed: list[Change]
+    """The figures of all turns that clearly differ."""
+    old_turns: TurnFigures
+    new_turns: TurnFigures
     only_new: list[Finding]
     only_old: list[Finding]
     more_verdicts: dict[str, int]
-    """By version: about how many more its baseline needs, while it is undecided."""
+    """By value: about how many more its baseline needs, while it is undecided."""
+    criteria_ids: list[str]
+    criteria_differ: bool
+    """Whether some baseline picks were judged only under other criteria than these."""
+
+
+class Verdicts(NamedTuple):
+    passed: int
+    failed: int
+
+    @property
+    def total(self) -> int:
+        return self.passed + self.failed
+
+
+class _Kind(NamedTuple):
+    """A kind of request that one side fails, with its own verdicts on that and the other side's."""
+
+    finding: Finding
+    own: Verdicts
+    other: Verdicts
+
+
+@dataclass(frozen=True)
+class Side:
+    """One value's turns and picks, under one set of criteria."""
+
+    name: str
+    turns: Slice
+    judged: Sums
+    unjudged: int = 0
+    """The baseline picks that have neither a verdict nor an error."""
+    presumed: Sums | None = None
+    """The sums if the baseline picks with no verdict all went against the new side."""
+    other_criteria: bool = False
+    """Whether it has verdicts that these criteria did not give."""
+
+    @property
+    def answered(self) -> float:
+        return 1 - (self.turns.figures.unanswered_share or 0)
+
+    def valid_share(self, refused: int) -> float:
+        """The valid turns' share among them and the refused, of those that the evaluator may apply to."""
+        applies = min(1, (self.judged.passing + self.judged.failing) / (self.judged.covered or 1))
+        valid = self.turns.counted.valid * applies
+        return valid / (valid + refused) if valid else 1
+
+    @property
+    def accepted(self) -> float:
+        """The share of turns that neither the judge nor the sidecar turned down for their content."""
+        judged = self.judged.n / (self.judged.n + self.judged.errored)
+        return judged * self.valid_share(self.turns.refused - self.turns.counted.unread)
+
+    def gaps(self, evaluator: str) -> Iterator[str]:
+        if self.judged.errored:
+            drawn = self.judged.errored + self.judged.n + self.judged.skipped
+            yield (
+                f"The judge errored or refused on {self.judged.errored:,.0f} of {counted(drawn, 'pick')} "
+                f"of {self.name} for {evaluator}."
+            )
+        if self.unjudged:
+            yield f"No verdict has come for {counted(self.unjudged, 'baseline pick')} of {self.name}."
+        if self.turns.refused:
+            yield (
+                f"No judge could be given {percent(self.turns.refused_share)} of the turns of {self.name}, "
+                "which were refused."
+            )
+        if self.turns.counted.unanswered:
+            yield f"{percent(1 - self.answered)} of the turns of {self.name} were unanswered."
+
+
+@dataclass(frozen=True)
+class RateTest:
+    """What one evaluator's pass rates show."""
+
+    evaluator: str
+    change: Change | None = None
+    """None if a side has no rate."""
+    worse: bool = False
+    better: bool = False
+    no_worse: bool = False
+    gaps: Sequence[str] = ()
+    obstacles: Sequence[str] = ()
+    """The gaps that keep it from a conclusion."""
+    more: tuple[float, float] = (0, 0)
+    """How many more verdicts the old and the new side need."""
 
 
 def compare(
@@ -69,42 +170,81 @@ def compare(
     name: str,
     scope: Scope = EVERYTHING,
     *,
+    label: str = VERSION,
     old: str | None = None,
     new: str | None = None,
     margin: float = MARGIN,
 ) -> Comparison:
-    """`name` may carry the new version, as `support:2` does. Raises NotFoundError without two versions."""
+    """`name` may carry the new version, as `support:2` does. Raises NotFoundError without two values."""
     agent, scope, named = _agent(db, name, scope)
-    old, new = _pair(agent, versions_in_order(db, scope), old, new or named)
-    found = by_value(db, scope, VERSION)
-    rates = sorted(_common_rates(db, scope, old, new), key=lambda rate: rate[0])
-    risk = RATES_RISK / max(1, len(rates))
-    changes = [_change(*rate, risk) for rate in rates]
-    unanswered = _unanswered(found[old], found[new])
-    kinds = [
-        (finding, {one.version: one for one in by_version(db, finding.id)})
-        for finding in findings(db, [agent], every=True)
-        if finding.evaluator and finding.state != "dismissed"
-    ]
-    only_new, only_old = _only(kinds, new, old), _only(kinds, old, new)
-    conclusion, cause = _conclude(changes, unanswered, only_new, margin)
-    more = {}
-    if conclusion == "undecided":
-        size = max((size_to_decide(a, b, risk, margin) for _, a, b, _ in rates), default=0)
-        more = _shortfalls(rates, size, old, new)
-        cause += _needs(more)
+    label = label if label == VERSION else stored_label(db, scope, label)
+    if label == VERSION:
+        new = new or named
+    elif named:
+        raise UsageError(f"A comparison by {label} covers all versions, so name the agent as {agent!r}.")
+    values = by_value(db, scope, label)
+    old, new = _pair(agent, label, values, old, new)
+    level, known = scope.level, stored_criteria(db)
+    keys = [key for key, value in slices(db, scope, label) if value == new]
+    ids = (
+        current_ids(db, {agent: keys}, level)[agent]
+        or current_ids(db, {agent: scope.agents or ()}, level)[agent]
+    )
+    criteria = sorted((known[id_].criteria for id_ in ids), key=lambda each: each.evaluator)
+
+    sides = _sides(db, scope, label, {value: values[value] for value in (old, new)}, criteria)
+    tests = rate_tests(sides, margin)
+    figures = changes(values[old], values[new])
+    unanswered = next((one for one in figures if one.figure == "unanswered_share"), None)
+    only_old, only_new = _failed_alone(db, agent, scope, label, (old, new), ids)
+    broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
+    conclusion = conclude(tests, unanswered, broken_kind=bool(broken))
+    more = _more_verdicts(tests, old, new) if conclusion == "undecided" else {}
+    wording = _Wording(agent, label, old, new, margin, conclusion, tests, unanswered, broken, only_new, more)
     return Comparison(
         agent=agent,
+        level=level,
+        label=label,
         old_version=old,
         new_version=new,
         conclusion=conclusion,
-        sentence=f"{_OPENINGS[conclusion].format(agent=agent, old=_called(old), new=_called(new))}: {cause}.",
-        pass_rates=changes,
+        sentence=wording.text(quote=True),
+        alert_text=wording.text(quote=False),
+        missing=list(dict.fromkeys(gap for test in tests for gap in test.gaps)),
+        pass_rates=[test.change for test in tests if test.change],
         unanswered=unanswered,
+        changed=[one for one in figures if one.clear],
+        old_turns=values[old].figures,
+        new_turns=values[new].figures,
         only_new=[kind.finding for kind in only_new],
         only_old=[kind.finding for kind in only_old],
         more_verdicts=more,
+        criteria_ids=ids,
+        criteria_differ=any(side.other_criteria for pair in sides.values() for side in pair),
     )
+
+
+def standing(db: Connection, agent: str, keys: Sequence[str]) -> tuple[str | None, bool]:
+    """The newest version if it is worse, and whether more baseline picks would help to decide on it.
+
+    A version has no standing from a day after it was rolled back.
+    """
+    scope = Scope(agents=tuple(keys))
+    try:
+        found = compare(db, agent, scope)
+    except NotFoundError:
+        return None, False
+    versions, new = by_value(db, scope, VERSION), found.new_version
+    latest = max(one.last_seen for one in versions.values())
+    running = {version for version, one in versions.items() if one.last_seen > latest - DAY_SECONDS}
+    if new not in running:
+        return None, False
+    few = max((rate.new_n for rate in found.pass_rates), default=0) < _FEW_VERDICTS
+    helps = few or not running.isdisjoint(found.more_verdicts)
+    wants = (
+        found.conclusion == "undecided" and helps and latest - versions[new].first_seen < _BASELINE_SECONDS
+    )
+    return new if found.conclusion == "worse" else None, wants
 
 
 def worse_versions(db: Connection) -> dict[str, str]:
@@ -113,172 +253,272 @@ def worse_versions(db: Connection) -> dict[str, str]:
     return dict(db.execute(query.where(assessments.c.worse_version.is_not(None)).order_by("agent")).all())
 
 
-_OPENINGS = {
-    "worse": "{agent} is worse in {new} than in {old}",
-    "better": "{agent} is better in {new} than in {old}",
-    "no_worse": "{agent} is no worse in {new} than in {old}",
-    "undecided": "It is too early to tell whether {agent} is worse in {new} than in {old}",
-}
-
-_Rate = tuple[str, Observed, Observed, tuple[int, int]]
+def called(label: str, value: str) -> str:
+    return f"{label} {value}" if value else f"its unnamed {label}"
 
 
-class _Kind(NamedTuple):
-    """A kind of request that one version fails, with its own verdicts on that and the other version's."""
-
-    finding: Finding
-    own: VersionVerdicts
-    other: VersionVerdicts
+# The tests.
 
 
-def fails_alone(own: VersionVerdicts, other: VersionVerdicts) -> bool:
-    """Whether one version fails a kind of request, and the other at most half as often."""
-    rarer = 2 * other.failed * (own.passed + own.failed) <= own.failed * (other.passed + other.failed)
-    return own.failed > max(1, own.passed / 2) and rarer
+def rate_tests(sides: Mapping[str, tuple[Side, Side]], margin: float) -> list[RateTest]:
+    """Test each evaluator. One that has failed no turn can raise no alarm, and takes none of the risk."""
+    failing = sum(1 for old, new in sides.values() if old.judged.failing + new.judged.failing)
+    return [_rate_test(name, old, new, max(1, failing), margin) for name, (old, new) in sides.items()]
 
 
-def fisher(spared: VersionVerdicts, failing: VersionVerdicts) -> float:
-    """The chance that so few of a kind's failures fall to one of two equal versions."""
-    failures, size = spared.failed + failing.failed, spared.passed + spared.failed
-    passes = spared.passed + failing.passed
+def conclude(tests: Sequence[RateTest], unanswered: Change | None, *, broken_kind: bool) -> Conclusion:
+    unanswered_by = unanswered.difference if unanswered and unanswered.clear else 0
+    if broken_kind or unanswered_by > 0 or any(test.worse for test in tests):
+        return "worse"
+    if not any(test.change for test in tests) or not all(test.no_worse for test in tests):
+        return "undecided"
+    return "better" if unanswered_by < 0 or any(test.better for test in tests) else "no_worse"
+
+
+def fails_alone(own: Verdicts, other: Verdicts) -> bool:
+    """Whether one side fails a kind of request, and the other at most half as often."""
+    return own.failed > max(1, own.passed / 2) and 2 * other.failed * own.total <= own.failed * other.total
+
+
+def fisher(spared: Verdicts, failing: Verdicts) -> float:
+    """The chance that so few of a kind's failures fall to one of two equal sides."""
+    failures, passes, size = spared.failed + failing.failed, spared.passed + failing.passed, spared.total
     ways = sum(math.comb(failures, k) * math.comb(passes, size - k) for k in range(spared.failed + 1))
     return ways / math.comb(failures + passes, size)
 
 
+def _rate_test(evaluator: str, old: Side, new: Side, tests: int, margin: float) -> RateTest:
+    before, after, level = old.judged.observed, new.judged.observed, RATES_LEVEL / tests
+    gaps = [*new.gaps(evaluator), *old.gaps(evaluator)]
+    if not before or not after:
+        if all(_never_applies(side, margin) for side in (old, new)):
+            return RateTest(evaluator, no_worse=True)
+        absent = [_why_no_rate(evaluator, side) for side in (old, new) if not side.judged.observed]
+        return RateTest(evaluator, gaps=[*absent, *gaps], obstacles=absent)
+
+    plain = sequential(before, after, level)
+    (low, high), drop = join(*plain), before.rate - after.rate
+    worst_old, worst_new = _worst_case(old, new, level)
+    worse = high < 0 and join(*_best_case(old, new, *plain))[1] < 0
+    no_worse = min(low, join(worst_old, worst_new)[0]) > -margin
+    better = no_worse and low > 0 and join(*_worst_case(old, new, BETTER_LEVEL / tests))[0] > 0
+    hidden = max(0, worst_old.rate - worst_new.rate - drop)  # How far the gaps could add to the drop.
+    hopeless = drop < margin <= drop + hidden
+    size = 0 if worse or no_worse or hopeless else size_to_decide(before, after, level, margin - hidden)
+    sizes = int(old.judged.n), int(new.judged.n)
+    return RateTest(
+        evaluator,
+        Change.of("pass_rate", before.rate, after.rate, sizes, (low, high), worse or better, evaluator),
+        worse,
+        better,
+        no_worse,
+        gaps,
+        obstacles=gaps if not (worse or no_worse) and (hopeless or high < 0 or low > -margin) else (),
+        more=(size - before.size, size - after.size),
+    )
+
+
+def _worst_case(old: Side, new: Side, level: float) -> tuple[Estimate, Estimate]:
+    """The rates of all turns, if those with no verdict passed on the old side and failed on the new."""
+    rates = [rate for side in (old, new) if (rate := (side.presumed or side.judged).observed)]
+    before, after = sequential(rates[0], rates[1], level)
+    return (
+        before.diluted(old.valid_share(old.turns.refused), 1).diluted(old.answered, 0),
+        after.diluted(new.valid_share(new.turns.refused), 0).diluted(new.answered, 0),
+    )
+
+
+def _best_case(old: Side, new: Side, before: Estimate, after: Estimate) -> tuple[Estimate, Estimate]:
+    """The rates if the old side failed, and the new side passed, its excess of turns with no verdict."""
+    old_share = min(1, old.accepted / new.accepted) * min(1, old.answered / (new.answered or 1))
+    return before.diluted(old_share, 0), after.diluted(min(1, new.accepted / old.accepted), 1)
+
+
+def _never_applies(side: Side, margin: float) -> bool:
+    """Whether the evaluator skipped every pick, and so many that it can apply only to a few turns."""
+    if side.judged.observed or side.judged.errored or not side.judged.skipped:
+        return False
+    return Observed(0, side.judged.skipped).estimate().high <= margin
+
+
+def _why_no_rate(evaluator: str, side: Side) -> str:
+    if side.other_criteria:
+        return f"The baseline of {side.name} was not judged by the current criteria of {evaluator}."
+    if side.judged.skipped and not side.judged.errored:
+        return f"No baseline pick of {side.name} so far is one that {evaluator} applies to."
+    if side.judged.errored:
+        return f"The judge errored or refused on all of the baseline of {side.name} for {evaluator}."
+    return f"No baseline pick of {side.name} has a verdict by {evaluator}."
+
+
+def _more_verdicts(tests: Sequence[RateTest], old: str, new: str) -> dict[str, int]:
+    needs = {value: max((test.more[i] for test in tests), default=0) for i, value in enumerate((old, new))}
+    return {value: math.ceil(float(f"{need:.2g}")) for value, need in needs.items() if need > 0}
+
+
+# What is compared.
+
+
 def _agent(db: Connection, name: str, scope: Scope) -> tuple[str, Scope, str | None]:
+    """The agent that a name means, the scope of all its versions, and the version if the name has one."""
+    name, version = named_version(db, name)
     keys = narrowed(db, scope, [name]).agents or ()
     agents = sorted({split_version(key)[0] for key in keys})
     if not agents:
         raise NotFoundError("No window has closed yet, so there is nothing to compare.")
-    if len(agents) > 1 and name.strip() not in agents:
+    if len(agents) > 1 and name not in agents:
         raise UsageError(f"{name!r} covers several agents. Name one: {', '.join(map(repr, agents[:10]))}.")
-    agent = name.strip() if name.strip() in agents else agents[0]
+    agent = name if name in agents else agents[0]
     own = tuple(key for key in narrowed(db, scope, [agent]).agents or () if split_version(key)[0] == agent)
-    named = split_version(keys[0])[1] if split_version(name.strip())[1] and name.strip() != agent else None
-    return agent, replace(scope, agents=own), named
+    if split_version(name)[1] and name != agent:
+        version = split_version(keys[0])[1]
+    return agent, replace(scope, agents=own), version
 
 
-def _pair(agent: str, last_ran: Mapping[str, float], old: str | None, new: str | None) -> tuple[str, str]:
-    """The old one is the earlier version that ran last, and so not a canary that was rolled back."""
-    versions = list(last_ran)
-    known = ", ".join(filter(None, versions[-10:])) or "none"
-    for version in (old, new):
-        if version is not None and version not in versions:
-            raise NotFoundError(
-                f"No window of {agent} in version {version!r} is stored. Its versions: {known}."
-            )
+def _pair(
+    agent: str, label: str, values: Mapping[str, Slice], old: str | None, new: str | None
+) -> tuple[str, str]:
+    """The old value is the earlier one that ran last, and so not a canary that was rolled back."""
+    order = [value for value in values if value != OTHER_VALUES or value in (old, new)]
+    named = ", ".join(filter(None, order[-10:])) or "none"
+    known = f"Its {'versions' if label == VERSION else 'values'}: {named}."
+    for value in (old, new):
+        if value is not None and value not in order:
+            raise NotFoundError(f"No window of {agent} with the {label} {value[:80]!r} is stored. {known}")
     if old is not None and old == new:
-        raise UsageError("The old and the new version are the same.")
-    new = next((v for v in reversed(versions) if v and v != old), "") if new is None else new
-    if old is None:
-        earlier = versions[: versions.index(new)] if new else []
-        old = max(reversed(earlier), key=lambda v: (bool(v), last_ran[v]), default=None)
+        raise UsageError(f"The old and the new {label} are the same.")
+    new = next((value for value in reversed(order) if value and value != old), "") if new is None else new
+    if old is None and new:
+        earlier = order[: order.index(new)]
+        others = earlier[::-1] if label == VERSION else [value for value in order if value != new]
+        old = max(others, key=lambda value: (bool(value), values[value].last_seen), default=None)
     if old is None or not new:
+        if label != VERSION:
+            raise NotFoundError(f"{agent} has no two values of {label} to compare. {known}")
         raise NotFoundError(
-            f"{agent} has no two versions to compare. Its versions: {known}. A version comes from "
+            f"{agent} has no two versions to compare. {known} A version comes from "
             "gen_ai.agent.version, or else from the resource's service.version."
         )
     return old, new
 
 
-def _common_rates(db: Connection, scope: Scope, old: str, new: str) -> Iterator[_Rate]:
-    """The rates under each of the current criteria that has scored both versions."""
-    found = sums(db, scope, judged_picks(scope), selections.c.level, VERSION)
-    totals, known = {(g.value, g.criteria_id): one for g, one in found.items()}, stored_criteria(db)
-    for id_ in current_ids(db, {"": scope.agents or ()}, Level.TURN)[""]:
-        before, after = totals.get((old, id_)), totals.get((new, id_))
-        if before and after and before.observed and after.observed:
-            yield (
-                known[id_].criteria.evaluator,
-                before.observed,
-                after.observed,
-                (int(before.n), int(after.n)),
-            )
-
-
-def _unanswered(old: Slice, new: Slice) -> Change | None:
-    sizes = old.counted.turns, new.counted.turns
-    if min(sizes) <= 0:
-        return None
-    before, after = (Observed(one.figures.unanswered_share or 0, one.counted.turns) for one in (old, new))
-    return _change(None, before, after, sizes, UNANSWERED_RISK)
-
-
-def _change(
-    evaluator: str | None, old: Observed, new: Observed, sizes: tuple[int, int], risk: float
-) -> Change:
-    low, high = difference(old, new, risk)
-    return Change(
-        evaluator=evaluator,
-        old=old.rate,
-        new=new.rate,
-        old_n=sizes[0],
-        new_n=sizes[1],
-        difference=new.rate - old.rate,
-        low=low,
-        high=high,
+def _sides(
+    db: Connection, scope: Scope, label: str, values: Mapping[str, Slice], criteria: Sequence[Criteria]
+) -> dict[str, tuple[Side, Side]]:
+    """The old and the new side for each evaluator. `values` has the old value first."""
+    old, new = values
+    due = due_picks(scope, [each.id for each in criteria])
+    judged, lacking, worst = (
+        {group[1:]: total for group, total in sums(db, scope, rows, selections.c.level, label).items()}
+        for rows in (judged_picks(scope), due, presumed(due, failing=(label, new)))
     )
 
+    def side(value: str, id_: str) -> Side:
+        own, wanted = judged.get((value, id_), Sums()), lacking.get((value, id_), Sums())
+        most = max((total.drawn for (other, _), total in judged.items() if other == value), default=0)
+        return Side(
+            called(label, value),
+            values[value],
+            own,
+            unjudged=max(0, int(wanted.errored - own.errored)),
+            presumed=worst.get((value, id_)) if wanted.errored else None,
+            other_criteria=most > max(own.drawn, wanted.drawn),
+        )
 
-def _only(
-    kinds: Sequence[tuple[Finding, dict[str, VersionVerdicts]]], failing: str, other: str
-) -> list[_Kind]:
-    pairs = (
-        _Kind(finding, *(verdicts.get(one, VersionVerdicts(one, 0, 0)) for one in (failing, other)))
-        for finding, verdicts in kinds
+    return {each.evaluator: (side(old, each.id), side(new, each.id)) for each in criteria}
+
+
+def _failed_alone(
+    db: Connection, agent: str, scope: Scope, label: str, values: tuple[str, str], ids: Collection[str]
+) -> tuple[list[_Kind], list[_Kind]]:
+    """The kinds of request that only the old side fails under these criteria, and only the new one."""
+    kinds = [one for one in findings(db, [agent], every=True) if one.evaluator and one.state != "dismissed"]
+    members = PICKED.join(finding_turns, finding_turns.c.turn_id == picks.c.turn_id)
+    source, value = with_label(
+        members.join(all_verdicts, all_verdicts.c.turn_id == picks.c.turn_id), picks, label
     )
-    return [kind for kind in pairs if fails_alone(kind.own, kind.other)]
+    keys = (
+        finding_turns.c.finding_id,
+        all_verdicts.c.evaluator,
+        value.label("label_value"),
+        all_verdicts.c.verdict,
+    )
+    query = select(*keys, func.count()).select_from(source).group_by(*keys)
+    rows = db.execute(query.where(all_verdicts.c.criteria_id.in_(ids), *scope.conditions())) if kinds else ()
+    counts = Counter({tuple(row[:-1]): row[-1] for row in rows})
+
+    def verdicts(kind: Finding, value: str) -> Verdicts:
+        return Verdicts(*(counts[kind.id, kind.evaluator, value, v] for v in (Verdict.PASS, Verdict.FAIL)))
+
+    def alone(own: str, other: str) -> list[_Kind]:
+        pairs = (_Kind(kind, verdicts(kind, own), verdicts(kind, other)) for kind in kinds)
+        return [kind for kind in pairs if fails_alone(kind.own, kind.other)]
+
+    return alone(*values), alone(*reversed(values))
 
 
-def _conclude(
-    rates: Sequence[Change], unanswered: Change | None, only_new: Sequence[_Kind], margin: float
-) -> tuple[Conclusion, str]:
-    worse = [_told(rate) for rate in rates if rate.high < 0]
-    better = [_told(rate) for rate in rates if rate.low > 0]
-    if unanswered and unanswered.low > _UNANSWERED_MARGIN:
-        worse.append(_told(unanswered))
-    if unanswered and unanswered.high < -_UNANSWERED_MARGIN:
-        better.append(_told(unanswered))
-    broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
-    worse += map(_told_kind, broken[:1])
-    weakest = min(rates, key=lambda rate: rate.low, default=None)
-    if worse:
-        overall = [f"overall {_told(weakest)}"] if weakest and all(r.high >= 0 for r in rates) else []
-        return "worse", "; ".join(worse + overall)
-    doubt = "".join(f"; {_told_kind(kind)}, which is too few to tell" for kind in only_new[:1])
-    if not weakest:
-        return "undecided", f"no judge has scored the random baseline of both{doubt}"
-    if weakest.low <= -margin:
-        return "undecided", _told(weakest) + doubt
-    return ("better", "; ".join(better) + doubt) if better else ("no_worse", _told(weakest) + doubt)
+@dataclass(frozen=True)
+class _Wording:
+    """The answer in words. Its first sentence stands alone."""
+
+    agent: str
+    label: str
+    old: str
+    new: str
+    margin: float
+    conclusion: Conclusion
+    tests: Sequence[RateTest]
+    unanswered: Change | None
+    broken: Sequence[_Kind]
+    only_new: Sequence[_Kind]
+    more: Mapping[str, int]
+
+    def text(self, *, quote: bool) -> str:
+        word = "in" if self.label == VERSION else "with"
+        sides = f"{word} {called(self.label, self.new)} than {word} {called(self.label, self.old)}"
+        doubts = [f"It {_fails(kind, quote)}, which is too few to tell." for kind in self.only_new[:1]]
+        if self.conclusion == "worse":
+            causes = [_fails(kind, quote) for kind in self.broken[:1]] + self._causes(worse=True)
+            return f"{self.agent} is worse {sides}: it {'; it '.join(causes)}."
+        if self.conclusion == "better":
+            told = [f"{self.agent} is better {sides}: it {'; it '.join(self._causes(worse=False))}."]
+        elif self.conclusion == "no_worse":
+            drop = f"{100 * self.margin:g} point{'' if self.margin == 0.01 else 's'}"
+            told = [f"{self.agent} is no worse {sides}: a drop of {drop} is ruled out for every evaluator."]
+        else:
+            obstacles = dict.fromkeys(gap for test in self.tests for gap in test.obstacles)
+            opening = "Too much is missing" if obstacles else "It is too early"
+            told = [f"{opening} to tell whether {self.agent} is worse {sides}.", *obstacles, *self._so_far()]
+        return " ".join(told + doubts)
+
+    def _causes(self, *, worse: bool) -> list[str]:
+        causes = [_passes(t.change) for t in self.tests if t.change and (t.worse if worse else t.better)]
+        if (lost := self.unanswered) and lost.clear and (lost.difference > 0) == worse:
+            causes.append(f"leaves {percent(lost.new)} of turns unanswered, against {percent(lost.old)}")
+        return causes
+
+    def _so_far(self) -> Iterator[str]:
+        rates = [test.change for test in self.tests if test.change and not test.no_worse]
+        if not self.tests:
+            yield "No pick has been judged."
+        if weakest := min(rates, key=lambda rate: rate.difference, default=None):
+            sizes = f"{weakest.new_n:,} and {counted(weakest.old_n, 'verdict')}"
+            yield f"On {sizes}, it {_passes(weakest)}."
+        needs = [
+            f"{counted(n, 'more baseline verdict')} on {called(self.label, v)}" for v, n in self.more.items()
+        ]
+        if needs:
+            yield f"At these rates it needs about {' and '.join(reversed(needs))}."
 
 
-def _told_kind(kind: _Kind) -> str:
+def _passes(change: Change) -> str:
+    return f"passes {change.evaluator} on {percent(change.new)} of turns, against {percent(change.old)}"
+
+
+def _fails(kind: _Kind, quote: bool) -> str:
     finding, new, old = kind
+    name = f"the kind “{finding.label}”" if quote else "one kind"
     return (
-        f"it fails {finding.evaluator} on {new.failed:,} of {new.failed + new.passed:,} requests of one kind "
-        f"(finding {finding.id}, about {percent(finding.traffic_share)} of traffic), against "
-        f"{old.failed:,} of {old.failed + old.passed:,} before"
+        f"fails {finding.evaluator} on {new.failed:,} of {new.total:,} requests of {name} "
+        f"(about {percent(finding.traffic_share)} of traffic), against {old.failed:,} of {old.total:,}"
     )
-
-
-def _told(change: Change) -> str:
-    subject = f"its pass rate for {change.evaluator}" if change.evaluator else "its unanswered share"
-    return (
-        f"{subject} is {percent(change.new)} against {percent(change.old)}, a difference of "
-        f"{points(change.difference)} points ({points(change.low)} to {points(change.high)})"
-    )
-
-
-def _shortfalls(rates: Sequence[_Rate], size: float, old: str, new: str) -> dict[str, int]:
-    sizes = {old: min((r[1].size for r in rates), default=0), new: min((r[2].size for r in rates), default=0)}
-    return {version: math.ceil(float(f"{size - has:.2g}")) for version, has in sizes.items() if size > has}
-
-
-def _needs(more: dict[str, int]) -> str:
-    parts = [f"{counted(n, 'more baseline verdict')} on {_called(version)}" for version, n in more.items()]
-    return f". At these rates it needs about {' and '.join(reversed(parts))}" if parts else ""
-
-
-def _called(version: str) -> str:
-    return f"version {version}" if version else "its unnamed version"

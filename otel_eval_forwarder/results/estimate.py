@@ -1,8 +1,9 @@
 """The statistics of rates: one rate's interval, and the difference of two.
 
-A rate's interval is Clopper-Pearson's on Kish's effective sample size. A difference joins two such intervals
-as Newcombe does. To stay valid however often it is looked at, it takes its width from Robbins's normal
-mixture boundary, which a random walk ever crosses with the stated chance.
+A rate's interval is Clopper-Pearson's on Kish's effective sample size. A difference joins two intervals as
+Newcombe does. To stay valid however often it is looked at, it takes its width from Robbins's normal mixture
+boundary, which a random walk ever crosses with the stated chance. That is cautious enough for Jeffreys's
+limits, which are narrower than Clopper-Pearson's near a rate of 100%.
 """
 
 import math
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 _TAIL = 0.025  # On each side of a 95% interval.
-_TIGHTEST_FROM = 8  # With this, the boundary is tightest at 100 to 500 verdicts on each side.
+_TIGHTEST_FROM = 5  # With this, the boundary is tightest at 60 to 300 verdicts on each side.
 _MOST_VERDICTS = 1_000_000
 
 
@@ -33,13 +34,14 @@ class Observed:
     size: float
     """The effective sample size, above 0."""
 
-    def estimate(self, tail: float = _TAIL) -> Estimate:
-        """The rate with Clopper-Pearson's limits, which leave out this chance on each side."""
+    def estimate(self, tail: float = _TAIL, *, jeffreys: bool = False) -> Estimate:
+        """The rate with Clopper-Pearson's or Jeffreys's limits, which leave out this chance on each side."""
         from scipy.special import betaincinv  # Slow to load, and most commands never need it.
 
         hits, misses = self.size * self.rate, self.size * (1 - self.rate)
-        low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0
-        high = float(betaincinv(hits + 1, misses, 1 - tail)) if misses else 1.0
+        towards, against = (0.5, 0.5) if jeffreys else (0, 1)
+        low = float(betaincinv(hits + towards, misses + against, tail)) if hits else 0.0
+        high = float(betaincinv(hits + against, misses + towards, 1 - tail)) if misses else 1.0
         return Estimate(self.rate, low, high, self.size)
 
 
@@ -83,7 +85,7 @@ def standard_errors(old_size: float, new_size: float, risk: float) -> float:
 def sequential(old: Observed, new: Observed, risk: float) -> tuple[Estimate, Estimate]:
     """Both rates with limits so wide that, once joined, they ever miss the truth with only this risk."""
     tail = max(NormalDist().cdf(-standard_errors(old.size, new.size, risk)), 1e-15)
-    return old.estimate(tail), new.estimate(tail)
+    return old.estimate(tail, jeffreys=True), new.estimate(tail, jeffreys=True)
 
 
 def difference(old: Observed, new: Observed, risk: float) -> tuple[float, float]:

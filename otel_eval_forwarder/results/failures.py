@@ -8,9 +8,11 @@ import msgspec
 from sqlalchemy import Connection, Select, exists, func, select
 
 from otel_eval_forwarder.judging.evaluators import BUILT_IN
+from otel_eval_forwarder.ledger.counts import has_label
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import PICK_JOB, batches, contents, finding_turns, jobs, picks
 from otel_eval_forwarder.ledger.verdicts import verdicts
+from otel_eval_forwarder.model.labels import Label
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.scores import Review, scores_of
 from otel_eval_forwarder.turns.stored import stored_turn
@@ -59,6 +61,7 @@ def failures(
     search: str = "",
     finding: str | None = None,
     single: bool = False,
+    label: Label | None = None,
 ) -> Failures:
     """`most` and `skip` count turns.
 
@@ -73,6 +76,8 @@ def failures(
         conditions.append(in_finding.where(finding_turns.c.finding_id == finding, finding_turns.c.failed))
     if single:
         conditions.append(~in_finding.where(finding_turns.c.failed))
+    if label:
+        conditions.append(has_label(picks.c.turn_id, label))
     failed = defaultdict(list)
     query = select(picks.c.turn_id, verdicts.c.evaluator).select_from(_FAILED).where(*conditions)
     for turn_id, name in db.execute(query.order_by(*_LATEST_FIRST)):

@@ -4,6 +4,16 @@ from datetime import datetime
 
 ABSENT = "–"
 
+FIGURES = {
+    "unanswered_share": "Unanswered",
+    "tool_error_share": "Tool errors",
+    "cut_off_share": "Cut off",
+    "mean_seconds": "Seconds",
+    "mean_tokens": "Tokens",
+    "thumbs_down_share": "Thumbs down",
+}
+"""The headings of what is known of all turns without a judge."""
+
 
 def percent(share: float | None) -> str:
     """Never rounds a share to all or none when it is not."""
@@ -17,7 +27,9 @@ def percent(share: float | None) -> str:
 
 
 def interval(low: float | None, high: float | None) -> str:
-    return ABSENT if low is None or high is None else f"{percent(low)} to {percent(high)}"
+    if low is None or high is None:
+        return ABSENT
+    return "exact" if low == high else f"{percent(low)} to {percent(high)}"
 
 
 def points(difference: float) -> str:
@@ -27,6 +39,13 @@ def points(difference: float) -> str:
 
 def number(value: float | None) -> str:
     return ABSENT if value is None else f"{value:,.2f}".rstrip("0").removesuffix(".")
+
+
+def figure(value: float | None, name: str) -> str:
+    """The value of one of `FIGURES`, or of a pass rate."""
+    if name == "mean_tokens" and value is not None:
+        return number(round(value))
+    return number(value) if name.startswith("mean_") else percent(value)
 
 
 def counted(amount: float, noun: str) -> str:

@@ -1,18 +1,18 @@
 """Pass rates: for each agent and set of criteria, by a label's values, over time, and over all evaluators."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from otel_eval_forwarder.ledger.criteria import StoredCriteria, stored_criteria
 from otel_eval_forwarder.ledger.tables import agent_criteria, selections
 from otel_eval_forwarder.model.criteria import Level
-from otel_eval_forwarder.model.labels import TOOL
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.estimate import Estimate, join
 from otel_eval_forwarder.results.scope import (
@@ -25,8 +25,12 @@ from otel_eval_forwarder.results.scope import (
 )
 from otel_eval_forwarder.results.slices import Slice, TurnFigures, ratio, slices
 from otel_eval_forwarder.results.weights import Sums, judged_by_all, judged_picks, sums
+from otel_eval_forwarder.turns.agents import split_version
 
 _WEEK_SECONDS = 7 * DAY_SECONDS
+
+_Key = tuple[Any, str]
+"""A group of selections, such as an agent's, and a label's value or the empty string."""
 
 
 class Rate(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,8 +67,6 @@ class Rate(msgspec.Struct, frozen=True, kw_only=True):
     errored: int
     mean_score: float | None
     valid: int
-    stands_for: int | None
-    """The valid turns before the application sampled its traces. None if it did not."""
     unanswered: int
     unanswered_share: float | None
     refused: int
@@ -103,6 +105,22 @@ class JointRate(msgspec.Struct, frozen=True, kw_only=True):
     change_high: float | None
 
 
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """All the figures of one agent, or of its turns that have one value of a label."""
+
+    agent: str
+    level: Level
+    label: str | None
+    value: str | None
+    all_turns: TurnFigures
+    all_evaluators: JointRate | None
+    rates: list[Rate]
+
+
+def without_version(key: str) -> str:
+    return split_version(key)[0]
+
+
 def rates(
     db: Connection,
     scope: Scope = EVERYTHING,
@@ -115,12 +133,58 @@ def rates(
 
     Keys to which `name_of` gives one name, such as an agent's versions, are added up under that name.
     """
-    keys = defaultdict(list)
-    for key in db.scalars(select(selections.c.agent).where(*scope.conditions()).distinct()):
-        keys[name_of(key)].append(key)
-    current = {name: set(ids) for name, ids in current_ids(db, keys, scope.level or Level.TURN).items()}
-    found = _Table(db, scope, selections.c.agent, name_of, label, mixed).rows(str, current.get)
+    table = _Table(db, scope, selections.c.agent, name_of, label)
+    found = table.rates(str, _current(db, scope, name_of).__getitem__, mixed=mixed)
     return [rate for some in found.values() for rate in some]
+
+
+def reports(
+    db: Connection,
+    scope: Scope,
+    now: float,
+    *,
+    name_of: Callable[[str], str] = str,
+    label: str | None = None,
+    mixed: bool = False,
+) -> list[Report]:
+    """The `rates` of each agent or slice with its other figures, also where nothing has been judged."""
+    table, current = _Table(db, scope, selections.c.agent, name_of, label), _current(db, scope, name_of)
+    own, joint = table.rates(str, current.__getitem__, mixed=mixed), table.joint(current)
+    end = min(now, scope.until or now)
+    this_week, week_before = (
+        {} if label else replace(table, scope=_week(scope, end - back * _WEEK_SECONDS)).joint(current)
+        for back in (1, 2)
+    )
+    known = stored_criteria(db)
+
+    def joint_rate(key: _Key) -> JointRate | None:
+        if key not in joint:
+            return None
+        (found, total), turns = joint[key], table.turns[key].counted.valid_weight
+        new, old = (week[key][0] if key in week else None for week in (this_week, week_before))
+        change_low, change_high = join(old, new) if old and new else (None, None)
+        return JointRate(
+            evaluators=sorted(known[id_].criteria.evaluator for id_ in current[key[0]]),
+            **_figures(found, total, turns),
+            this_week=new.rate if new else None,
+            week_before=old.rate if old else None,
+            change=new.rate - old.rate if old and new else None,
+            change_low=change_low,
+            change_high=change_high,
+        )
+
+    return [
+        Report(
+            agent=name,
+            level=scope.level,
+            label=label,
+            value=value if label else None,
+            all_turns=turns.figures,
+            all_evaluators=joint_rate((name, value)),
+            rates=own.get((name, value), []),
+        )
+        for (name, value), turns in table.turns.items()
+    ]
 
 
 def history(db: Connection, agent: str, scope: Scope, window_seconds: int) -> list[Period]:
@@ -132,55 +196,15 @@ def history(db: Connection, agent: str, scope: Scope, window_seconds: int) -> li
     if first is None:
         return []
     step = period_length(last - first, window_seconds)
-    period = selections.c.window_start // step
-    seen = defaultdict(Slice, {i: one for (i, _), one in slices(db, scope, None, period).items()})
-    current = current_ids(db, {agent: keys}, scope.level or Level.TURN)[agent]
-    found = _Table(db, scope, period, int).rows(lambda _: agent, lambda _: current)
-    return [
-        Period(
-            moment(i * step),
-            moment((i + 1) * step),
-            seen[i].counted.valid,
-            seen[i].figures.unanswered_share,
-            found[i],
-        )
-        for i in range(first // step, last // step + 1)
-    ]
+    table = _Table(db, scope, selections.c.window_start // step, int)
+    current = current_ids(db, {agent: keys}, scope.level)[agent]
+    found = table.rates(lambda _: agent, lambda _: current)
 
+    def period(i: int) -> Period:
+        turns, start, end = table.turns.get((i, ""), Slice()), moment(i * step), moment((i + 1) * step)
+        return Period(start, end, turns.counted.valid, turns.figures.unanswered_share, found.get((i, ""), []))
 
-def joint_rate(db: Connection, scope: Scope, now: float) -> JointRate | None:
-    """For the scope's agent keys together, which must be one agent's. None if no pick has all verdicts."""
-    ids = current_ids(db, {"": scope.agents or ()}, scope.level or Level.TURN)[""]
-
-    def over(times: Scope) -> tuple[Estimate | None, Sums, float]:
-        total = Sums.total(sums(db, times, judged_by_all(times, ids)).values())
-        turns = Slice.total(slices(db, times, None).values()).counted.valid_weight
-        return total.estimate(turns), total, turns
-
-    found, total, turns = over(scope)
-    if not found:
-        return None
-    end = min(now, scope.until or now)
-    this_week, week_before = (
-        over(replace(scope, since=start, until=start + _WEEK_SECONDS, by_start=True))[0]
-        for start in (end - _WEEK_SECONDS, end - 2 * _WEEK_SECONDS)
-    )
-    change_low, change_high = join(week_before, this_week) if this_week and week_before else (None, None)
-    known = stored_criteria(db)
-    return JointRate(
-        evaluators=sorted(known[id_].criteria.evaluator for id_ in ids),
-        pass_rate=found.rate,
-        low=found.low,
-        high=found.high,
-        exact=found.low == found.high,
-        n=_size(found, total),
-        coverage=_coverage(found, total, turns),
-        this_week=this_week.rate if this_week else None,
-        week_before=week_before.rate if week_before else None,
-        change=this_week.rate - week_before.rate if this_week and week_before else None,
-        change_low=change_low,
-        change_high=change_high,
-    )
+    return [period(i) for i in range(first // step, last // step + 1)]
 
 
 def current_ids(db: Connection, keys: Mapping[str, Collection[str]], level: Level) -> dict[str, list[str]]:
@@ -203,60 +227,94 @@ def current_ids(db: Connection, keys: Mapping[str, Collection[str]], level: Leve
     return found
 
 
+def _current(db: Connection, scope: Scope, name_of: Callable[[str], str]) -> defaultdict[str, list[str]]:
+    keys = defaultdict(list)
+    for key in stored_agents(db) if scope.agents is None else scope.agents:
+        keys[name_of(key)].append(key)
+    return defaultdict(list, current_ids(db, keys, scope.level))
+
+
+def _week(scope: Scope, start: float) -> Scope:
+    return replace(scope, since=start, until=start + _WEEK_SECONDS, by_start=True)
+
+
 @dataclass(frozen=True)
 class _Table:
-    """Rates by an expression on selections, whose values `group_of` may join, and by a label's values."""
+    """Figures by an expression on selections, whose values `group_of` may join, and by a label's values."""
 
     db: Connection
     scope: Scope
     part: ColumnElement[Any]
     group_of: Callable[[Any], Any]
     label: str | None = None
-    mixed: bool = False
 
-    def rows(
-        self, agent_of: Callable[[Any], str], current_of: Callable[[Any], Collection[str] | None]
-    ) -> defaultdict[Any, list[Rate]]:
-        """By group. A slice has a row for each of its group's current criteria, even with no pick."""
-        db, scope, group_of = self.db, self.scope, self.group_of
-        judged = sums(db, scope, judged_picks(scope, mixed=self.mixed), self.part, self.label)
-        totals = _grouped(((group_of(g.part), g.value, g.criteria_id), s) for g, s in judged.items())
-        counted = slices(db, scope, self.label, self.part)
-        turns = _grouped(((group_of(part), value), s) for (part, value), s in counted.items())
-        values = _grouped(iter(turns))
-        for group, id_ in {(group, id_) for group, _, id_ in totals}:
-            if self.label and (self.mixed or id_ in (current_of(group) or ())):
-                for value in values.get(group, ()):
-                    totals.setdefault((group, value, id_), [])
-        known, found = stored_criteria(db), defaultdict(list)
-        for (group, value, id_), parts in sorted(totals.items()):
-            if group not in values or (self.label == TOOL and not value):
-                continue
-            own = Slice.total(turns.get((group, value), ()))
-            about: dict[str, Any] = {"agent": agent_of(group), "level": scope.level, "label": self.label}
-            about |= {"value": value if self.label else None, "evaluator": id_}
-            if not self.mixed:
-                about |= _about(known[id_]) | {"current": id_ in (current_of(group) or ())}
-            found[group].append(_rate(about, Sums.total(parts), own))
-        for some in found.values():
-            some.sort(key=_order)
+    @cached_property
+    def turns(self) -> dict[_Key, Slice]:
+        """In the order of the groups, and within each the commonest value first."""
+        parts = defaultdict(list)
+        for (part, value), one in slices(self.db, self.scope, self.label, self.part).items():
+            parts[self.group_of(part), value].append(one)
+        found = {key: Slice.total(some) for key, some in parts.items()}
+        return {k: found[k] for k in sorted(found, key=lambda k: (k[0], -found[k].counted.weight, k[1]))}
+
+    def rates(
+        self,
+        agent_of: Callable[[Any], str],
+        current_of: Callable[[Any], Collection[str]],
+        *,
+        mixed: bool = False,
+    ) -> dict[_Key, list[Rate]]:
+        """A slice has a row for each of the current criteria that scored its group, even with no pick."""
+        totals, known = (
+            self._sums(self.scope, judged_picks(self.scope, mixed=mixed)),
+            stored_criteria(self.db),
+        )
+        used = defaultdict[Any, set[str]](set)
+        for (group, _), some in totals.items():
+            used[group].update(id_ for id_ in some if mixed or id_ in current_of(group))
+        found = {}
+        for (group, value), turns in self.turns.items():
+            about = {"agent": agent_of(group), "level": self.scope.level, "label": self.label}
+            about["value"] = value if self.label else None
+            rows = [
+                _rate(
+                    about | ({"evaluator": id_} if mixed else _about(known[id_], current_of(group))),
+                    total,
+                    turns,
+                )
+                for id_, total in (dict.fromkeys(used[group], Sums()) | totals[group, value]).items()
+            ]
+            found[group, value] = sorted(rows, key=_order)
+        return found
+
+    def joint(self, current: Mapping[Any, list[str]]) -> dict[_Key, tuple[Estimate, Sums]]:
+        """The rate of passing all a group's current criteria. Groups with the same ones share a query."""
+        keys = defaultdict(list)
+        for agent in stored_agents(self.db) if self.scope.agents is None else self.scope.agents:
+            keys[tuple(current[self.group_of(agent)])].append(agent)
+        found = {}
+        for ids, some in keys.items():
+            scope = replace(self.scope, agents=tuple(some))
+            for key, totals in self._sums(scope, judged_by_all(scope, ids)).items() if ids else ():
+                if key in self.turns and (rate := totals[""].estimate(self.turns[key].counted.valid_weight)):
+                    found[key] = rate, totals[""]
+        return found
+
+    def _sums(self, scope: Scope, judged: Select[Any]) -> defaultdict[_Key, dict[str, Sums]]:
+        """By group and value, and then by criteria."""
+        found = defaultdict[_Key, dict[str, Sums]](dict)
+        for (part, value, id_), total in sums(self.db, scope, judged, self.part, self.label).items():
+            own = found[self.group_of(part), value]
+            own[id_] = Sums.total((own.get(id_, Sums()), total))
         return found
 
 
-def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
-    found: dict[Any, list[Any]] = {}
-    for key, value in pairs:
-        found.setdefault(key, []).append(value)
-    return found
-
-
 def _order(rate: Rate) -> tuple[object, ...]:
-    """The commonest value first, and an evaluator's current criteria before its earlier ones."""
-    began = rate.criteria_began_at.timestamp() if rate.criteria_began_at else 0
-    return -rate.valid, rate.value, rate.evaluator, not rate.current, -began
+    """An evaluator's current criteria come before its earlier ones."""
+    return rate.evaluator, not rate.current, -(rate.criteria_began_at or moment(0)).timestamp()
 
 
-def _about(stored: StoredCriteria) -> dict[str, Any]:
+def _about(stored: StoredCriteria, current: Collection[str]) -> dict[str, Any]:
     criteria = stored.criteria
     return {
         "evaluator": criteria.evaluator,
@@ -268,6 +326,7 @@ def _about(stored: StoredCriteria) -> dict[str, Any]:
         "threshold": criteria.threshold,
         "criteria": criteria.description,
         "criteria_began_at": moment(stored.began_at),
+        "current": criteria.id in current,
     }
 
 
@@ -276,18 +335,12 @@ def _rate(about: Mapping[str, Any], total: Sums, own: Slice) -> Rate:
     diverse_n = int(total.diverse_passed + total.diverse_failed)
     return Rate(
         **about,
-        pass_rate=found.rate if found else None,
-        low=found.low if found else None,
-        high=found.high if found else None,
-        exact=bool(found and found.low == found.high),
-        n=_size(found, total),
+        **_figures(found, total, own.counted.valid_weight),
         effective_n=round(found.effective_n, 1) if found else 0,
-        coverage=_coverage(found, total, own.counted.valid_weight),
         skipped=int(total.skipped),
         errored=int(total.errored),
         mean_score=ratio(total.points, total.numbers),
         valid=own.counted.valid,
-        stands_for=own.stands_for,
         unanswered=own.counted.unanswered,
         unanswered_share=figures.unanswered_share,
         refused=own.refused,
@@ -300,11 +353,16 @@ def _rate(about: Mapping[str, Any], total: Sums, own: Slice) -> Rate:
     )
 
 
-def _size(found: Estimate | None, total: Sums) -> int:
-    return int(total.known_passed + total.known_failed if found and found.low == found.high else total.n)
-
-
-def _coverage(found: Estimate | None, total: Sums, turns: float) -> float:
-    if not found or not turns:
-        return 0
-    return 1 if found.low == found.high else min(1, round(total.covered / turns, 9))
+def _figures(found: Estimate | None, total: Sums, turns: float) -> dict[str, Any]:
+    """The fields that `Rate` and `JointRate` share."""
+    if not found:
+        return {"pass_rate": None, "low": None, "high": None, "exact": False, "n": 0, "coverage": 0}
+    exact = found.low == found.high
+    return {
+        "pass_rate": found.rate,
+        "low": found.low,
+        "high": found.high,
+        "exact": exact,
+        "n": int(total.known_passed + total.known_failed if exact else total.n),
+        "coverage": 1 if exact else min(1, round(total.covered / (turns or 1), 9)),
+    }

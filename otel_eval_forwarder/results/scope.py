@@ -41,8 +41,7 @@ class Scope:
     """Only the window that starts and ends just so, and not a backfill's that overlaps it."""
     by_start: bool = False
     """Only the windows that start in the range, so that adjoining ranges share none."""
-    level: Level | None = Level.TURN
-    """None takes turns and conversations alike, which no rate may do."""
+    level: Level = Level.TURN
 
     def conditions(self) -> list[ColumnElement[bool]]:
         """The conditions that the scope puts on the table of selections."""
@@ -56,8 +55,7 @@ class Scope:
             ]
         if self.by_start:
             found.append(selections.c.window_start >= since)
-        if self.level is not None:
-            found.append(selections.c.level == self.level)
+        found.append(selections.c.level == self.level)
         if self.agents is not None:
             found.append(selections.c.agent.in_(self.agents))
         return found

@@ -1,7 +1,8 @@
 """An agent's turns by the values of a label, with what is known of all of them without a judge."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -11,23 +12,76 @@ from sqlalchemy import ColumnElement, Connection, Double, Subquery, case, cast, 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.tables import label_counts, selections
 from otel_eval_forwarder.model.labels import ENVIRONMENT, EVERY_TURN, MODEL, TOOL, VERSION, Figures
-from otel_eval_forwarder.results.scope import Scope
+from otel_eval_forwarder.results.estimate import Observed, difference, standard_errors
+from otel_eval_forwarder.results.scope import Scope, keys_called, stored_agents
 from otel_eval_forwarder.settings import PREFIX
 
 _STANDARD_LABELS = (VERSION, MODEL, ENVIRONMENT, TOOL)
 _COUNTED = selections.join(label_counts, label_counts.c.selection_id == selections.c.id)
+# For each of `TurnFigures`, the fields of `Figures` that hold its sum and its number of turns.
+_SHARES = {
+    "unanswered_share": ("unanswered", "turns"),
+    "tool_error_share": ("tool_errors", "with_figures"),
+    "cut_off_share": ("cut_off", "with_figures"),
+    "thumbs_down_share": ("thumbs_down", "turns"),
+}
+_MEANS = {"mean_seconds": ("seconds", "with_figures"), "mean_tokens": ("tokens", "with_tokens")}
+_CHANGE_RISK = 0.002
+# These figures come in bursts and are counted by the thousand, so a smaller change is noise.
+_LEAST_POINTS, _LEAST_RATIO = 0.01, 0.1
+_FEWEST_FOR_A_MEAN = 30
 
 
 class TurnFigures(msgspec.Struct, frozen=True, kw_only=True):
     """What is known of all of some turns, and not only of the judged ones. What is unknown is None."""
 
     turns: int
+    stands_for: int | None
+    """How many turns there were before the application sampled its traces. None if it did not."""
+    valid: int
+    refused: int
+    refused_share: float | None
     unanswered_share: float | None
     tool_error_share: float | None
     cut_off_share: float | None
     mean_seconds: float | None
     mean_tokens: float | None
+    rated: int
+    thumbs_down: int
     thumbs_down_share: float | None
+    """The share of all turns, since many applications record only a thumbs-down."""
+
+
+class Change(msgspec.Struct, frozen=True, kw_only=True):
+    """How a figure differs between two slices. Its interval holds however often it is looked at."""
+
+    figure: str
+    """`pass_rate`, or a field of `TurnFigures`."""
+    evaluator: str | None
+    old: float
+    new: float
+    old_n: int
+    new_n: int
+    difference: float
+    low: float
+    high: float
+    clear: bool
+    """Whether it is beyond doubt, and large enough to matter."""
+
+    @classmethod
+    def of(
+        cls,
+        figure: str,
+        old: float,
+        new: float,
+        sizes: tuple[int, int],
+        limits: tuple[float, float],
+        clear: bool,
+        evaluator: str | None = None,
+    ) -> "Change":
+        (old_n, new_n), (low, high) = sizes, limits
+        ends = {"old": old, "new": new, "difference": new - old, "low": low, "high": high}
+        return cls(figure=figure, evaluator=evaluator, old_n=old_n, new_n=new_n, clear=clear, **ends)
 
 
 class Slice(NamedTuple):
@@ -62,12 +116,6 @@ class Slice(NamedTuple):
         return ratio(self.refused, self.counted.turns + self.counted.unread)
 
     @property
-    def stands_for(self) -> int | None:
-        """How many valid turns there were before the application sampled them. None if it did not."""
-        before = round(self.counted.valid_weight)
-        return before if before > self.counted.valid else None
-
-    @property
     def efficiency(self) -> float:
         """The effective sample size of one turn. Unequal scales bring it below 1."""
         return self.scaled.turns**2 / self.squares / self.counted.turns if self.squares else 1
@@ -77,17 +125,49 @@ class Slice(NamedTuple):
         sums = self.scaled
         return TurnFigures(
             turns=self.counted.turns,
+            stands_for=round(self.counted.weight) if self.counted.weight > self.counted.turns + 0.5 else None,
+            valid=self.counted.valid,
+            refused=self.refused,
+            refused_share=self.refused_share,
             unanswered_share=ratio(sums.unanswered, sums.turns),
             tool_error_share=ratio(sums.tool_errors, sums.with_figures),
             cut_off_share=ratio(sums.cut_off, sums.with_figures),
             mean_seconds=ratio(sums.seconds, sums.with_figures),
             mean_tokens=ratio(sums.tokens, sums.with_tokens),
+            rated=self.counted.rated,
+            thumbs_down=self.counted.thumbs_down,
             thumbs_down_share=ratio(sums.thumbs_down, sums.turns) if sums.rated else None,
         )
 
 
 def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
+
+
+def changes(old: Slice, new: Slice) -> list[Change]:
+    """How each figure that both slices have differs between them."""
+    found = []
+    for figure, (total, turns) in (_SHARES | _MEANS).items():
+        counts = getattr(old.counted, turns), getattr(new.counted, turns)
+        if min(counts) < (_FEWEST_FOR_A_MEAN if figure in _MEANS else 1):
+            continue
+        before, after = (
+            Observed(getattr(one.scaled, total) / getattr(one.scaled, turns), count * one.efficiency)
+            for one, count in zip((old, new), counts, strict=True)
+        )
+        if figure in _MEANS:
+            variance = sum(
+                max(0, getattr(one.scaled, f"{total}_squared") / getattr(one.scaled, turns) - mean.rate**2)
+                / mean.size
+                for one, mean in ((old, before), (new, after))
+            )
+            reach = standard_errors(before.size, after.size, _CHANGE_RISK) * math.sqrt(variance)
+            low, high = after.rate - before.rate - reach, after.rate - before.rate + reach
+        else:
+            low, high = difference(before, after, _CHANGE_RISK)
+        least = _LEAST_RATIO * before.rate if figure in _MEANS else _LEAST_POINTS
+        found.append(Change.of(figure, before.rate, after.rate, counts, (low, high), max(low, -high) > least))
+    return found
 
 
 def slice_counts(scope: Scope, label: str | None) -> Subquery:
@@ -149,9 +229,15 @@ def by_value(db: Connection, scope: Scope, label: str) -> dict[str, Slice]:
     return {value: found[value] for value in sorted(found, key=order)}
 
 
-def versions_in_order(db: Connection, scope: Scope) -> Mapping[str, float]:
-    """Each version with when it last ran, oldest first. The empty one stands for turns that name none."""
-    return {version: one.last_seen for version, one in by_value(db, scope, VERSION).items()}
+def named_version(db: Connection, name: str) -> tuple[str, str | None]:
+    """Split `support:2` where the version is only a label. A name that agent keys have stays whole."""
+    name, keys = name.strip(), stored_agents(db)
+    agent, _, version = name.rpartition(":")
+    if not keys_called(name, keys) and (own := keys_called(agent, keys)):
+        versions = by_value(db, Scope(agents=tuple(own)), VERSION)
+        if version and version in versions:
+            return agent, version
+    return name, None
 
 
 def label_sizes(db: Connection, scope: Scope) -> dict[str, int]:

@@ -29,11 +29,14 @@ from sqlalchemy import (
     literal,
     null,
     select,
+    tuple_,
 )
 
+from otel_eval_forwarder.ledger.counts import has_label
 from otel_eval_forwarder.ledger.states import Kind, Verdict
-from otel_eval_forwarder.ledger.tables import pick_labels, picks, selections
+from otel_eval_forwarder.ledger.tables import criteria, pick_labels, picks, selections
 from otel_eval_forwarder.ledger.verdicts import all_verdicts, latest_verdicts
+from otel_eval_forwarder.model.labels import Label
 from otel_eval_forwarder.results.estimate import Estimate, Observed, observed, within_known
 from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.slices import Slice, slice_counts, slices
@@ -83,6 +86,11 @@ class Sums(NamedTuple):
     @property
     def observed(self) -> Observed | None:
         return observed(self.passing, self.failing, self.squares)
+
+    @property
+    def drawn(self) -> float:
+        """The picks that the rate is taken from, with those that were skipped or errored."""
+        return self.n + self.skipped + self.errored
 
     def estimate(self, turns: float) -> Estimate | None:
         """The pass rate of so many valid turns, never outside what the known verdicts allow."""
@@ -147,6 +155,33 @@ def judged_by_all(scope: Scope, criteria_ids: Collection[str]) -> Select[Any]:
         .where(all_verdicts.c.criteria_id.in_(criteria_ids), *scope.conditions())
         .group_by(picks.c.turn_id, selections.c.id)
     )
+
+
+def due_picks(scope: Scope, criteria_ids: Collection[str]) -> Select[Any]:
+    """Like `judged_picks` for these criteria, where a pick that should have a score and has none is errored.
+
+    A selection that was judged only under other criteria is left out.
+    """
+    scored = judged_picks(scope).subquery().c
+    begun = tuple_(picks.c.selection_id, criteria.c.id).in_(select(scored.selection_id, scored.criteria_id))
+    unscored = picks.c.selection_id.not_in(select(scored.selection_id))
+    own = (all_verdicts.c.turn_id == picks.c.turn_id, all_verdicts.c.criteria_id == criteria.c.id)
+    verdict = select(all_verdicts.c.judge_verdict).where(*own)
+    return (
+        select(*_ABOUT_PICK, criteria.c.id.label("criteria_id"), cast(null(), Double).label("score"))
+        .add_columns(func.coalesce(verdict.scalar_subquery(), Verdict.ERRORED.value).label("verdict"))
+        .select_from(PICKED.join(criteria, criteria.c.id.in_(criteria_ids)))
+        .where(begun | unscored, ~selections.c.dry_run, *scope.conditions())
+    )
+
+
+def presumed(judged: Select[Any], failing: Label) -> Select[Any]:
+    """The same rows, where an errored baseline pick has failed if it has this label, and else has passed."""
+    rows = judged.subquery()
+    labelled = has_label(rows.c.turn_id, failing)
+    known = (rows.c.verdict != Verdict.ERRORED) | (rows.c.kind != Kind.BASELINE)
+    verdict = case((known, rows.c.verdict), (labelled, Verdict.FAIL.value), else_=Verdict.PASS.value)
+    return select(*(column for column in rows.c if column.name != "verdict"), verdict.label("verdict"))
 
 
 def weighted(judged: Select[Any]) -> Subquery:

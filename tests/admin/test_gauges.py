@@ -9,7 +9,7 @@ from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.results.reviews import review
 from otel_eval_forwarder.settings import Settings
 from tests.admin.server import serving
-from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, many
+from tests.results.history import HOUR, NOON, NOW, Chosen, add_round, label, many
 from tests.support.environment import free_port
 
 
@@ -35,7 +35,11 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
         Chosen("fail", "diverse"),
         Chosen(),
     ]
-    add_round(ledger, chosen, agent=agent, valid=90, refused={"no_response": 10})
+    for one in chosen:
+        one.labels = {"model": "big"}
+    big = label("model", "big", 90, 10, with_figures=100, seconds=250, with_tokens=50, tokens=5000)
+    add_round(ledger, chosen, agent=agent, valid=90, refused={"no_response": 10}, labels=[big])
+    add_round(ledger, many(2, "pass"), agent=agent, start=NOON - 200 * HOUR)
     add_round(ledger, many(4, "fail"), agent=agent, start=NOON - 30 * HOUR)
     unsafe = Chosen({"violence": "fail"})
     add_round(ledger, [unsafe], agent="bank:2", start=NOON - 20 * HOUR, refused={"truncated": 25})
@@ -47,7 +51,7 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
     rate = (agent, "coherence")
     expected = {
         ("ledger_up",): 1,
-        ("picks", "scored"): 10,
+        ("picks", "scored"): 12,
         ("picks", "waiting"): 1,
         ("picks", "failed"): 0,
         ("outbox_oldest_seconds",): NOW - NOON,
@@ -57,6 +61,11 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
         ("pass_rate", *rate): 0.75,
         ("pass_rate_samples", *rate): 4,
         ("coverage", *rate): 1,
+        ("all_pass_rate", agent): 0.75,
+        ("sampled_share", agent): 1,
+        ("label_pass_rate", *rate, "model", "big"): 0.75,
+        ("label_share", agent, "model", "unanswered", "big"): 0.1,
+        ("label_mean_tokens", agent, "model", "big"): 100,
         ("diverse_pass_rate", *rate): 0,
         ("mean_score", *rate, "baseline"): 4.25,
         ("unanswered_share", agent): 0.1,

@@ -72,11 +72,12 @@ def settings_page():
 
 
 def _metric(name, labels, text):
-    return f"| `{name}` | {', '.join(f'`{label}`' for label in labels)} | {text} |"
+    braces = f"{{{','.join(labels)}}}" if labels else ""
+    return f"| `{name}{braces}` | {text} |"
 
 
 def metrics_page():
-    head = ["", "| Name | Labels | Meaning |", "|---|---|---|"]
+    head = ["", "| Metric | Meaning |", "|---|---|"]
     lines = [METRICS, "## Of this process", "", "Counters restart with it. In a fleet, add them up.", *head]
     for one in vars(metrics.Metrics()).values():
         for family in one.describe() if hasattr(one, "describe") else ():
@@ -85,9 +86,13 @@ def metrics_page():
     lines += ["", "## From the ledger", ""]
     lines += [
         "These gauges outlive restarts. Every replica of a fleet reports the same, so take their `max`.",
+        "Rates and shares cover 24 hours. `pass_rate`, `all_pass_rate` and `label_pass_rate` have the ends",
+        "of their 95% intervals in `_low` and `_high`. The last two add up an agent's versions, and `label_`",
+        "gauges cover each label's ten commonest values.",
         *head,
     ]
-    lines += [_metric(gauge.name, gauge.labels, gauge.help) for gauge in metrics.LEDGER_GAUGES]
+    listed = (gauge for gauge in metrics.LEDGER_GAUGES if not gauge.name.endswith(("_low", "_high")))
+    lines += [_metric(gauge.name, gauge.labels, gauge.help) for gauge in listed]
     return "\n".join(lines) + "\n"
 
 

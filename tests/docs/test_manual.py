@@ -61,7 +61,7 @@ def test_the_readme_lists_every_page():
 def test_settings_metrics_and_make_targets_exist(path):
     text = MANUAL[path]
     assert set(re.findall(r"EVAL_FORWARDER_[A-Z_]+", text)) <= KNOWN
-    assert all(f"`{name}`" in metrics_page() for name in re.findall(rf"\b{metrics.PREFIX}(\w+)", text))
+    assert {*re.findall(rf"\b{metrics.PREFIX}(\w+)", text)} <= {*re.findall(r"`(\w+)", metrics_page())}
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
 

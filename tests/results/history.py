@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -61,10 +62,12 @@ class Chosen:
     criteria: dict = field(default_factory=dict)
     """Other fields of its scores' criteria."""
     later_turn_of: str | None = None
+    labels: dict = field(default_factory=dict)
+    weight: float = 1
 
 
-def many(count, verdicts, kind="baseline"):
-    return [Chosen(verdicts, kind) for _ in range(count)]
+def many(count, verdicts, kind="baseline", **more):
+    return [Chosen(verdicts, kind, **more) for _ in range(count)]
 
 
 def label(name, value, valid, unanswered=0, **figures):
@@ -127,7 +130,8 @@ def add_round(
         )
         for outcome, n in counts.items()
     ] + list(tallies)
-    labels = [*_counted(agent, tallies), *labels]
+    given = {(one.name, one.value) for one in labels}
+    labels = [*(one for one in _counted(agent, tallies) if (one.name, one.value) not in given), *labels]
     made = [_pick(one, agent, end - 1) for one in chosen]
     decisions = [*(pick.decision for pick in made), *left]
     selection = Selection(agent, "serve", Window(start, end), tallies, decisions, made, True, limited, labels)
@@ -153,6 +157,7 @@ def _counted(agent, tallies):
 
 def _summary(one, agent, at):
     turn_id = bytes.fromhex(one.trace_id)
+    labels = {"version": split_version(agent)[1] or one.version} | one.labels
     return Summary(
         turn_id=turn_id,
         trace_id=bytes.fromhex(one.later_turn_of or one.trace_id),
@@ -163,7 +168,8 @@ def _summary(one, agent, at):
         started_at=at - 1,
         ended_at=at,
         conversation_id="conversation-1",
-        labels=(("version", version),) if (version := split_version(agent)[1] or one.version) else (),
+        labels=tuple(sorted(label for label in labels.items() if label[1])),
+        weight=one.weight,
         agent_span_id=turn_id[8:] if one.later_turn_of else SPAN_ID,
     )
 
@@ -192,26 +198,35 @@ def _judge(db, chosen, run, at):
         )
     )
     spend(db, at, traces=len(sent), tokens=1000 * len(sent))
+    changes, scored = defaultdict(list), defaultdict(list)
     for one in chosen:
-        change = {
-            "state": one.state or ("scored" if one.verdicts else "waiting"),
-            **noted(in_words(one.note)),
-        }
-        if one.verdicts:
-            change |= {"attempts": 1, "batch_key": key}
-        db.execute(jobs.update().where(jobs.c.turn_id == one.trace_id), change)
+        changes[one.state or ("scored" if one.verdicts else "waiting"), one.note, bool(one.verdicts)].append(
+            one.trace_id
+        )
+    for (state, note, was_sent), ids in changes.items():
+        change = {"state": state, **noted(in_words(note))} | (
+            {"attempts": 1, "batch_key": key} if was_sent else {}
+        )
+        db.execute(jobs.update().where(jobs.c.turn_id.in_(ids)), change)
     for one in sent:
         given = {"coherence": one.verdicts} if isinstance(one.verdicts, str) else one.verdicts
         for name, verdict in given.items():
-            criteria = {"model": one.model} | one.criteria
-            add_score(db, one.trace_id, name, verdict, reason=one.reason, at=at + 600, **criteria)
+            criteria = Criteria(evaluator=name, **{"judge": "traces", "model": one.model} | one.criteria)
+            scored[criteria].append((one.trace_id, verdict, one.reason))
+    for criteria, some in scored.items():
+        add_scores(db, criteria, some, at + 600)
 
 
 def add_score(db, turn_id, evaluator, verdict, *, reason="", at=0, **criteria):
-    """Score a pick, and make the score's criteria current for its agent."""
-    criteria = Criteria(evaluator=evaluator, **{"judge": "traces"} | criteria)
-    agent = db.scalar(select(picks.c.agent).where(picks.c.turn_id == turn_id))
-    others = [each for each in current_criteria(db, [agent], criteria.level) if each.evaluator != evaluator]
+    add_scores(
+        db, Criteria(evaluator=evaluator, **{"judge": "traces"} | criteria), [(turn_id, verdict, reason)], at
+    )
+
+
+def add_scores(db, criteria, given, at=0):
+    """Give one agent's picks each a verdict and a reason, and make the criteria current for it."""
+    name, agent = criteria.evaluator, db.scalar(select(picks.c.agent).where(picks.c.turn_id == given[0][0]))
+    others = [each for each in current_criteria(db, [agent], criteria.level) if each.evaluator != name]
     use_criteria(db, agent, [*others, criteria], at, criteria.level)
-    judgement = Judgement(evaluator, verdict, {"pass": 5, "fail": 2}.get(verdict), reason)
-    store_scores(db, [(turn_id, criteria, judgement)], at)
+    points = {"pass": 5, "fail": 2}
+    store_scores(db, [(id_, criteria, Judgement(name, v, points.get(v), why)) for id_, v, why in given], at)

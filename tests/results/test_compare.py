@@ -1,20 +1,9 @@
-from functools import cache
-
-import numpy as np
 import pytest
 
+from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
-from otel_eval_forwarder.results.comparison import (
-    FINDINGS_RISK,
-    FISHER_LEVEL,
-    RATES_RISK,
-    fails_alone,
-    fisher,
-    worse_versions,
-)
-from otel_eval_forwarder.results.estimate import Observed, difference
-from otel_eval_forwarder.results.findings import VersionVerdicts
-from tests.results.history import HOUR, NOON, Chosen, add_round, label, many
+from otel_eval_forwarder.results.comparison import compare, standing, worse_versions
+from tests.results.history import HOUR, NOON, Chosen, add_round, add_scores, label, many
 
 sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 
@@ -34,7 +23,8 @@ def test_a_lower_pass_rate_is_worse_and_sets_the_exit_status(ledger, command):
     assert rate["low"] < rate["difference"] == pytest.approx(0.5 - 58 / 60)
     assert rate["difference"] < rate["high"] < 0
     assert command("compare", "shop").out.startswith(
-        "shop is worse in version 11 than in version 10: its pass"
+        "shop is worse in version 11 than in version 10: "
+        "it passes coherence on 50.0% of turns, against 96.7%.\n"
     )
     better = command("compare", "shop:10", "--json")
     assert (better.status, better.rows[0]["conclusion"]) == (0, "better")
@@ -100,7 +90,9 @@ def test_a_kind_of_request_that_only_the_new_version_fails_makes_it_worse(shop, 
     ran = command("compare", "shop", "--json")
     (row,) = ran.rows
     assert (ran.status, row["pass_rates"][0]["difference"], len(row["only_new"])) == (3, 0, 1)
-    assert "8 of 8 requests of one kind" in row["sentence"]
+    assert f"8 of 8 requests of the kind “{row['only_new'][0]['label']}”" in row["sentence"]
+    assert "8 of 8 requests of one kind" in row["alert_text"]
+    assert row["only_new"][0]["label"] not in row["alert_text"]
     assert "exchange" in command("compare", "shop").out
 
 
@@ -113,16 +105,151 @@ def test_a_kind_that_both_fail_or_that_the_old_one_never_met_does_not(shop, comm
     (row,) = command("compare", "shop", "--json").rows
     assert row["conclusion"] == "undecided"
     assert ["voucher" in finding["label"] for finding in row["only_new"]] == [True]
-    assert "9 of 9 requests of one kind" in row["sentence"]
-    assert "against 0 of 0 before, which is too few to tell" in row["sentence"]
+    assert "9 of 9 requests of the kind" in row["sentence"]
+    assert "against 0 of 0, which is too few to tell" in row["sentence"]
+
+
+def compared(ledger, name="shop", **options):
+    with ledger.read() as db:
+        return compare(db, name, **options)
+
+
+def release(ledger, version, chosen, **options):
+    start = NOON + HOUR * int(version)
+    add_round(ledger, chosen, agent=f"shop:{version}", start=start, **{"valid": 5000} | options)
 
 
 @sqlite_only
-def test_a_change_of_judge_is_not_taken_for_a_change_of_version(ledger, command):
-    add_round(ledger, verdicts(50, 0, model="lenient"), agent="shop:1")
-    add_round(ledger, verdicts(10, 40, model="strict"), agent="shop:2", start=NOON)
-    (row,) = command("compare", "shop", "--json").rows
-    assert (row["conclusion"], row["pass_rates"]) == ("undecided", [])
+@pytest.mark.parametrize("change", [{"model": "strict"}, {"rubric_version": "b2"}, {"threshold": 5}])
+def test_a_change_of_criteria_is_not_taken_for_a_change_of_version(shop, command, change):
+    shop.windows(3, agent="shop:1")
+    strict = [shop.turn(topic, "fail", criteria=change) for topic in ["rates", "parcels"] * 8]
+    passing = [shop.turn(f"topic {n}", criteria=change) for n in range(17)]
+    add_round(shop.ledger, strict + passing, agent="shop:2", start=shop.start, traffic=passing * 4 + strict)
+    ran = command("compare", "shop", "--json")
+    (row,) = ran.rows
+    assert (ran.status, row["conclusion"], row["pass_rates"]) == (0, "undecided", [])
+    assert "baseline of version 1 was not judged by the current criteria of coherence" in row["sentence"]
+    with shop.ledger.read() as db:
+        assert worse_versions(db) == {}
+
+
+@sqlite_only
+def test_an_evaluator_that_was_reworded_or_added_is_not_dropped(ledger, command):
+    def judged(version, tone, **criteria):
+        release(ledger, version, chosen := many(180, "pass"))
+        if tone:
+            with ledger.write() as db:
+                rubric = Criteria(evaluator="tone", judge="local", **criteria)
+                add_scores(db, rubric, [(one.trace_id, tone, "") for one in chosen])
+
+    judged("1", None)
+    judged("2", "pass", rubric_version="a")
+    judged("3", "fail", rubric_version="b")
+    for new in ("2", "3"):
+        ran = command("compare", "shop", "--strict", "--new", new)
+        assert ran.status == 4
+        assert "not judged by the current criteria of tone" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("chosen", "options", "words"),
+    [
+        ({"errored": 150}, {}, "errored or refused on 150 of 400 picks of version 2 for coherence"),
+        ({None: 150}, {}, "No verdict has come for 150 baseline picks of version 2"),
+        ({}, {"refused": {"too_large": 1250}}, "20.0% of the turns of version 2, which were refused"),
+        ({}, {"refused": {"no_content": 1250}}, "20.0% of the turns of version 2, which were refused"),
+    ],
+)
+def test_turns_with_no_verdict_that_could_hide_a_drop_leave_it_undecided(ledger, chosen, options, words):
+    release(ledger, "1", many(250, "pass"))
+    lacking = [one for verdict, count in chosen.items() for one in many(count, verdict)]
+    release(ledger, "2", many(250, "pass") + lacking, **options)
+    found = compared(ledger)
+    assert (found.conclusion, found.more_verdicts) == ("undecided", {})
+    assert found.sentence.startswith("Too much is missing to tell whether shop is worse in version 2")
+    assert words in found.sentence
+
+
+@sqlite_only
+def test_a_few_such_turns_are_named_and_decide_nothing(ledger):
+    for version in "12":
+        chosen = many(300, {"coherence": "pass", "tools": "skipped"}) + many(
+            2, {"coherence": "errored", "tools": "skipped"}
+        )
+        release(ledger, version, chosen, refused={"no_response": 500, "too_large": 10})
+    found = compared(ledger)
+    assert (found.conclusion, len(found.missing)) == ("no_worse", 6)
+
+
+@sqlite_only
+def test_an_evaluator_that_no_longer_applies_is_not_passed_over(ledger):
+    release(ledger, "1", many(150, {"coherence": "pass", "tools": "pass"}))
+    release(ledger, "2", many(150, {"coherence": "pass", "tools": "skipped"}))
+    found = compared(ledger)
+    assert found.conclusion == "undecided"
+    assert "No baseline pick of version 2 so far is one that tools applies to" in found.sentence
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    ("errored", "refused", "conclusion"),
+    [(60, {}, "undecided"), (0, {"no_response": 2000}, "undecided"), (0, {"no_content": 2000}, "worse")],
+)
+def test_a_fix_that_answers_what_the_old_version_lost_is_not_worse(ledger, errored, refused, conclusion):
+    release(ledger, "1", many(140, "pass") + many(errored, "errored"), refused=refused)
+    release(ledger, "2", verdicts(170, 30))
+    assert compared(ledger).conclusion == conclusion
+
+
+@sqlite_only
+def test_a_time_when_the_judge_was_down_does_not_excuse_a_worse_version(ledger):
+    release(ledger, "1", many(140, "pass"))
+    release(ledger, "1", many(100, None, state="expired"))
+    release(ledger, "2", verdicts(170, 30))
+    assert compared(ledger).conclusion == "worse"
+
+
+def test_it_compares_any_label_and_lists_the_figures_that_changed(ledger, command):
+    def model(name, turns, seconds, tool_errors):
+        sums = {"seconds": turns * seconds, "seconds_squared": turns * (seconds**2 + 1)}
+        return label("model", name, turns, with_figures=turns, tool_errors=tool_errors, **sums)
+
+    chosen = verdicts(83, 2, labels={"model": "big"}) + verdicts(5, 10, labels={"model": "small"})
+    add_round(ledger, chosen, valid=2000, labels=[model("big", 1700, 4, 17), model("small", 300, 4.1, 60)])
+    ran = command("compare", "shop", "--by", "model", "--json")
+    (row,) = ran.rows
+    assert (ran.status, row["label"], row["old_version"], row["new_version"]) == (3, "model", "big", "small")
+    assert row["sentence"].startswith("shop is worse with model small than with model big: it passes")
+    assert [(one["figure"], one["old"], one["new"]) for one in row["changed"]] == [
+        ("tool_error_share", 0.01, 0.2)
+    ]
+    assert "Tool errors" in command("compare", "shop", "--by", "model").out
+    assert command("compare", "shop", "--by", "model", "--new", "big").status == 0
+    assert "Did you mean 'model'?" in command("compare", "shop", "--by", "modle").err
+
+
+@sqlite_only
+def test_a_service_version_can_be_named_like_an_agent_s_own(ledger):
+    for hour, version in enumerate("123"):
+        labels = [label("version", version, 100)]
+        add_round(ledger, verdicts(5, 0, version=version), start=NOON + hour * HOUR, labels=labels)
+    found = compared(ledger, "shop:2")
+    assert (found.old_version, found.new_version) == ("1", "2")
+
+
+@sqlite_only
+def test_a_version_asks_for_baseline_picks_only_while_they_can_decide_it(ledger):
+    def wants_more():
+        with ledger.read() as db:
+            return standing(db, "shop", ["shop:1", "shop:2"])[1]
+
+    release(ledger, "1", many(200, "pass"))
+    assert not wants_more()
+    release(ledger, "2", many(5, "pass"), valid=100)
+    assert wants_more()
+    release(ledger, "2", many(200, "pass"))
+    assert not wants_more()
 
 
 @sqlite_only
@@ -135,46 +262,3 @@ def test_what_cannot_be_compared_gets_a_message(ledger, command):
     assert "'shop [env=b]'" in several.err
     assert "service.version" in one.err
     assert "Its versions: 1" in command("compare", "shop [env=a]", "--new", "2").err
-
-
-@cache
-def differs(old_passed, old_n, new_passed, new_n):
-    low, high = difference(
-        Observed(old_passed / old_n, old_n), Observed(new_passed / new_n, new_n), RATES_RISK
-    )
-    return low > 0 or high < 0
-
-
-@pytest.mark.parametrize("rate", [0.5, 0.9, 0.99])
-@pytest.mark.parametrize(("head_start", "old_each", "new_each"), [(0, 5, 5), (500, 0, 5), (100, 9, 1)])
-def test_equal_versions_are_seldom_called_different_though_asked_after_every_window(
-    rate, head_start, old_each, new_each
-):
-    rng, trials, windows = np.random.default_rng(0), 200, np.arange(1, 101)
-    sizes = (head_start + old_each * windows).tolist(), (new_each * windows).tolist()
-    alarms = 0
-    for _ in range(trials):
-        old = rng.binomial(head_start, rate) + rng.binomial(old_each, rate, len(windows)).cumsum()
-        new = rng.binomial(new_each, rate, len(windows)).cumsum()
-        alarms += any(map(differs, old.tolist(), sizes[0], new.tolist(), sizes[1]))
-    print(f"{alarms} of {trials}")
-    assert alarms / trials <= RATES_RISK
-
-
-@cache
-def only_new_fails(old_failed, old_n, new_failed, new_n):
-    old, new = (
-        VersionVerdicts("", n - failed, failed) for failed, n in ((old_failed, old_n), (new_failed, new_n))
-    )
-    return fails_alone(new, old) and fisher(old, new) <= FISHER_LEVEL
-
-
-@pytest.mark.parametrize("failing", [0.5, 0.7, 0.9])
-@pytest.mark.parametrize("old_n", [2, 5, 10, 20])
-def test_a_kind_that_equal_versions_fail_is_seldom_held_against_the_new_one(failing, old_n):
-    rng, trials, alarms = np.random.default_rng(0), 1000, 0
-    for old in rng.binomial(old_n, failing, trials).tolist():
-        new = rng.binomial(2, failing, 40).cumsum().tolist()
-        alarms += any(only_new_fails(old, old_n, failed, 2 * w) for w, failed in enumerate(new, 1))
-    print(f"{alarms} of {trials}")
-    assert alarms / trials <= FINDINGS_RISK

@@ -1,10 +1,13 @@
+from collections import Counter
+
 import pytest
 from scipy.stats import binomtest
 
 from otel_eval_forwarder.results.formatting import percent
-from otel_eval_forwarder.results.rates import history, rates
+from otel_eval_forwarder.results.rates import history, rates, reports, without_version
 from otel_eval_forwarder.results.scope import EVERYTHING, Scope
-from tests.results.history import HOUR, NOON, Chosen, add_round, many
+from otel_eval_forwarder.results.weights import sampling_weights
+from tests.results.history import HOUR, NOON, Chosen, add_round, label, many
 
 
 def only_rate(ledger, scope=EVERYTHING):
@@ -68,6 +71,68 @@ def test_an_agent_that_crashes_does_not_look_perfect(ledger):
     add_round(ledger, many(5, "pass"), valid=60, refused={"no_response": 30, "truncated": 10} | unknowable)
     rate = only_rate(ledger)
     assert (rate.pass_rate, rate.unanswered, rate.unanswered_share) == (1, 30, 0.3)
+
+
+def test_a_rate_is_exact_when_every_turn_was_judged(ledger):
+    for hour, (passed, failed) in enumerate([(3, 2), (4, 1)]):
+        baseline = many(passed, "pass") + many(failed, "fail")
+        diverse = many(20 - passed, "pass", "diverse") + many(5 - failed, "fail", "diverse")
+        add_round(ledger, baseline + diverse, valid=25, start=NOON + hour * HOUR)
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.low, rate.high, rate.exact, rate.n) == (0.8, 0.8, 0.8, True, 50)
+    add_round(ledger, many(5, None), valid=5, start=NOON + 2 * HOUR)
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.low, rate.high, rate.exact) == (0.8, 40 / 55, 45 / 55, False)
+
+
+def test_the_interval_leaves_out_what_the_known_verdicts_rule_out(ledger):
+    chosen = many(2, "pass") + many(3, "fail") + many(38, "pass", "diverse") + many(5, "fail", "diverse")
+    add_round(ledger, chosen, valid=50)
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.low, rate.high, rate.exact) == (0.8, 0.8, 0.84, False)
+
+
+def test_turns_that_the_application_sampled_weigh_what_they_stand_for(ledger):
+    add_round(ledger, many(10, "pass"), valid=10)
+    busy = [label("", "", 10, weight=90, valid_weight=90)]
+    add_round(ledger, many(10, "fail", weight=9), valid=10, start=NOON, labels=busy)
+    rate = only_rate(ledger)
+    assert (rate.pass_rate, rate.exact, rate.all_turns.stands_for) == (0.1, False, 100)
+
+
+@pytest.mark.parametrize(("baseline", "valid"), [((3, 2), 900), ((5, 0), 900), ((0, 5), 30), ((3, 2), 15)])
+def test_the_rate_can_be_rebuilt_from_the_picks_weights(ledger, baseline, valid):
+    first = many(baseline[0], "pass") + many(baseline[1], "fail") + many(5, "pass", "diverse")
+    first += many(5, "fail", "diverse")
+    second = [*many(2, "pass"), Chosen("errored"), Chosen("skipped")]
+    add_round(ledger, first, valid=valid)
+    add_round(ledger, second, valid=8, start=NOON)
+    rate, totals = only_rate(ledger), Counter()
+    with ledger.read() as db:
+        weights = sampling_weights(db, EVERYTHING)
+    for one in first + second:
+        totals[one.verdicts] += weights[one.trace_id][rate.criteria_id]
+    assert totals["pass"] / (totals["pass"] + totals["fail"]) == pytest.approx(rate.pass_rate)
+
+
+def test_the_share_that_passes_every_evaluator_and_its_change_in_a_week(ledger):
+    def judged(first, second, count):
+        return many(count, {"coherence": first, "tools": second})
+
+    add_round(
+        ledger,
+        judged("pass", "skipped", 9) + judged("fail", "pass", 1),
+        agent="shop:1",
+        start=NOON - 200 * HOUR,
+    )
+    chosen = judged("pass", "pass", 6) + judged("fail", "pass", 2) + judged("pass", "fail", 2)
+    add_round(ledger, chosen + judged("fail", "errored", 1), agent="shop:2")
+    with ledger.read() as db:
+        (total,) = reports(db, EVERYTHING, NOON, name_of=without_version)
+    joint = total.all_evaluators
+    assert (joint.pass_rate, joint.week_before, joint.this_week) == pytest.approx((0.75, 0.9, 0.6))
+    assert joint.change_low < joint.change == pytest.approx(-0.3)
+    assert (joint.evaluators, joint.n) == (["coherence", "tools"], 20)
 
 
 def test_a_window_counts_if_any_of_it_is_in_the_range(ledger):

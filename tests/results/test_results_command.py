@@ -6,7 +6,7 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.funnel import progress
 from otel_eval_forwarder.results.scope import EVERYTHING, parse_time
-from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, many
+from tests.results.history import HOUR, NOON, REPORT, Chosen, add_round, label, many
 
 
 def test_a_busy_window_counts_for_more_than_two_quiet_ones(ledger, command):
@@ -42,7 +42,6 @@ def test_the_table_lists_failures_and_keeps_their_words_from_driving_the_termina
     out = command("results").out
     for part in (failed.trace_id, REPORT, "[red]hi", "[bold]", "20.0% of turns unanswered", "1 errored"):
         assert part in out
-    assert "not representative" in out
     assert "\x1b" not in out
 
 
@@ -120,9 +119,63 @@ def test_judges_are_mixed_only_when_asked(ledger, command):
         ("new", True, 0),
         ("old", False, 1),
     ]
-    assert "coherence (traces, old)" in command("results").out
+    assert "coherence (earlier): from 2026-03-01 12:10 UTC, judged by traces, old." in command("results").out
     (mixed,) = command("results", "--json", "--mix-judges").rows
     assert (mixed["model"], mixed["pass_rate"]) == (None, 0.5)
+
+
+def test_details_has_the_other_picks_and_a_rubric_s_words(ledger, command):
+    rubric = {"rubric_version": "ab12", "rubric": "Is it polite?"}
+    add_round(ledger, [Chosen("pass", criteria=rubric), Chosen("fail", "diverse", criteria=rubric)])
+    brief, details = command("results").out, command("results", "--details").out
+    for words in ("not representative", "Is it polite?"):
+        assert words in details
+        assert words not in brief
+
+
+def test_by_gives_each_value_s_rate_beside_what_is_known_of_all_its_turns(ledger, command):
+    small = {"labels": {"model": "small"}}
+    chosen = many(17, "pass", labels={"model": "big"}) + many(1, "pass", **small) + many(3, "fail", **small)
+    labels = [
+        label("model", "big", 800, with_figures=800, seconds=1600),
+        label("model", "small", 150, 50, with_figures=200, seconds=100, cut_off=20),
+    ]
+    add_round(ledger, chosen, valid=1000, refused={"no_response": 50}, labels=labels)
+    big, small, none = command("results", "--by", "Model", "--json").rows
+    assert [
+        (row["level"], row["label"], row["value"], row["pass_rate"], row["valid"])
+        for row in (big, small, none)
+    ] == [
+        ("turn", "model", "big", 1, 800),
+        ("turn", "model", "small", 0.25, 150),
+        ("turn", "model", "", None, 50),
+    ]
+    assert (len(big["failing"]), len(small["failing"])) == (0, 3)
+    expected = {"unanswered_share": 0.25, "cut_off_share": 0.1, "mean_seconds": 0.5, "mean_tokens": None}
+    assert small["all_turns"].items() >= expected.items()
+    assert "Cut off" in command("results", "--by", "model").out
+    wrong = command("results", "--by", "customer.tier")
+    assert (wrong.status, "LABEL_ATTRIBUTES" in wrong.err) == (2, True)
+
+
+def test_by_needs_no_judge(ledger, command):
+    add_round(ledger, labels=[label("model", "big", 100)], dry_run=True)
+    (row,) = command("results", "--by", "model", "--json").rows
+    assert (row["value"], row["evaluator"], row["all_turns"]["turns"]) == ("big", None, 100)
+
+
+@pytest.mark.parametrize("in_key", [True, False])
+def test_both_kinds_of_version_give_the_same_slices_and_total(ledger, command, in_key):
+    for hour, (version, valid, verdict) in enumerate([("1", 300, "pass"), ("2", 100, "fail")]):
+        where = {"agent": f"shop:{version}"} if in_key else {"labels": [label("version", version, valid)]}
+        add_round(ledger, many(5, verdict, version=version), valid=valid, start=NOON + hour * HOUR, **where)
+
+    def rows(*options):
+        return [(r["agent"], r["value"], r["pass_rate"]) for r in command("results", "--json", *options).rows]
+
+    assert rows("--by", "version") == [("shop", "1", 1), ("shop", "2", 0)]
+    assert rows("--total") == [("shop", None, 0.75)]
+    assert [rate for *_, rate in rows("--agent", "shop:2")] == [0]
 
 
 def test_refused_turns_stand_beside_the_rate_and_a_pause_is_not_unanswered(ledger, command):
