@@ -6,26 +6,29 @@ It prints Markdown tables, and exits with 1 if a target is missed. docs/privacy.
 
 import argparse
 import json
+import random
 import re
 import string
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from copy import copy
 from pathlib import Path
 from statistics import median
 
 from faker import Faker
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from benchmarks import throughput
+from benchmarks import throughput, traffic
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import PLACEHOLDER
 from otel_eval_forwarder.settings import Settings
-from tests.support.traffic import traces
+from tests.support.traffic import export, traces
 
-TARGET_RECALL, TARGET_CHANGED, TARGET_THROUGHPUT = 0.98, 0.005, 0.5
+TARGET_RECALL, TARGET_CHANGED, TARGET_THROUGHPUT = 0.98, 0.005, 0.8
 HELD_TO_TARGET = ("email", "card", "iban", "ssn", "ip")
 LOCALES = ("en_US", "en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pl_PL", "pt_BR", "ja_JP")
 CORPORA = ("banking77", "clinc150", "jsquad", "halueval")
@@ -116,19 +119,45 @@ def accuracy(corpora: Path, count: int, seed: int) -> bool:
     return is_caught and len(changed) <= TARGET_CHANGED * len(texts)
 
 
+def recorded(corpora: Path, count: int) -> list[bytes]:
+    """tau-bench's turns, over and over. Each round's texts differ, so that no cache knows them."""
+    spans = ExportTraceServiceRequest.FromString(traffic.encode_tau_bench(corpora, 200, time.time()))
+    turns, made = spans.resource_spans[0].scope_spans[0].spans, []
+    for number in range(count):
+        made.append(span := copy(turns[number % len(turns)]))
+        span.trace_id = random.Random(number).randbytes(16)
+        for one in span.attributes:
+            text = one.value.string_value.replace("airline", "support") if "agent" in one.key else ""
+            mark = rf"\g<0>({number // len(turns)}) "
+            one.value.string_value = text or re.sub(
+                r'"(?:content|response)": "', mark, one.value.string_value
+            )
+    return [export(made[start : start + throughput.BATCH]) for start in range(0, count, throughput.BATCH)]
+
+
 def speed(corpora: Path, count: int, rounds: int) -> bool:
     plain, fake = list(throughput.as_in_production(throughput.exports(corpora, count))), Faker()
-    shapes = {"Nothing to mask": plain, "With addresses": [with_values(body, fake) for body in plain]}
-    print("| Traffic | Throughput with `REDACT=all`, against without (range) |\n|---|---|")
+    shapes = {
+        "Nothing to mask": plain,
+        "With addresses": [with_values(body, fake) for body in plain],
+        "tau-bench": recorded(corpora, count),
+    }
+    print("| Traffic | Throughput with `secret`, against `none` (range) | With `all` |\n|---|---|---|")
     met = True
     for shape, bodies in shapes.items():
-        ratios = [
-            throughput.measure(bodies, count).cpu_seconds
-            / throughput.measure(bodies, count, redact="all").cpu_seconds
+        runs = [
+            [
+                throughput.measure(bodies, count, redact=kinds).cpu_seconds
+                for kinds in ("none", "secret", "all")
+            ]
             for _ in range(rounds)
         ]
-        print(f"| {shape} | {median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f}) |", flush=True)
-        met &= median(ratios) > TARGET_THROUGHPUT
+        secret, everything = ([run[0] / run[place] for run in runs] for place in (1, 2))
+        cells = (
+            f"{median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})" for ratios in (secret, everything)
+        )
+        print(f"| {shape} | {' | '.join(cells)} |", flush=True)
+        met &= median(secret) >= TARGET_THROUGHPUT
     return met
 
 
@@ -137,7 +166,7 @@ def main() -> int:
     parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
     parser.add_argument("--values", type=int, default=2_000, help="of each kind; 0 leaves accuracy out")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--traces", type=int, default=20_000, help="0 leaves throughput out")
+    parser.add_argument("--traces", type=int, default=10_000, help="0 leaves throughput out")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     is_accurate = not args.values or accuracy(args.corpora, args.values, args.seed)

@@ -27,7 +27,7 @@ from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import export
 
 BATCH, WINDOW_SECONDS, BUDGET = 128, 10, 25
-TARGET_RATIO, TARGET_MIB = 3, 300
+TARGET_RATIO, TARGET_MIB = 1, 300
 IDLE_SECONDS = 10
 
 

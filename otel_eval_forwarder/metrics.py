@@ -95,7 +95,10 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         counter, gauge = self._counter, self._gauge
         self.exports = counter(
-            "exports", "Export requests: accepted, invalid, too_large, denied or retry.", "signal", "result"
+            "exports",
+            "Export requests: accepted, invalid, too_large, denied, from_page, retry, or a wrong protocol.",
+            "signal",
+            "result",
         )
         self.rejected_spans = counter("rejected_spans", "Spans refused within accepted exports.")
         self.traces = counter("traces", "Turns, each counted once when it settles.", "agent", "outcome")

@@ -35,7 +35,7 @@ services:
     ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318", "127.0.0.1:4319:4319"]
     volumes: ["state:/var/lib/otel-eval-forwarder"]
     networks: [default, database]
-    mem_limit: 1280m
+    mem_limit: 640m
     stop_grace_period: 30s
     restart: unless-stopped
     depends_on:

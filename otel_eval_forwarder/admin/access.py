@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import ipaddress
+import re
 import secrets
 
 from aiohttp import hdrs, web
@@ -55,7 +56,9 @@ def error_reply(request: web.Request, status: int, message: str) -> web.Response
 _PROBES = frozenset({"/healthz", "/readyz"})
 _FORMS = frozenset({"/review", "/dismiss"})
 # A proxy on this machine makes every peer look like loopback. These headers give it away.
-_PROXY_HEADERS = (hdrs.FORWARDED, hdrs.X_FORWARDED_FOR, "X-Real-IP")
+_PROXY_HEADER = re.compile(
+    r"(?i)via|forwarded|x-(?:forwarded|original|envoy)-.*|(?:x-real|.*-client|.*-connecting)-ip"
+)
 _NO_TOKEN = f"Send {PREFIX}ADMIN_TOKEN as a bearer token, or as the password of any user."
 _NOT_LOCAL = f"Beyond loopback or through a proxy, this needs {PREFIX}ADMIN_TOKEN to be set."
 
@@ -111,7 +114,7 @@ def _offered_token(request: web.Request) -> bytes:
 
 
 def _is_local(request: web.Request) -> bool:
-    return is_loopback(request.remote or "") and not any(name in request.headers for name in _PROXY_HEADERS)
+    return is_loopback(request.remote or "") and not any(map(_PROXY_HEADER.fullmatch, request.headers))
 
 
 def _knows_host(settings: Settings, request: web.Request) -> bool:

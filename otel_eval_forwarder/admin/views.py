@@ -13,6 +13,7 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import Outcome
+from otel_eval_forwarder.receiver.protocols import Mismatch
 from otel_eval_forwarder.results import funnel, spending
 from otel_eval_forwarder.results.comparison import Comparison, compare, worse_versions
 from otel_eval_forwarder.results.explanation import Explanation, explanation, turns_of
@@ -303,7 +304,9 @@ class Reception(msgspec.Struct, frozen=True):
 
     open_traces: int
     refused_exports: dict[str, int]
-    """Exports refused since the replica started, by cause: `denied`, `invalid`, `too_large` or `retry`."""
+    """Exports refused since the replica started, by their `result` in the metric `exports_total`."""
+    protocol_hints: list[str]
+    """What to change in each exporter that spoke the wrong protocol for its port."""
 
 
 class Overview(msgspec.Struct, frozen=True, kw_only=True):
@@ -347,7 +350,7 @@ def overview_view(request: PageRequest) -> Overview:
     compared = (_latest_comparison(request, name) for name in worse[:_LEADING_FINDINGS])
     return Overview(
         has_traffic=bool(seen or request.open_tallies or stored_agents(db)),
-        reception=_reception(request.metrics),
+        reception=_reception(request.metrics, settings),
         covered=request.covered_times(scope, in_open_window),
         findings=page_of(by_kind(findings(db, _filtered_agents(request))), 1, _LEADING_FINDINGS),
         worse_versions=[one for one in compared if one and one.conclusion == "worse"],
@@ -363,14 +366,15 @@ def overview_view(request: PageRequest) -> Overview:
     )
 
 
-def _reception(metrics: Metrics) -> Reception:
+def _reception(metrics: Metrics, settings: Settings) -> Reception:
     ((held,),) = (family.samples for family in metrics.open_traces.collect())
     exports = Counter[str]()
     for family in metrics.exports.collect():
         for sample in family.samples:
             exports[sample.labels["result"]] += int(sample.value)
     del exports["accepted"]
-    return Reception(int(held.value), dict(+exports))
+    hints = [mismatch.hint(settings) for mismatch in Mismatch if exports.pop(mismatch, 0)]
+    return Reception(int(held.value), dict(+exports), hints)
 
 
 TURNS_PER_PAGE = 10  # Each turn is shown with its whole history.

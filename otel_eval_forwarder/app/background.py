@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -12,9 +13,12 @@ import msgspec
 from otel_eval_forwarder.app.delivery import Exporters
 from otel_eval_forwarder.app.runtime import Loop, Runtime, Step
 from otel_eval_forwarder.erasure.targets import PurgeTarget
-from otel_eval_forwarder.errors import describe
+from otel_eval_forwarder.errors import StoreUnavailableError, describe
 from otel_eval_forwarder.intake.intake import Intake
+from otel_eval_forwarder.ledger.clocks import RetentionClock
 from otel_eval_forwarder.ledger.retention import prune
+from otel_eval_forwarder.model.windows import DAY_SECONDS
+from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.results.alerts import Watcher, Webhook
 from otel_eval_forwarder.results.events import ScoreEvents
 from otel_eval_forwarder.selection.chooser import Chooser
@@ -36,6 +40,7 @@ def results_steps(runtime: Runtime) -> list[Step]:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1  # Each replica reads one small table this often.
+_CLOCK_SECONDS = 5
 _CHORE_SECONDS = 30
 _STUCK_SECONDS = 120
 _DRAIN_SECONDS = 8
@@ -43,7 +48,8 @@ _STOP_SECONDS = 22  # With the ports' grace, this is inside Kubernetes' 30 s.
 
 
 class Background:
-    def __init__(self, runtime: Runtime, intake: Intake, chooser: Chooser) -> None:
+    def __init__(self, runtime: Runtime, intake: Intake, chooser: Chooser, retention: RetentionClock) -> None:
+        self._retention, self._notices = retention, RateLimitedLog(log, time.monotonic)
         self._runtime, self._intake, self._chooser = runtime, intake, chooser
         self.stopping = runtime.stopping
         self._exporters = Exporters(runtime)
@@ -82,7 +88,11 @@ class Background:
     def unready_reason(self) -> str | None:
         if self.stopping.is_set():
             return "The sidecar is stopping."
-        return self._intake.unready_reason() or self._settling.failure
+        return (
+            self._runtime.ledger.clock.disagreement()
+            or self._intake.unready_reason()
+            or self._settling.failure
+        )
 
     def flush(self) -> Mapping[str, object]:
         return asdict(self._chooser.flush())
@@ -107,7 +117,8 @@ class Background:
         yield Step(
             "learn", lambda: self._intake.use_models(trainer.models()), _POLL_SECONDS, leader_only=False
         )
-        yield Step("tidy", self._intake.tidy, _CHORE_SECONDS, leader_only=False)
+        yield Step("clock", self._check_clocks, _CLOCK_SECONDS, leader_only=False)
+        yield Step("tidy", self._tidy, _CHORE_SECONDS, leader_only=False)
         yield Step("prune", self._prune, 2 * _CHORE_SECONDS)
         if runtime.ledger.shared:
             yield Step("lease", chooser.poll, _POLL_SECONDS, leader_only=False)
@@ -127,9 +138,22 @@ class Background:
         while self._intake.settle() and not self.stopping.is_set():
             self._settling.stepped_at = time.monotonic()
 
+    def _check_clocks(self) -> None:
+        ledger = self._runtime.ledger
+        with suppress(StoreUnavailableError):  # Other steps report that.
+            ledger.read_clock()
+        if disagreement := ledger.clock.disagreement():
+            self._notices.warn("clock", f"{disagreement} Until then this replica is not ready.")
+        self._retention.step()
+
+    def _tidy(self) -> None:
+        runtime, now = self._runtime, self._retention.now()
+        self._intake.tidy(now)
+        runtime.queue.expire(now - runtime.settings.content_days * DAY_SECONDS)
+
     def _prune(self) -> None:
         runtime = self._runtime
-        while prune(runtime.ledger, runtime.settings, runtime.clock()) and not self.stopping.wait(0.1):
+        while prune(runtime.ledger, runtime.settings, self._retention.now()) and not self.stopping.wait(0.1):
             pass
 
     def _hand_over(self) -> None:

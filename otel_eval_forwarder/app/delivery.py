@@ -11,7 +11,6 @@ from otel_eval_forwarder.app.runtime import Runtime, Step
 from otel_eval_forwarder.appinsights.queries import Logs
 from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.judging.arrival import Arrivals, PickDelivery
-from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.relay.exporter import Destination, Exporter
 from otel_eval_forwarder.relay.queue import APPINSIGHTS, SCORES
@@ -25,7 +24,6 @@ log = logging.getLogger(__name__)
 
 _SEND_SECONDS = 0.25
 _REPORT_SECONDS = 1
-_EXPIRE_SECONDS = 60
 
 
 def arrival_step(runtime: Runtime, credential: "TokenCredential") -> Step:
@@ -48,7 +46,7 @@ class Exporters:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._picks = runtime, _pick_delivery(runtime)
         self._exporters: list[Exporter] = []
-        self.steps = [Step("expire", self._expire, _EXPIRE_SECONDS, leader_only=False)]
+        self.steps = list[Step]()
         settings = runtime.settings
         for signal in Signal if settings.relay_endpoint else ():
             self._add_backend(signal, relay_target(settings))
@@ -88,9 +86,6 @@ class Exporters:
         self.steps.append(
             Step(name, partial(exporter.run, runtime.stopping), _SEND_SECONDS, leader_only=False)
         )
-
-    def _expire(self) -> None:
-        self._runtime.queue.expire(time.time() - self._runtime.settings.content_days * DAY_SECONDS)
 
 
 def _pick_delivery(runtime: Runtime) -> PickDelivery | None:

@@ -1,6 +1,5 @@
 """Runs a purge from the command line: on the stores themselves, or through the sidecar that holds them."""
 
-import time
 from contextlib import closing
 
 import msgspec
@@ -22,16 +21,16 @@ from otel_eval_forwarder.settings import Settings
 def erase(settings: Settings, target: PurgeTarget) -> Receipt:
     if not (settings.state_dir / FILE_NAME).is_file():  # An operator may have only the fleet's database.
         with ledger_in_use(settings) as ledger:
-            eraser = LedgerEraser(settings, ledger, time.time)
+            eraser = LedgerEraser(settings, ledger, ledger.now)
             return eraser.receipt(eraser.begin(target), target)
     try:
         with (
             state.exclusive(settings.state_dir),
             closing(Ledger(settings, holds_state=True)) as ledger,
             closing(Queue(settings, metrics := Metrics())) as queue,
-            closing(Intake(settings, metrics, Clock(), queue)) as intake,
+            closing(Intake(settings, metrics, Clock(ledger.now), queue)) as intake,
         ):
-            eraser = ReplicaEraser(settings, intake, queue, ledger, time.time)
+            eraser = ReplicaEraser(settings, intake, queue, ledger, ledger.now)
             return eraser.receipt(eraser.purge(target), target)
     except state.StateInUseError:
         return msgspec.convert(

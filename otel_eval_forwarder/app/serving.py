@@ -21,9 +21,11 @@ from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.judging import judges
 from otel_eval_forwarder.ledger import spending
-from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.clocks import RetentionClock
+from otel_eval_forwarder.ledger.database import Ledger, last_used
 from otel_eval_forwarder.ledger.judges import forget_faults
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
+from otel_eval_forwarder.memory import give_back_freed_memory
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Clock
 from otel_eval_forwarder.otlp.bundles import Rejections
@@ -41,23 +43,25 @@ from otel_eval_forwarder.settings.types import is_loopback
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, clock: Clock) -> None:
+def serve(settings: Settings) -> None:
     for part in (judges, appinsights, relay_target):
         part.check_settings(settings)
+    give_back_freed_memory()
     metrics, stopping = Metrics(), threading.Event()
     with ExitStack() as stack:
         stack.enter_context(state.exclusive(settings.state_dir))
+        used_at = last_used(settings)
         ledger = stack.enter_context(closing(Ledger(settings, holds_state=True)))
         _prepare(ledger, settings)
+        clock = Clock(ledger.clock.now)
         redaction = redaction_for(settings, ledger)
-        queue = stack.enter_context(closing(Queue(settings, metrics)))
+        queue = stack.enter_context(closing(Queue(settings, metrics, redaction, clock.now)))
         intake = stack.enter_context(closing(Intake(settings, metrics, clock, queue)))
         runtime = Runtime(
             settings, ledger, queue, metrics, intake.replica, clock.now, random.Random(), stopping
         )
-        background = Background(
-            runtime, intake, Chooser(settings, intake, queue, ledger, metrics, clock, stopping)
-        )
+        chooser = Chooser(settings, intake, queue, ledger, metrics, clock, stopping)
+        background = Background(runtime, intake, chooser, RetentionClock(settings, clock, used_at))
 
         def store(signal: Signal, export: bytes, rejections: Rejections) -> None:
             export = redaction.export(signal, export, rejections)

@@ -1,9 +1,9 @@
 """Data goes to standard output; logs and progress go to standard error."""
 
 import logging
+import re
 import sys
 import time
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
 
 _PIPE_WIDTH = 200  # Wide enough that a row in a file or a pipe stays on one line.
+# Characters that drive a terminal, or that reorder the text after them.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def start() -> Settings:
@@ -40,9 +42,15 @@ def start() -> Settings:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     # Libraries log the bodies that they fail to send or parse, so only the project's own lines pass.
     logging.getLogger().handlers[0].addFilter(logging.Filter("otel_eval_forwarder"))
+    logging.getLogger().handlers[0].addFilter(_make_plain)
     settings = load_settings()
     logging.getLogger("otel_eval_forwarder").setLevel(settings.log_level.upper())
     return settings
+
+
+def _make_plain(record: logging.LogRecord) -> bool:
+    record.msg, record.args = plain(record.getMessage()), ()
+    return True
 
 
 def plain(text: object, width: int | None = None) -> str:
@@ -50,11 +58,13 @@ def plain(text: object, width: int | None = None) -> str:
     line = " ".join(str(text).split())
     if width and len(line) > width:
         line = line[: width - 1] + "…"
-    return "".join("\N{REPLACEMENT CHARACTER}" if unicodedata.category(c) == "Cc" else c for c in line)
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", line)
 
 
 def print_json(row: Mapping[str, object] | object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(row) + b"\n")
+    """JSON may go to a terminal too, so every control character is escaped."""
+    line = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", msgspec.json.encode(row).decode())
+    sys.stdout.buffer.write(line.encode() + b"\n")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:

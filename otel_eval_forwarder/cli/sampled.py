@@ -14,7 +14,7 @@ from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.files import FORMATS
 from otel_eval_forwarder.files.loader import read_files
 from otel_eval_forwarder.files.verdicts import KnownVerdict, VerdictFile
-from otel_eval_forwarder.intake.open_traces import TraceCollector
+from otel_eval_forwarder.intake.limits import TraceCollector
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.model.outcomes import VALID, Outcome

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, note, print_json, progress, start
+from otel_eval_forwarder.cli.output import JsonOption, note, plain, print_json, progress, start
 from otel_eval_forwarder.judging.foundry import identifiers
 from otel_eval_forwarder.settings import Settings
 
@@ -28,9 +28,8 @@ def serve() -> None:
     # NumPy and SciPy would each start a thread for every core of the node, and those spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from otel_eval_forwarder.app import serving
-    from otel_eval_forwarder.model.windows import Clock
 
-    serving.serve(settings, Clock())
+    serving.serve(settings)
 
 
 def flush(as_json: JsonOption = False) -> None:
@@ -99,7 +98,7 @@ def judge(
             print_json(turn)
         else:
             place = f" (span {turn['span_id']})" if len(done["turns"]) > 1 else ""
-            typer.echo(f"{turn['trace_id']}{place}: {turn['message']}")
+            typer.echo(plain(f"{turn['trace_id']}{place}: {turn['message']}"))
     if not all(turn["accepted"] for turn in done["turns"]):
         raise typer.Exit(1)
     if done["dry_run"]:

@@ -165,7 +165,7 @@ def pause(
     if as_json:
         print_json(paused.reply)
     else:
-        typer.echo(paused.note)
+        typer.echo(plain(paused.note))
 
 
 def resume(

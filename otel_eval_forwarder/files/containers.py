@@ -16,7 +16,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from otel_eval_forwarder.files.formats import Export
 from otel_eval_forwarder.otlp.bundles import TooLargeError, UndecodableError
-from otel_eval_forwarder.otlp.json_encoding import BAD_JSON
+from otel_eval_forwarder.otlp.json_encoding import BAD_JSON, leading_value
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup
 
@@ -119,8 +119,6 @@ _BLANK = re.compile(rb"(?:\s|\xef\xbb\xbf)*+")
 # Where the next document starts after other text. The console exporter may follow an unfinished line.
 _NEXT = re.compile(rb'(?<=\n)(?:\{\s*"|\[\s*\{)|\{\r?\n {4}"(?:name|body)"')
 _OPENING = re.compile(rb'\{\s*["}]|\[\s*[]{]')
-_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
-_value = msgspec.json.Decoder(msgspec.Raw)
 
 
 @dataclass(frozen=True)
@@ -150,11 +148,9 @@ def stretches(text: bytes) -> Iterator[Stretch]:
 
 
 def _document(text: memoryview) -> msgspec.Raw | str:
-    """The document that a text starts with, or what is wrong. Only the decoder's error says where it ends."""
+    """The document that a text starts with, or what is wrong."""
     try:
-        return _value.decode(text)
+        return leading_value(text)
     except BAD_JSON as error:
-        if trailing := _TRAILING.search(str(error)):
-            return msgspec.Raw(bytes(text[: int(trailing[1]) - 1]))
         cause = error if isinstance(error, msgspec.MsgspecError) else "it nests too deep"
         return f"Its JSON is broken or cut short ({cause})."

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from otel_eval_forwarder import state
+from otel_eval_forwarder.errors import StoreUnavailableError
+from otel_eval_forwarder.intake.crashes import CrashLog
 
 FILE_NAME = "intake.db"
 FORMAT = 3
@@ -23,6 +25,10 @@ class IntakeFile:
         self._path = state.private_file(state_dir, FILE_NAME)
         self._db = state.open_sqlite(self._path, migrations)
         self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        try:
+            self.crashes = CrashLog(state_dir)
+        except OSError as error:
+            raise StoreUnavailableError(f"Cannot write to {state_dir}: {error.strerror}.") from None
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -85,3 +91,4 @@ class IntakeFile:
 
     def close(self) -> None:
         self._db.close()
+        self.crashes.close()

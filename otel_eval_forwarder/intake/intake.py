@@ -21,6 +21,7 @@ from otel_eval_forwarder.intake.plain import Matcher
 from otel_eval_forwarder.intake.pools import ErasureFilter, Owner, StoredCandidate
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.kill_points import kill_point
+from otel_eval_forwarder.memory import LARGE_WORK
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Clock
@@ -34,6 +35,7 @@ from otel_eval_forwarder.turns.dialects import may_matter
 
 _LOCK_SECONDS = 3  # After that, a refusal still leaves the exporter time to try again.
 _MAX_LAG_SECONDS = 5  # Further behind than this, storing more would only grow the backlog.
+_MAX_OPEN_SPANS = 2_000_000  # Each has its ID in memory.
 _FORGOTTEN_AT_ONCE = 2_000
 _SWEEP_SECONDS = 3_600
 
@@ -193,10 +195,10 @@ class Intake:
         with self._changing() as pipeline:
             pipeline.candidates.save_learned(self._clock.now())
 
-    def tidy(self) -> None:
+    def tidy(self, now: float) -> None:
         """Save what the sampler has learned, and forget what is past retention, a little at a time."""
         settings, forgotten = self._settings, _FORGOTTEN_AT_ONCE
-        before = self._clock.now() - settings.retention_days * DAY_SECONDS
+        before = now - settings.retention_days * DAY_SECONDS
         while forgotten == _FORGOTTEN_AT_ONCE:
             with self._changing() as pipeline:
                 forgotten = pipeline.decisions.forget(before, settings.max_decisions, _FORGOTTEN_AT_ONCE)
@@ -236,6 +238,8 @@ class Intake:
             return "The sidecar is behind with the traces that it has stored."
         if new_traces and self.open_traces >= settings.max_open_traces:
             return f"{PREFIX}MAX_OPEN_TRACES ({settings.max_open_traces}) traces are waiting to settle."
+        if self._pipeline.open.items >= _MAX_OPEN_SPANS:
+            return f"{_MAX_OPEN_SPANS:,} spans are waiting to settle."
         if self.size >= settings.max_intake_bytes:
             return f"The intake holds {PREFIX}MAX_INTAKE_BYTES ({settings.max_intake_bytes:d})."
         return None
@@ -250,7 +254,7 @@ class Intake:
 
     @contextmanager
     def _changing(self) -> Iterator[Pipeline]:
-        with self._locked(), self._transaction() as pipeline:
+        with LARGE_WORK, self._locked(), self._transaction() as pipeline:
             yield pipeline
 
     @contextmanager

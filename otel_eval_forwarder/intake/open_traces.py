@@ -5,145 +5,28 @@ one row for each trace. So most spans are written once, and the rows never hold 
 
 A trace that timed out unfinished is *dormant*: it has been counted, but its spans stay in case more come.
 Dormant traces have bounds of their own, past which the oldest go.
-
-Each trace is held to its limits in spans and bytes. Of a larger one, what a judge needs most is kept.
 """
 
 import heapq
-import re
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import islice
 
 import msgspec
-from opentelemetry.proto.common.v1.common_pb2 import KeyValue
-from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.intake.file import IntakeFile
+from otel_eval_forwarder.intake.limits import Load, within_limits
 from otel_eval_forwarder.otlp.bundles import (
     KEY_BYTES,
     Fragment,
     Rejections,
     batches_in,
-    digest,
     fragments,
-    join,
     keys_in,
     pack,
     unpack,
     without,
 )
-from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
-from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.turns.dialects import read_span
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, WORKFLOW
-
-_BARE_SPANS = 8  # Enough to say whose trace it was.
-_ATTRIBUTES = 128
-_ATTRIBUTE_BYTES = 512
-_MEDIA_CHARACTERS = 65_536
-_MEDIA = re.compile(rf"(?<![\w+/\\])[A-Za-z0-9+/]{{{_MEDIA_CHARACTERS},}}={{0,2}}")  # Base64.
-
-
-def within_limits(
-    fragment: Fragment, items: int, size: int, settings: Settings, rejections: Rejections
-) -> Fragment | None:
-    """What to keep of a fragment, for a trace that already has this many items and bytes."""
-    too_many, room = items + fragment.items > settings.max_trace_spans, settings.max_trace_bytes - size
-    if not too_many and len(fragment.bundle) <= room:
-        return fragment
-    bundle = _without_media(fragment.bundle)
-    if not too_many and bundle.ByteSize() <= room:
-        return Fragment(fragment.trace_id, bundle.SerializeToString(), fragment.keys)
-    name, limit = ("SPANS", settings.max_trace_spans) if too_many else ("BYTES", settings.max_trace_bytes)
-    rejections.add(f"A trace is past {PREFIX}MAX_TRACE_{name} ({limit:d}).", fragment.items)
-    # For its agent spans alone, a trace has as much room again.
-    spans, room = 2 * settings.max_trace_spans - items, room + settings.max_trace_bytes
-    if spans <= 0 or room <= 0:
-        return None
-    return Fragment.of(fragment.trace_id, _agent_spans(bundle, spans, room).SerializeToString())
-
-
-def _without_media(content: bytes) -> Bundle:
-    bundle = Bundle.FromString(content)
-    for scope in (scope for group in bundle.spans for scope in group.scopes):
-        for place, item in enumerate(scope.items):
-            if len(item) > _MEDIA_CHARACTERS:
-                span = Span.FromString(item)
-                for value in (one.value for one in span.attributes if one.value.HasField("string_value")):
-                    value.string_value = _MEDIA.sub("", value.string_value)
-                scope.items[place] = span.SerializeToString()
-    return bundle
-
-
-def _agent_spans(bundle: Bundle, most: int, room: int) -> Bundle:
-    """The last agent spans, which are the outermost. A span that does not fit loses its content."""
-    found = (
-        (group, scope, item)
-        for group in reversed(bundle.spans)
-        for scope in reversed(group.scopes)
-        for item in reversed(scope.items)
-        if read_span(item, group, scope).kind in (AGENT, WORKFLOW)
-    )
-    outline, bare = Bundle(overflowed=True), 0
-    for group, scope, item in islice(found, most):
-        resource = Resource(
-            attributes=_short(Resource.FromString(group.resource).attributes)
-        ).SerializeToString()
-        room -= len(resource) + len(scope.scope) + len(item)
-        if room > 0:
-            outline.spans.add(resource=resource).scopes.add(scope=scope.scope, items=[item])
-        elif (bare := bare + 1) <= _BARE_SPANS:
-            outline.spans.add(resource=resource).scopes.add(items=[_bare(item)])
-    return outline
-
-
-def _bare(item: bytes) -> bytes:
-    span = Span.FromString(item)
-    return Span(
-        trace_id=span.trace_id,
-        span_id=span.span_id,
-        parent_span_id=span.parent_span_id[:8],
-        flags=span.flags,
-        name=span.name[:_ATTRIBUTE_BYTES],
-        start_time_unix_nano=span.start_time_unix_nano,
-        end_time_unix_nano=span.end_time_unix_nano,
-        attributes=_short(span.attributes),
-    ).SerializeToString()
-
-
-def _short(attributes: Iterable[KeyValue]) -> list[KeyValue]:
-    return [one for one in islice(attributes, _ATTRIBUTES) if one.ByteSize() <= _ATTRIBUTE_BYTES]
-
-
-class _Gathered(msgspec.Struct, gc=False):
-    packed: dict[int, bytes] = {}
-    items: int = 0
-    size: int = 0
-
-
-class TraceCollector:
-    """Gathers fragments into whole traces in memory, under the limits that `serve` applies."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._traces: defaultdict[bytes, _Gathered] = defaultdict(_Gathered)
-
-    def add(self, fragments: Iterable[Fragment], rejections: Rejections) -> None:
-        for fragment in fragments:
-            trace, key = self._traces[fragment.trace_id], digest(fragment.bundle)
-            if key in trace.packed:
-                continue
-            if kept := within_limits(fragment, trace.items, trace.size, self._settings, rejections):
-                trace.packed[key] = pack(kept.bundle)
-                trace.items += kept.items
-                trace.size += len(kept.bundle)
-
-    def bundles(self) -> dict[bytes, bytes]:
-        """Each trace's packed bundle, by its ID."""
-        return {trace_id: join(list(trace.packed.values())) for trace_id, trace in self._traces.items()}
-
+from otel_eval_forwarder.settings import Settings
 
 # A trace that never goes quiet is read as it is after this many timeouts: an hour, by default.
 LONGEST_LIFE = 12
@@ -157,7 +40,7 @@ class OpenTrace(msgspec.Struct, gc=False):
     rows: list[int] = []
     keys: bytes = b""
     """The keys of its stored spans and log records, joined."""
-    size: int = 0
+    load: Load = Load()
     overflowed: bool = False
     has_history: bool = False
     """Whether any of its turns may have been decided."""
@@ -206,7 +89,7 @@ class Schedule:
                 self._plan(trace)
             else:
                 due.append(trace)
-                most_bytes -= trace.size
+                most_bytes -= trace.load.size
         return due
 
     def lag(self, now: float) -> float:
@@ -247,6 +130,8 @@ class OpenTraces:
         """Each dormant trace's row, and the Unix time at which it became dormant. Oldest first."""
         self.size = self.dormant_size = 0
         """The stored bytes of the waiting traces, and of the dormant ones."""
+        self.items = 0
+        """The spans and log records of the waiting traces."""
         for row, trace_id, since, content in file.run("SELECT * FROM spans ORDER BY id"):
             if since is None:
                 self.size += len(content)
@@ -270,8 +155,7 @@ class OpenTraces:
 
     def is_crowded(self, trace: OpenTrace) -> bool:
         """Whether the trace is over halfway to a limit."""
-        items, settings = len(trace.keys) // KEY_BYTES, self._settings
-        return 2 * items > settings.max_trace_spans or 2 * trace.size > settings.max_trace_bytes
+        return trace.load.share(self._settings) > 1 / 2
 
     def take_out(self, traces: Collection[OpenTrace]) -> dict[bytes, bytes]:
         """Remove the traces' bundles from the disk. The caller must `put_back` or `close` each trace."""
@@ -288,13 +172,14 @@ class OpenTraces:
 
     def put_back(self, trace: OpenTrace, bundle: bytes, now: float) -> None:
         rest = Fragment.of(trace.trace_id, bundle)
-        trace.rows, trace.keys, trace.size = [self._insert([rest])], rest.keys, len(bundle)
+        self.items += rest.items - trace.load.items
+        trace.rows, trace.keys, trace.load = [self._insert([rest])], rest.keys, Load().plus(rest)
         trace.overflowed = rest.overflowed
         self.schedule.keep_waiting(trace, now)
 
     def close(self, trace: OpenTrace, rest: bytes, time: float) -> None:
         """Stop waiting for the trace. If `rest` has spans that stay, the trace becomes dormant."""
-        del self.waiting[trace.trace_id]
+        self.items -= self.waiting.pop(trace.trace_id).load.items
         if rest:
             self.dormant_size += len(content := packed_row([Fragment.of(trace.trace_id, rest)]))
             row = self._file.insert("INSERT INTO spans VALUES (NULL, ?, ?, ?)", trace.trace_id, time, content)
@@ -331,12 +216,12 @@ class OpenTraces:
         trace_id = fragment.trace_id
         trace = self.wake(trace_id, now) if trace_id in self.dormant else self.waiting.get(trace_id)
         if trace is None:
-            return within_limits(fragment, 0, 0, self._settings, rejections)
+            return within_limits(fragment, Load(), self._settings, rejections)
         if fragment.keys[:KEY_BYTES] in trace.keys:
             if not (new := without(batches_in(fragment.bundle), {trace_id: set(keys_in(trace.keys))})):
                 return None
             (fragment,) = fragments(new)
-        kept = within_limits(fragment, len(trace.keys) // KEY_BYTES, trace.size, self._settings, rejections)
+        kept = within_limits(fragment, trace.load, self._settings, rejections)
         return kept if kept and (kept.keys or not trace.overflowed) else None
 
     def _register(self, row: int, stored: Iterable[Fragment], now: float) -> None:
@@ -345,7 +230,8 @@ class OpenTraces:
             was_crowded = trace.rows and self.is_crowded(trace)
             trace.rows.append(row)
             trace.keys += fragment.keys
-            trace.size += len(fragment.bundle)
+            trace.load = trace.load.plus(fragment)
+            self.items += fragment.items
             trace.overflowed |= fragment.overflowed
             # A long job's earlier turns must make room before the trace reaches its limits.
             self.schedule.touch(trace, now, urgent=not was_crowded and self.is_crowded(trace))

@@ -19,6 +19,7 @@ from otel_eval_forwarder.intake.settling import (
     Urgency,
     as_one_of_many,
     read_open_trace,
+    set_aside,
 )
 from otel_eval_forwarder.intake.tallies import (
     Disposition,
@@ -165,7 +166,7 @@ class Pipeline:
         while trace_ids and len(batch) < _BATCH_TRACES and size < _BATCH_BYTES:
             if trace := self.open.waiting.get(trace_ids.pop()):
                 batch.append(trace)
-                size += trace.size
+                size += trace.load.size
         self._settle(batch, urgency)
 
     def count_plain(self, *, everything: bool = False) -> bool:
@@ -262,9 +263,14 @@ class Pipeline:
         for trace in traces:
             trace_id, timed_out = trace.trace_id, elapsed >= self.open.schedule.deadline(trace)
             now_due = max(urgency, Urgency.TIMED_OUT) if timed_out else urgency
-            crowded = self.open.is_crowded(trace)
-            found = readings[trace_id] = read_open_trace(
-                trace, bundles[trace_id], histories.get(trace_id), rules, now_due, crowded=crowded
+            history, crashes = histories.get(trace_id), self._file.crashes
+            if trace_id in crashes.deadly:
+                readings[trace_id] = set_aside(trace, history)
+                self.open.close(trace, b"", now)
+                continue
+            read = partial(read_open_trace, trace, bundles[trace_id], history, rules, now_due)
+            found = readings[trace_id] = crashes.noting(
+                trace_id, partial(read, crowded=self.open.is_crowded(trace))
             )
             if found.rest and not timed_out:
                 trace.has_history |= bool(found.new)

@@ -94,12 +94,19 @@ class PlainTraces:
         self._register(row, now, len(content), batches)
 
     def spans_of(self, trace_ids: set[bytes]) -> list[SpanBatch]:
-        """Copies of the waiting spans of traces that have turned out to be more than plain."""
+        """Copies of the waiting spans of traces that have turned out to be more than plain.
+
+        They are held to the size of one export.
+        """
         rows = {row for trace_id in self.waiting.keys() & trace_ids for row in self.waiting[trace_id]}
-        contents = self._file.among("SELECT content FROM plain_spans WHERE id IN ({})", rows)
-        return [
-            one for (content,) in contents for one in partition(batches_in(unpack(content)), trace_ids)[0]
-        ]
+        found, room = list[SpanBatch](), int(self._settings.max_request_bytes)
+        for row in sorted(rows):
+            content = self._file.one("SELECT content FROM plain_spans WHERE id = ?", row)
+            theirs = partition(batches_in(unpack(content)), trace_ids)[0]
+            if (size := sum(len(item) for batch in theirs for item in batch.items)) <= room:
+                found += theirs
+                room -= size
+        return found
 
     def fragments(self) -> Iterator[Fragment]:
         for (content,) in self._file.run("SELECT content FROM plain_spans"):

@@ -15,11 +15,11 @@ from otel_eval_forwarder.errors import describe
 from otel_eval_forwarder.intake.decisions import UNKNOWN_SPAN, History, SettledTurn
 from otel_eval_forwarder.intake.open_traces import OpenTrace
 from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
-from otel_eval_forwarder.otlp.bundles import batches_in, encode, keys_in, without
+from otel_eval_forwarder.otlp.bundles import KEY_BYTES, batches_in, encode, keys_in, without
 from otel_eval_forwarder.turns.agents import UNKNOWN
 from otel_eval_forwarder.turns.dialects import may_matter
 from otel_eval_forwarder.turns.reader import TraceTurn, read_turns, remainder
-from otel_eval_forwarder.turns.summary import Rules, Summary
+from otel_eval_forwarder.turns.summary import Rules, Summary, own_trace_id
 
 log = logging.getLogger(__name__)
 
@@ -69,21 +69,25 @@ def read_open_trace(
     try:
         return _read_trace(trace, bundle, history, rules, urgency, crowded)
     except Exception as error:  # noqa: BLE001 (or this trace would hold up its batch for ever)
-        trace_id = trace.trace_id
-        log.error("Trace %s could not be read. %s", trace_id.hex(), describe(error))
-        summary = Summary(
-            turn_id=trace_id,
-            trace_id=trace_id,
-            agent=UNKNOWN,
-            outcome=Outcome.BROKEN_SESSION,
-            hint_code=Hint.READER_FAILED,
-        )
-        decision = SettledTurn(trace_id, trace_id, b"", b"", dropped=trace.keys)
-        return (
-            TraceReading([], b"", late=[bundle])
-            if history
-            else TraceReading([ReadTurn(summary, bundle, decision)], b"")
-        )
+        log.error("Trace %s could not be read. %s", trace.trace_id.hex(), describe(error))
+        return _unread(trace, bundle, history, Outcome.BROKEN_SESSION, Hint.READER_FAILED)
+
+
+def set_aside(trace: OpenTrace, history: History | None) -> TraceReading:
+    """Count a trace without reading it, and keep none of its spans."""
+    log.error("Trace %s is set aside: the sidecar died twice while reading it.", trace.trace_id.hex())
+    return _unread(trace, b"", history, Outcome.SET_ASIDE, Hint.NONE)
+
+
+def _unread(
+    trace: OpenTrace, bundle: bytes, history: History | None, outcome: Outcome, hint: Hint
+) -> TraceReading:
+    """A trace that already has turns gets one more, so that its loss is counted."""
+    trace_id = trace.trace_id
+    turn_id = own_trace_id(trace_id, trace.keys[:KEY_BYTES]) if history else trace_id
+    summary = Summary(turn_id=turn_id, trace_id=trace_id, agent=UNKNOWN, outcome=outcome, hint_code=hint)
+    decision = SettledTurn(turn_id, trace_id, b"", b"", dropped=trace.keys)
+    return TraceReading([ReadTurn(summary, bundle, decision)], b"")
 
 
 def as_one_of_many(trace_id: bytes, bundle: bytes, rules: Rules) -> TraceTurn:

@@ -10,7 +10,6 @@ A state directory never parts from its ledger unseen, since a new ledger would s
 import logging
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
@@ -36,6 +35,7 @@ from otel_eval_forwarder import state
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError, UsageError
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.clocks import DatabaseClock
 from otel_eval_forwarder.ledger.migrations import format_of, migrate
 from otel_eval_forwarder.ledger.tables import (
     lineage,
@@ -67,6 +67,7 @@ class Ledger:
         self._settings, self._holds_state = settings, holds_state
         self._path: Path | None = None
         self._prepared, self._preparing = False, threading.Lock()
+        self.clock = DatabaseClock()
         if settings.database_url:
             self._engine = _postgres(settings.database_url.get_secret_value())
         else:
@@ -94,12 +95,23 @@ class Ledger:
         with self._preparing:
             if self._prepared:
                 return
+            self.read_clock()
             self._upgrade()
             if self._holds_state:
                 self._carry_over()
                 with self._transaction(writing=False) as db:
                     _bind(db, self._name, self._settings.state_dir)
             self._prepared = True
+
+    def now(self) -> float:
+        """The time for spending and retention. It reaches PostgreSQL first, if nothing has yet."""
+        self.prepare()
+        return self.clock.now()
+
+    def read_clock(self) -> None:
+        if self.shared:
+            with self._transaction(writing=False) as db:
+                self.clock.read(db)
 
     def check_integrity(self) -> None:
         if self._path:
@@ -146,7 +158,7 @@ class Ledger:
             except state.StateInUseError:
                 return True
         with self._transaction(writing=False) as db:  # A lease ends in the future.
-            return (db.scalar(select(func.max(tables.signals.c.at))) or 0) > time.time()
+            return (db.scalar(select(func.max(tables.signals.c.at))) or 0) > self.clock.now()
 
     def _carry_over(self) -> None:
         """Move `ledger.db` into PostgreSQL. The file is then deleted, since no purge would reach it."""
@@ -180,12 +192,18 @@ class MemoryLedger(Ledger):
 
     def __init__(self) -> None:
         self._path, self._prepared, self._preparing = Path(":memory:"), True, threading.Lock()
+        self.clock = DatabaseClock()
         self._engine = create_engine(
             "sqlite://", connect_args={"isolation_level": None}, poolclass=StaticPool, hide_parameters=True
         )
         with self.write() as db:
             db.exec_driver_sql("PRAGMA temp_store = MEMORY")
             migrate(db)
+
+
+def last_used(settings: Settings) -> float | None:
+    """When `ledger.db` was last written, if there is one."""
+    return max((path.stat().st_mtime for path in settings.state_dir.glob(f"{FILE_NAME}*")), default=None)
 
 
 def insert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:

@@ -3,18 +3,17 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, and_, bindparam, exists, func, select
 
 from otel_eval_forwarder.intake.migrations import upgraded
 from otel_eval_forwarder.intake.tallies import count
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
-from otel_eval_forwarder.ledger.tables import offers, selections, shortlists
+from otel_eval_forwarder.ledger.tables import contents, offers, selections, shortlists
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
-from otel_eval_forwarder.state import chunks
 
 _UNMERGED = shortlists.c.merged == False  # noqa: E712 (`IS false` would not use the index)
 _SLICE_BYTES, _SLICE_ROWS = 2**20, 2_000
@@ -118,14 +117,27 @@ def offered(db: Connection, ids: Collection[str]) -> set[bytes]:
     return set(map(bytes.fromhex, db.scalars(select(offers.c.turn_id).where(offers.c.shortlist_id.in_(ids)))))
 
 
-def spans(db: Connection, ids: Collection[str], turn_ids: Iterable[bytes]) -> dict[bytes, tuple[bytes, bool]]:
-    """Each turn's packed bundle, and whether it has been delivered."""
-    query = select(*offers.c["turn_id", "content", "delivered"]).where(offers.c.shortlist_id.in_(ids))
-    return {
-        bytes.fromhex(turn_id): (content, delivered)
-        for some in chunks([turn_id.hex() for turn_id in turn_ids])
-        for turn_id, content, delivered in db.execute(query.where(offers.c.turn_id.in_(some)))
-    }
+def spans(db: Connection, ids: Collection[str], turn_id: bytes) -> tuple[bytes, bool] | None:
+    """A turn's packed bundle, and whether it has been delivered."""
+    row = db.execute(_offer_of(ids, turn_id.hex(), offers.c.content, offers.c.delivered)).first()
+    return (row.content, row.delivered) if row else None
+
+
+def fill_contents(db: Connection, ids: Collection[str], turn_ids: Iterable[bytes]) -> None:
+    """Copy picks' spans from their offers, within the database."""
+    for turn_id in map(bytes.hex, turn_ids):
+        content, size = (
+            _offer_of(ids, turn_id, one).scalar_subquery()
+            for one in (offers.c.content, func.length(offers.c.content))
+        )
+        empty = contents.update().where(contents.c.turn_id == turn_id, contents.c.size == 0)
+        db.execute(empty.values(content=content, size=size))
+
+
+def _offer_of(ids: Collection[str], turn_id: str, *columns: ColumnElement[Any]) -> Select[Any]:
+    """Of a turn that two replicas offered, the same copy each time."""
+    query = select(*columns).where(offers.c.shortlist_id.in_(ids), offers.c.turn_id == turn_id)
+    return query.order_by(offers.c.shortlist_id).limit(1)
 
 
 def are_waiting(db: Connection, ids: Collection[str], window: Window) -> bool:

@@ -15,6 +15,7 @@ class Outcome(StrEnum):
     TOO_LARGE = "too_large"
     MALFORMED_TOOL_CALL = "malformed_tool_call"
     CONTENT_ELSEWHERE = "content_elsewhere"
+    SET_ASIDE = "set_aside"
 
     @property
     def meaning(self) -> str:
@@ -109,5 +110,9 @@ _WORDS = {
         "span, or its trace holds other turns.",
         "Set EVAL_FORWARDER_DELIVER=chosen and APPLICATIONINSIGHTS_CONNECTION_STRING, so that the sidecar "
         "delivers a repaired copy. Or set EVAL_FORWARDER_JUDGE=inline or local.",
+    ),
+    Outcome.SET_ASIDE: (
+        "The sidecar died twice while reading the trace, so its spans were dropped unread.",
+        "Give the sidecar at least 512 MiB of memory. If it has that, please report the trace's shape.",
     ),
 }

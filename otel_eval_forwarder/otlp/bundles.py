@@ -13,7 +13,7 @@ import zstandard
 from google.protobuf.internal.containers import RepeatedScalarFieldContainer
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
@@ -43,6 +43,10 @@ def unpack(packed: bytes) -> bytes:
     return _codecs.decompressor.decompress(packed)
 
 
+def unpacked_size(packed: bytes) -> int:
+    return zstandard.frame_content_size(packed)
+
+
 def join(parts: list[bytes]) -> bytes:
     """Merge packed bundles into one."""
     return parts[0] if len(parts) == 1 else pack(b"".join(map(unpack, parts)))
@@ -53,10 +57,11 @@ def digest(bundle: bytes) -> int:
     return xxhash.xxh3_64_intdigest(bundle) >> 1
 
 
-MAX_ITEMS = 500_000  # The Collector's batches hold 8,192, and an SDK's 512.
+MAX_ITEMS = 100_000  # The Collector's batches hold 8,192, and an SDK's 512.
 KEY_BYTES = 8
-_SMALL_EXPORT = 8 * 2**20  # An export up to this size is parsed whole, which takes several times its size.
-_MAX_REPEATED_BYTES = 128 * 2**20  # Each trace gets its own copy of the resource and the scope.
+_SMALL_EXPORT = 2 * 2**20  # An export up to this size is parsed whole, which takes several times its size.
+_MAX_REPEATED_BYTES = 32 * 2**20  # Each trace gets its own copy of the resource and the scope.
+_MAX_SCOPE_BYTES = 2**14  # A scope is a library's name and version, and the reader caches what it says.
 _REUSED_BYTES = 2**20  # Reusing a message is quick, but it never frees what it once held.
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _UNDECODABLE = "is not valid protobuf, has text that is not UTF-8, or nests over 100 messages deep"
@@ -144,13 +149,17 @@ def decode(
 ) -> list[SpanBatch]:
     """Return the valid spans, or the log records that have a trace and pass `keeps_log`."""
     try:
-        scopes = _scopes(Bundle.FromString(export).spans, is_log=signal is Signal.LOGS)
+        groups = Bundle.FromString(export).spans
     except DecodeError:
         raise UndecodableError(f"The body is not an OTLP protobuf export of {signal}.") from None
     if signal is Signal.METRICS:
         return []
-    if sum(max(1, len(items)) for _, items in scopes) > MAX_ITEMS:
-        raise TooLargeError(f"An export may hold {MAX_ITEMS:,} spans or log records.")
+    if len(groups) > MAX_ITEMS or sum(max(1, len(s.items)) for g in groups for s in g.scopes) > MAX_ITEMS:
+        raise TooLargeError(f"An export may hold {MAX_ITEMS:,} spans or log records. Send smaller batches.")
+    scopes = _scopes(groups, is_log=signal is Signal.LOGS)
+    del groups  # They hold a copy of the whole export.
+    if any(len(origin.scope) > _MAX_SCOPE_BYTES for origin, _ in scopes):
+        raise TooLargeError(f"An instrumentation scope may take {_MAX_SCOPE_BYTES:,} bytes.")
     if signal is Signal.LOGS:
         batches = [
             _decode_each(origin, list(filter(keeps_log, items)), rejections) for origin, items in scopes
@@ -226,6 +235,23 @@ def fragments(batches: Iterable[SpanBatch]) -> list[Fragment]:
     return [
         Fragment(trace_id, b"".join(parts.pop(trace_id)), b"".join(some)) for trace_id, some in keys.items()
     ]
+
+
+def utf8_of(value: AnyValue) -> bytes:
+    """A value's text, undecoded. As a `str`, one emoji would make a long text take four times the memory.
+
+    Its unknown fields must have been discarded.
+    """
+    if not value.HasField("string_value"):
+        return b""
+    field, start = value.SerializeToString(), 1  # After the tag come the length, as a varint, and the text.
+    while field[start] & 0x80:
+        start += 1
+    return field[start + 1 :]
+
+
+def set_utf8(value: AnyValue, text: bytes) -> None:
+    setattr(value, "string_value", text)  # noqa: B010 (protobuf takes UTF-8, though its types say otherwise)
 
 
 def keys_in(joined: bytes) -> Iterator[bytes]:

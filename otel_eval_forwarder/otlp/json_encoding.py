@@ -1,5 +1,6 @@
 """OTLP's JSON, which differs from protobuf's own mapping: its IDs are hex, not base64."""
 
+import json
 import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from otel_eval_forwarder.otlp.bundles import Rejections, UndecodableError
+from otel_eval_forwarder.otlp.costs import MAX_JSON_ITEM_VALUES, check_json, check_json_item
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 
@@ -32,6 +34,13 @@ _NESTED = ("links", "dataPoints", "exemplars", *_METRIC_DATA)  # Where IDs occur
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _objects = msgspec.json.Decoder(list[dict[str, msgspec.Raw]] | None)
 _elements = msgspec.json.Decoder(list[msgspec.Raw] | None)
+_value = msgspec.json.Decoder(msgspec.Raw)
+_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# A part of a string that splits no escape, surrogate pair or character.
+_PIECE = re.compile(
+    rb"(?:[^\\]{1,99}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,9999}+", re.DOTALL
+)
 _NULL = msgspec.Raw(b"null")
 BAD_JSON = (msgspec.MsgspecError, UnicodeError, RecursionError)
 # An escaped backslash and a surrogate pair are matched only so as to be passed over.
@@ -81,6 +90,7 @@ def signal_of(export: Fields) -> Signal | None:
 
 def to_protobuf(signal: Signal, document: bytes, rejections: Rejections) -> bytes:
     """The same export in OTLP's binary encoding, less the items that are not valid."""
+    check_json(document)
     try:
         export = _fields.decode(whole_characters(document or b"{}"))
     except BAD_JSON as error:
@@ -115,7 +125,30 @@ def fields_to_protobuf(
 
 def whole_characters(text: bytes) -> bytes:
     """JavaScript writes half a surrogate pair where a length limit cut an emoji. It would fail the export."""
-    return _HALF_CHARACTER.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
+    mended = None
+    for found in _HALF_CHARACTER.finditer(text) if _SURROGATE.search(text) else ():
+        if found[1]:
+            mended = mended or bytearray(text)
+            mended[found.start(1) : found.end(1)] = b"ufffd"
+    return bytes(mended) if mended else text
+
+
+def leading_value(text: memoryview) -> msgspec.Raw:
+    """The JSON value that a text starts with. Only the decoder's error says where it ends."""
+    try:
+        return _value.decode(text)
+    except msgspec.DecodeError as error:
+        if trailing := _TRAILING.search(str(error)):
+            return msgspec.Raw(bytes(text[: int(trailing[1]) - 1]))
+        raise
+
+
+def unquoted(string: bytes) -> bytes:
+    """The UTF-8 that a JSON string holds. It goes in pieces, since a `str` may be four times its size."""
+    if b"\\" not in string:
+        return string[1:-1]
+    pieces = (piece[0].decode(errors="replace") for piece in _PIECE.finditer(string, 1, len(string) - 1))
+    return b"".join(json.loads(f'"{piece}"').encode(errors="replace") for piece in pieces)
 
 
 def _undecodable(error: Exception) -> UndecodableError:
@@ -133,6 +166,8 @@ def _schema_url(fields: Fields) -> bytes:
 
 
 def _encode(raw: msgspec.Raw, kind: type[Message], read_id: IdReader) -> bytes:
+    if len(raw) > MAX_JSON_ITEM_VALUES:
+        check_json_item(bytes(raw))
     try:
         value = msgspec.json.decode(raw, type=dict[str, Any] | None) or {}
         _rewrite_ids(value, read_id)

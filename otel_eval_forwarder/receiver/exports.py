@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import logging
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,12 +19,15 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_eval_forwarder.errors import ForwarderError
+from otel_eval_forwarder.memory import LARGE_WORK
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.otlp.bundles import Rejections, TooLargeError, UndecodableError
+from otel_eval_forwarder.otlp.costs import check_protobuf
 from otel_eval_forwarder.otlp.json_encoding import to_protobuf
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.receiver.compression import decompress
+from otel_eval_forwarder.receiver.protocols import Mismatch
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 RETRY_SECONDS = 1  # An SDK gives an export 10 s in all, so a longer pause leaves it few tries.
@@ -40,6 +42,7 @@ class Refusal(Enum):
 
     INVALID = ("invalid", 400, code_pb2.INVALID_ARGUMENT)
     DENIED = ("denied", 401, code_pb2.UNAUTHENTICATED)
+    FROM_PAGE = ("from_page", 403, code_pb2.PERMISSION_DENIED)
     NOT_FOUND = ("invalid", 404, code_pb2.NOT_FOUND)
     NOT_POST = ("invalid", 405, code_pb2.UNIMPLEMENTED)
     TOO_LARGE = ("too_large", 413, code_pb2.RESOURCE_EXHAUSTED)
@@ -91,7 +94,7 @@ WAIT_SECONDS = 3  # The longest wait in a queue. A refusal then still leaves the
 _THREADS = 2  # One decodes while the other waits for the disk.
 _MAX_REQUESTS = 256  # In flight. More would wait for seconds, and their bodies with them.
 _SPARE_BYTES = 16 * 2**20  # In flight beside one request of the greatest size.
-_LARGE_BYTES = 4 * 2**20  # Decoding takes several times a request's size, so larger ones take turns.
+_LARGE_BYTES = 2 * 2**20  # Decoding takes many times a request's size, so larger ones take turns.
 
 BUSY = "The sidecar has more exports than it can store just now."
 
@@ -106,11 +109,11 @@ class Exports:
     """Admits and stores exports. Only the event loop may call it."""
 
     def __init__(self, settings: Settings, metrics: Metrics, sink: Sink) -> None:
-        self._metrics, self._sink = metrics, sink
+        self._settings, self._metrics, self._sink = settings, metrics, sink
         self._token = settings.otlp_token.get_secret_value() if settings.otlp_token else None
         self.limit = int(settings.max_request_bytes)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="export")
-        self._large = threading.Lock()
+        self._released = asyncio.Event()
         self._requests = self._bytes = 0
         self._notices = RateLimitedLog(log, time.monotonic)
 
@@ -133,9 +136,21 @@ class Exports:
         finally:
             self._requests -= 1
             self._bytes -= request.size
+            self._released.set()
+
+    async def wait_for_room(self, size: int) -> None:
+        """Wait until so many more bytes fit. Requests that were all read in part would refuse one another."""
+        self.check_size(size)
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                while self._bytes + size > self.limit + _SPARE_BYTES:
+                    self._released.clear()
+                    await self._released.wait()
+        except TimeoutError:
+            raise RefusedError(Refusal.RETRY, BUSY) from None
 
     def grow(self, request: Request, size: int) -> None:
-        """Account for bytes that have arrived."""
+        """Account for bytes that have arrived, or are about to."""
         request.size += size
         self._bytes += size
         self.check_size(request.size)
@@ -161,18 +176,27 @@ class Exports:
             )
         return rejections
 
+    def refuse_connection(self, mismatch: Mismatch) -> str:
+        """Count a connection that speaks the wrong protocol. Returns the hint."""
+        self._metrics.exports.labels("unknown", mismatch).inc()
+        self._notices.warn(mismatch, hint := mismatch.hint(self._settings))
+        return hint
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _store(self, signal: Signal, body: bytes, encoding: str, is_json: bool, latest: float) -> Rejections:
         if time.monotonic() > latest:
             raise RefusedError(Refusal.RETRY, BUSY)
-        export = decompress(body, encoding, self.limit)
-        self.check_size(len(export))
-        rejections = Rejections()
-        with self._large if len(export) > _LARGE_BYTES else nullcontext():
+        export, rejections = decompress(body, encoding, _LARGE_BYTES), Rejections()
+        is_large = len(export) > _LARGE_BYTES
+        with LARGE_WORK if is_large else nullcontext():
+            if is_large:
+                export = decompress(body, encoding, self.limit)
+            self.check_size(len(export))
             if is_json:
                 export = to_protobuf(signal, export, rejections)
+            check_protobuf(signal, export)
             self._sink(signal, export, rejections)
         return rejections
 

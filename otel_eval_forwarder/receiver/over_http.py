@@ -10,11 +10,13 @@ from aiohttp import hdrs, web
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from otel_eval_forwarder.memory import LARGE_BYTES
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.receiver.compression import ENCODINGS
 from otel_eval_forwarder.receiver.exports import (
     READ_SECONDS,
     RETRY_SECONDS,
+    WAIT_SECONDS,
     Exports,
     Refusal,
     RefusedError,
@@ -22,6 +24,7 @@ from otel_eval_forwarder.receiver.exports import (
     reply_to,
 )
 from otel_eval_forwarder.receiver.ports import GRACE_SECONDS, listen, tls_context
+from otel_eval_forwarder.receiver.protocols import mismatch_of
 from otel_eval_forwarder.settings import Settings
 
 _JSON, _PROTOBUF = "application/json", "application/x-protobuf"
@@ -33,10 +36,33 @@ _HEADERS = {
 }
 
 
+class _Connection(web.RequestHandler):
+    """Looks at a connection's first bytes before they are parsed."""
+
+    def __init__(self, server: web.Server, exports: Exports) -> None:
+        loop = asyncio.get_running_loop()
+        super().__init__(server, loop=loop, access_log=None, auto_decompress=False)  # type: ignore[arg-type]
+        self._exports, self._is_new = exports, True
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_new and (mismatch := mismatch_of(data, grpc=False, tls=False)):
+            self._exports.refuse_connection(mismatch)
+        self._is_new = False
+        super().data_received(data)
+
+
+class _Server(web.Server):
+    def __init__(self, exports: Exports) -> None:
+        super().__init__(partial(_handle, exports))
+        self._exports = exports
+
+    def __call__(self) -> web.RequestHandler:
+        return _Connection(self, self._exports)
+
+
 @asynccontextmanager
 async def serve_http(settings: Settings, exports: Exports) -> AsyncIterator[None]:
-    server = web.Server(partial(_handle, exports), access_log=None, auto_decompress=False)
-    runner = web.ServerRunner(server, shutdown_timeout=GRACE_SECONDS)
+    runner = web.ServerRunner(_Server(exports), shutdown_timeout=GRACE_SECONDS)
     async with listen(runner, settings.http_address, "HTTP_ADDRESS", tls_context(settings)):
         yield
 
@@ -45,6 +71,7 @@ async def _handle(exports: Exports, http: web.BaseRequest) -> web.Response:
     try:
         signal = _signal(http)
         with exports.admit(signal, http.headers.get(hdrs.AUTHORIZATION, "")) as request:
+            _check_origin(http)
             encoding = _encoding(http)
             body = await _read(exports, request, http)
             rejections = await exports.export(request, body, encoding=encoding, is_json=_is_json(http))
@@ -65,6 +92,12 @@ def _signal(http: web.BaseRequest) -> Signal:
     return signal
 
 
+def _check_origin(http: web.BaseRequest) -> None:
+    """Any page that a developer opens can post to loopback. Behind a proxy, a site's own pages may."""
+    if hdrs.ORIGIN in http.headers and http.headers.get("Sec-Fetch-Site") != "same-origin":
+        raise RefusedError(Refusal.FROM_PAGE, "A web page of another site may not send exports here.")
+
+
 def _is_json(http: web.BaseRequest) -> bool:
     return http.content_type == _JSON
 
@@ -79,14 +112,16 @@ def _encoding(http: web.BaseRequest) -> str:
 
 
 async def _read(exports: Exports, request: Request, http: web.BaseRequest) -> bytes:
-    exports.check_size(http.content_length or 0)
+    await exports.wait_for_room(announced := http.content_length or 0)
+    exports.grow(request, announced)
     if http.headers.get(hdrs.EXPECT, "").lower() == "100-continue":
         await http.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         http.writer.output_size = 0  # The reply proper has not begun.
-    body = io.BytesIO()
+    body, is_large = io.BytesIO(), announced > LARGE_BYTES
     async with asyncio.timeout(READ_SECONDS):
-        async for chunk in http.content.iter_any():
-            exports.grow(request, len(chunk))
+        # A large request that stalls would keep its room from the others.
+        while chunk := await asyncio.wait_for(http.content.readany(), WAIT_SECONDS if is_large else None):
+            exports.grow(request, 0 if announced else len(chunk))
             body.write(chunk)
     return body.getvalue()
 

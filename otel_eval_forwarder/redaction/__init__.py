@@ -1,4 +1,4 @@
-"""Masks an export before anything keeps it. Its libraries load only if redaction is on."""
+"""Masks an export before anything keeps it, and stored content before it leaves."""
 
 from collections.abc import Callable, Mapping
 
@@ -8,18 +8,22 @@ from otel_eval_forwarder.settings import Settings
 
 
 class Redaction:
-    """What the other stages ask of redaction. This one masks nothing."""
+    """What other stages ask of redaction. This base class masks nothing. Masking twice changes nothing."""
 
     def export(self, signal: Signal, export: bytes, rejections: Rejections) -> bytes:
-        """One with nothing to mask is returned as it is. Items that cannot be masked are left out."""
+        """An export with nothing to mask is returned as it is. Items that cannot be masked are left out."""
         return export
 
-    def bundles(self, packed: Mapping[bytes, bytes]) -> Mapping[bytes, bytes]:
-        """Takes packed bundles by trace ID, whose items have been decoded before."""
+    def stored(self, packed: bytes, signal: Signal = Signal.TRACES) -> bytes:
+        """Mask a packed bundle or export that may have been stored under other settings."""
         return packed
 
+    def bundles(self, packed: Mapping[bytes, bytes]) -> Mapping[bytes, bytes]:
+        """Mask packed bundles, which are given by trace ID."""
+        return {trace_id: self.stored(one) for trace_id, one in packed.items()}
+
     def text(self, text: str, trace_id: bytes = b"") -> str:
-        """With the placeholders that its values have in that trace."""
+        """Mask a text, with the placeholders that its values have in that trace."""
         return text
 
 

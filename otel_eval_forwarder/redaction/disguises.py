@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 
-_ZEROS = "\u0660\u06f0\u0966\u09e6\u0e50"  # Arabic, Persian, Devanagari, Bengali and Thai.
+_ZEROS = "\u0660\u06f0\u0966\u09e6\u0e50"  # The zero in Arabic, Persian, Devanagari, Bengali and Thai.
 _FOLDED = {
     **{chr(ord(plain) + 0xFEE0): plain for plain in map(chr, range(0x21, 0x7F)) if plain not in "!?,"},
     **{chr(ord(zero) + digit): str(digit) for zero in _ZEROS for digit in range(10)},
@@ -29,13 +29,17 @@ def _spellings(characters: Iterable[str]) -> str:
     return f"(?:{'|'.join(sorted(form for both in forms for form in both))})"
 
 
-# Patterns over raw bytes. Dashes and brackets are common in prose, and matter only within a number.
+# Patterns over raw bytes. Dashes and brackets are common in prose, and matter only within a number. A sign of
+# two bytes would occur by chance in IDs and times, so those characters count only beside other text.
 _PUNCTUATION = [character for character, plain in _FOLDED.items() if plain in ("-", "(", ")")]
+_SHORT = [character for character in _FOLDED if len(character.encode()) == 2]
 DISGUISE_SIGN = (
-    rf"{_spellings(_FOLDED.keys() - _PUNCTUATION)}|\d ?{_spellings(_PUNCTUATION)}"
-    rf"|{_spellings(_PUNCTUATION)}\d|(?:\\u00|\\x|%)[2-7]{_HEX}|\\xa[0d]|\\/"
+    rf"{_spellings(_FOLDED.keys() - _PUNCTUATION - set(_SHORT))}|(?:\\u00|\\x|%)[2-7]{_HEX}|\\xa[0d]"
+    rf"|\d ?{_spellings(_PUNCTUATION)}|{_spellings(_PUNCTUATION)}\d"
+    rf"|(?:{_spellings(_SHORT)}|\\/)(?:[ -~]|{_spellings(_SHORT)}){{3}}"
+    rf"|[ -~]{{3}}(?:{_spellings(_SHORT)}|\\/)"
 )
-ANY_DISGUISE_SIGN = rf"{_spellings(_PUNCTUATION)}|\\|%{_HEX}{_HEX}"
+ANY_DISGUISE_SIGN = rf"{_spellings([*_PUNCTUATION, *_SHORT])}|\\|%{_HEX}{_HEX}"
 
 
 class Undisguised:

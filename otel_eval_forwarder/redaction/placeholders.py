@@ -7,27 +7,31 @@ from string import ascii_lowercase
 
 _LETTERS = 7
 PLACEHOLDER = re.compile(rf"\[([A-Z][A-Z0-9_]*)_[0-9][a-z]{{{_LETTERS}}}\]")
+BLANK = "\0"
+"""What detectors see in place of each character of a placeholder."""
 _LETTER_OF_BYTE = (ascii_lowercase * 10)[:256].encode()
 
 
 def masked_in(bundle: bytes) -> dict[str, int]:
-    """How many different values of each kind."""
+    """Count the different masked values of each kind."""
     found = {match[0]: match[1].lower() for match in PLACEHOLDER.finditer(bundle.decode(errors="replace"))}
     return dict(Counter(found.values()))
 
 
 class Placeholders:
-    """Made with a secret key and the trace's ID, so a guess sent in another trace confirms nothing."""
+    """Makes placeholders from a secret key and a trace's ID, so a guess in another trace confirms nothing."""
 
     def __init__(self, key: bytes) -> None:
         self._keyed = hashlib.blake2b(key=hashlib.blake2b(key).digest(), digest_size=1 + _LETTERS)
 
-    def of(self, kind: str, value: str, trace_id: bytes) -> str:
-        lasting = self._make(name := kind.upper(), value.encode())
-        return self._make(name, trace_id + lasting.encode()) if trace_id else lasting
+    def of(self, kind: str, value: str) -> str:
+        """The placeholder of a value outside any trace."""
+        return self._make(kind.upper(), value.encode())
 
     def in_trace(self, masked: str, trace_id: bytes) -> str:
-        """A text that was masked outside any trace, as it would have been masked in this one."""
+        """Rewrite a text that was masked outside any trace as it would have been masked in this one."""
+        if not trace_id:
+            return masked
         return PLACEHOLDER.sub(lambda match: self._make(match[1], trace_id + match[0].encode()), masked)
 
     def _make(self, name: str, data: bytes) -> str:

@@ -64,7 +64,7 @@ def _detector(name: str, key: yaml.Node, body: yaml.Node, text: str) -> Detector
     if compile_re2(sign).search(""):
         raise LineError(body, f"The pattern matches an empty text. {_EXAMPLE}")
 
-    def find(text: str, key: str) -> Iterator[Match]:
+    def find(text: str, label: str) -> Iterator[Match]:
         return matches_of(regex, text, name)
 
     return Detector(name, sign, find)

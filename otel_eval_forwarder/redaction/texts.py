@@ -1,13 +1,19 @@
-"""Masks the values in one text. JSON stays valid, however deep it is nested in strings."""
+"""Masks the values in one text, given as UTF-8. JSON stays valid, however deep it is nested in strings.
+
+A text is first masked without regard to its trace, and the result is cached. So a message that each later
+turn of a conversation repeats is searched once. The placeholders are made particular to the trace last.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import msgspec
+from xxhash import xxh3_128_intdigest
 
-from otel_eval_forwarder.redaction.detector import Detector, Signs, words
+from otel_eval_forwarder.otlp.json_encoding import unquoted
+from otel_eval_forwarder.redaction.detector import Detector, SignCursor, Signs
 from otel_eval_forwarder.redaction.disguises import (
     ANY_DISGUISE_SIGN,
     DISGUISE_SIGN,
@@ -15,143 +21,219 @@ from otel_eval_forwarder.redaction.disguises import (
     ESCAPED_OR_ENCODED,
     Undisguised,
 )
-from otel_eval_forwarder.redaction.numbers import HARMLESS
-from otel_eval_forwarder.redaction.placeholders import PLACEHOLDER, Placeholders
+from otel_eval_forwarder.redaction.labels import json_values, key_words, table_cells
+from otel_eval_forwarder.redaction.placeholders import BLANK, PLACEHOLDER, Placeholders
 
-_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-_JSON_TOKEN = re.compile(rf"{_STRING}(?=(?P<key>\s*:)?)|-?[0-9][0-9.eE+-]*|(?P<end>[\]{{}}])")
-_JSON_MEMBER = re.compile(rf'(?:{_STRING})?(?:[^"]++|{_STRING}(?!\s*:))*+')  # From one key to the next.
 _MEASURE = re.compile(r"\b(?:time\w*|duration|latency|count|total|size|bytes|tokens|[mnu]s|nanos?|at)$")
-_MAX_KEY = 64  # Of a longer key, only the end says what its value is.
-_BLANK = "\0"
+_JSON_START, _LIST_OF_OBJECTS = re.compile(rb'\s*+[\[{"]'), re.compile(rb"\s*+\[\s*+\{")
+_MAX_ELEMENT_COMMAS = 50_000  # A longer list is not taken apart, since each element costs memory.
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+_NEW = "~new~"  # Marks a placeholder that is not yet particular to its trace.
+_NEW_PLACEHOLDER = re.compile(rf"{_NEW}({PLACEHOLDER.pattern})".encode())
+_ANY_PLACEHOLDER = re.compile(rf"(?:{_NEW})?{PLACEHOLDER.pattern}")
+
+# A long text is decoded a window at a time. The margin holds a label before it, or a private key after it.
+_WINDOW_BYTES, _MARGIN_BYTES = 2**18, 2**14
+_CACHE_BYTES, _ENTRY_BYTES = 4 * 2**20, 120  # For each of the cache's two generations.
 
 _Found = tuple[int, int, str, str]
 """Start, end, kind and normalised value."""
+_Edit = tuple[int, int, bytes]
+"""Start, end and replacement."""
 
 
 class Finder:
+    """Runs the detectors whose signs a text has."""
+
     def __init__(
         self, built_in: Sequence[Detector], own: Sequence[Detector], other_signs: Sequence[str]
     ) -> None:
-        """`own` are a team's, whose signs are written for text and can be hidden by any escape."""
+        """`own` are a team's detectors, whose signs are written for text and can be hidden by any escape."""
         self._built_in, self._own = built_in, own
         disguises = [DISGUISE_SIGN, ANY_DISGUISE_SIGN] if own else [DISGUISE_SIGN]
-        self._signs = [
-            Signs([*(detector.sign for detector in built_in), *disguises, *other_signs], harmless=HARMLESS)
-        ]
+        harmless = max((detector.harmless for detector in built_in), default="")
+        self._signs = [Signs([*(one.sign for one in built_in), *disguises, *other_signs], harmless=harmless)]
         if own:
             self._signs.append(Signs([detector.sign for detector in own], utf8=True))
+        self.is_label = lru_cache(maxsize=4096)(self._is_label)
 
-    def is_suspect(self, data: bytes) -> bool:
+    def has_sign(self, data: bytes) -> bool:
         """Whether protobuf or text may hold something to mask."""
-        return any(signs.found_in(data) for signs in self._signs)
+        return bool(self._signs[0].found_in(data) or (self._own and self._signs[1].found_in(data)))
 
-    def suspects(self, parts: Sequence[bytes]) -> list[int]:
-        """Their indices."""
-        return sorted({index for signs in self._signs for index in signs.among(parts)})
+    def cursor(self, data: bytes) -> SignCursor:
+        return SignCursor(self._signs, data)
 
-    def find(self, text: str, key: str) -> list[_Found]:
-        text = PLACEHOLDER.sub(_blanked, text)  # Masking twice changes nothing.
-        found = list(self._find_in(Undisguised(text, ESCAPED_OR_ENCODED), key))
-        if "%" in text:  # It may encode nothing, as in `LIKE '%4111...'`.
+    def find(self, text: str, label: str) -> list[_Found]:
+        text = _ANY_PLACEHOLDER.sub(lambda match: BLANK * len(match[0]), text)  # Masking twice is harmless.
+        found = list(self._find_in(Undisguised(text, ESCAPED_OR_ENCODED), label))
+        if "%" in text:  # It may encode nothing, as in `LIKE '%4111...'`, or encode a part of a password.
+            starts = {one[0] for one in found}
             taken = {place for start, end, _, _ in found for place in range(start, end)}
-            literal = self._find_in(Undisguised(text, ESCAPED), key)
-            found += [one for one in literal if taken.isdisjoint(range(one[0], one[1]))]
+            literal = self._find_in(Undisguised(text, ESCAPED), label)
+            found += [one for one in literal if one[0] in starts or taken.isdisjoint(range(one[0], one[1]))]
         return sorted(found, key=lambda one: (one[0], -one[1]))
 
-    def _find_in(self, view: Undisguised, key: str) -> Iterator[_Found]:
-        with_key = _encode(f"{key}:{view.text}")
-        called_for = [
-            detectors[index]
-            for detectors, signs in zip((self._built_in, self._own), self._signs, strict=False)
-            for index in sorted(signs.found_in(with_key))
-            if index < len(detectors)
-        ]
-        for detector in called_for:
-            for start, end, value in detector.find(view.text, key):
-                if value.strip(_BLANK):
-                    yield *view.written_range(start, end), detector.kind, value
-                    if end - start == len(view.text):
-                        return
+    def _is_label(self, name: str) -> bool:
+        return any(detector.is_label(name) for detector in self._built_in)
+
+    def _find_in(self, view: Undisguised, label: str) -> Iterator[_Found]:
+        data, is_labelled = view.text.encode(errors="replace"), self.is_label(label)
+        for detectors, signs in zip((self._built_in, self._own), self._signs, strict=False):
+            with_sign = signs.found_in(data)
+            for index, detector in enumerate(detectors):
+                if index not in with_sign and not (is_labelled and detector.is_label(label)):
+                    continue
+                for start, end, value in detector.find(view.text, label):
+                    if value.strip(BLANK):
+                        yield *view.written_range(start, end), detector.kind, value
+                        if end - start == len(view.text):
+                            return
+
+
+class _Cache:
+    """Masked texts by the digest of the original, so it holds no masked value. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._young: dict[int, bytes] = {}
+        self._old: dict[int, bytes] = {}
+        self._size = 0
+
+    def get(self, digest: int) -> bytes | None:
+        if (found := self._young.get(digest)) is None and (found := self._old.get(digest)) is not None:
+            self.put(digest, found)
+        return found
+
+    def put(self, digest: int, masked: bytes) -> None:
+        if len(masked) > _WINDOW_BYTES:
+            return
+        if self._size > _CACHE_BYTES:
+            self._old, self._young, self._size = self._young, {}, 0
+        self._young[digest] = masked
+        self._size += _ENTRY_BYTES + len(masked)
 
 
 class TextMasker:
-    """It remembers each text, since spans repeat messages and prompts. So it should last for one export."""
+    """Any thread may use it. Its methods return None for a text with nothing to mask."""
 
     def __init__(self, finder: Finder, placeholders: Placeholders) -> None:
-        self._suspects, self._find, self._placeholders = finder.suspects, cache(finder.find), placeholders
-        self._masked: dict[tuple[str, str, bytes], str] = {}
-        self._clean_members: set[str] = set()
+        self._finder, self._placeholders, self._cache = finder, placeholders, _Cache()
 
-    def mask(self, text: str, key: str, trace_id: bytes) -> str:
-        """`key` names the attribute or member that the text is the value of."""
-        if (masked := self._masked.get(place := (text, key, trace_id))) is None:
-            how = self._mask_json if _is_json(text) else self._mask_plain
-            masked = self._masked[place] = how(text, key, trace_id)
-        return masked
+    def mask(self, text: bytes, label: str, trace_id: bytes) -> bytes | None:
+        if not (masked := self._mask(text, label)):
+            return None
+        in_trace = self._placeholders.in_trace
+        return _edited(
+            masked,
+            (
+                (*m.span(), in_trace(m[1].decode(), trace_id).encode())
+                for m in _NEW_PLACEHOLDER.finditer(masked)
+            ),
+        )
 
-    def _mask_plain(self, text: str, key: str, trace_id: bytes) -> str:
-        pieces, done = [], 0
-        for start, end, kind, value in self._find(text, _key_words(key[-_MAX_KEY:])):
-            if start >= done:
-                pieces += [text[done:start], self._placeholders.of(kind, value, trace_id)]
-            done = max(done, end)  # Values that overlap go together.
-        return "".join(pieces) + text[done:]
+    def mask_number(self, number: bytes, label: str, trace_id: bytes) -> bytes | None:
+        return self.mask(number, label, trace_id) if _may_be_value(number, label) else None
 
-    def mask_number(self, number: str, key: str, trace_id: bytes) -> str:
-        is_measure = not number.isdigit() or _MEASURE.search(_key_words(key[-_MAX_KEY:]))
-        return number if is_measure else self.mask(number, key, trace_id)
+    def _mask(self, text: bytes, label: str) -> bytes | None:
+        digest = xxh3_128_intdigest(text, hash(("label", label)) % 2**64)  # The seed differs in each process.
+        if (masked := self._cache.get(digest)) is None:
+            self._cache.put(digest, masked := self._search(text, label) or b"")
+        return masked or None
 
-    def _mask_json(self, text: str, key: str, trace_id: bytes) -> str:
-        first, *members = _JSON_MEMBER.findall(text)
-        new = list(set(members) - self._clean_members)
-        suspects = {new[index] for index in self._suspects(list(map(_encode, new)))}
-        self._clean_members.update(set(new) - suspects)
-        rest = [self._mask_member(one, "", trace_id) if one in suspects else one for one in members]
-        return self._mask_member(first, key, trace_id) + "".join(rest)
+    def _search(self, text: bytes, label: str) -> bytes | None:
+        if _LIST_OF_OBJECTS.match(text) and (elements := _elements(text)):
+            return _edited(text, self._element_edits(text, elements, label))
+        if not (self._finder.has_sign(text) or self._finder.is_label(label)):
+            return None
+        if _is_json(text):
+            return _edited(text, self._token_edits(text, label))
+        cells = table_cells(text, self._finder.is_label) if b"\n" in text else ()
+        edits = ((s, e, masked) for heading, s, e in cells if (masked := self._mask(text[s:e], heading)))
+        table = _edited(text, edits)
+        return _edited(table or text, self._plain_edits(table or text, label)) or table
 
-    def _mask_member(self, text: str, key: str, trace_id: bytes) -> str:
-        pieces, done = [], 0
-        for name, token in _tokens(text, key):
-            if token[0][0] == '"':
-                masked = self.mask(value := json.loads(token[0]), name, trace_id)
+    def _element_edits(self, text: bytes, elements: list[msgspec.Raw], label: str) -> Iterator[_Edit]:
+        """Mask a list's objects one by one, so that the cache knows the messages of a history again."""
+        end = 0
+        for element in map(bytes, elements):
+            start = text.index(element[:1], end)
+            end = start + len(element)
+            if masked := self._mask(element, label):
+                yield start, end, masked
+
+    def _token_edits(self, text: bytes, label: str) -> Iterator[_Edit]:
+        cursor, is_label = self._finder.cursor(text), self._finder.is_label
+        if cursor.place == len(text) and not is_label(label):
+            return
+        for name, token in json_values(text, label, is_label):
+            if not (cursor.passes_sign(token.end()) or is_label(name)):
+                continue
+            if (written := token[0]).startswith(b'"'):
+                masked = self._mask(unquoted(written), name)
             else:
-                masked = self.mask_number(value := token[0], name, trace_id)
-            if masked != value:
-                written = json.dumps(masked, ensure_ascii=token[0].isascii())
-                pieces += [text[done : token.start()], written.encode(errors="backslashreplace").decode()]
-                done = token.end()
-        return "".join(pieces) + text[done:]
+                masked = self._mask(written, name) if _may_be_value(written, name) else None
+            if masked:
+                yield *token.span(), _quoted(masked, ascii_only=written.isascii())
+
+    def _plain_edits(self, text: bytes, label: str) -> Iterator[_Edit]:
+        done = 0
+        for first in range(0, len(text), _WINDOW_BYTES):
+            offset = max(0, first - _MARGIN_BYTES)
+            window = _decode(text[offset : first + _WINDOW_BYTES + _MARGIN_BYTES])
+            place = 0  # The character of the window that is at the byte `offset`.
+            for start, end, kind, value in self._finder.find(window, label):
+                offset, place = offset + len(_encode(window[place:start])), start
+                last = offset + len(_encode(window[start:end]))
+                if offset < first + _WINDOW_BYTES and last > max(first, done):
+                    placeholder = _NEW + self._placeholders.of(kind, value) if offset >= done else ""
+                    yield max(offset, done), last, placeholder.encode()  # Values that overlap go together.
+                    done = last
 
 
-_key_words = lru_cache(maxsize=1024)(words)
+def _elements(text: bytes) -> list[msgspec.Raw]:
+    """The elements of a JSON list, or none if it is not valid or too long."""
+    if len(text) > _WINDOW_BYTES and text.count(b",") > _MAX_ELEMENT_COMMAS:
+        return []
+    try:
+        return _decode_list(text)
+    except (msgspec.DecodeError, RecursionError):
+        return []
 
 
-def _blanked(match: re.Match[str]) -> str:
-    return _BLANK * len(match[0])
+def _is_json(text: bytes) -> bool:
+    try:
+        return bool(_JSON_START.match(text)) and msgspec.json.decode(text, type=msgspec.Raw) is not None
+    except (msgspec.DecodeError, RecursionError):
+        return False
+
+
+def _edited(text: bytes, edits: Iterable[_Edit]) -> bytes | None:
+    result, view, done = bytearray(), memoryview(text), 0
+    for start, end, replacement in edits:
+        result += view[done:start]
+        result += replacement
+        done = end
+    if not done:
+        return None
+    result += view[done:]
+    return bytes(result)
+
+
+def _may_be_value(number: bytes, label: str) -> bool:
+    return len(number) > 3 and number.isdigit() and not _MEASURE.search(key_words(label))
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
 
 
 def _encode(text: str) -> bytes:
-    return text.encode(errors="replace")
+    return text.encode(errors="surrogateescape")
 
 
-def _is_json(text: str) -> bool:
-    if not text.lstrip().startswith(("{", "[", '"')):
-        return False
-    try:
-        msgspec.json.decode(_encode(text), type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
-
-
-def _tokens(document: str, key: str) -> Iterator[tuple[str, re.Match[str]]]:
-    """Each string and number, with the key that it is the value of, alone or in a list."""
-    for token in _JSON_TOKEN.finditer(document):
-        if token.lastgroup == "end":
-            key = ""
-        elif token.lastgroup == "key":
-            yield "", token
-            key = token[0][1:-1][-_MAX_KEY:]
-        else:
-            yield key, token
+def _quoted(text: bytes, *, ascii_only: bool) -> bytes:
+    """Quoting touches only ASCII, so UTF-8 can pass through it as Latin-1, at one byte a character."""
+    if ascii_only:
+        return json.dumps(_decode(text)).encode()
+    return json.dumps(text.decode("latin-1"), ensure_ascii=False).encode("latin-1")

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from otel_eval_forwarder.otlp.bundles import pack, unpack
 from otel_eval_forwarder.otlp.signals import Signal
 from otel_eval_forwarder.rate_limited_log import RateLimitedLog
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
+from otel_eval_forwarder.redaction import NO_REDACTION, Redaction
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 FILE_NAME = "relay.db"
@@ -181,8 +182,14 @@ class Queued:
 class Queue:
     """Thread-safe. A change is on disk when its call returns, or it raises `StoreUnavailableError`."""
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        redaction: Redaction = NO_REDACTION,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._settings, self._metrics, self._redaction, self._clock = settings, metrics, redaction, clock
         self._log = RateLimitedLog(log, time.monotonic)
         self._file = QueueFile(settings.state_dir)
         self.sent_spans, self.receipts = SentSpans(self._file), Receipts(self._file)
@@ -248,7 +255,10 @@ class Queue:
         return {key for key, failure in self.receipts.of(keys).items() if not failure and key not in unfit}
 
     def due(self, destination: str, now: float, most: int, room: int) -> list[Queued]:
-        """The next rows, up to `room` packed bytes but at least one. Postponed rows come last."""
+        """The next rows, up to `room` packed bytes but at least one. Postponed rows come last.
+
+        They are masked again, since they may have been queued under other settings.
+        """
         query = """SELECT id, packed, key, turn_id, in_doubt FROM exports
             WHERE destination = ? AND due_at <= ? ORDER BY due_at, id LIMIT ?"""
         found: list[Queued] = []
@@ -257,7 +267,8 @@ class Queue:
                 if (room := room - len(row[1])) < 0 and found:
                     break
                 found.append(Queued(*row))
-        return found
+        signal = {APPINSIGHTS: Signal.TRACES, SCORES: Signal.LOGS}.get(destination) or Signal(destination)
+        return [replace(row, packed=self._redaction.stored(row.packed, signal)) for row in found]
 
     def postpone(self, rows: Iterable[Queued], until: float, note: str, *, in_doubt: bool) -> None:
         change = "UPDATE exports SET due_at = ?, note = ?, in_doubt = ? WHERE id = ?"
@@ -336,7 +347,7 @@ class Queue:
     ) -> None:
         insert = """INSERT INTO exports (destination, queued_at, due_at, size, key, trace_id, turn_id, packed)
             VALUES (?, ?, ?, ?, ?, ?, ?, ?)"""
-        place = destination, queued_at or time.time(), due_at
+        place = destination, queued_at or self._clock(), due_at
         for one in items:
             self._file.db.execute(insert, (*place, one.size, one.key, one.trace_id, one.turn_id, one.packed))
             self.waiting[destination] += 1

@@ -10,12 +10,14 @@ from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import shortlists, spending
+from otel_eval_forwarder.ledger.clocks import MAX_SKEW_SECONDS
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.ledger.lease import Lease
 from otel_eval_forwarder.ledger.selections import chosen_since
 from otel_eval_forwarder.metrics import Metrics
-from otel_eval_forwarder.model.windows import Clock
+from otel_eval_forwarder.model.windows import Clock, Window
+from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.relay.queue import Queue
 from otel_eval_forwarder.selection.limits import Account
 from otel_eval_forwarder.selection.merge import Merger
@@ -69,6 +71,7 @@ class Chooser:
             self.eraser.catch_up()
             self._requests.forward()
             while shortlist := self._intake.oldest_shortlist():
+                self._bring_back(shortlist)
                 while some := self._intake.candidates_of(shortlist, _SLICE_BYTES):
                     turn_ids = [one.turn_id for one in some]
                     delivered = self._queue.delivered(turn_ids)
@@ -79,6 +82,11 @@ class Chooser:
                 shortlists.publish(self._ledger, shortlist, self._clock.now())
                 kill_point("published, not yet deleted")
                 self._intake.drop_shortlist(shortlist)
+
+    def _bring_back(self, shortlist: Shortlist) -> None:
+        """Move a window that a wrong clock opened in the future to the present, or it would wait."""
+        if self._ledger.shared and shortlist.window_start > (now := self._clock.now()) + MAX_SKEW_SECONDS:
+            shortlist.window_start, shortlist.window_end = Window.at(now, self._settings.window_seconds)
 
     def merge(self) -> None:
         with self._lock:

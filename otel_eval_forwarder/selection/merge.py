@@ -38,13 +38,10 @@ from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.budget import ONE_OFF_HINT, Grant, grants
 from otel_eval_forwarder.selection.learning import experience, select
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.state import chunks
 from otel_eval_forwarder.turns.stored import read_stored
 from otel_eval_forwarder.turns.summary import rules_from
 
 log = logging.getLogger(__name__)
-
-_READ_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
@@ -129,6 +126,7 @@ class Merger:
             now = self._clock()
             if merged.tallies or merged.decisions:
                 made = record_selection(db, merged, now=now, dry_run=self._dry_run, replica=self._replica)
+                shortlists.fill_contents(db, plan.shortlist_ids, [pick.decision.turn_id for pick in picks])
                 record_choice(db, plan.agent, made, choice, now)
             for one in published:
                 take_back(db, one)
@@ -172,13 +170,13 @@ class Merger:
         return choice, picks
 
     def _read(self, plan: _Plan, decisions: Sequence[Decision]) -> Iterator[Pick]:
-        """Read the turns again from their spans. Turns that were purged are left out."""
-        for some in chunks(decisions, _READ_AT_ONCE):
-            by_id = {decision.turn_id: decision for decision in some}
+        """Read the turns again, one at a time, and keep no spans in memory. Purged turns are left out."""
+        for decision in decisions:
             with self._ledger.read() as db:
-                spans = shortlists.spans(db, plan.shortlist_ids, by_id)
-            for turn_id, (content, delivered) in spans.items():
-                yield Pick(by_id[turn_id], read_stored(turn_id, content, self._rules), content, delivered)
+                found = shortlists.spans(db, plan.shortlist_ids, decision.turn_id)
+            if found:
+                content, delivered = found
+                yield Pick(decision, read_stored(decision.turn_id, content, self._rules), b"", delivered)
 
     def _still_holds(self, db: Connection, plan: _Plan, choice: Choice, picks: Sequence[Pick]) -> bool:
         chosen, dry_run = [decision.turn_id for decision in choice.decisions if decision.kind], self._dry_run

@@ -331,8 +331,10 @@ REDACT_KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "secret")
 
 def _kinds(given: tuple[str, ...]) -> tuple[str, ...]:
     names = set(" ".join(given).lower().split())
+    if names == {"none"}:
+        return ()
     if not names <= {*REDACT_KINDS, "all"}:
-        raise ValueError("it names a kind that is not known")
+        raise ValueError("it names a kind that is not known, or `none` beside another")
     return tuple(kind for kind in REDACT_KINDS if names & {kind, "all"})
 
 
@@ -340,9 +342,9 @@ class PrivacySettings(Group):
     """Privacy"""
 
     redact: Annotated[Items, AfterValidator(_kinds)] = setting(
-        (),
+        "secret",
         "What to mask before anything is stored or sent on: any of `email`, `phone`, `card`, `iban`, `ssn`, "
-        "`ip` and `secret`, or `all`.",
+        "`ip` and `secret`, or `all`, or `none`.",
     )
     redact_file: Path | None = setting(None, "A YAML file of your own `patterns` and `drop_attributes`.")
     redact_phone_regions: Items = setting(
@@ -426,12 +428,15 @@ class StorageSettings(Group):
         ge=1,
     )
     max_request_bytes: ByteSize = setting(
-        "64MiB", "One export, after decompression. OTLP recommends this size.", gt=0, lt=2**31
+        "32MiB",
+        "One export, after decompression. Reading one takes up to eight times its size in memory.",
+        gt=0,
+        lt=2**31,
     )
     max_trace_spans: int = setting(10_000, "Unsettled spans and log records in one trace.", ge=1)
     max_trace_bytes: ByteSize = setting("16MiB", "The size of one trace's unsettled spans.", gt=0)
     max_open_traces: int = setting(
-        200_000, "Agents' traces not yet settled. Past it, exporters must retry.", ge=1
+        100_000, "Agents' traces not yet settled. Past it, exporters must retry.", ge=1
     )
     max_intake_bytes: ByteSize = setting(
         "2GiB", "Stored spans of open traces and of candidates. Past it, exporters must retry.", gt=0

@@ -9,7 +9,8 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SentSpan
 
-from otel_eval_forwarder.otlp.bundles import unpack
+from otel_eval_forwarder.memory import turn_for
+from otel_eval_forwarder.otlp.bundles import unpack, unpacked_size
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.records.v1.turn_pb2 import TurnMark
 from otel_eval_forwarder.turns.boundaries import split_into_turns
@@ -68,12 +69,14 @@ def reopen(turn_id: bytes, bundle: bytes, *, model_calls: bool) -> StoredTurn:
 
 
 def read_stored(turn_id: bytes, packed: bytes, rules: Rules) -> Summary:
-    return reopen(turn_id, unpack(packed), model_calls=rules.model_calls_as_turns).summary(rules)
+    with turn_for(unpacked_size(packed)):
+        return reopen(turn_id, unpack(packed), model_calls=rules.model_calls_as_turns).summary(rules)
 
 
 def stored_turn(turn_id: bytes, packed: bytes) -> Turn | None:
     """The whole turn, or None if it has neither a readable request nor an error."""
-    return reopen(turn_id, unpack(packed), model_calls=True).turn()
+    with turn_for(unpacked_size(packed)):
+        return reopen(turn_id, unpack(packed), model_calls=True).turn()
 
 
 def _keys(general: str, names: Iterable[str]) -> re.Pattern[bytes]:

@@ -71,9 +71,11 @@ def test_beyond_loopback_pages_need_a_token(store_settings, path, token, status)
 
 
 def test_a_local_proxy_does_not_count_as_loopback(serve):
-    refused = serve().get("/", {"X-Forwarded-For": "192.0.2.1"})
-    assert refused.status == 403
-    assert "EVAL_FORWARDER_ADMIN_TOKEN" in refused.text
+    admin = serve()
+    for name in ("Via", "Forwarded", "X-Forwarded-For", "x-forwarded-host", "X-Forwarded-Proto", "X-Real-IP"):
+        refused = admin.get("/", {name: "192.0.2.1"})
+        assert (name, refused.status) == (name, 403)
+        assert "EVAL_FORWARDER_ADMIN_TOKEN" in refused.text
 
 
 @pytest.mark.parametrize("token", [None, TOKEN])

@@ -106,9 +106,12 @@ def test_a_file_past_the_limit_is_refused_unread(capfd, tmp_path):
 
 
 def test_text_cannot_drive_the_terminal(sample):
-    ran = sample([export([agent_span(1, text="[bold]hello\x1b[2J")])])
-    assert "[bold]hello" in ran.out
-    assert "\x1b" not in ran.out
+    sent = [export([agent_span(1, text=(text := "[bold]hello\x1b[2J \u202eabc \x9b2J"))])]
+    for options in ((), ("--json",)):
+        out = sample(sent, *options).out
+        assert "[bold]hello" in out
+        assert set(out).isdisjoint("\x1b\u202e\x9b")
+    assert text in json.loads(out).values()
 
 
 def test_standard_input_is_read_and_a_narrow_encoding_can_be_printed_to():

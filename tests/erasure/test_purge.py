@@ -199,7 +199,7 @@ def test_content_can_expire_before_scores(replica, time):
     bring_to("picked", sidecar, private())
     with sidecar.ledger.write() as db:
         add_score(db, trace_id(1).hex(), "e", "fail", reason=SECRET, at=time.now)
-    sidecar.intake.tidy()
+    sidecar.intake.tidy(sidecar.time.now)
     for days, kept in ((1, True), (3, False)):
         prune(sidecar.ledger, sidecar.settings, time.now + days * DAY)
         assert on_disk(sidecar.settings.state_dir) is kept

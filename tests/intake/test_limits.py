@@ -1,12 +1,20 @@
 """Each limit, at it and past it."""
 
+import json
+import sys
+
 import pytest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 
 from otel_eval_forwarder.errors import StoreUnavailableError
+from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.otlp.bundles import Rejections, split
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.turns.judged import CUT_MARK
+from otel_eval_forwarder.turns.stored import stored_turn
 from tests.support.replica import NEVER_CALLED
-from tests.support.traffic import agent_span, child_span, export, traces
+from tests.support.sidecar import Sidecar
+from tests.support.traffic import agent_span, child_span, export, messages, trace_id, traces
 
 AS_SENT = {"foundry_endpoint": NEVER_CALLED}  # The sidecar writes no copy, so it cannot shorten one.
 
@@ -109,3 +117,46 @@ def test_an_agent_past_the_limit_on_agents_keeps_a_budget_of_its_own(replica):
         "muted": 0,
         "small": 1,
     }
+
+
+def test_a_trace_that_was_being_read_at_two_deaths_is_set_aside(tmp_path):
+    deadly = f"""
+import os
+from otel_eval_forwarder.cli import main
+from otel_eval_forwarder.intake import settling
+read, deadly = settling.read_turns, {trace_id(2)!r}
+settling.read_turns = lambda one, *rest: os.kill(os.getpid(), 9) if one == deadly else read(one, *rest)
+main()
+"""
+    with Sidecar(tmp_path, command=(sys.executable, "-c", deadly, "serve")) as sidecar:
+        sidecar.send(traces([1, 2, 3]))
+        assert [sidecar.process.wait(60), sidecar.launch().process.wait(60)] == [-9, -9]
+        sidecar.start().settled(3)
+        assert [sidecar.metric("traces_total", outcome=one) for one in ("eligible", "set_aside")] == [2, 1]
+        assert f"{trace_id(2).hex()} is set aside" in sidecar.log
+
+
+def test_a_long_result_loses_its_middle_and_the_turn_can_still_be_judged(replica):
+    rows = [{"row": n} for n in range(300_000)]
+    parts = [
+        {"type": "tool_call_response", "id": "1", "response": one} for one in (rows, "é" * 10**6, {"a": 1})
+    ]
+    call = {"role": "assistant", "parts": [{"type": "tool_call", "id": "1", "name": "query"}]}
+    output = [call, {"role": "tool", "parts": parts}, *json.loads(messages("assistant", "Done."))]
+    sidecar = replica()
+    assert not sidecar.send(traces([1], attributes={"gen_ai.output.messages": json.dumps(output)})).count
+    sidecar.wait(10)
+    sidecar.close_window()
+    (stored,) = sidecar.rows(tables.contents)
+    turn = stored_turn(trace_id(1), stored.content)
+    table, text, small = (result.response for result in turn.results)
+    assert (table[:12], table[-16:], CUT_MARK in table) == ('[{"row": 0},', '{"row": 299999}]', True)
+    assert (set(text.replace(CUT_MARK + " ", "")), small, turn.answer) == ({"é"}, {"a": 1}, "Done.")
+
+
+def test_values_in_a_trace(replica):
+    sidecar, crowded = replica(), agent_span(1)
+    crowded.attributes.add(key="numbers").value.array_value.values.extend([AnyValue()] * 310_000)
+    assert "400,000 events, attributes and JSON values" in sidecar.send(export([crowded])).cause
+    sidecar.wait(300)
+    assert sidecar.counted.keys() <= {("support", "too_large"), ("support", "eligible")}

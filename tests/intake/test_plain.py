@@ -39,7 +39,7 @@ def test_they_take_neither_an_agent_s_room_nor_its_retention(replica, monkeypatc
     assert sidecar.intake.unready_reason() is None
     sidecar.take(traces([1]))
     sidecar.wait(300)
-    sidecar.intake.tidy()
+    sidecar.intake.tidy(sidecar.time.now)
     sidecar.take(traces([0, 1]))
     assert (sidecar.counted[VALID], sidecar.counted.total()) == (2, 2002)
     explained = [bool(find_decisions(sidecar.settings.state_dir, trace_id(n))) for n in (1000, 2999)]

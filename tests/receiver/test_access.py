@@ -4,9 +4,9 @@ import grpc
 import pytest
 import trustme
 
-from tests.receiver.clients import call
+from tests.receiver.clients import call, fresh
 from tests.support.sidecar import Sidecar, fetch
-from tests.support.traffic import traces
+from tests.support.traffic import export, traces
 
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
 
@@ -78,3 +78,30 @@ def test_a_key_that_is_not_the_certificate_s_stops_the_start(tmp_path):
         True,
         False,
     )
+
+
+def test_a_web_page_of_another_site_cannot_export(sidecar):
+    span, agent = fresh()
+    for origin in ("https://other.example", "null", f"http://rebound.example:{sidecar.http.split(':')[1]}"):
+        assert sidecar.post(export([span]), Origin=origin, Host=origin.partition("//")[2] or "x")[0] == 403
+    assert not sidecar.metric("traces_total", agent=agent)
+    assert sidecar.post(export([span]), Origin="https://shop.example", Sec_Fetch_Site="same-origin")[0] == 200
+
+
+def test_the_wrong_protocol_for_a_port_gets_a_hint_in_the_log_and_on_the_first_page(tmp_path):
+    with Sidecar(tmp_path) as sidecar:
+        status, _, reply = fetch(f"http://{sidecar.grpc}/v1/traces", traces(range(500)), PROTOBUF)
+        assert (status, sidecar.http in reply.decode()) == (400, True)
+        for address, credentials in ((sidecar.http, None), (sidecar.grpc, grpc.ssl_channel_credentials())):
+            with pytest.raises(grpc.RpcError):
+                call(address, traces([1]), credentials=credentials)
+        page = fetch(f"http://{sidecar.admin}/")[2].decode()
+        for hint in (
+            f"sent HTTP to the gRPC port. Point it at {sidecar.http}",
+            f"sent gRPC to the HTTP port. Point it at {sidecar.grpc}",
+            "used TLS, which is off here",
+        ):
+            assert hint in sidecar.log
+            assert hint in page
+        assert "Exports are being refused" in page
+        assert "Traceback" not in sidecar.log

@@ -57,7 +57,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-            limits: {memory: 1280Mi}
+            limits: {memory: 640Mi}
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false

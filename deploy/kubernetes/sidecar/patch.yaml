@@ -37,7 +37,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 320Mi}
-            limits: {memory: 1280Mi}
+            limits: {memory: 640Mi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 10001
