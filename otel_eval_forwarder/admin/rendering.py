@@ -1,6 +1,7 @@
 """The templates, and the filters that they use. Jinja is loaded when the first page is asked for."""
 
 import re
+from otel_eval_forwarder.model.text import shortened
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 _JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _ONE_LINE = 60  # JSON of up to this many characters is not indented.
 _MAX_FORMATTED = 100_000  # Longer JSON is shown as it is, since indenting multiplies its size.
+_BLOCK = 3000
+# A block ends at its last line break, or else at its last space, or else anywhere.
+_BLOCKS = re.compile(rf".{{1,{_BLOCK}}}\Z|.{{1,{_BLOCK}}}\n|.{{1,{_BLOCK}}} |.{{1,{_BLOCK}}}", re.DOTALL)
 
 
 def render(template: str, **values: object) -> bytes:
@@ -40,15 +44,25 @@ def _as_json(text: str) -> str:
         return text
     try:
         indented = msgspec.json.format(text, indent=2 if len(text) > _ONE_LINE else 0)
+        return _wrapped(_JSON_STRING.split(indented), _json_string)
     except msgspec.DecodeError:
         return text
-    return _wrapped(_JSON_STRING.split(indented), _json_string)
 
 
-def _json_string(content: str) -> Markup:
-    """Isolates each line of a string, so that Arabic reads from the right after a line of English."""
-    lines = re.sub(r"\\.", lambda pair: "\n" if pair[0] == r"\n" else pair[0], content).split("\n")
-    return Markup('"<bdi>{}</bdi>"').format(Markup("</bdi>\\n\n<bdi>").join(lines))
+def _json_string(escaped: str) -> Markup:
+    """Shows a string as it reads, with no escapes. Each of its lines has its own writing direction."""
+    lines = msgspec.json.decode(f'"{escaped}"', type=str).split("\n")
+    return Markup('"<bdi>{}</bdi>"').format(Markup("</bdi>\n<bdi>").join(map(_in_blocks, lines)))
+
+
+def _in_blocks(text: str) -> str:
+    """Splits a long text into blocks, of which a browser lays out only those in view.
+
+    Its time to lay out one paragraph grows faster than the paragraph's length.
+    """
+    if len(text) <= _BLOCK:
+        return text
+    return Markup().join(map(Markup('<span class="block">{}</span>').format, _BLOCKS.findall(text)))
 
 
 def _wrapped(pieces: list[str], wrap: Callable[[str], Markup]) -> Markup:
@@ -92,6 +106,9 @@ def _templates() -> "Environment":
         roughly=lambda amount: f"~{float(f'{amount:.2g}'):,.0f}" if amount >= 1 else "<1",
         with_code=_with_code,
         as_json=_as_json,
+        in_blocks=_in_blocks,
+        shortened=shortened,
+        marked=lambda pieces: _wrapped(pieces, Markup("<mark>{}</mark>").format),
         split_version=split_version,
         meaning=lambda outcome: Outcome(outcome).meaning,
         share=lambda share: f"{100 * max(0, min(1, share)):.2f}%",  # A length in a drawing.

@@ -8,28 +8,30 @@ from typing import Any, Literal
 import msgspec
 
 from otel_eval_forwarder.turns.messages import MEDIA, Message, Other, Text, ToolCall, ToolResult, Turn
-from otel_eval_forwarder.turns.values import as_text
+from otel_eval_forwarder.turns.values import as_text, first_of
+from otel_eval_forwarder.model.text import shortened
 
 Section = Literal["instructions", "history", "request", "response"]
 
-# One character, which may take a surrogate pair. JSON inside JSON has more backslashes.
-_ESCAPE = re.compile(r"(?<!\\)\\+u(?:(d[89ab][0-9a-f]{2})\\+u)?([0-9a-f]{4})", re.IGNORECASE)
 _JSON_START = re.compile(r'\A\s*["{[]|[{[]\s*"')  # A tool may put words before its JSON.
+# The content of a JSON string. Where the text was cut, the string ends with it, perhaps within an escape.
+_JSON_STRING = re.compile(r'"((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\(?!u\w{0,3}\Z).)*+)("?)', re.DOTALL)
+_MEDIA_NAMES = {"image": "A picture", "audio": "A sound", "video": "A video"}
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     role: str
-    """A message's role, `tool call`, `tool` for a result, or `error` for what ended the run."""
+    """A message's role, `tool call`, `tool` for a result, or `error` for what ended the turn."""
     text: str
     section: Section
     tool: str = ""
-    """On a call and on its result, which is the next line."""
+    """The tool's name, on a call and on its result, which is the next line."""
     failed: bool = False
     error: str = ""
 
     @property
     def arguments(self) -> str:
-        """Of a call."""
+        """A tool call's arguments."""
         return self.text[len(self.tool) + 1 : -1]
 
 
@@ -75,21 +77,34 @@ def _result(result: ToolResult, section: Section, tool: str) -> Line:
 
 
 def _other(fields: dict[str, Any]) -> str:
-    """Reasoning and the like come with their words, and media by their kind alone."""
-    words = "" if fields["type"] in MEDIA else as_text(fields.get("content"))
-    return f"[{fields['type']}] {words}".rstrip()
+    """Reasoning and the like are shown with their words."""
+    if fields["type"] in MEDIA:
+        return _media(fields)
+    return f"[{fields['type']}] {as_text(fields.get('content'))}".rstrip()
+
+
+def _media(fields: dict[str, Any]) -> str:
+    """Says what was attached. Its bytes are left out, since no masking can look into them."""
+    mime_type = as_text(first_of(fields, "mime_type", "media_type"))
+    kinds = (as_text(fields.get("modality")), mime_type.partition("/")[0], fields["type"])
+    name = next((_MEDIA_NAMES[kind] for kind in kinds if kind in _MEDIA_NAMES), "A file")
+    source = as_text(first_of(fields, "uri", "url", "file_id"))
+    facts = (name, mime_type, "" if source.startswith("data:") else source)
+    return f"[{', '.join(shortened(fact, 200) for fact in facts if fact)}: not shown]"
 
 
 def _legible(value: Any) -> str:
     """JSON with its letters unescaped. Parsing it would also change its numbers, and fail where it is cut."""
     text = as_text(value)
-    start = found.start() if (found := _JSON_START.search(text)) else len(text)
-    return text[:start] + _ESCAPE.sub(_letter, text[start:])
+    if "\\u" not in text or not (found := _JSON_START.search(text)):
+        return text
+    return text[: found.start()] + _JSON_STRING.sub(_legible_string, text[found.start() :])
 
 
-def _letter(escape: re.Match[str]) -> str:
+def _legible_string(string: re.Match[str]) -> str:
     try:
-        letter = bytes.fromhex("".join(escape.groups(""))).decode("utf-16-be")
-    except UnicodeDecodeError:
-        return escape[0]
-    return escape[0] if letter.isascii() else letter
+        content = msgspec.json.decode(f'"{string[1]}"')
+    except msgspec.DecodeError:
+        return string[0]
+    # The string may hold JSON in turn.
+    return msgspec.json.encode(_legible(content)).decode()[:-1] + string[2]

@@ -38,7 +38,11 @@ def test_a_result_follows_its_call_and_one_with_no_call_is_kept():
         (json.dumps("吾輩"), '"吾輩"'),
         (json.dumps([json.dumps(["吾"])]), r'["[\"吾\"]"]'),
         (r'{"n": 1.10, "cut": "\u543e', '{"n": 1.10, "cut": "吾'),
-        (r'["\ud83d", "\u0022"]', r'["\ud83d", "\u0022"]'),
+        (r'["\ud83d", "\u0022"]', r'["\ud83d", "\""]'),
+        (r'["\u543e\u8f', r'["吾\u8f'),
+        ({"path": r"C:\Users\u123456"}, r'{"path":"C:\\Users\\u123456"}'),
+        (json.dumps([r"D:\u4e00\吾"]), r'["D:\\u4e00\\吾"]'),
+        (r'{"path": "C:\Users\u123456"}', r'{"path": "C:\Users\u123456"}'),
         ("Found: " + json.dumps({"title": "吾輩"}), 'Found: {"title": "吾輩"}'),
         (r"Write \u543e for that letter.", r"Write \u543e for that letter."),
     ],
@@ -47,8 +51,14 @@ def test_json_s_letters_are_unescaped_and_nothing_else_changes(sent, shown):
     assert response(ToolResult("1", sent))[0].text == shown
 
 
-def test_reasoning_is_shown_and_a_picture_s_bytes_are_not():
-    lines = response(
-        Other({"type": "reasoning", "content": "Hm."}), Other({"type": "blob", "content": "AAAA"})
-    )
-    assert [line.text for line in lines] == ["[reasoning] Hm.", "[blob]"]
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"type": "reasoning", "content": "Hm."}, "[reasoning] Hm."),
+        ({"type": "blob", "mime_type": "image/png", "content": "AAAA"}, "[A picture, image/png: not shown]"),
+        ({"type": "uri", "modality": "image", "uri": "data:,AAAA"}, "[A picture: not shown]"),
+        ({"type": "file", "file_id": "file-1"}, "[A file, file-1: not shown]"),
+    ],
+)
+def test_reasoning_is_shown_and_an_attachment_is_described(fields, shown):
+    assert response(Other(fields))[0].text == shown
