@@ -1,7 +1,6 @@
 """The templates, and the filters that they use. Jinja is loaded when the first page is asked for."""
 
 import re
-from otel_eval_forwarder.model.text import shortened
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,6 +12,8 @@ from otel_eval_forwarder import __version__
 from otel_eval_forwarder.admin.views import TURNS_PER_PAGE
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.results import formatting
+from otel_eval_forwarder.model.text import shortened
+from otel_eval_forwarder.results import figures
 from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.turns.agents import split_version

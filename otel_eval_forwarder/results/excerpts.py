@@ -35,7 +35,7 @@ def _folded(text: str) -> str:
 
 
 class SearchTerms:
-    """Words, and phrases in quotes. Case, accents, quote marks and the width of letters make no difference."""
+    """Words, and phrases in quotes. Case, accents, quote marks and the width of letters are ignored."""
 
     def __init__(self, typed: str) -> None:
         terms = (_folded(phrase or word).split() for phrase, word in _TERM.findall(typed))
@@ -82,12 +82,17 @@ def _bridge(text: str, head: int, tail: int) -> str:
     return f"{start.rpartition(' ')[0] or start} {ELLIPSIS} {end.partition(' ')[2] or end}"
 
 
+def both_ends(text: str) -> str:
+    """As much of a text as is worth comparing for a title, on one line."""
+    return " ".join(_bridge(text, _COMPARED_ENDS, _COMPARED_ENDS).split())
+
+
 def distinguishing_parts(texts: Sequence[str]) -> list[str]:
     """A title for each text. One that is too long loses what it shares with the others, such as a template.
 
     The most widely shared passages go first, and only until the rest fits.
     """
-    lines = [" ".join(_bridge(text, _COMPARED_ENDS, _COMPARED_ENDS).split()) for text in texts]
+    lines = list(map(both_ends, texts))
     tokens = {line: _TOKEN.findall(line) for line in lines}
     holders = Counter(shingle for words in tokens.values() for shingle in set(_shingles(words)))
     titles = {line: _title(line, words, holders) for line, words in tokens.items()}

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from otel_eval_forwarder.model.text import shortened
 from otel_eval_forwarder.turns.messages import MEDIA, Message, Other, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.turns.values import as_text, first_of
-from otel_eval_forwarder.model.text import shortened
 
 Section = Literal["instructions", "history", "request", "response"]
 

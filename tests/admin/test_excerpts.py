@@ -43,7 +43,12 @@ def test_an_excerpt_has_the_words_around_a_late_match():
 
 @pytest.mark.parametrize(
     "template",
-    ["{rules} Question: {q}", "{q} {rules}", "{rules} Question: {q} Answer now. {rules}", "User {n}. {rules} {q} {rules}"],
+    [
+        "{rules} Question: {q}",
+        "{q} {rules}",
+        "{rules} Question: {q} Answer now. {rules}",
+        "User {n}. {rules} {q} {rules}",
+    ],
 )
 def test_titles_leave_out_a_template(template):
     texts = [template.format(rules=RULES, q=q, n=n) for n, q in enumerate(QUESTIONS)]
@@ -65,5 +70,9 @@ def test_a_lone_long_text_shows_both_ends():
 
 
 def test_a_shortened_text_ends_between_words_with_a_mark():
-    assert [shortened("It never refunds", n) for n in (16, 15, 9)] == ["It never refunds", "It never…", "It never…"]
+    assert [shortened("It never refunds", n) for n in (16, 15, 9)] == [
+        "It never refunds",
+        "It never…",
+        "It never…",
+    ]
     assert shortened("あ" * 50, 10) == "あ" * 9 + "…"

@@ -87,3 +87,70 @@ def test_what_cannot_be_reviewed_is_refused(ledger, command):
     with ledger.write() as db:
         db.execute(contents.delete())
     assert "purged" in command("review", pick.trace_id, "--verdict", "pass", "--note", "Hers.").err
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    "text",
+    [
+        'trace_id,verdict,note\n{a},fail,"Late, again"\n{b},pass,\n{c},,\n',
+        "\ufeffMy reviews\r\n\r\nNotes;Trace ID;Verdict\r\n"
+        "Late, again; {a} ;FAILED\r\n;;\r\n;{b};Pass\r\n;{c};\r\n",
+        '{{"trace_id": "{a}", "verdict": "fail", "note": "Late, again"}}\n\n'
+        '{{"turn_id": "{b}", "verdict": "pass", "note": null}}\n{{"trace_id": "{c}"}}',
+        '[{{"trace_id": "{a}",\n"verdict": "fail", "note": "Late, again"}},'
+        '{{"trace_id": "{b}", "verdict": "pass"}}, {{"trace_id": "{c}"}}]',
+    ],
+)
+def test_a_file_s_verdicts_are_imported_and_listed(ledger, command, tmp_path, text):
+    add_round(ledger, chosen := many(3, "pass"))
+    a, b, c = (pick.trace_id for pick in chosen)
+    (file := tmp_path / "reviews").write_bytes(text.format(a=a, b=b, c=c).encode())
+    assert (
+        command("review", "--file", file).out
+        == "Imported 2 verdicts on 2 turns. Left out 1 row with no verdict.\n"
+    )
+    listed = command("review", "--list", "--agent", "shop", "--json")
+    assert [
+        (r["trace_id"], r["verdict"], r["judge_verdict"], r["note"], r["random"]) for r in listed.rows
+    ] == [
+        (a, "fail", "pass", "Late, again", False),
+        (b, "pass", "pass", "", False),
+    ]
+    file.write_text(listed.out)
+    assert command("review", "--file", file, "--json").rows[0]["turns"] == 2
+    assert "Late, again" in command("review", "--list").out
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ("{b},maybe", "Line 3: A verdict is `pass` or `fail`, not 'maybe'"),
+        ("{a},pass", "Line 3: Line 2 gives that turn the opposite verdict"),
+        ("1.2E+31,pass", "A spreadsheet has turned it into a number"),
+        ("{unknown},pass", "Line 3: No score of trace"),
+        ("{b},pass,Late, again", "line 3: it has more cells than the header"),
+        ('{b},pass,"Late\n{b},pass', "unexpected end of data"),
+    ],
+)
+def test_one_wrong_row_imports_nothing(ledger, command, tmp_path, row, words):
+    add_round(ledger, chosen := many(2, "pass"))
+    text = f"trace_id,verdict,note\n{{a}},fail\n{row}\n"
+    (file := tmp_path / "reviews.csv").write_text(
+        text.format(a=chosen[0].trace_id, b=chosen[1].trace_id, unknown=new_id())
+    )
+    refused = command("review", "--file", file)
+    assert (refused.status, words in refused.err) == (2, True), refused.err
+    assert command("review", "--list", "--json").rows == []
+
+
+@sqlite_only
+def test_the_three_ways_to_call_it_do_not_mix(command):
+    for wrong in (
+        (),
+        (new_id(),),
+        ("--list", "--verdict", "pass"),
+        ("--since", "7d"),
+        ("--file", "x", "--list"),
+    ):
+        assert "--file, or --list" in command("review", *wrong).err

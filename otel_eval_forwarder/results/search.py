@@ -1,0 +1,73 @@
+"""Finds picks by their words, and gives each pick in a list a title."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import msgspec
+from sqlalchemy import Connection, select
+
+from otel_eval_forwarder.ledger.tables import contents, picks
+from otel_eval_forwarder.results.excerpts import (
+    TITLE_CHARACTERS,
+    SearchTerms,
+    both_ends,
+    distinguishing_parts,
+)
+from otel_eval_forwarder.results.scope import PICKED, Scope
+from otel_eval_forwarder.results.scores import Score, scores_of
+from otel_eval_forwarder.turns.messages import Turn
+from otel_eval_forwarder.turns.stored import stored_turn
+
+_OTHER_PICKS = 8  # A short list is also compared with this many of its agents' picks, to find their template.
+
+
+class Excerpt(msgspec.Struct, frozen=True):
+    source: str
+    """`request`, `answer`, or the name of the evaluator whose reason it is."""
+    pieces: list[str]
+    """Every second piece is a match."""
+
+
+def matching_picks(db: Connection, scope: Scope, terms: SearchTerms) -> dict[str, list[Score]]:
+    """The scores of each pick whose request, answer and reasons hold all the terms, the latest pick first."""
+    query = select(picks.c.turn_id).select_from(PICKED).where(*scope.conditions())
+    turn_ids = db.scalars(query.order_by(picks.c.ended_at.desc(), picks.c.turn_id)).all()
+    scores = scores_of(db, turn_ids)
+    return {
+        turn_id: scores[turn_id]
+        for turn_id in turn_ids
+        if terms.all_in([text for _, text in _searched_texts(db, turn_id, scores[turn_id])])
+    }
+
+
+def excerpts_of(db: Connection, turn_id: str, scores: Sequence[Score], terms: SearchTerms) -> list[Excerpt]:
+    found = (Excerpt(source, terms.excerpt(text)) for source, text in _searched_texts(db, turn_id, scores))
+    return [excerpt for excerpt in found if excerpt.pieces]
+
+
+def titles_of(db: Connection, turn_ids: Collection[str]) -> dict[str, str]:
+    """The part of each pick's request that sets it apart. A pick whose content is gone has no title."""
+    requests = _requests(db, turn_ids)
+    compared = list(requests.values())
+    if len(requests) < _OTHER_PICKS and any(len(text) > TITLE_CHARACTERS for text in compared):
+        agents = select(picks.c.agent).where(picks.c.turn_id.in_(requests))
+        others = select(picks.c.turn_id).where(picks.c.agent.in_(agents), picks.c.turn_id.not_in(requests))
+        latest = db.scalars(others.order_by(picks.c.chosen_at.desc(), picks.c.turn_id).limit(_OTHER_PICKS))
+        compared += _requests(db, latest.all()).values()
+    return dict(zip(requests, distinguishing_parts(compared), strict=False))
+
+
+def _requests(db: Connection, turn_ids: Collection[str]) -> dict[str, str]:
+    turns = ((turn_id, _stored(db, turn_id)) for turn_id in turn_ids)
+    return {turn_id: both_ends(turn.user_text) for turn_id, turn in turns if turn}
+
+
+def _searched_texts(db: Connection, turn_id: str, scores: Sequence[Score]) -> Iterator[tuple[str, str]]:
+    if turn := _stored(db, turn_id):
+        yield "request", turn.user_text
+        yield "answer", turn.answer
+    yield from ((score.evaluator, score.reason) for score in scores)
+
+
+def _stored(db: Connection, turn_id: str) -> Turn | None:
+    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
+    return stored_turn(bytes.fromhex(turn_id), content) if content else None
