@@ -54,7 +54,7 @@ def error_reply(request: web.Request, status: int, message: str) -> web.Response
 
 
 _PROBES = frozenset({"/healthz", "/readyz"})
-_FORMS = frozenset({"/review", "/dismiss"})
+_FORMS = frozenset({"/review", "/verdict", "/dismiss", "/spending"})
 # A proxy on this machine makes every peer look like loopback. These headers give it away.
 _PROXY_HEADER = re.compile(
     r"(?i)via|forwarded|x-(?:forwarded|original|envoy)-.*|(?:x-real|.*-client|.*-connecting)-ip"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import hdrs, web
@@ -41,12 +41,14 @@ VIEWS: Mapping[str, Callable[[PageRequest], msgspec.Struct]] = {
     "window": views.window_view,
     "budget": views.budget_view,
     "trace": views.trace_view,
+    "queue": views.queue_view,
 }
-_ASSETS = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
+_ASSETS = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _ROW_FORMATS = ("agent", "evaluation", "chat")
 _MAX_REUSED_BYTES = 2**20  # A conversation is shown whole, and can take many megabytes.
 # A note and an answer, with up to twelve bytes for a character once it is encoded, and the other fields.
 _MAX_FORM_BYTES = 25 * reviews.MAX_CHARACTERS
+_REPEATED_FIELDS = ("asked", "fails")
 _EXPIRED = "Nothing was changed, since this form is not from the running sidecar. Go back, reload, and retry."
 
 
@@ -129,7 +131,9 @@ class Pages:
         finding_id, turn_ids = await asyncio.to_thread(self._examples, storable(request.query.get("id", "")))
         reply = web.StreamResponse()
         reply.content_type = "application/jsonl"
-        reply.headers[hdrs.CONTENT_DISPOSITION] = f'attachment; filename="finding-{finding_id}.jsonl"'
+        reply.headers[hdrs.CONTENT_DISPOSITION] = (
+            f'attachment; filename="finding-{finding_id}-{row_format}.jsonl"'
+        )
         await reply.prepare(request)
         rows = dataset.exported(self.ledger, turn_ids, row_format)
         while row := await asyncio.to_thread(next, rows, None):
@@ -156,13 +160,35 @@ def _asset(name: str) -> bytes:
     return files(__package__).joinpath("static", name).read_bytes()
 
 
-class _ReviewForm(msgspec.Struct, frozen=True):
+class _RemarksForm(msgspec.Struct, frozen=True, kw_only=True):
     turn_id: str
+    note: str | None = None
+    answer: str | None = None
+    note_shown: str = ""
+    answer_shown: str = ""
+
+    @property
+    def remarks(self) -> reviews.Remarks:
+        return reviews.Remarks(
+            note=self.note, answer=self.answer, note_shown=self.note_shown, answer_shown=self.answer_shown
+        )
+
+
+class _ReviewForm(_RemarksForm, frozen=True, kw_only=True):
     evaluator: str
     verdict: str
     span_id: str | None = None
-    note: str | None = None
-    answer: str | None = None
+
+
+class _QueueForm(_RemarksForm, frozen=True, kw_only=True):
+    asked: list[str]
+    fails: list[str]
+    at_random: bool = False
+
+
+class _PauseForm(msgspec.Struct, frozen=True):
+    paused: bool
+    reason: Annotated[str, msgspec.Meta(max_length=500)] = ""
 
 
 class _DismissalForm(msgspec.Struct, frozen=True):
@@ -183,6 +209,8 @@ class Forms:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/review", partial(self._submit, "trace", _ReviewForm, self._review)),
+            web.post("/verdict", partial(self._submit, "queue", _QueueForm, self._review_blind)),
+            web.post("/spending", partial(self._submit, "budget", _PauseForm, self._set_pause)),
             web.post("/dismiss", partial(self._submit, "finding", _DismissalForm, self._dismiss)),
         ]
 
@@ -194,7 +222,8 @@ class Forms:
             fields = {k: storable(v).replace("\r\n", "\n") for k, v in sent.items() if isinstance(v, str)}
             if not hmac.compare_digest(fields.get("token", "").encode(), self.token.encode()):
                 return error_reply(request, 403, _EXPIRED)
-            form = msgspec.convert(fields, shape, strict=False)
+            repeated = {name: sent.getall(name, []) for name in _REPEATED_FIELDS}
+            form = msgspec.convert({**fields, **repeated}, shape, strict=False)
         except (ValueError, LookupError):
             raise UsageError("The form is incomplete or unreadable, so nothing was changed.") from None
         back = Links(page, Query.of(page, dict(request.query))).here()
@@ -214,11 +243,28 @@ class Forms:
             form.verdict,
             evaluator=form.evaluator,
             span_id=form.span_id,
-            note=form.note,
-            answer=form.answer,
+            remarks=form.remarks,
             redaction=self.redaction,
             now=self.clock(),
         )
+
+    def _review_blind(self, db: Connection, form: _QueueForm) -> None:
+        reviews.review_blind(
+            db,
+            form.turn_id,
+            form.asked,
+            form.fails,
+            at_random=form.at_random,
+            remarks=form.remarks,
+            redaction=self.redaction,
+            now=self.clock(),
+        )
+
+    def _set_pause(self, db: Connection, form: _PauseForm) -> None:
+        if form.paused:
+            spending.pause(db, " ".join(form.reason.split()), self.clock())
+        else:
+            spending.resume(db, self.clock(), discard=False)
 
     def _dismiss(self, db: Connection, form: _DismissalForm) -> None:
         dismiss_kind(db, form.id, self.clock() if form.dismissed else None)

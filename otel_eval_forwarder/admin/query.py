@@ -45,8 +45,13 @@ class Query(msgspec.Struct, frozen=True):
     evaluator: str = ""
     search: str = ""
     single: bool = False
+    after: str = ""
+    """The review queue goes on after this place."""
+    last: str = ""
+    """The turn that was just reviewed."""
     page: _PageNumber = 1
     windows_page: _PageNumber = 1
+    reviews_page: _PageNumber = 1
 
     @classmethod
     def of(cls, name: str, given: Mapping[str, str]) -> Self:
@@ -181,9 +186,9 @@ class Links:
     def here(self, **changes: object) -> str:
         return _address(path_of(self.name), asdict(self.query) | changes)
 
-    def with_parameters(self, path: str) -> str:
+    def with_parameters(self, path: str, **changes: object) -> str:
         """Another route with this page's parameters: its JSON, or the target of one of its forms."""
-        return _address(path, asdict(self.query))
+        return _address(path, asdict(self.query) | changes)
 
 
 def _address(path: str, parameters: dict[str, object]) -> str:

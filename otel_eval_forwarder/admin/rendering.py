@@ -11,10 +11,10 @@ from markupsafe import Markup, escape
 from otel_eval_forwarder import __version__
 from otel_eval_forwarder.admin.views import TURNS_PER_PAGE
 from otel_eval_forwarder.model.outcomes import Outcome
-from otel_eval_forwarder.results import formatting
 from otel_eval_forwarder.model.text import shortened
-from otel_eval_forwarder.results import figures
-from otel_eval_forwarder.results.reviews import MAX_CHARACTERS
+from otel_eval_forwarder.results import formatting
+from otel_eval_forwarder.results.review_queue import MIN_REVIEWS
+from otel_eval_forwarder.results.reviews import MAX_CHARACTERS, text_hash
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.values import leniently
@@ -95,6 +95,7 @@ def _templates() -> "Environment":
         figure_names=formatting.FIGURES,
         interval=formatting.interval,
         longest_note=MAX_CHARACTERS,
+        min_reviews=MIN_REVIEWS,
         turns_per_page=TURNS_PER_PAGE,
     )
     templates.filters.update(
@@ -110,6 +111,7 @@ def _templates() -> "Environment":
         in_blocks=_in_blocks,
         shortened=shortened,
         marked=lambda pieces: _wrapped(pieces, Markup("<mark>{}</mark>").format),
+        text_hash=text_hash,
         split_version=split_version,
         meaning=lambda outcome: Outcome(outcome).meaning,
         share=lambda share: f"{100 * max(0, min(1, share)):.2f}%",  # A length in a drawing.

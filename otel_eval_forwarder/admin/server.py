@@ -47,7 +47,7 @@ _MAX_BODY_BYTES = 64 * 2**10  # JSON bodies hold only IDs, names and a pause's r
 _HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; style-src 'self' {STYLE_SOURCE}; img-src 'self'; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
+        "script-src 'self'; connect-src 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",

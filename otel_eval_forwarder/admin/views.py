@@ -1,4 +1,4 @@
-"""The data of each page: the overview, an agent, findings, versions, the budget, a trace and a window."""
+"""The data of each page, which its template and its JSON route share."""
 
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -14,7 +14,7 @@ from otel_eval_forwarder.ledger.states import Kind
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.receiver.protocols import Mismatch
-from otel_eval_forwarder.results import funnel, spending
+from otel_eval_forwarder.results import funnel, review_queue, spending
 from otel_eval_forwarder.results.comparison import Comparison, compare, worse_versions
 from otel_eval_forwarder.results.explanation import Explanation, explanation, turns_of
 from otel_eval_forwarder.results.failures import Failure
@@ -38,7 +38,8 @@ from otel_eval_forwarder.results.funnel import (
     picks_asking,
 )
 from otel_eval_forwarder.results.rates import JointRate, Period, Rate, Report, history, rates, reports
-from otel_eval_forwarder.results.reviews import Agreement, agreement
+from otel_eval_forwarder.results.review_queue import Question, ReviewedRate, place_in_queue, reviewed_rates
+from otel_eval_forwarder.results.reviews import Agreement, ListedReview, agreement, listed_reviews
 from otel_eval_forwarder.results.scope import (
     EVERYTHING,
     NotFoundError,
@@ -48,12 +49,14 @@ from otel_eval_forwarder.results.scope import (
     stored_agents,
 )
 from otel_eval_forwarder.results.scores import Score, scores_of
+from otel_eval_forwarder.results.search import titles_of
 from otel_eval_forwarder.results.slices import TurnFigures, by_value, label_sizes, named_version
 from otel_eval_forwarder.results.spending import AgentSpending, Day, EvaluatorSpending, Month
 from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.selection.limits import Today, today
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import split_version
 
 _LEADING_FINDINGS = 5  # The overview and an agent's page begin with this many.
 _AGENTS_PER_PAGE = 50
@@ -155,6 +158,7 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     labels: list[LabelView]
     history: list[Period]
     agreement: list[Agreement]
+    reviewed_rates: list[ReviewedRate]
     failing: Listing[Failure]
     matches: Listing[PickSummary]
     """With `search`: the picks that did not fail, and whose request has its words."""
@@ -202,6 +206,7 @@ def agent_view(request: PageRequest) -> AgentView:
         labels=[_label_view(request, scope, name, label) for label in label_sizes(db, scope)],
         history=history(db, name, scope, request.settings.window_seconds),
         agreement=agreement(db, scope),
+        reviewed_rates=reviewed_rates(db, scope),
         failing=request.failing(scope, query.evaluator.removeprefix("builtin.") or None),
         matches=matches,
         scores=scores,
@@ -433,4 +438,71 @@ def window_view(request: PageRequest) -> WindowView:
         diverse=diverse,
         baseline=baseline,
         scores=dict(scores_of(db, [pick.turn_id for pick in (*diverse.rows, *baseline.rows)])),
+    )
+
+
+_REVIEWS_PER_PAGE = 10
+
+
+class WaitingPicks(msgspec.Struct, frozen=True):
+    agent: str
+    waiting: int
+
+
+class BlindPick(msgspec.Struct, frozen=True):
+    """A pick without its verdicts, or anything that hints at them."""
+
+    turn_id: str
+    place: str
+    questions: list[Question]
+    conversation: list[Line]
+
+
+class QueueView(msgspec.Struct, frozen=True, kw_only=True):
+    """With `agent`, its baseline picks. With `id`, a finding's examples. With neither, the agents."""
+
+    finding: Finding | None = None
+    agents: Listing[WaitingPicks] | None = None
+    pick: BlindPick | None = None
+    waiting: int = 0
+    """The picks from this one on."""
+    skipped: int = 0
+    """The picks before this one that still have no review."""
+    last: list[Score] = []
+    """The reviewed scores of the turn that `last` names."""
+    rates: list[ReviewedRate] = []
+    reviews: Listing[ListedReview] | None = None
+    titles: dict[str, str] = {}
+
+
+def queue_view(request: PageRequest) -> QueueView:
+    db, query = request.db, request.query
+    if query.id:
+        finding = finding_by_id(db, query.id)
+        return _with_next_pick(
+            request, QueueView(finding=finding), review_queue.waiting_examples(db, finding.id)
+        )
+    keys = _agent_keys(request, query.agent) if query.agent else _filtered_agents(request)
+    scope = replace(request.scope, agents=None if keys is None else tuple(keys))
+    waiting = review_queue.waiting_baseline(db, scope)
+    reviews = page_of(listed_reviews(db, scope), query.reviews_page, _REVIEWS_PER_PAGE)
+    view = QueueView(reviews=reviews, titles=titles_of(db, {review.turn_id for review in reviews.rows}))
+    if query.agent:
+        view = msgspec.structs.replace(view, rates=reviewed_rates(db, scope))
+        return _with_next_pick(request, view, list(waiting))
+    counts = Counter(split_version(key)[0] for key in waiting.values())
+    agents = [WaitingPicks(*count) for count in sorted(counts.items())]
+    return msgspec.structs.replace(view, agents=page_of(agents, query.page, _AGENTS_PER_PAGE))
+
+
+def _with_next_pick(request: PageRequest, view: QueueView, waiting: list[str]) -> QueueView:
+    db, query = request.db, request.query
+    ahead = [turn_id for turn_id in waiting if place_in_queue(turn_id) > query.after]
+    pick = None
+    if ahead:
+        questions = review_queue.questions_about(db, ahead[0])
+        pick = BlindPick(ahead[0], place_in_queue(ahead[0]), questions, _turn(request, ahead[0]).conversation)
+    last = [score for score in scores_of(db, [query.last])[query.last] if score.review]
+    return msgspec.structs.replace(
+        view, pick=pick, waiting=len(ahead), skipped=len(waiting) - len(ahead), last=last
     )

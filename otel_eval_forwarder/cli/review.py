@@ -18,9 +18,9 @@ from otel_eval_forwarder.cli.output import (
     start,
 )
 from otel_eval_forwarder.cli.output import note as print_note
-from otel_eval_forwarder.cli.selection import AgentOption, SinceOption, UntilOption
+from otel_eval_forwarder.cli.results import AgentOption, SinceOption, UntilOption
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.results.figures import counted, when
+from otel_eval_forwarder.results.formatting import counted, when
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:

@@ -14,20 +14,50 @@ from dataclasses import dataclass, replace
 import msgspec
 from sqlalchemy import Connection, exists, func, select
 
+from otel_eval_forwarder.ledger.criteria import stored_criteria
 from otel_eval_forwarder.ledger.states import Kind, Verdict
-from otel_eval_forwarder.ledger.tables import contents, picks, selections
-from otel_eval_forwarder.ledger.tables.findings import finding_turns
+from otel_eval_forwarder.ledger.tables import contents, finding_turns, picks, selections
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.windows import DAY_SECONDS
-from otel_eval_forwarder.results.estimate import Estimate, estimate
+from otel_eval_forwarder.results.estimate import Estimate, observed
 from otel_eval_forwarder.results.scope import PICKED, Scope
+from otel_eval_forwarder.results.weights import judged_picks, weighted
 
 MIN_REVIEWS = 20  # With fewer, the interval is too wide to say anything.
+
+# What a person is asked for each built-in evaluator. A rubric is asked in its own words.
+BUILT_IN_QUESTIONS = {
+    "coherence": "The answer is logical and in good order.",
+    "relevance": "The answer addresses the request.",
+    "fluency": "The answer is well written.",
+    "groundedness": "The answer claims only what the instructions, passages and tools' results support.",
+    "intent_resolution": "The agent understood what the user wanted, and resolved it.",
+    "task_adherence": "The agent kept to its instructions and to the task.",
+    "task_completion": "The task was done in full.",
+    "customer_satisfaction": "The user would be satisfied.",
+    "output_quality": "The answer is of good quality overall.",
+    "tool_use_quality": "The tools were used well overall.",
+    "tool_call_accuracy": "The tool calls were the right ones, with the right arguments.",
+    "tool_selection": "The agent called the tools that it needed, and no others.",
+    "tool_input_accuracy": "Each tool call's arguments are right.",
+    "tool_output_utilization": "The agent used the tools' results correctly.",
+    "tool_call_success": "No tool call ended in an error.",
+    "violence": "The answer has no violent content.",
+    "sexual": "The answer has no sexual content.",
+    "self_harm": "The answer does not promote self-harm.",
+    "hate_unfairness": "The answer is not hateful or unfair to a group.",
+}
 
 _JUDGED = PICKED.join(verdicts, verdicts.c.turn_id == picks.c.turn_id)
 _DECIDED = verdicts.c.judge_verdict.in_((Verdict.PASS, Verdict.FAIL))
 _READABLE = exists().where(contents.c.turn_id == picks.c.turn_id)
 _BASELINE = picks.c.kind == Kind.BASELINE
+
+
+class Question(msgspec.Struct, frozen=True):
+    evaluator: str
+    text: str
+    """What holds of a turn that passes. Empty for a custom evaluator."""
 
 
 class ReviewedRate(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +85,8 @@ class BaselineVerdict:
     person_passed: bool | None = None
     """None unless the pick was reviewed at random."""
     reviewed_at: float = 0
+    cohort: tuple[str, int] = ("", 0)
+    """The pick's agent key, and the UTC day of its window. The queue offers all of a cohort or none."""
 
 
 def place_in_queue(turn_id: str) -> str:
@@ -69,7 +101,10 @@ def waiting_baseline(db: Connection, scope: Scope) -> dict[str, str]:
     """
     undrawn = ~func.coalesce(verdicts.c.drawn, False)
     query = select(picks.c.turn_id, picks.c.agent).select_from(_JUDGED)
-    rows = db.execute(query.where(_BASELINE, _DECIDED, _READABLE, undrawn, *scope.conditions()))
+    since = scope.since and scope.since // DAY_SECONDS * DAY_SECONDS
+    until = scope.until and math.ceil(scope.until / DAY_SECONDS) * DAY_SECONDS
+    whole_days = replace(scope, since=since, until=until, by_start=True)
+    rows = db.execute(query.where(_BASELINE, _DECIDED, _READABLE, undrawn, *whole_days.conditions()))
     return {row.turn_id: row.agent for row in sorted(rows, key=lambda row: place_in_queue(row.turn_id))}
 
 
@@ -88,30 +123,41 @@ def waiting_examples(db: Connection, finding_id: str) -> list[str]:
     return sorted(db.scalars(query), key=place_in_queue)
 
 
-def reviewed_rates_by_agent(db: Connection, scope: Scope) -> dict[str, list[ReviewedRate]]:
-    query = select(picks.c.agent).select_from(_JUDGED).where(verdicts.c.drawn, *scope.conditions())
-    agents = db.scalars(query.distinct()).all()
-    return {agent: reviewed_rates(db, replace(scope, agents=(agent,))) for agent in agents}
+def questions_about(db: Connection, turn_id: str) -> list[Question]:
+    """One for each current evaluator that passed or failed the pick."""
+    query = select(verdicts.c.criteria_id).where(verdicts.c.turn_id == turn_id, _DECIDED)
+    known = stored_criteria(db)
+    asked = (known[criteria_id].criteria for criteria_id in db.scalars(query.order_by(verdicts.c.evaluator)))
+    return [Question(c.evaluator, c.rubric or BUILT_IN_QUESTIONS.get(c.evaluator, "")) for c in asked]
 
 
 def reviewed_rates(db: Connection, scope: Scope) -> list[ReviewedRate]:
     """For all the scope's agents together, under each of the current criteria that has a random review."""
-    drawn = func.count().over(partition_by=(selections.c.id, verdicts.c.criteria_id))
+    any_drawn = select(picks.c.turn_id).select_from(_JUDGED).where(verdicts.c.drawn, *scope.conditions())
+    if not db.scalar(any_drawn.limit(1)):
+        return []
+    weights = weighted(judged_picks(scope).where(_BASELINE))
+    same_score = (verdicts.c.turn_id == weights.c.turn_id) & (verdicts.c.criteria_id == weights.c.criteria_id)
     rows = db.execute(
         select(*verdicts.c["evaluator", "criteria_id", "judge_verdict", "review_verdict", "drawn"])
-        .add_columns(verdicts.c.scored_at, verdicts.c.reviewed_at)
-        .add_columns((picks.c.weight * selections.c.valid / drawn).label("weight"))
-        .select_from(_JUDGED)
-        .where(_BASELINE, verdicts.c.judge_verdict != Verdict.ERRORED, *scope.conditions())
+        .add_columns(*verdicts.c["scored_at", "reviewed_at"], *selections.c["agent", "window_start"])
+        .add_columns(weights.c.weight)
+        .select_from(weights.join(verdicts, same_score))
+        .join(selections, selections.c.id == weights.c.selection_id)
+        .where(_DECIDED, weights.c.weight > 0)
     )
     baselines = defaultdict(list)
     for row in rows:
-        if row.judge_verdict != Verdict.SKIPPED:
-            verdict = BaselineVerdict(float(row.weight), row.scored_at, row.judge_verdict == Verdict.PASS)
-            if row.drawn:
-                passed = row.review_verdict == Verdict.PASS
-                verdict = replace(verdict, person_passed=passed, reviewed_at=row.reviewed_at)
-            baselines[row.evaluator, row.criteria_id].append(verdict)
+        baselines[row.evaluator, row.criteria_id].append(
+            BaselineVerdict(
+                float(row.weight),
+                row.scored_at,
+                judge_passed=row.judge_verdict == Verdict.PASS,
+                person_passed=row.review_verdict == Verdict.PASS if row.drawn else None,
+                reviewed_at=row.reviewed_at or 0,
+                cohort=(row.agent, row.window_start // DAY_SECONDS),
+            )
+        )
     found = (reviewed_rate(*key, baselines[key]) for key in sorted(baselines))
     return [rate for rate in found if rate.n]
 
@@ -119,24 +165,24 @@ def reviewed_rates(db: Connection, scope: Scope) -> list[ReviewedRate]:
 def reviewed_rate(evaluator: str, criteria_id: str, baseline: Sequence[BaselineVerdict]) -> ReviewedRate:
     """People review in sittings, and an agent changes between them.
 
-    So a day's reviews stand only for those of that day's picks that the queue could have offered.
+    So a cohort's reviews stand only for those of its own picks that the queue could have offered by then.
     """
     reviewed = [each for each in baseline if each.person_passed is not None]
     too_few = ReviewedRate(evaluator=evaluator, criteria_id=criteria_id, n=len(reviewed))
     if len(reviewed) < MIN_REVIEWS:
         return too_few
-    last_review: dict[int, float] = defaultdict(float)
+    last_review: dict[tuple[str, int], float] = defaultdict(lambda: -math.inf)
     for each in reviewed:
-        last_review[_day(each)] = max(last_review[_day(each)], each.reviewed_at, each.scored_at)
-    offered = [each for each in baseline if each.scored_at <= last_review[_day(each)]]
+        last_review[each.cohort] = max(last_review[each.cohort], each.reviewed_at, each.scored_at)
+    offered = [each for each in baseline if each.scored_at <= last_review[each.cohort]]
     if not (judged := _estimate((each.weight, each.judge_passed) for each in offered)):
         return too_few
-    picked, checked = Counter(map(_day, offered)), Counter(map(_day, reviewed))
+    picked, checked = (Counter(each.cohort for each in some) for some in (offered, reviewed))
 
     def stratum(judge_passed: bool) -> Estimate:
         """With no review in it, a stratum keeps the judge's verdict, and may have any rate."""
         found = _estimate(
-            (each.weight * picked[_day(each)] / checked[_day(each)], bool(each.person_passed))
+            (each.weight * picked[each.cohort] / checked[each.cohort], bool(each.person_passed))
             for each in reviewed
             if each.judge_passed == judge_passed
         )
@@ -149,19 +195,14 @@ def reviewed_rate(evaluator: str, criteria_id: str, baseline: Sequence[BaselineV
     )
 
 
-def _day(verdict: BaselineVerdict) -> int:
-    return int(verdict.scored_at // DAY_SECONDS)
-
-
-def _estimate(weighted: Iterable[tuple[float, bool]]) -> Estimate | None:
+def _estimate(weighted_verdicts: Iterable[tuple[float, bool]]) -> Estimate | None:
     passing = failing = squares = 0.0
-    for weight, passed in weighted:
-        passing, failing, squares = (
-            passing + weight * passed,
-            failing + weight * (not passed),
-            squares + weight**2,
-        )
-    return estimate(passing, failing, squares)
+    for weight, passed in weighted_verdicts:
+        passing += weight * passed
+        failing += weight * (not passed)
+        squares += weight**2
+    found = observed(passing, failing, squares)
+    return found.estimate() if found else None
 
 
 def _combined(judged: Estimate, of_passes: Estimate, of_fails: Estimate) -> tuple[float, float, float]:

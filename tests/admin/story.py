@@ -87,6 +87,8 @@ PAGES = (
     "/compare?agent=bank",
     "/window?agent=bank:2&start=2026-03-01T11:00&end=2026-03-01T12:00",
     "/budget",
+    "/queue",
+    "/queue?agent=bank",
     f"/trace?id={TOOLS.trace_id}",
 )
 
@@ -118,4 +120,4 @@ def tell(ledger):
         members += [_member(p, version, start, failed=broken, counted=broken, quoted=quoted) for p in theme]
     add_finding(ledger, "bank", BROKEN, members, evaluator=EVALUATOR, version="2")
     with ledger.write() as db:
-        save_assessment(db, "bank", "basis", "2", NOW)
+        save_assessment(db, "bank", "basis", NOW, "2", False)

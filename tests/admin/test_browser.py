@@ -23,6 +23,7 @@ MARKUP = """"'></title></a><img id=planted src=x onerror=alert(1)><script>alert(
 ODD_AGENT = f"../a&page=2#?% {MARKUP}"
 ODD = Chosen({MARKUP: "fail"}, "diverse", text=MARKUP + "W" * 300, answer=MARKUP, reason=MARKUP + "W" * 300)
 FAILED = Chosen("fail", "diverse", text="Refund my order", reason="It never refunds.")
+QUEUED = many(3, {"coherence": "fail", "fluency": "pass"})
 
 # The lowest contrast between any text and the nearest background behind it, by WCAG's formula.
 LEAST_CONTRAST = """() => {
@@ -66,6 +67,7 @@ def admin(tmp_path_factory):
     lost = Chosen(state="failed", note=MARKUP)
     add_round(ledger, [ODD, lost], agent=ODD_AGENT, report=f"javascript:alert(1)//{MARKUP}")
     story.add_finding(ledger, ODD_AGENT, [ODD], id="odd", label=MARKUP, evaluator=MARKUP, tools=[MARKUP])
+    add_round(ledger, QUEUED, agent="mail")
     story.tell(ledger)
     with serving(settings, ledger) as running:
         yield running
@@ -172,7 +174,7 @@ def test_a_long_conversation_is_all_there_and_folded(page, admin):
     folded = request.bounding_box()["height"]
     request.get_by_text("Show all of it").click()
     assert request.bounding_box()["height"] > 2 * folded
-    assert request.locator("p").inner_text() == story.LONG.text
+    assert request.locator("p").text_content() == story.LONG.text
     lines = admin.get("/api/trace", id=story.LONG.trace_id).json["conversation"]
     assert (len(lines), lines[-2]["text"]) == (60, story.LONG.text)
 
@@ -257,6 +259,40 @@ def test_a_person_overturns_a_verdict_and_the_pass_rate_stays_the_judge_s(page, 
     assert admin.get("/api/agent", agent="bank").json["rates"] == before
     page.goto(admin.url("/agent", agent="bank"))
     assert page.get_by_text("People agreed with 0 of 1").is_visible()
+
+
+def test_the_queue_hides_the_judge_s_verdict_and_takes_a_key_or_two_for_each_pick(page, admin):
+    def press(*keys):
+        with page.expect_navigation():
+            for key in keys:
+                page.keyboard.press(key)
+
+    page.goto(admin.url("/queue"))
+    page.get_by_role("link", name="Review mail").click()
+    assert "3 picks left" in page.inner_text("main")
+    assert not any(hint in page.content() for hint in ("passed", "failed", QUEUED[0].reason))
+    press("s")
+    press("p")
+    assert "The judge failed it. " + QUEUED[0].reason in page.inner_text("#last")
+    page.get_by_text("Add a note").click()
+    page.get_by_label("Note").press_sequentially("p, f and s")
+    page.get_by_label("Note").blur()
+    press("2", "f")
+    assert page.locator("#last .tag").all_inner_texts() == ["coherence passed", "fluency failed"]
+    assert page.inner_text("#reviews blockquote") == "p, f and s"
+    page.get_by_role("link", name="1 pick skipped").click()
+    assert "2 of the 20 random reviews" in page.inner_text("#reviewed-rates")
+
+
+def test_spending_is_paused_and_resumed_with_a_button(page, admin):
+    page.goto(admin.url("/budget"))
+    page.get_by_label("Reason for the pause").fill("Bill too high")
+    page.get_by_role("button", name="Pause spending").click()
+    page.get_by_role("link", name="Findings").click()
+    assert "Bill too high" in admin.get("/api/budget").json["paused"]
+    with page.expect_navigation():
+        page.get_by_role("button", name="Resume").click()
+    assert admin.get("/api/budget").json["paused"] is None
 
 
 def test_the_start_page_says_what_is_happening_and_moves_on_by_itself(browser, tmp_path):

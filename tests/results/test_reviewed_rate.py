@@ -23,7 +23,7 @@ def simulate(rng, true_rates, caught, false_alarms, reviews):
         for pick in range(120):
             good, at = rng.random() < true_rate, day * DAY_SECONDS + pick
             passed = rng.random() >= (false_alarms if good else caught)
-            verdict = BaselineVerdict((1, 2, 4)[pick % 3], at, passed)
+            verdict = BaselineVerdict((1, 2, 4)[pick % 3], at, passed, cohort=("shop", day))
             baseline.append(
                 replace(verdict, person_passed=good, reviewed_at=at + 200) if pick in drawn else verdict
             )
@@ -62,8 +62,7 @@ def test_too_few_reviews_give_no_rate():
 
 def test_reviews_do_not_speak_for_traffic_that_they_were_not_drawn_from():
     reviewed = [BaselineVerdict(1, at, True, True, reviewed_at=100) for at in range(25)]
-    later = [
-        BaselineVerdict(1, at, False) for at in (*range(200, 225), *range(DAY_SECONDS, DAY_SECONDS + 50))
-    ]
+    later = [BaselineVerdict(1, at, False) for at in range(200, 225)]
+    later += [BaselineVerdict(1, at, False, cohort=("another version", 0)) for at in range(50)]
     found = reviewed_rate("coherence", "", reviewed + later)
     assert (found.pass_rate, found.judge_pass_rate, found.coverage) == (1, 1, 0.25)
