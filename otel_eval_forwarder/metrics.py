@@ -20,39 +20,33 @@ _RATE = ("agent", "evaluator")
 _AGENT = ("agent",)
 _SLICE = ("agent", "label", "value")
 LEDGER_GAUGES = (
-    LedgerGauge("ledger_up", "1 if the ledger could be read. At 0, the other gauges from it are absent."),
+    LedgerGauge("ledger_up", "1 if the ledger could be read. Otherwise its gauges are absent."),
     LedgerGauge("picks", "Picks within retention, by state.", ("state",)),
-    LedgerGauge("outbox_oldest_seconds", "The age of the oldest pick that is not yet in a run."),
+    LedgerGauge("outbox_oldest_seconds", "Age of the oldest unsent pick."),
     LedgerGauge("daily_limit_traces", "The daily limit."),
-    LedgerGauge("daily_spent_traces", "Turns that a judge took in this UTC day, `evaluate`'s included."),
-    LedgerGauge(
-        "daily_left_traces", "Turns that the limits still allow today, once the waiting picks have gone."
-    ),
+    LedgerGauge("daily_spent_traces", "Turns sent this UTC day, commands' included."),
+    LedgerGauge("daily_left_traces", "Turns still allowed today, after the waiting picks."),
     LedgerGauge("daily_cost", "What this UTC day's tokens cost. Absent without prices."),
-    LedgerGauge("daily_cost_limit", "The daily limit in money, if there is one."),
+    LedgerGauge("daily_cost_limit", "The daily limit in money, if any."),
     LedgerGauge(
         "spending_stopped",
         "1 while nothing is sent: pause, daily_limit, token_limit or cost_limit.",
         ("cause",),
     ),
-    LedgerGauge("daily_spent_tokens", "Tokens that the judges reported in this UTC day."),
-    LedgerGauge("pass_rate", "Pass rate of all valid traffic over 24 hours, from the baseline.", _RATE),
+    LedgerGauge("daily_spent_tokens", "Tokens reported this UTC day."),
+    LedgerGauge("pass_rate", "Pass rate of all valid turns.", _RATE),
     LedgerGauge("pass_rate_low", "The lower end of its 95% interval.", _RATE),
     LedgerGauge("pass_rate_high", "The upper end of its 95% interval.", _RATE),
-    LedgerGauge("pass_rate_samples", "The verdicts behind it.", _RATE),
-    LedgerGauge("coverage", "The share of that traffic in windows with a scored baseline.", _RATE),
-    LedgerGauge(
-        "diverse_pass_rate", "Pass rate of the diverse picks over 24 hours. Not representative.", _RATE
-    ),
-    LedgerGauge("mean_score", "Mean score of the picks over 24 hours.", (*_RATE, "kind")),
-    LedgerGauge("all_pass_rate", "The share of turns that pass every evaluator, over 24 hours.", _AGENT),
+    LedgerGauge("pass_rate_samples", "Verdicts behind it.", _RATE),
+    LedgerGauge("coverage", "Their share in windows with a scored baseline.", _RATE),
+    LedgerGauge("diverse_pass_rate", "Pass rate of the other picks. Not representative.", _RATE),
+    LedgerGauge("mean_score", "Mean score of the picks.", (*_RATE, "kind")),
+    LedgerGauge("all_pass_rate", "Share of turns that pass every evaluator.", _AGENT),
     LedgerGauge("all_pass_rate_low", "The lower end of its 95% interval.", _AGENT),
     LedgerGauge("all_pass_rate_high", "The upper end of its 95% interval.", _AGENT),
-    LedgerGauge(
-        "all_pass_rate_weekly_change", "That share in the last 7 days, less the week before.", _AGENT
-    ),
-    LedgerGauge("sampled_share", "The share of turns that the application's own sampling kept.", _AGENT),
-    LedgerGauge("label_turns", "Turns with a label's value, over 24 hours.", _SLICE),
+    LedgerGauge("all_pass_rate_weekly_change", "The last 7 days' share, less the week before's.", _AGENT),
+    LedgerGauge("sampled_share", "Share of turns that the application's sampling kept.", _AGENT),
+    LedgerGauge("label_turns", "Turns with a label's value.", _SLICE),
     LedgerGauge("label_pass_rate", "Their pass rate.", (*_SLICE, "evaluator")),
     LedgerGauge("label_pass_rate_low", "The lower end of its 95% interval.", (*_SLICE, "evaluator")),
     LedgerGauge("label_pass_rate_high", "The upper end of its 95% interval.", (*_SLICE, "evaluator")),
@@ -61,14 +55,12 @@ LEDGER_GAUGES = (
     ),
     LedgerGauge("label_mean_seconds", "Their mean latency.", _SLICE),
     LedgerGauge("label_mean_tokens", "Their mean tokens.", _SLICE),
-    LedgerGauge("unanswered_share", "The share of turns with no answer over 24 hours.", ("agent",)),
-    LedgerGauge(
-        "refused_share", "The share of turns refused over 24 hours, the unanswered aside.", ("agent",)
-    ),
-    LedgerGauge("open_findings", "Findings that still fail and are not dismissed.", ("agent",)),
+    LedgerGauge("unanswered_share", "Share of turns with no answer.", ("agent",)),
+    LedgerGauge("refused_share", "Share of turns otherwise refused.", ("agent",)),
+    LedgerGauge("open_findings", "Findings neither closed nor dismissed.", ("agent",)),
     LedgerGauge(
         "finding_traffic_share",
-        "The estimated share of recent traffic that is of a kind that fails.",
+        "Estimated share of recent traffic in failing kinds.",
         ("agent",),
     ),
     LedgerGauge(
@@ -76,10 +68,10 @@ LEDGER_GAUGES = (
         "1 if `compare` calls the newest version worse, until a day after it last ran.",
         ("agent",),
     ),
-    LedgerGauge("safety_failures", "Picks that a safety evaluator failed over 24 hours.", _RATE),
-    LedgerGauge("judge_agreement", "The share of reviewed verdicts that people confirmed.", ("evaluator",)),
+    LedgerGauge("safety_failures", "Picks that a safety evaluator failed.", _RATE),
+    LedgerGauge("judge_agreement", "Share of reviewed verdicts that people confirmed.", ("evaluator",)),
     LedgerGauge("judge_failing", "1 while the judge keeps failing, so that picks wait."),
-    LedgerGauge("alerts_waiting", "Alerts that the webhook has not yet taken."),
+    LedgerGauge("alerts_waiting", "Alerts not yet sent."),
     LedgerGauge(
         "agent_info", "Always 1. Splits an agent's key into name and version.", ("agent", "name", "version")
     ),
@@ -104,19 +96,17 @@ class Metrics:
         self.traces = counter("traces", "Turns, each counted once when it settles.", "agent", "outcome")
         self.corrected_traces = counter(
             "corrected_traces",
-            "Counts to subtract from `traces_total`, since more of the trace came.",
+            "Counts taken back from `traces_total` when more spans came.",
             "agent",
             "outcome",
         )
-        self.late_traces = counter("late_traces", "Resent or late parts of traces that were already decided.")
+        self.late_traces = counter("late_traces", "Resent or late parts of decided traces.")
         self.open_traces = gauge("open_traces", "Traces not yet settled.")
         self.intake_bytes = gauge("intake_bytes", "Stored spans of open traces and of candidates.")
-        self.held_bytes = gauge(
-            "held_bytes", "Stored spans of turns that can still be requested, or read again."
-        )
-        self.unpublished = gauge("unpublished_shortlists", "Shortlists that have not reached the ledger.")
+        self.held_bytes = gauge("held_bytes", "Stored spans of turns held for requests or rereading.")
+        self.unpublished = gauge("unpublished_shortlists", "Shortlists not yet in the ledger.")
         self.chosen = counter("chosen", "Picks made.", "agent", "kind")
-        self.limited = counter("limited", "Picks that the daily limit cut from a budget.", "agent")
+        self.limited = counter("limited", "Picks that the daily limit cut.", "agent")
         self.requests = counter(
             "requests",
             "Requests to judge a turn: requested, already_picked, over_budget or daily_limit.",
@@ -140,7 +130,7 @@ class Metrics:
             "result",
         )
         self.relay_queue_bytes = gauge("relay_queue_bytes", "Exports waiting for the relay's back end.")
-        self.errors = counter("errors", "Failed steps of background work, which are tried again.", "step")
+        self.errors = counter("errors", "Failed background steps, which are retried.", "step")
 
     def trim_agents(self, most: int) -> None:
         """Agents come and go, so past this many the longest-known lose their series."""

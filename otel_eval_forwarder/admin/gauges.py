@@ -1,6 +1,7 @@
 """The gauges that are read from the ledger, in Prometheus's text format."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -33,6 +34,7 @@ from otel_eval_forwarder.turns.agents import split_version
 
 _PATIENCE_SECONDS = 2  # A scrape waits this long, well within Prometheus's default time-out of 10 s.
 _MAX_AGE_SECONDS = 120  # The last reading stands in for a slow one for two default scrape intervals.
+_SLOW_SECONDS, _SLOW_KEPT_SECONDS = 1, 300  # Gauges that take this much CPU are reused for this long.
 _VALUES = 10  # Only each label's commonest values get series.
 
 _Sample = tuple[str, tuple[str, ...], float | None]  # A gauge's name, its labels, and its value.
@@ -45,6 +47,7 @@ class Gauges:
         self._settings, self._ledger, self._worker, self._clock = settings, ledger, worker, clock
         self._down = _text([("ledger_up", (), 0)])
         self._last = (0.0, self._down)
+        self._breakdown = _Breakdown()
 
     async def text(self) -> bytes:
         """Never waits long for the ledger. A slow reading goes on, and serves a later scrape."""
@@ -58,7 +61,9 @@ class Gauges:
         now = self._clock()
         try:
             with self._ledger.read() as db:
-                text = _text([*_outbox(db, self._settings, now), *_quality(db, self._settings, now)])
+                text = _text(
+                    [*_outbox(db, self._settings, now), *_quality(db, self._settings, now, self._breakdown)]
+                )
         except ForwarderError:
             text = self._down
         self._last = (now, text)
@@ -84,7 +89,7 @@ def _outbox(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]
         yield "spending_stopped", (cause,), day.stopped_by is cause
 
 
-def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample]:
+def _quality(db: Connection, settings: Settings, now: float, breakdown: "_Breakdown") -> Iterator[_Sample]:
     scope = Scope(since=now - DAY_SECONDS)
     seen = traffic(db, scope)
     # The limit on agents holds for one window, and a day has many.
@@ -95,8 +100,6 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
     for (agent, _), whole in slices(db, own, None).items():
         yield "unanswered_share", (agent,), whole.figures.unanswered_share
         yield "refused_share", (agent,), whole.refused_share
-    yield from _totals(db, own, now)
-    yield from _labels(db, own, now)
     yield from _findings(db, busiest)
     for agent, evaluator, turns in db.execute(safety_failures(scope)):
         yield "safety_failures", (agent, evaluator), turns if agent in busiest else None
@@ -112,6 +115,23 @@ def _quality(db: Connection, settings: Settings, now: float) -> Iterator[_Sample
         yield "diverse_pass_rate", labels, rate.diverse_pass_rate
         yield "mean_score", (*labels, Kind.BASELINE), rate.mean_score
         yield "mean_score", (*labels, Kind.DIVERSE), rate.diverse_mean_score
+    yield from breakdown.samples(db, own, now)
+
+
+class _Breakdown:
+    """The gauges over all evaluators and by label. With hundreds of agents they take seconds to read."""
+
+    def __init__(self) -> None:
+        self._samples: list[_Sample] = []
+        self._read_at = self._kept_for = 0.0
+
+    def samples(self, db: Connection, scope: Scope, now: float) -> list[_Sample]:
+        if not 0 <= now - self._read_at < self._kept_for:
+            began = time.thread_time()
+            self._samples = [*_totals(db, scope, now), *_labels(db, scope, now)]
+            cost = time.thread_time() - began
+            self._read_at, self._kept_for = now, _SLOW_KEPT_SECONDS if cost > _SLOW_SECONDS else 0
+        return self._samples
 
 
 def _totals(db: Connection, scope: Scope, now: float) -> Iterator[_Sample]:

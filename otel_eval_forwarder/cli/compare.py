@@ -1,17 +1,30 @@
 """`compare`: whether an agent's new version is worse."""
 
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from otel_eval_forwarder.cli.output import JsonOption, open_report, plain, print_json, print_table, start
+from otel_eval_forwarder.cli.judging import judge_with_progress
+from otel_eval_forwarder.cli.output import (
+    JsonOption,
+    note,
+    open_report,
+    plain,
+    print_json,
+    print_table,
+    start,
+)
 from otel_eval_forwarder.cli.results import SinceOption, UntilOption
+from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.model.labels import VERSION
-from otel_eval_forwarder.results.formatting import FIGURES, figure, percent, points
+from otel_eval_forwarder.results.formatting import FIGURES, counted, figure, percent, points
+from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.results.comparison import Comparison
+    from otel_eval_forwarder.results.scope import Scope
 
 _WORSE, _UNDECIDED = 3, 4
 
@@ -32,6 +45,13 @@ def compare(
     since: SinceOption = None,
     until: UntilOption = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 4 while it is undecided.")] = False,
+    judge_again: Annotated[
+        bool,
+        typer.Option(
+            "--judge-again",
+            help="While undecided, pay to judge the baseline picks that lack a current verdict.",
+        ),
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Say whether an agent's newest version is worse than the last.
@@ -42,16 +62,24 @@ def compare(
     settings = start()
     from otel_eval_forwarder.results import comparison
     from otel_eval_forwarder.results.assessment import assess
-    from otel_eval_forwarder.results.scope import narrowed, parse_range
-    from otel_eval_forwarder.results.slices import named_version
+    from otel_eval_forwarder.results.scope import parse_range
 
     scope = parse_range(since, until, time.time())
     with open_report(settings) as ledger:
         with ledger.read() as db:
-            keys = narrowed(db, scope, [named_version(db, agent)[0]]).agents
-        assess(ledger, time.time(), keys)
-        with ledger.read() as db:
-            found = comparison.compare(db, agent, scope, label=by, old=old, new=new, margin=margin / 100)
+            _, own, _ = comparison.agent_named(db, agent, scope)
+
+        def compared() -> "Comparison":
+            assess(ledger, time.time(), own.agents)
+            with ledger.read() as db:
+                return comparison.compare(db, agent, scope, label=by, old=old, new=new, margin=margin / 100)
+
+        found = compared()
+        if judge_again and found.can_judge_again:
+            _judge_again(settings, own, found)
+            found = compared()
+        elif judge_again:
+            note("Nothing is judged again: it is decided, or no stored baseline pick lacks a verdict.")
     if json:
         print_json(found)
     else:
@@ -62,8 +90,42 @@ def compare(
         raise typer.Exit(_UNDECIDED)
 
 
+def _judge_again(settings: Settings, scope: "Scope", found: "Comparison") -> None:
+    """Have the comparison's baseline picks judged under its criteria, and store the scores."""
+    from otel_eval_forwarder.app.judging import open_command
+    from otel_eval_forwarder.judging.picks import Picks
+    from otel_eval_forwarder.ledger.criteria import stored_criteria
+    from otel_eval_forwarder.ledger.scores import score_picks
+    from otel_eval_forwarder.results.comparison import to_judge_again
+
+    settings = settings.model_copy(update={"ingestion_delay_seconds": 0})  # These traces arrived long ago.
+    with open_command(settings, note, has_trace_ids=settings.judge_kind.reads_insights) as command:
+        with command.ledger.read() as db:
+            values, known = (found.old_version, found.new_version), stored_criteria(db)
+            lacking = to_judge_again(db, scope, found.label, values, found.criteria_ids)
+        for wanted in (known[id_].criteria for id_ in found.criteria_ids):
+            own = command.criteria(found.agent, found.level, wanted.evaluator)
+            if [each.id for each in own] != [wanted.id]:
+                raise UsageError(
+                    f"The sidecar judges {wanted.evaluator} by {wanted.description}, and these settings by "
+                    f"{own[0].description if own else 'nothing'}. Give this command the sidecar's settings."
+                )
+        subjects = [
+            replace(
+                one, evaluators=",".join(sorted(known[id_].criteria.evaluator for id_ in lacking[one.id]))
+            )
+            for one in Picks(command.judges).subjects(list(lacking))
+        ]
+        scored = judge_with_progress(command, subjects)
+        with command.ledger.write() as db:
+            score_picks(db, scored, command.judges.redaction, time.time())
+
+
 def print_comparison(found: "Comparison") -> None:
     typer.secho(plain(found.sentence), bold=True)
+    if found.can_judge_again:
+        picks = counted(found.can_judge_again, "stored baseline pick")
+        typer.echo(f"`--judge-again` would judge {picks} under the current criteria, at the usual price.")
     old, new = (plain(value, 20) or "unnamed" for value in (found.old_version, found.new_version))
     if found.pass_rates:
         typer.echo()

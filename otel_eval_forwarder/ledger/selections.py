@@ -11,7 +11,7 @@ from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.counts import record_counts, record_pick_labels, totals
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.jobs import OF_PICKS, noted
-from otel_eval_forwarder.ledger.picks import REAL, requested
+from otel_eval_forwarder.ledger.picks import REAL, REQUESTED, requested
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.states import NO_NOTE, JobState, Note, NoteCode
 from otel_eval_forwarder.ledger.tables import batches, contents, jobs, picks, selections
@@ -132,7 +132,26 @@ def record_selection(db: Connection, selection: Selection, *, now: float, dry_ru
         selection = replace(selection, picks=new)
         keys = _record_dry_runs(db, selection, selection_id, now, replica) if dry_run else {}
         _record_picks(db, selection, selection_id, now, keys)
+    _move_requested(db, selection)
     return selection_id
+
+
+def _move_requested(db: Connection, selection: Selection) -> None:
+    """Put each requested pick into the selection that counted its turn, once a decision says which that is.
+
+    Its verdict is then known to the pass rate, which is exact if the selection's other turns have one too.
+    """
+    counted_in = select(tables.decisions.c.selection_id).where(
+        tables.decisions.c.turn_id == picks.c.turn_id,
+        tables.decisions.c.selection_id == selections.c.id,
+        selections.c.chosen > 0,
+    )
+    turn_ids = [one.turn_id.hex() for one in (*selection.decisions, *(p.decision for p in selection.picks))]
+    for some in chunks(turn_ids):
+        own = picks.update().where(
+            picks.c.turn_id.in_(some), picks.c.reason == REQUESTED, counted_in.exists()
+        )
+        db.execute(own.values(selection_id=counted_in.scalar_subquery()))
 
 
 def _without_requested(

@@ -11,18 +11,29 @@ simulations in `benchmarks/comparisons.py`, which look after every window for a 
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Select, exists, func, select
 
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.ledger.counts import has_label
 from otel_eval_forwarder.ledger.criteria import stored_criteria
-from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import assessments, finding_turns, picks, selections
+from otel_eval_forwarder.ledger.states import UNFINISHED, JobState, Kind, Verdict
+from otel_eval_forwarder.ledger.tables import (
+    PICK_JOB,
+    assessments,
+    contents,
+    finding_turns,
+    jobs,
+    picks,
+    selections,
+)
+from otel_eval_forwarder.ledger.tables import criteria as criteria_table
 from otel_eval_forwarder.ledger.verdicts import all_verdicts
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.model.labels import OTHER_VALUES, VERSION
@@ -42,7 +53,15 @@ from otel_eval_forwarder.results.slices import (
     slices,
     stored_label,
 )
-from otel_eval_forwarder.results.weights import Sums, due_picks, judged_picks, presumed, sums, with_label
+from otel_eval_forwarder.results.weights import (
+    Sums,
+    due_picks,
+    judged_picks,
+    may_weigh,
+    presumed,
+    sums,
+    with_label,
+)
 from otel_eval_forwarder.turns.agents import split_version
 
 RATES_LEVEL = 0.035
@@ -50,6 +69,7 @@ BETTER_LEVEL = 0.001  # Nobody acts on `better`, so it gets little of the risk.
 FISHER_LEVEL = 0.0185
 MARGIN = 0.05  # A drop in a pass rate that must be ruled out before a version is called no worse.
 _BASELINE_SECONDS = 7 * DAY_SECONDS  # How long an undecided version may take other picks' places.
+_JUDGED_AGAIN = 500  # Picks of each side at a time, which is enough for most conclusions.
 _FEW_VERDICTS = 200  # On fewer, it cannot yet be told that more would not help.
 
 Conclusion = Literal["worse", "better", "no_worse", "undecided"]
@@ -79,8 +99,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     more_verdicts: dict[str, int]
     """By value: about how many more its baseline needs, while it is undecided."""
     criteria_ids: list[str]
-    criteria_differ: bool
-    """Whether some baseline picks were judged only under other criteria than these."""
+    can_judge_again: int
+    """While it is undecided: how many picks `--judge-again` would give a verdict under these criteria."""
 
 
 class Verdicts(NamedTuple):
@@ -112,7 +132,7 @@ class Side:
     presumed: Sums | None = None
     """The sums if the baseline picks with no verdict all went against the new side."""
     other_criteria: bool = False
-    """Whether it has verdicts that these criteria did not give."""
+    """Whether only other criteria have judged its baseline."""
 
     @property
     def answered(self) -> float:
@@ -176,7 +196,7 @@ def compare(
     margin: float = MARGIN,
 ) -> Comparison:
     """`name` may carry the new version, as `support:2` does. Raises NotFoundError without two values."""
-    agent, scope, named = _agent(db, name, scope)
+    agent, scope, named = agent_named(db, name, scope)
     label = label if label == VERSION else stored_label(db, scope, label)
     if label == VERSION:
         new = new or named
@@ -200,6 +220,7 @@ def compare(
     broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
     conclusion = conclude(tests, unanswered, broken_kind=bool(broken))
     more = _more_verdicts(tests, old, new) if conclusion == "undecided" else {}
+    again = to_judge_again(db, scope, label, (old, new), ids) if conclusion == "undecided" else {}
     wording = _Wording(agent, label, old, new, margin, conclusion, tests, unanswered, broken, only_new, more)
     return Comparison(
         agent=agent,
@@ -220,8 +241,41 @@ def compare(
         only_old=[kind.finding for kind in only_old],
         more_verdicts=more,
         criteria_ids=ids,
-        criteria_differ=any(side.other_criteria for pair in sides.values() for side in pair),
+        can_judge_again=len(again),
     )
+
+
+def to_judge_again(
+    db: Connection, scope: Scope, label: str, values: Sequence[str], ids: Collection[str]
+) -> dict[str, list[str]]:
+    """The IDs of the criteria that each stored baseline pick of these values has no verdict under.
+
+    Each value's latest windows are taken, and each whole, so the picks stay a uniform draw.
+    """
+    has_verdict = exists().where(
+        all_verdicts.c.turn_id == picks.c.turn_id,
+        all_verdicts.c.criteria_id == criteria_table.c.id,
+        all_verdicts.c.judge_verdict != Verdict.ERRORED,
+    )
+    stored = PICKED.join(jobs, PICK_JOB).join(contents, contents.c.turn_id == picks.c.turn_id)
+    query = (
+        select(picks.c.selection_id, picks.c.turn_id, criteria_table.c.id)
+        .select_from(stored.join(criteria_table, criteria_table.c.id.in_(ids)))
+        .where(picks.c.kind == Kind.BASELINE, jobs.c.state.not_in((*UNFINISHED, JobState.DRY_RUN)))
+        .where(~has_verdict, *scope.conditions())
+        .order_by(selections.c.chosen_at.desc(), picks.c.selection_id)
+    )
+    found: dict[str, list[str]] = {}
+    for value in values:
+        own = defaultdict[str, list[str]](list)
+        rows = db.execute(query.where(has_label(picks.c.turn_id, (label, value)))).all()
+        for _, window in groupby(rows, lambda row: row.selection_id):
+            for _, turn_id, criteria_id in window:
+                own[turn_id].append(criteria_id)
+            if len(own) >= _JUDGED_AGAIN:
+                break
+        found |= own
+    return found
 
 
 def standing(db: Connection, agent: str, keys: Sequence[str]) -> tuple[str | None, bool]:
@@ -359,7 +413,7 @@ def _more_verdicts(tests: Sequence[RateTest], old: str, new: str) -> dict[str, i
 # What is compared.
 
 
-def _agent(db: Connection, name: str, scope: Scope) -> tuple[str, Scope, str | None]:
+def agent_named(db: Connection, name: str, scope: Scope) -> tuple[str, Scope, str | None]:
     """The agent that a name means, the scope of all its versions, and the version if the name has one."""
     name, version = named_version(db, name)
     keys = narrowed(db, scope, [name]).agents or ()
@@ -407,11 +461,14 @@ def _sides(
 ) -> dict[str, tuple[Side, Side]]:
     """The old and the new side for each evaluator. `values` has the old value first."""
     old, new = values
-    due = due_picks(scope, [each.id for each in criteria])
-    judged, lacking, worst = (
-        {group[1:]: total for group, total in sums(db, scope, rows, selections.c.level, label).items()}
-        for rows in (judged_picks(scope), due, presumed(due, failing=(label, new)))
-    )
+    due = may_weigh(due_picks(scope, [each.id for each in criteria]), scope)
+
+    def by_side(rows: Select[Any], *, coverage: bool = False) -> dict[tuple[str, str], Sums]:
+        found = sums(db, scope, rows, selections.c.level, label, coverage=coverage)
+        return {(group.value, group.criteria_id): total for group, total in found.items()}
+
+    judged, lacking = by_side(may_weigh(judged_picks(scope), scope), coverage=True), by_side(due)
+    worst = by_side(presumed(due, (label, new))) if any(one.errored for one in lacking.values()) else {}
 
     def side(value: str, id_: str) -> Side:
         own, wanted = judged.get((value, id_), Sums()), lacking.get((value, id_), Sums())
@@ -422,7 +479,7 @@ def _sides(
             own,
             unjudged=max(0, int(wanted.errored - own.errored)),
             presumed=worst.get((value, id_)) if wanted.errored else None,
-            other_criteria=most > max(own.drawn, wanted.drawn),
+            other_criteria=most > 0 and not own.drawn,
         )
 
     return {each.evaluator: (side(old, each.id), side(new, each.id)) for each in criteria}

@@ -41,6 +41,8 @@ class Scope:
     """Only the window that starts and ends just so, and not a backfill's that overlaps it."""
     by_start: bool = False
     """Only the windows that start in the range, so that adjoining ranges share none."""
+    picked: bool = False
+    """Only the selections that made a pick."""
     level: Level = Level.TURN
 
     def conditions(self) -> list[ColumnElement[bool]]:
@@ -53,6 +55,8 @@ class Scope:
                 selections.c.window_end.between(since + 1, int(_LATEST)),
                 selections.c.window_start < until,
             ]
+        if self.picked:
+            found.append(selections.c.chosen > 0)
         if self.by_start:
             found.append(selections.c.window_start >= since)
         found.append(selections.c.level == self.level)

@@ -14,6 +14,7 @@ receiver runs on. Only the judge's verdicts count: people mostly review failures
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -160,9 +161,9 @@ def judged_by_all(scope: Scope, criteria_ids: Collection[str]) -> Select[Any]:
 def due_picks(scope: Scope, criteria_ids: Collection[str]) -> Select[Any]:
     """Like `judged_picks` for these criteria, where a pick that should have a score and has none is errored.
 
-    A selection that was judged only under other criteria is left out.
+    A selection whose baseline was judged only under other criteria is left out.
     """
-    scored = judged_picks(scope).subquery().c
+    scored = judged_picks(scope).where(picks.c.kind == Kind.BASELINE).subquery().c
     begun = tuple_(picks.c.selection_id, criteria.c.id).in_(select(scored.selection_id, scored.criteria_id))
     unscored = picks.c.selection_id.not_in(select(scored.selection_id))
     own = (all_verdicts.c.turn_id == picks.c.turn_id, all_verdicts.c.criteria_id == criteria.c.id)
@@ -201,12 +202,23 @@ def weighted(judged: Select[Any]) -> Subquery:
     return select(*c, (share * c.upstream).label("weight")).subquery("weighted")
 
 
+def may_weigh(judged: Select[Any], scope: Scope) -> Select[Any]:
+    """Leave out the many picks that can have no weight, for a query that needs only weights."""
+    all_picked = select(picks.c.selection_id).select_from(PICKED).where(*scope.conditions()).correlate(None)
+    all_picked = all_picked.group_by(picks.c.selection_id).having(
+        func.count() >= func.max(selections.c.valid)
+    )
+    return judged.where((picks.c.kind == Kind.BASELINE) | picks.c.selection_id.in_(all_picked))
+
+
 def sums(
     db: Connection,
     scope: Scope,
     judged: Select[Any],
     part: ColumnElement[Any] = selections.c.agent,
     label: str | None = None,
+    *,
+    coverage: bool = True,
 ) -> dict[Group, Sums]:
     """Add up the `judged` picks by criteria, by an expression on selections, and by a label's value."""
     rows = weighted(judged)
@@ -214,19 +226,31 @@ def sums(
     keys = (part.label("part"), value.label("label_value"), rows.c.criteria_id)
     query = select(*keys, *sum_columns(rows)).select_from(source).group_by(*keys)
     found = {Group(*row[:3]): Sums(*(float(each or 0) for each in row[3:])) for row in db.execute(query)}
+    if coverage and found:
+        for row in db.execute(_covered(scope, judged, part, label)):
+            group = Group(*row[:3])
+            found[group] = found.get(group, Sums())._replace(covered=float(row[3]))
+    return found
 
-    counts = slice_counts(scope, label)
-    strata = select(*rows.c["selection_id", "criteria_id"]).where(rows.c.weight > 0).distinct().subquery()
-    covered_keys = (keys[0], counts.c.value, strata.c.criteria_id)
-    covered = (
-        select(*covered_keys, func.sum(counts.c.valid_weight))
+
+def _covered(
+    scope: Scope, judged: Select[Any], part: ColumnElement[Any], label: str | None
+) -> Select[Any, str, str, float]:
+    """The valid turns of each `Group`, in the selections where some pick has a weight."""
+    c = may_weigh(judged, scope).subquery().c
+    has_weight = (func.count().filter(c.kind == Kind.BASELINE) > 0) | (func.count() >= func.max(c.valid))
+    stratum = (c.selection_id, c.criteria_id)
+    strata = (
+        select(*stratum).where(c.verdict != Verdict.ERRORED).group_by(*stratum).having(has_weight).subquery()
+    )
+    counts = slice_counts(replace(scope, picked=True), label)
+    keys = (part.label("part"), counts.c.value, strata.c.criteria_id)
+    return (
+        select(*keys, func.sum(counts.c.valid_weight))
         .join_from(strata, selections, selections.c.id == strata.c.selection_id)
         .join(counts, counts.c.selection_id == strata.c.selection_id)
-        .group_by(*covered_keys)
+        .group_by(*keys)
     )
-    for *key, turns in db.execute(covered):
-        found[Group(*key)] = found.get(Group(*key), Sums())._replace(covered=float(turns))
-    return found
 
 
 def with_label(

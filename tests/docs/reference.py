@@ -85,10 +85,10 @@ def metrics_page():
             lines.append(_metric(name, one._labelnames, family.documentation))
     lines += ["", "## From the ledger", ""]
     lines += [
-        "These gauges outlive restarts. Every replica of a fleet reports the same, so take their `max`.",
-        "Rates and shares cover 24 hours. `pass_rate`, `all_pass_rate` and `label_pass_rate` have the ends",
-        "of their 95% intervals in `_low` and `_high`. The last two add up an agent's versions, and `label_`",
-        "gauges cover each label's ten commonest values.",
+        "These outlive restarts, and are alike on every replica, so take their `max`. Figures of quality",
+        "cover 24 hours. `pass_rate`, `all_pass_rate` and `label_pass_rate` have",
+        "95% intervals in `_low` and `_high`. The `all_` and `label_` gauges add up versions, take a",
+        "label's ten commonest values, and with many agents lag by five minutes.",
         *head,
     ]
     listed = (gauge for gauge in metrics.LEDGER_GAUGES if not gauge.name.endswith(("_low", "_high")))

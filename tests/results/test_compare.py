@@ -1,9 +1,15 @@
+import time
+
 import pytest
 
+from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from otel_eval_forwarder.model.criteria import Criteria
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Tally
 from otel_eval_forwarder.results.comparison import compare, standing, worse_versions
+from otel_eval_forwarder.settings import PREFIX
 from tests.results.history import HOUR, NOON, Chosen, add_round, add_scores, label, many
+from tests.standins.foundry import FoundryStandIn
+from tests.standins.model import MODEL, ModelStandIn
 
 sqlite_only = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
 
@@ -132,6 +138,40 @@ def test_a_change_of_criteria_is_not_taken_for_a_change_of_version(shop, command
     assert "baseline of version 1 was not judged by the current criteria of coherence" in row["sentence"]
     with shop.ledger.read() as db:
         assert worse_versions(db) == {}
+
+
+@pytest.mark.parametrize(
+    ("store_settings", "judge"), [("sqlite", "traces"), ("postgres", "local")], indirect=["store_settings"]
+)
+def test_it_offers_to_judge_the_old_baseline_again_and_then_decides(ledger, command, monkeypatch, judge):
+    with ModelStandIn() as model, FoundryStandIn() as foundry:
+        given = {"JUDGE": judge, "JUDGE_URL": model.url, "JUDGE_MODEL": MODEL, "EVALUATORS": "coherence"}
+        given |= {"POLL_SECONDS": "0.05", "EVALUATOR_THRESHOLDS": "coherence=2"}
+        environment = foundry.environment() | {"FOUNDRY_MODEL_NAME": JUDGE_MODEL}
+        for name, value in (environment | {PREFIX + name: value for name, value in given.items()}).items():
+            monkeypatch.setenv(name, value)
+        now = {"judge": judge, "model": MODEL if judge == "local" else JUDGE_MODEL, "threshold": 4}
+        old, start = many(12, "pass"), int(time.time()) - 2 * HOUR
+        add_round(ledger, old + many(3, "pass", "diverse"), agent="shop:1", start=start)
+        add_round(ledger, many(12, "fail", criteria=now), agent="shop:2", start=start + HOUR)
+        offered = command("compare", "shop")
+        assert (offered.status, "`--judge-again` would judge 12 stored baseline picks" in offered.out) == (
+            0,
+            True,
+        )
+
+        mismatched = command("compare", "shop", "--judge-again")
+        assert (mismatched.status, "the sidecar's settings" in mismatched.err) == (2, True)
+        monkeypatch.setenv(PREFIX + "EVALUATOR_THRESHOLDS", "coherence=4")
+        for _ in range(2):
+            (row,) = command("compare", "shop", "--judge-again", "--json").rows
+            assert (row["conclusion"], row["pass_rates"][0]["old_n"], row["can_judge_again"]) == (
+                "worse",
+                12,
+                0,
+            )
+            assert len(model.billed) + foundry.billed().total() == 12
+    assert [row["n"] for row in command("results", "--agent", "shop:1", "--json").rows] == [12, 12]
 
 
 @sqlite_only

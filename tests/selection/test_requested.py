@@ -3,6 +3,7 @@
 from collections import Counter
 
 from otel_eval_forwarder.otlp.bundles import pack
+from otel_eval_forwarder.results.rates import rates
 from otel_eval_forwarder.results.scope import EVERYTHING
 from otel_eval_forwarder.results.spending import by_agent
 from otel_eval_forwarder.selection.requests import Answer, Requests
@@ -32,6 +33,16 @@ def test_a_request_goes_at_once_and_is_billed_once_within_its_own_budget(start, 
 
 def test_requests_get_half_of_a_window_s_part_of_the_daily_limit(start):
     assert ask(start(daily_limit=8), range(3)) == {Answer.REQUESTED: 2, Answer.DAILY_LIMIT: 1}
+
+
+def test_a_rate_is_exact_though_some_of_its_turns_were_judged_on_request(start):
+    sidecar = start(budget=25, baseline_share=0.04)
+    sidecar.take(traces(range(12), end=sidecar.time.now))
+    ask(sidecar, range(6))
+    sidecar.close_window()
+    sidecar.forward_for(90)
+    with sidecar.ledger.read() as db:
+        assert [(rate.exact, rate.n) for rate in rates(db)] == [(True, 12)]
 
 
 def test_the_baseline_is_the_same_with_requests_and_none_is_bought_twice(start, foundry, tmp_path):
