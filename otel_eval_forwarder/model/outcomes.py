@@ -40,6 +40,7 @@ class Hint(StrEnum):
     READER_FAILED = "reader_failed"
     EXCLUDED = "excluded"
     """The detail is the setting."""
+    REPLAY = "replay"
     OVERFLOWED = "overflowed"
     ONLY_LOGS = "only_logs"
     ONLY_MODEL_CALLS = "only_model_calls"

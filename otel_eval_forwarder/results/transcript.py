@@ -11,7 +11,7 @@ from otel_eval_forwarder.model.text import shortened
 from otel_eval_forwarder.turns.messages import MEDIA, Message, Other, Text, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.turns.values import as_text, first_of
 
-Section = Literal["instructions", "history", "request", "response"]
+Section = Literal["instructions", "history", "passages", "request", "response"]
 
 _JSON_START = re.compile(r'\A\s*["{[]|[{[]\s*"')  # A tool may put words before its JSON.
 # The content of a JSON string. Where the text was cut, the string ends with it, perhaps within an escape.
@@ -21,7 +21,7 @@ _MEDIA_NAMES = {"image": "A picture", "audio": "A sound", "video": "A video"}
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     role: str
-    """A message's role, `tool call`, `tool` for a result, or `error` for what ended the turn."""
+    """A message's role, `passage`, `tool call`, `tool` for a result, or `error` for what ended the turn."""
     text: str
     section: Section
     tool: str = ""
@@ -40,6 +40,7 @@ def transcript(turn: Turn) -> list[Line]:
         *([Line("system", turn.instructions, "instructions")] if turn.instructions else []),
         *_lines(turn.history, "history"),
         *_lines([turn.request], "request"),
+        *(Line("passage", passage, "passages") for passage in turn.passages),
         *_lines(turn.response, "response"),
         *([Line("error", turn.error, "response", failed=True)] if turn.error else []),
     ]

@@ -1,24 +1,41 @@
-"""A turn with all that a judge or a reader needs beside it: history, instructions, tools and errors.
+"""A turn with all that its judge needs: history, instructions, passages, tools and errors.
 
 Sampling needs none of this, so it is looked for only in the turns that are judged or shown.
 """
 
+import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 from msgspec.structs import replace
 
 from otel_eval_forwarder.turns.dialects import Span, ToolExecution
-from otel_eval_forwarder.turns.dialects.conventions import TOOL
+from otel_eval_forwarder.turns.dialects.conventions import MODEL, OTHER, RERANKER, RETRIEVER, TOOL
+from otel_eval_forwarder.turns.dialects.payloads import passages_in
 from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn, failure_of, speakers
-from otel_eval_forwarder.turns.messages import Message, Part, ToolCall, ToolResult, Turn, calls_in
-from otel_eval_forwarder.turns.trace import Trace
-from otel_eval_forwarder.turns.user_request import own_words, request_index
-from otel_eval_forwarder.turns.values import UnreadableError, as_text
+from otel_eval_forwarder.turns.grounding import brings_material, states_facts
+from otel_eval_forwarder.turns.messages import (
+    COMPACTION,
+    Message,
+    Other,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+    Turn,
+    calls_in,
+    last_reply,
+)
+from otel_eval_forwarder.turns.trace import NO_PARENT, Trace, by_end
+from otel_eval_forwarder.turns.user_request import is_reminder, looks_supplied, own_words, request_index
+from otel_eval_forwarder.turns.values import UnreadableError, as_text, first_of
 
+_SUMMARY, _NOT_RECORDED = "[A summary, in place of the earlier conversation] ", "Its text was not recorded."
+_LAST_LABEL = re.compile(r"\n[^\n]{0,30}:\Z")  # As in `Question:`, before the request in a template.
+_SHORTEST_PASSAGE = 20  # Characters. A shorter text is found in a prompt by chance.
 _MATCHING: tuple[Callable[[ToolCall | ToolExecution], str], ...] = (
     lambda one: one.id,
     lambda one: as_text(one.arguments),
@@ -97,7 +114,10 @@ def _result(call_id: str, span: Span) -> list[Message]:
 
 
 def _marked(result: ToolResult, span: Span) -> ToolResult:
-    return replace(result, failed=True, error=error_of(span)) if span.failed else result
+    if not span.failed:
+        return result
+    is_told_by_result = result.response is not None and not (span.error_type() or span.error_message())
+    return replace(result, failed=True, error="" if is_told_by_result else error_of(span))
 
 
 def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
@@ -107,57 +127,169 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
     failure = None if turn.reply else failure_of(turn_spans, found)
     if not turn.user_text and not failure:
         return None
-    spoken = speakers(found.work)
-    # The first model call may be recorded twice over, by the framework and by the model's client.
-    opening = [turn_spans.agents[0], *spoken[:2]]
-    accounts = list(_accounts([found.inputs, *_inputs(opening[1:])], turn.user_text))
-    systems = [
-        "\n\n".join(m.text for m in history if m.role == "system" and m.text) for history, _ in accounts
-    ]
-    instructions = (*systems[:1], *_instructions(opening), *systems)
-    supplied = next((texts for _, texts in accounts if texts), [])
-    earlier = (tuple(m for m in history if m.role not in ("system", "context")) for history, _ in accounts)
+    spoken, retrieved = speakers(found.work), _retrieved(trace, turn_spans, found.work)
+    acting = [turn_spans.agents[0], *_acting(trace, spoken, turn.answer)]
+    prompts = {span: _prompt(span, turn.user_text, retrieved) for span in (*acting, *spoken[:2])}
+    added = list(dict.fromkeys(text for span in acting for text in prompts[span].added))
+    passages = [text for text in added if states_facts(text) and not is_reminder(text)]
+    system = [text for span in acting for text in prompts[span].system]
     definitions: dict[str, dict[str, Any]] = {}
     for span in (*turn_spans.agents, *spoken, *(span for span in found.work if span.kind is TOOL)):
         with suppress(UnreadableError):
             for definition in span.definitions():
                 definitions[definition["name"]] = definition | definitions.get(definition["name"], {})
+    histories = (*(prompt.history for prompt in prompts.values()), _spoken_history(turn.history))
     return replace(
         turn,
-        history=next(filter(None, earlier), ()),
+        history=tuple(
+            m for m in next(filter(None, histories), ()) if m.role != "user" or m.text not in added
+        ),
         response=tuple(with_tool_spans(turn, found.work)),
-        instructions="\n\n".join(filter(None, [next(filter(None, instructions), ""), *supplied])),
+        instructions=_merged([*system, *(text for text in added if text not in passages)]),
         definitions=tuple(definitions.values()),
         error=error_of(failure) if failure else "",
+        passages=tuple(dict.fromkeys([*retrieved, *passages])),
     )
 
 
-def _instructions(spans: list[Span]) -> Iterator[str]:
-    for span in spans:
-        with suppress(UnreadableError):
-            yield span.instructions()
+def _retrieved(trace: Trace, turn_spans: TurnSpans, work: list[Span]) -> list[str]:
+    """The documents on the turn's spans, and on those beside it that ran since any earlier agent's.
 
-
-def _inputs(spans: list[Span]) -> Iterator[list[Message]]:
-    for span in spans:
-        with suppress(UnreadableError):
-            yield span.inputs()[0]
-
-
-def _accounts(
-    recorded: list[Sequence[Message]], user_text: str
-) -> Iterator[tuple[Sequence[Message], list[str]]]:
-    """Each record's history, and the passages and reminders that came with the request.
-
-    Many frameworks record only the new message on the agent span, and the rest on a model call.
+    A reranker has the last word, and so has a retriever that filters what the ones below it found.
     """
-    for inputs in recorded:
-        if (index := request_index(inputs)) < 0:
-            continue
-        request, supplied = own_words(inputs[index])
-        if request.text == user_text:
-            after = takewhile(lambda message: message.role != "assistant", inputs[index + 1 :])
-            yield (
-                inputs[:index],
-                supplied + [m.text for m in after if m.text and m.role in ("user", "system")],
-            )
+    first = turn_spans.tops[0]
+    parents = {first.parent_id, *(span.id for span in trace.ancestors(first))} - set(NO_PARENT)
+    since = max((span.view.end for span in trace.agents if span.view.end <= first.view.start), default=0)
+    beside = [
+        span
+        for parent_id in parents
+        for sibling in trace.children.get(parent_id, ())
+        if sibling.kind in (RETRIEVER, RERANKER, OTHER) and since <= sibling.view.start <= first.view.start
+        if sibling.id not in parents and sibling is not first
+        for span in (sibling, *trace.work(sibling))
+    ]
+    spans = (*sorted(beside, key=by_end), *turn_spans.agents, *work)
+    found = {span: texts for span in spans if span.kind is not TOOL and (texts := span.passages())}
+    outer = [span for span in found if not any(above in found for above in trace.ancestors(span))]
+    reranked = max((span.view.start for span in outer if span.kind is RERANKER), default=0)
+    kept = (span for span in outer if span.kind is RERANKER or span.view.start >= reranked)
+    return list(dict.fromkeys(text for span in kept for text in found[span]))
+
+
+def _acting(trace: Trace, spoken: list[Span], answer: str) -> list[Span]:
+    """The model call that answered, the first if it called a tool, and the spans around and inside these.
+
+    Other model calls are helpers with instructions of their own, which reword a question or check an answer.
+    """
+    calls = [span for span in spoken if span.kind is MODEL]
+    if not calls:
+        return spoken[:1]
+
+    def share_of_answer(span: Span) -> int:
+        said = reply.text if (reply := last_reply(_readable(span.outputs))) else ""
+        return min(len(said), len(answer)) if said in answer or answer in said else 0
+
+    chosen = {max(reversed(calls), key=share_of_answer)}
+    if calls_in(_readable(calls[0].outputs)):
+        chosen.add(calls[0])
+    related = {*trace.below(chosen), *(above for span in chosen for above in trace.ancestors(span))}
+    return [span for span in spoken if span in related]
+
+
+def _readable(side: Callable[[], tuple[list[Message], bool]]) -> list[Message]:
+    with suppress(UnreadableError):
+        return side()[0]
+    return []
+
+
+class _Prompt(NamedTuple):
+    """What one span was given beside the request. Many frameworks record it only on a model call."""
+
+    system: list[str]
+    history: tuple[Message, ...] = ()
+    added: Sequence[str] = ()
+    """What the application said in the user's name: a template around the request, passages and reminders."""
+
+
+def _prompt(span: Span, request: str, retrieved: list[str]) -> _Prompt:
+    inputs = _readable(span.inputs)
+    system = [message.text for message in inputs if message.role == "system"]
+    with suppress(UnreadableError):
+        system.append(span.instructions())
+    last = request_index(inputs)
+    earlier = (i for i in range(last - 1, -1, -1) if inputs[i].role == "user" and inputs[i].text == request)
+    index = last if last < 0 or request in inputs[last].text else next(earlier, -1)
+    if index < 0:  # The application reworded the request.
+        is_template = last >= 0 and brings_material(inputs[last].text)
+        return _Prompt(system, (), [_without(inputs[last].text, retrieved)] if is_template else [])
+    start = index
+    while start and _is_material(inputs[start - 1]):
+        start -= 1
+    own, supplied = own_words(inputs[index])
+    before, _, after = _without(own.text, retrieved).rpartition(request or own.text or " ")
+    beside = takewhile(lambda message: message.role != "assistant", inputs[index + 1 :])
+    added = [
+        *(message.text for message in inputs[start:index]),
+        *supplied,
+        "" if own.text == request else _LAST_LABEL.sub("", before.rstrip()) + after,
+        *(message.text for message in beside if message.role == "user"),
+        *(message.text for message in inputs[index + 1 :] if message.role == "passage"),
+        *(text for message in inputs[start:] for part in message.parts for text in _document(part)),
+    ]
+    summaries = [replace(inputs[index], parts=(part,)) for part in own.parts if _is_summary(part)]
+    texts = (_without(text, retrieved).strip() for text in added)
+    return _Prompt(system, _spoken_history([*inputs[:start], *summaries]), list(filter(None, texts)))
+
+
+def _is_material(message: Message) -> bool:
+    """Whether a message just before the request is the application's, and no earlier one of the user's."""
+    text = message.text
+    if message.role != "user":
+        return message.role == "passage"
+    return looks_supplied(text) or (brings_material(text) and not text.endswith("?"))
+
+
+def _without(text: str, passages: list[str]) -> str:
+    for passage in passages:
+        text = text.replace(passage, "") if len(passage) >= _SHORTEST_PASSAGE else text
+    return text
+
+
+def _document(part: Part) -> list[str]:
+    """The text of a document or a search result that was given as a block of its own."""
+    match part:
+        case Other(
+            {"source": {"type": "text", "data": content}} | {"type": "search_result", "content": content}
+        ):
+            return passages_in(content)
+    return []
+
+
+def _is_summary(part: Part) -> TypeGuard[Other]:
+    return type(part) is Other and part.fields["type"] == COMPACTION
+
+
+def _spoken_history(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """What the user, the agent and its tools said. A summary of earlier turns becomes the agent's words."""
+    kept = []
+    for message in messages:
+        if summaries := [part for part in message.parts if _is_summary(part)]:
+            texts = (as_text(first_of(part.fields, "content", "summary", "text")) for part in summaries)
+            kept.append(Message.of("assistant", [Text(_SUMMARY + (text or _NOT_RECORDED)) for text in texts]))
+            message = Message.of(message.role, [part for part in message.parts if part not in summaries])
+        if message.role not in ("system", "context", "passage") and (message.parts or not summaries):
+            kept.append(message)
+    return tuple(kept)
+
+
+def _merged(texts: list[str]) -> str:
+    """Several records of the instructions as one. A later record adds the lines that are new."""
+    merged = ""
+    for text in filter(None, texts):
+        if merged in text:
+            merged = text
+        elif text not in merged:
+            known = set(filter(None, map(str.strip, merged.splitlines())))
+            new = "\n".join(line for line in text.splitlines() if line.strip() not in known)
+            merged = f"{merged}\n\n{new.strip()}".strip()
+    return merged

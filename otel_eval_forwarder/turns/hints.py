@@ -67,6 +67,7 @@ _TEXTS = {
     Hint.TEXT: "{}",
     Hint.READER_FAILED: "The sidecar failed to read it. Please report the line that it logged.",
     Hint.EXCLUDED: PREFIX + "{} excludes it.",
+    Hint.REPLAY: "It belongs to a replay, which is no part of production's figures.",
     Hint.OVERFLOWED: f"The trace passed {PREFIX}MAX_TRACE_SPANS or {PREFIX}MAX_TRACE_BYTES. "
     "Raise that limit.",
     Hint.ONLY_LOGS: "Only its log records came. Export the spans too, and check that none are sampled out.",

@@ -4,7 +4,8 @@ The evaluators raise on a call without a string ID or object arguments, on a cal
 a definition without parameters, and on an assistant's part that is neither a text nor a call.
 
 Media bytes always go. The rest is given up in the order in which a judge misses it least: the ends of
-long tool data, the oldest history or the earliest steps, and last the ends of long texts.
+long tool data, the oldest history or the earliest steps, and last the ends of long texts. Passages may take
+half of the room.
 """
 
 import re
@@ -17,6 +18,7 @@ from typing import Any, TypeGuard
 import msgspec
 from msgspec.structs import replace
 
+from otel_eval_forwarder.turns.grounding import SEPARATOR
 from otel_eval_forwarder.turns.messages import (
     MEDIA,
     Message,
@@ -117,7 +119,7 @@ def _strict(messages: Sequence[Message]) -> list[Message]:
                 call = replace(part, name=part.name or "unnamed", arguments=_object(part.arguments))
                 (parts if message.role == "assistant" else strays).append(call)
             elif isinstance(part, ToolResult):
-                parts += [replace(part, response=_response(part))] if part.id in called else []
+                parts += [replace(part, response=result_or_error(part))] if part.id in called else []
             elif message.role in ("user", "assistant") and _is_shown(part):
                 parts.append(Text(in_words(part)))
         if parts:
@@ -133,7 +135,7 @@ def _object(arguments: Any) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"input": arguments}
 
 
-def _response(result: ToolResult) -> Any:
+def result_or_error(result: ToolResult) -> Any:
     if result.response is not None:
         return result.response
     return f"The tool failed. {result.error}".strip() if result.failed else ""
@@ -151,24 +153,31 @@ def _definitions(declared: Iterable[dict[str, Any]], calls: list[ToolCall]) -> I
         yield definition | {"description": as_text(definition.get("description"))}
 
 
+PASSAGES_HEADING = "The passages that the agent was given for this request:"
 CUT_MARK = " [cut by otel-eval-forwarder]"
 _MEDIA_MARK = "[bytes left out by otel-eval-forwarder]"
 _SHORTEST_DATA = 256  # Characters. Below this a tool's data says nothing, and steps go instead.
 _PART_BYTES = 128  # The most that any of the written forms puts around a part.
-_NOTICE_BYTES = 512
+_NOTICE_BYTES = 768  # For the notice, and the headings above history and passages.
 _SHORTEST_MEDIA = 1024  # Characters. A shorter stretch of base64 may be a token or an ID.
 _BASE64 = re.compile(rf"(?<![\w+/-])[\w+/-]{{{_SHORTEST_MEDIA},}}={{0,2}}", re.ASCII)
 
 
 def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
-    """Takes a `judgeable` turn. Its instructions, history and request together take at most `limit` bytes
-    of JSON, as do its response and its definitions. Also gives what was left out, in words."""
+    """Takes a `judgeable` turn. Its instructions, passages, history and request together take at most
+    `limit` bytes of JSON, as do its response and its definitions. Also gives what was left out, in words."""
     left_out: list[str] = []
     system = Message.of("system", [Text(turn.instructions)])
     history, (request,), response = (
         _without_media(messages, left_out) for messages in (turn.history, [turn.request], turn.response)
     )
-    history, (system, request) = _fitted(history, [system, request], limit - _NOTICE_BYTES, left_out)
+    passages = _without_media([Message.of("passage", [Text(text)]) for text in turn.passages], left_out)
+    if _size(passages) > limit // 2:
+        passages = passages[: limit // (4 * _SHORTEST_DATA)]
+        passages = _cut_to_fit(passages, limit // 2, least=0, texts=True)
+        left_out.append("parts of the passages")
+    room = limit - _NOTICE_BYTES - _size(passages)
+    history, (system, request) = _fitted(history, [system, request], room, left_out)
     if len(history) < len(turn.history):
         history = _from_first(history, "user")
         left_out.append(f"the {len(turn.history) - len(history)} oldest messages")
@@ -185,12 +194,18 @@ def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
         left_out.append(f"{dropped} tool definitions")
     reply = turn.reply and closing[0] if closing else None
     fitted = Turn(tuple(history), request, (*steps, *closing), reply, turn.tools, system.text, definitions)
-    return fitted, list(dict.fromkeys(left_out))
+    return replace(fitted, passages=tuple(passage.text for passage in passages)), list(
+        dict.fromkeys(left_out)
+    )
 
 
 def notice(left_out: Sequence[str]) -> str:
     """Tells the judge what is missing, so that it does not hold the gaps against the agent."""
     return f"[Left out of this record, though the agent had it: {'; '.join(left_out)}.]" if left_out else ""
+
+
+def listed_passages(passages: Sequence[str]) -> str:
+    return f"{PASSAGES_HEADING}\n\n{SEPARATOR.join(passages)}" if passages else ""
 
 
 def _without_media(messages: Sequence[Message], left_out: list[str]) -> list[Message]:

@@ -1,6 +1,7 @@
 """The normal form that every dialect is read into.
 
-Tool results always stand under the role `tool`, and what a library says in the user's name under `context`.
+Tool results always stand under the role `tool`. What a library says in the user's name stands under
+`context`, or under `passage` if it is material for the answer.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,11 @@ from typing import Any
 import msgspec
 
 MEDIA = frozenset({"blob", "uri", "file", "image", "audio"})
+BACKGROUND_START = "[Background, which the agent had. It is not the user's request.]"
+BACKGROUND_END = "[End of the background. The user's request follows.]"
+"""These two enclose the user message in which a delivered turn has its history and passages."""
+COMPACTION = "compaction"
+"""The type of the part that sums up the earlier turns, and replaces them."""
 
 
 class Text(msgspec.Struct, frozen=True, gc=False):
@@ -83,10 +89,12 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     tools: tuple[str, ...] = ()
     """The names of the tools called, also of those whose calls weren't recorded."""
     instructions: str = ""
-    """The system prompt, with any passages and reminders that came with the request."""
+    """The system prompt, with any orders and reminders that came with the request."""
     definitions: tuple[dict[str, Any], ...] = ()
     error: str = ""
     """Why the turn failed, if it did: the error's type and message."""
+    passages: tuple[str, ...] = ()
+    """What was retrieved for the request, or put into the model's prompt beside it. No tool's result."""
 
     @property
     def user_text(self) -> str:

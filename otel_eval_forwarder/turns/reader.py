@@ -154,7 +154,7 @@ def summarize(
     named, opening, turn = naming_span(turn_spans, found.work), turn_spans.agents[0], found.turn or _NO_TURN
     agent, span_id = agent_key(named, rules), _standing_span(turn_spans, named).id
     failure = None if turn.reply else failure_of(turn_spans, found)
-    excluded = validation.exclusion(spans, agent, rules)
+    excluded = validation.exclusion(trace, spans, agent, rules)
     refusal = excluded or validation.refusal_of(turn_spans, found, failure)
     as_sent = None if refusal else validation.refusal_as_sent(spans, found, rules, many_turns=many)
     if trace.overflowed and not excluded:  # The spans that were dropped may be the cause of any fault.
@@ -205,7 +205,9 @@ def summarize(
 def summarize_turnless(trace: Trace, rules: Rules, *, finished: bool = True) -> Summary:
     """The refusal of a trace that holds no turn."""
     spans = list(trace.spans.values())
-    refusal = validation.exclusion(spans, None, rules) or validation.why_no_turn(trace, finished=finished)
+    refusal = validation.exclusion(trace, spans, None, rules) or validation.why_no_turn(
+        trace, finished=finished
+    )
     conversation_id, user_id = _identities(spans[0], spans) if spans else ("", "")
     return Summary(
         turn_id=trace.id,

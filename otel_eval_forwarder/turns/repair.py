@@ -7,9 +7,9 @@ Application Insights protects only the conventions' content attributes, so no ot
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace as replace_fields
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
@@ -33,10 +33,19 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 )
 from otel_eval_forwarder.turns.evidence import full_turn
 from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn
-from otel_eval_forwarder.turns.judged import judgeable, notice, shortened
-from otel_eval_forwarder.turns.messages import Message, Other, Text, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.turns.grounding import not_in, states_facts
+from otel_eval_forwarder.turns.judged import judgeable, listed_passages, notice, shortened
+from otel_eval_forwarder.turns.messages import (
+    BACKGROUND_END,
+    BACKGROUND_START,
+    Message,
+    Text,
+    ToolCall,
+    ToolResult,
+    Turn,
+)
 from otel_eval_forwarder.turns.reader import summarize
-from otel_eval_forwarder.turns.stored import reopen
+from otel_eval_forwarder.turns.stored import reopen, written_messages
 from otel_eval_forwarder.turns.summary import Rules, Summary, own_trace_id
 from otel_eval_forwarder.turns.trace import Trace, is_served
 from otel_eval_forwarder.turns.values import UnreadableError, as_text, parsed
@@ -45,18 +54,33 @@ LEFT_OUT = "eval_forwarder.left_out"
 """What the judged copy lacks of the turn, in words."""
 
 _EARLIER = "The conversation before the user's present message:"
+_INSTRUCTIONS = "The agent's instructions:"
+_CHEAP_INSTRUCTIONS = 1000  # Characters. Longer ones are repeated only where groundedness needs them.
 
 
-def content_attributes(turn: Turn, limit: int) -> dict[str, str]:
-    """Foundry takes every user message of the input for the request, and every assistant message for the
-    answer. So the history is written into the system message."""
-    turn, left_out = shortened(judgeable(turn), limit)
+def content_attributes(turn: Turn, rules: Rules) -> dict[str, str]:
+    """Foundry takes every assistant message of the input for the answer, and several evaluators drop system
+    messages. So history and passages are written into a user message before the request."""
+    repeats = states_facts(turn.instructions) and (
+        rules.groundedness or len(turn.instructions) <= _CHEAP_INSTRUCTIONS
+    )
+    passages = (
+        [f"{_INSTRUCTIONS}\n{turn.instructions}", *not_in(turn.instructions, turn.passages)]
+        if repeats
+        else turn.passages
+    )
+    turn, left_out = shortened(judgeable(replace_fields(turn, passages=tuple(passages))), rules.max_content)
+    request = Message.of("user", [part for part in turn.request.parts if type(part) is Text])
     history = "\n".join([_EARLIER, *_lines(turn.history)]) if turn.history else ""
-    system = "\n\n".join(filter(None, [turn.instructions, history, notice(left_out)]))
+    system = "\n\n".join(filter(None, [turn.instructions, notice(left_out)]))
     opening = [Message.of("system", [Text(system)])] if system else []
+    if background := list(filter(None, [history, listed_passages(turn.passages)])):
+        opening.append(
+            Message.of("user", [Text("\n\n".join([BACKGROUND_START, *background, BACKGROUND_END]))])
+        )
     written = {
-        INPUT: _messages([*opening, turn.request]),
-        OUTPUT: _messages(turn.response),
+        INPUT: written_messages([*opening, request]),
+        OUTPUT: written_messages(turn.response),
         DEFINITIONS: as_text(turn.definitions) if turn.definitions else "",
         LEFT_OUT: "; ".join(left_out),
     }
@@ -73,27 +97,6 @@ def _lines(history: Iterable[Message]) -> Iterator[str]:
                     yield f"[tool call] {name}({as_text(arguments)})"
                 case ToolResult(_, response):
                     yield f"[tool result] {as_text(response)}"
-
-
-def _messages(messages: Iterable[Message]) -> str:
-    """Messages as the conventions spell them, without attachments, on which the evaluators raise."""
-    return as_text(
-        [
-            {"role": message.role, "parts": [_part(p) for p in message.parts if not isinstance(p, Other)]}
-            | ({"finish_reason": message.finish_reason} if message.finish_reason else {})
-            for message in messages
-        ]
-    )
-
-
-def _part(part: Text | ToolCall | ToolResult) -> dict[str, Any]:
-    match part:
-        case Text(content):
-            return {"type": "text", "content": content}
-        case ToolCall(call_id, name, arguments):
-            return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
-        case ToolResult(call_id, response):
-            return {"type": "tool_call_response", "id": call_id, "response": response}
 
 
 REPAIRED = "eval_forwarder.repaired"
@@ -167,7 +170,7 @@ def _repair(
     if summary.outcome is not Outcome.ELIGIBLE or not (turn := full_turn(trace, turn_spans)):
         return summary
     named, standing = naming_span(turn_spans, found.work), trace.spans[summary.agent_span_id]
-    wanted = content_attributes(turn, rules.max_content) | {
+    wanted = content_attributes(turn, rules) | {
         AGENT_ID: stable_id(named),
         OPERATION: INVOKE_AGENT,
         AGENT_NAME: display_name(named),

@@ -1,13 +1,16 @@
-"""Reads a turn back from the bundle that was stored of it."""
+"""Reads a turn back from the bundle that was stored of it, and writes a bundle for a turn that has none."""
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SentSpan
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from otel_eval_forwarder.memory import turn_for
 from otel_eval_forwarder.otlp.bundles import unpack, unpacked_size
@@ -15,13 +18,25 @@ from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.records.v1.turn_pb2 import TurnMark
 from otel_eval_forwarder.turns.boundaries import split_into_turns
 from otel_eval_forwarder.turns.dialects import DIALECTS, may_matter
+from otel_eval_forwarder.turns.dialects.conventions import (
+    AGENT_NAME,
+    DEFINITIONS,
+    DOCUMENTS,
+    INPUT,
+    INSTRUCTIONS,
+    INVOKE_AGENT,
+    OPERATION,
+    OUTPUT,
+)
 from otel_eval_forwarder.turns.dialects.span import Span
 from otel_eval_forwarder.turns.evidence import full_turn
 from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn
-from otel_eval_forwarder.turns.messages import Turn
+from otel_eval_forwarder.turns.judged import in_words, recorded, result_or_error
+from otel_eval_forwarder.turns.messages import MEDIA, Message, Other, Part, ToolCall, ToolResult, Turn
 from otel_eval_forwarder.turns.reader import summarize, summarize_turnless
 from otel_eval_forwarder.turns.summary import Rules, Summary
 from otel_eval_forwarder.turns.trace import Trace, load
+from otel_eval_forwarder.turns.values import as_text
 
 
 class StoredTurn(msgspec.Struct, frozen=True, gc=False):
@@ -77,6 +92,59 @@ def stored_turn(turn_id: bytes, packed: bytes) -> Turn | None:
     """The whole turn, or None if it has neither a readable request nor an error."""
     with turn_for(unpacked_size(packed)):
         return reopen(turn_id, unpack(packed), model_calls=True).turn()
+
+
+def write_turn(turn: Turn, trace_id: bytes, agent: str, at: float = 0) -> bytes:
+    """A bundle, not yet packed, that reads back as this turn of this agent. `at` is its time."""
+    response = recorded(turn.response)
+    if turn.reply and turn.reply not in response[-1:]:
+        response.append(turn.reply)
+    attributes = {
+        OPERATION: INVOKE_AGENT,
+        AGENT_NAME: agent,
+        INSTRUCTIONS: as_text([{"type": "text", "content": turn.instructions}]),
+        INPUT: written_messages([*recorded(turn.history), turn.request]),
+        OUTPUT: written_messages(response),
+        DEFINITIONS: as_text(turn.definitions),
+        DOCUMENTS: as_text([{"content": passage} for passage in turn.passages]),
+    }
+    span = SentSpan(
+        trace_id=trace_id,
+        span_id=trace_id[:8],
+        name=f"{INVOKE_AGENT} {agent}",
+        start_time_unix_nano=int(at * 1e9),
+        end_time_unix_nano=int(at * 1e9),
+        attributes=[KeyValue(key=key, value=AnyValue(string_value=text)) for key, text in attributes.items()],
+        status=Status(code=Status.STATUS_CODE_ERROR, message=turn.error) if turn.error else None,
+    )
+    bundle = Bundle()
+    bundle.spans.add().scopes.add(items=[span.SerializeToString()])
+    return bundle.SerializeToString()
+
+
+def written_messages(messages: Iterable[Message]) -> str:
+    """Messages as the conventions spell them. An attachment is only named, since evaluators raise on one."""
+    return as_text(
+        [
+            {
+                "role": message.role,
+                "parts": [
+                    _part(p) for p in message.parts if not isinstance(p, Other) or p.fields["type"] in MEDIA
+                ],
+            }
+            | ({"finish_reason": message.finish_reason} if message.finish_reason else {})
+            for message in messages
+        ]
+    )
+
+
+def _part(part: Part) -> dict[str, Any]:
+    match part:
+        case ToolCall(call_id, name, arguments):
+            return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
+        case ToolResult(call_id):
+            return {"type": "tool_call_response", "id": call_id, "response": result_or_error(part)}
+    return {"type": "text", "content": in_words(part)}
 
 
 def _keys(general: str, names: Iterable[str]) -> re.Pattern[bytes]:

@@ -25,6 +25,8 @@ class Rules:
     max_content: int = MAX_CONTENT
     delivering: bool = False
     """Whether the judge gets a copy that the sidecar writes, by any road, and not the spans as sent."""
+    groundedness: bool = False
+    """Whether some agent is judged for groundedness."""
 
 
 def rules_from(settings: Settings) -> Rules:
@@ -37,6 +39,8 @@ def rules_from(settings: Settings) -> Rules:
         model_calls_as_turns=settings.model_calls_as_turns,
         max_content=settings.max_content_characters,
         delivering=not _is_judged_as_sent(settings),
+        groundedness="groundedness"
+        in " ".join([*settings.evaluators, *settings.agent_evaluators.values()]).lower(),
     )
 
 

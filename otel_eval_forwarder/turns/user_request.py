@@ -77,6 +77,10 @@ def own_words(request: Message) -> tuple[Message, list[str]]:
     return (own, supplied) if supplied and own.text else (request, [])
 
 
+def is_reminder(text: str) -> bool:
+    return _REMINDER.match(text) is not None
+
+
 def _is_generated(message: Message, before: str) -> bool:
     """Whether a message is surely not the user's: a reminder, an approval, or a tool's picture."""
     text = message.text

@@ -12,8 +12,13 @@ from otel_eval_forwarder.turns.dialects.conventions import DEFINITIONS, INPUT, M
 from otel_eval_forwarder.turns.extraction import Extraction, TurnSpans, speakers
 from otel_eval_forwarder.turns.messages import WITHHELD, Turn
 from otel_eval_forwarder.turns.summary import Rules
-from otel_eval_forwarder.turns.trace import Trace
+from otel_eval_forwarder.turns.trace import Trace, resource_of
 from otel_eval_forwarder.turns.values import UnreadableError, is_placeholder, parsed
+
+REPLAY_STATE = "eval_forwarder=replay"
+"""The entry in the trace state that marks a replay's spans."""
+REPLAY_ATTRIBUTE = "eval_forwarder.replay"
+"""The resource attribute that does the same, for a program that takes no trace state from its caller."""
 
 _SOME_ERROR = "an error"
 _ERROR_TYPE = re.compile(r"[\w.:$+-]{1,80}|<class '[\w.]{1,70}'>", re.ASCII)
@@ -29,13 +34,20 @@ class Refusal(NamedTuple):
 OVERFLOWED = Refusal(Outcome.TOO_LARGE, Hint.OVERFLOWED)
 
 
-def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Refusal | None:
+def exclusion(trace: Trace, spans: Collection[Span], agent: str | None, rules: Rules) -> Refusal | None:
+    if b"eval_forwarder" in trace.sent and any(map(_is_replayed, trace.spans.values())):
+        return Refusal(Outcome.FILTERED, Hint.REPLAY)
     setting = ""
     if agent and (rules.allow_agents or rules.deny_agents):
         setting = excluding_list(agent, rules.allow_agents, rules.deny_agents)
     if not setting and rules.exclude_attributes and has_attribute(spans, rules.exclude_attributes):
         setting = "EXCLUDE_ATTRIBUTES"
     return Refusal(Outcome.FILTERED, Hint.EXCLUDED, setting) if setting else None
+
+
+def _is_replayed(span: Span) -> bool:
+    states = span.view.trace_state.decode(errors="replace").split(",")
+    return REPLAY_STATE in map(str.strip, states) or REPLAY_ATTRIBUTE in resource_of(span)
 
 
 def why_no_turn(trace: Trace, *, finished: bool) -> Refusal:

@@ -21,10 +21,22 @@ log = logging.getLogger(__name__)
 _ROW_SCHEMA = {
     "type": "object",
     "properties": {
-        **{name: {"type": "string"} for name in ("turn_id", "trace_id", "query_text", "response_text")},
-        **{name: {"type": "array"} for name in ("query", "response", "tool_calls", "tool_definitions")},
+        **{
+            name: {"type": "string"}
+            for name in ("turn_id", "trace_id", "query_text", "response_text", "context")
+        },
+        **{
+            name: {"type": "array"}
+            for name in ("query", "response", "answer", "tool_calls", "tool_definitions")
+        },
     },
     "required": ["query", "response"],
+}
+# A row's context has the tools' results, so the response is the answer alone.
+_GROUNDEDNESS_OF_A_ROW = {
+    "query": "{{item.query}}",
+    "response": "{{item.answer}}",
+    "context": "{{item.context}}",
 }
 _RUBRIC_INPUTS = ("query", "response")
 _CODE_PASS_MARK = 0.5  # A code evaluator scores 0 to 1.
@@ -120,6 +132,8 @@ class Definitions:
         inputs = built_in.inputs if built_in else _RUBRIC_INPUTS
         if self._material is Material.CONVERSATIONS:
             inputs = ("messages",)
+        if self._material is Material.ROWS and name == "groundedness":
+            return _GROUNDEDNESS_OF_A_ROW
         suffix = "_text" if self._material is Material.ROWS and built_in and built_in.text_only else ""
         return {field: f"{{{{item.{field}{suffix}}}}}" for field in inputs}
 

@@ -20,6 +20,7 @@ _TEXT_CHARACTERS = 4000  # Of a reason or an error. A judge writes a paragraph.
 _TOTAL_ROW = "azure_ai_evaluation"  # Among the models' usage, it repeats their sum.
 NO_REQUEST = "query list cannot be empty"
 # The tool evaluators raise these for a turn without tools, to which they simply do not apply.
+_UNSUPPORTED_TOOL = re.compile(r"\b(\w{1,40}) tool call is currently not supported")
 _NO_TOOLS = re.compile(
     r"tool definitions (input is required|must be provided)|no tool calls found", re.IGNORECASE
 )
@@ -155,6 +156,10 @@ def _judgement(result: Mapping[str, Any], item_error: str) -> Judgement:
         cause = error or reason or item_error
         if _NO_TOOLS.search(cause):
             return Judgement(name, "skipped", None, "Not applicable: no tool was defined or called.")
+        if refused := _UNSUPPORTED_TOOL.search(cause):
+            return Judgement(
+                name, "skipped", None, f"Not applicable: it cannot judge a call of {refused[1]}."
+            )
         return Judgement(name, "errored", None, cause)
     if words & {"skipped", "not_applicable"}:
         return Judgement(name, "skipped", None, reason)

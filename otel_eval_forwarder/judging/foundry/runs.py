@@ -236,7 +236,8 @@ def _encoded(subject: Subject, row: Row | None) -> bytes:
     """A row as JSON, which also turns a tool's NaN into the null that a request can carry."""
     if row is None:
         raise JudgeError(Cause.REJECTED, REMOVED)
-    encoded = msgspec.json.encode({"turn_id": subject.id, "trace_id": subject.trace_id, **row})
+    own = {"turn_id": subject.id, "trace_id": subject.trace_id, "answer": row["response"][-1:]}
+    encoded = msgspec.json.encode(own | row)
     if len(encoded) > MAX_ROW_BYTES:
         raise JudgeError(Cause.REJECTED, "Even shortened, it is over Foundry's limit of 2 MB for a row.")
     return encoded

@@ -16,7 +16,7 @@ from itertools import takewhile
 from typing import Any
 
 from otel_eval_forwarder.judging.rubrics import SCALE, Rubric
-from otel_eval_forwarder.turns.row_formats import Row
+from otel_eval_forwarder.turns.row_formats import Row, why_ungroundable
 
 LIBRARY = "azure.ai.evaluation"
 
@@ -127,6 +127,10 @@ class _StoppedFlow:
 def _inputs(name: str, row: Row) -> Row:
     if name.startswith("tool_") and not row["tool_calls"]:
         raise NotApplicableError("The turn called no tool.")
+    if name == "groundedness":  # The context has the tools' results, so the response is the answer alone.
+        if why := why_ungroundable(row):
+            raise NotApplicableError(why)
+        return {"query": row["query"], "response": row["response"][-1:], "context": row["context"]}
     if name != "fluency":
         return {field: row[field] for field in ("query", "response", "tool_definitions")}
     if not row["response_text"]:

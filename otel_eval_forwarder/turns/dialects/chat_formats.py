@@ -7,7 +7,16 @@ from typing import Any
 
 from otel_eval_forwarder.turns.dialects import langchain
 from otel_eval_forwarder.turns.dialects.parts import parts_from, tool_call, tool_result
-from otel_eval_forwarder.turns.messages import WITHHELD, Message, Part, Text, ToolCall, ToolResult
+from otel_eval_forwarder.turns.messages import (
+    BACKGROUND_START,
+    COMPACTION,
+    WITHHELD,
+    Message,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from otel_eval_forwarder.turns.values import (
     UnreadableError,
     as_text,
@@ -29,7 +38,7 @@ _FOLLOW_UPS = (
     "The tool call above generated the attached media",  # Agno.
 )
 _RETRY = "\n\nFix the errors and try again."  # Pydantic AI.
-_OPENINGS = (_CREW_TASK.lstrip(), _ADK_QUOTE, *_FOLLOW_UPS)
+_OPENINGS = (_CREW_TASK.lstrip(), _ADK_QUOTE, BACKGROUND_START, *_FOLLOW_UPS)
 
 
 def users_own(message: Message) -> Message:
@@ -41,6 +50,8 @@ def users_own(message: Message) -> Message:
         case (Text(content), *others) if content.startswith(_CREW_TASK):
             task: Part = Text(_CREW_END.split(content.removeprefix(_CREW_TASK), maxsplit=1)[0])
             return Message.of("user", [task, *others])
+    if text.startswith(BACKGROUND_START):
+        return Message("passage", message.parts, text)
     quotes_agent = text.startswith(_ADK_QUOTE) and len(message.parts) > 1 and "\n[" in text
     if quotes_agent or text.startswith(_FOLLOW_UPS) or text.endswith(_RETRY):
         return Message("context", message.parts, text)
@@ -50,7 +61,16 @@ def users_own(message: Message) -> Message:
 _USUAL_ROLES = frozenset({"system", "user", "assistant", "tool"})
 _ROLES = {"human": "user", "developer": "system", "function": "tool"}
 _ROLES |= dict.fromkeys(("ai", "model", "agent", "bot", "chatbot"), "assistant")
-_ITEM_ENDS = ("_call", "_call_output", "_request", "_response", "reasoning", "_list_tools", "_reference")
+_ITEM_ENDS = (
+    "_call",
+    "_call_output",
+    "_request",
+    "_response",
+    "reasoning",
+    "_list_tools",
+    "_reference",
+    COMPACTION,
+)
 # Where a model API's request or response has its messages.
 _HOLDERS = ("messages", "choices", "contents", "candidates", "input", "output")
 _FINAL_RESULT = "Final result processed."  # The result with which Pydantic AI closes the turn before.

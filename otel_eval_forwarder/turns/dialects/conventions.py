@@ -12,6 +12,8 @@ DEFINITIONS = "gen_ai.tool.definitions"
 TOOL_NAME, CALL_ID = "gen_ai.tool.name", "gen_ai.tool.call.id"
 ARGUMENTS = "gen_ai.tool.call.arguments"
 RESULT = "gen_ai.tool.call.result"
+DOCUMENTS = "gen_ai.retrieval.documents"
+WORKFLOW_NAME = "gen_ai.workflow.name"
 ENVIRONMENTS = ("deployment.environment.name", "deployment.environment", "langfuse.environment")
 
 
@@ -23,9 +25,12 @@ class GenAiKind(Enum):
     """A chain, graph or crew. The outermost stands for a turn, and the others are its steps."""
     MODEL = "model call"
     TOOL = "tool"
+    RETRIEVER = "retriever"
+    RERANKER = "reranker"
     OTHER = "other"
 
 
 # Short names for the members, which nearly every function of the reader tests.
 AGENT, WORKFLOW = GenAiKind.AGENT, GenAiKind.WORKFLOW
 MODEL, TOOL, OTHER = GenAiKind.MODEL, GenAiKind.TOOL, GenAiKind.OTHER
+RETRIEVER, RERANKER = GenAiKind.RETRIEVER, GenAiKind.RERANKER

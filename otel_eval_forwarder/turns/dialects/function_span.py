@@ -5,9 +5,18 @@ from typing import Any, ClassVar
 
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.turns.dialects import conventions, langchain
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, OTHER, TOOL, WORKFLOW, GenAiKind
+from otel_eval_forwarder.turns.dialects.conventions import (
+    AGENT,
+    MODEL,
+    OTHER,
+    RERANKER,
+    RETRIEVER,
+    TOOL,
+    WORKFLOW,
+    GenAiKind,
+)
 from otel_eval_forwarder.turns.dialects.parts import tool_result
-from otel_eval_forwarder.turns.dialects.payloads import arguments_in, request_in, response_in
+from otel_eval_forwarder.turns.dialects.payloads import arguments_in, passages_in, request_in, response_in
 from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
 from otel_eval_forwarder.turns.messages import Message
 from otel_eval_forwarder.turns.values import (
@@ -87,7 +96,7 @@ class FunctionSpan(Span):
         try:
             return None if value == "null" else shallow(decoded(value))
         except UnreadableError as error:
-            if error.outcome is Outcome.TRUNCATED and self.kind is not TOOL:
+            if error.outcome is Outcome.TRUNCATED and self.kind not in (TOOL, RETRIEVER, RERANKER):
                 raise
             return value if isinstance(value, str) else None
 
@@ -106,6 +115,9 @@ class FunctionSpan(Span):
     def own_tools(self) -> Any:
         given = self.given() if self.kind is MODEL else None
         return given.get("tools") if isinstance(given, dict) else super().own_tools()
+
+    def own_passages(self) -> list[str]:
+        return passages_in(self.returned()) if self.kind in (RETRIEVER, RERANKER) else []
 
     def tool_name(self) -> str:
         return super().tool_name() if conventions.TOOL_NAME in self.names else self.function_name()

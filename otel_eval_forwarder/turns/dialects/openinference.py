@@ -10,13 +10,15 @@ from otel_eval_forwarder.turns.dialects.conventions import (
     DEFINITIONS,
     MODEL,
     OTHER,
+    RERANKER,
+    RETRIEVER,
     TOOL,
     WORKFLOW,
     GenAiKind,
 )
 from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.turns.dialects.parts import tool_call
-from otel_eval_forwarder.turns.dialects.payloads import request_in, response_in
+from otel_eval_forwarder.turns.dialects.payloads import passages_in, request_in, response_in
 from otel_eval_forwarder.turns.dialects.span import numbered
 from otel_eval_forwarder.turns.messages import Message, Part, Text, ToolCall, ToolResult, calls_in
 from otel_eval_forwarder.turns.user_request import request_index
@@ -28,6 +30,7 @@ class OpenInferenceSpan(FunctionSpan):
 
     TYPE, GIVEN, RETURNED = "openinference.span.kind", "input.value", "output.value"
     KINDS: ClassVar = {"agent": AGENT, "chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
+    KINDS |= {"retriever": RETRIEVER, "reranker": RERANKER}
     MARKS = (TYPE,)
     CONTENT: ClassVar[tuple[str, ...]] = (
         *(GIVEN, RETURNED, "llm.input_messages", "llm.output_messages", "llm.prompt", "llm.choices"),
@@ -74,6 +77,10 @@ class OpenInferenceSpan(FunctionSpan):
             )
         tools = _inner(numbered(self, "llm.tools"), "tool")
         return list(map(_definition, tools)) or super().own_tools()
+
+    def own_passages(self) -> list[str]:
+        listed = numbered(self, "reranker.output_documents") or numbered(self, "retrieval.documents")
+        return passages_in(listed) or super().own_passages()
 
     def definitions(self) -> list[dict[str, Any]]:
         """Where the conventions' attribute is there too, it may lack the parameters."""

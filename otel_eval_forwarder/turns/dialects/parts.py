@@ -76,6 +76,10 @@ _FINAL_TOOL = re.compile(
     r"|set_model_response|structured_?output|json(_tool_call)?",
     re.IGNORECASE,
 )
+_PRINTED_ERROR, _FLAG_REACH = (
+    re.compile(r" is(Error|_error)=True\b"),
+    80,
+)  # The flag is among the last fields.
 _PAINTER, _PICTURE = "image_generation", Other({"type": "blob", "modality": "image"})
 _BLOCK_OPENINGS = ("[{", "[ {", "[\n", '{"type"')
 _OPENINGS = (*_BLOCK_OPENINGS, *_REPR_OPENINGS)
@@ -146,7 +150,16 @@ def tool_result(block: Any) -> ToolResult:
             response = text
         case {"type": "text" | "json" | "content" | "error-text" | "error-json" as kind, "value": value}:
             response, failed = value, kind.startswith("error")  # Vercel's AI SDK.
-    return ToolResult(as_text(first_of(block, *_IDS)), shallow(response), failed)
+    return ToolResult(as_text(first_of(block, *_IDS)), shallow(response), failed or reports_error(response))
+
+
+def reports_error(result: Any) -> bool:
+    """Whether a tool's result has MCP's error flag: as an object, as JSON or as Python prints it."""
+    if type(result) is str and ("isError" in result or "is_error" in result):
+        result = leniently(result)
+        if type(result) is str:
+            return _PRINTED_ERROR.search(result[-_FLAG_REACH:]) is not None
+    return type(result) is dict and first_of(result, "isError", "is_error") is True
 
 
 def _hosted(item: dict[str, Any], tool: str) -> list[Part]:

@@ -11,7 +11,7 @@ from otel_eval_forwarder.turns.dialects import langchain
 from otel_eval_forwarder.turns.dialects.chat_formats import is_message, messages_from, said
 from otel_eval_forwarder.turns.messages import Message, last_reply
 from otel_eval_forwarder.turns.user_request import request_index
-from otel_eval_forwarder.turns.values import first_of
+from otel_eval_forwarder.turns.values import as_text, first_of, is_placeholder
 
 # The names of fields that hold a request or an answer, the surest first.
 _REQUESTS = [
@@ -31,6 +31,12 @@ _ANSWERS = [
 ]
 _CONVERSATIONS = ("messages", "contents", "input", "prompt", "chat_history", "history", "conversation")
 _PYTHON_OBJECT = re.compile(r"[A-Z]\w+\((\)$|\s*\w+=)|<[\w.<> ]+ at 0x|\w+='[^']*' \w+=")
+# Where a retriever's output has its documents, and where a document has its text.
+_DOCUMENT_FIELDS = (
+    *("page_content", "pageContent", "content", "text", "chunk", "snippet", "document", "node", "kwargs"),
+    *("documents", "nodes", "results", "matches", "output", "outputs", "payload", "entity"),
+)
+_ABOUT_A_DOCUMENT = re.compile(r"(\w+_)?(id|score|distance)|type|count|query")
 _DEPTH = 4  # Enough for a request in the state in the arguments of a call.
 
 
@@ -68,6 +74,21 @@ def response_in(payload: Any, depth: int = _DEPTH) -> list[Message]:
     if last_reply(messages):
         return messages
     return messages + next(filter(None, (response_in(v, depth - 1) for v in _named(payload, _ANSWERS))), [])
+
+
+def passages_in(payload: Any, depth: int = 2 * _DEPTH) -> list[str]:
+    """The texts of a retriever's documents. A record with no field that is known for text is given whole."""
+    match payload:
+        case str():
+            return [] if is_placeholder(payload) or not payload.strip() else [payload.strip()]
+        case list() if depth:
+            return [text for document in payload for text in passages_in(document, depth - 1)]
+        case dict() if depth:
+            if inner := next(filter(None, map(payload.get, _DOCUMENT_FIELDS)), None):
+                return passages_in(inner, depth - 1)
+            rest = {k: v for k, v in payload.items() if v and not _ABOUT_A_DOCUMENT.fullmatch(k)}
+            return [as_text(rest)] if any(" " in as_text(value) for value in rest.values()) else []
+    return []
 
 
 def arguments_in(payload: Any) -> Any:

@@ -11,6 +11,8 @@ from otel_eval_forwarder.turns.dialects.conventions import (
     AGENT_NAME,
     MODEL,
     OTHER,
+    RERANKER,
+    RETRIEVER,
     TOOL,
     WORKFLOW,
     GenAiKind,
@@ -28,7 +30,7 @@ class LangfuseSpan(FunctionSpan):
     """Langfuse's SDK: its decorator, its wrapper of OpenAI's client and its handler for LangChain."""
 
     TYPE, GIVEN, RETURNED = _OBSERVATION + "type", _OBSERVATION + "input", _OBSERVATION + "output"
-    KINDS: ClassVar = {"agent": AGENT, "generation": MODEL, "tool": TOOL}
+    KINDS: ClassVar = {"agent": AGENT, "generation": MODEL, "tool": TOOL, "retriever": RETRIEVER}
     KINDS |= dict.fromkeys(("chain", "span"), WORKFLOW)
     MARKS = (TYPE,)
     CONTENT = (GIVEN, RETURNED, "langfuse.trace.input", "langfuse.trace.output")
@@ -73,8 +75,8 @@ class LangSmithSpan(FunctionSpan):
     """LangSmith's OTLP export. Every span has inputs and outputs, which are `{}` when hidden."""
 
     TYPE, GIVEN, RETURNED = "langsmith.span.kind", PROMPT, COMPLETION
-    KINDS: ClassVar = {"chain": WORKFLOW, "llm": MODEL, "tool": TOOL}
-    KINDS |= dict.fromkeys(("prompt", "parser", "retriever", "embedding"), OTHER)
+    KINDS: ClassVar = {"chain": WORKFLOW, "llm": MODEL, "tool": TOOL, "retriever": RETRIEVER}
+    KINDS |= dict.fromkeys(("prompt", "parser", "embedding"), OTHER)
     MARKS = (TYPE,)
     CONTENT = ()
     LIBRARY = "langsmith"
@@ -111,6 +113,7 @@ class MlflowSpan(FunctionSpan):
     TYPE, GIVEN, RETURNED = "mlflow.spanType", "mlflow.spanInputs", "mlflow.spanOutputs"
     KINDS: ClassVar = {"agent": AGENT, "chat_model": MODEL, "llm": MODEL, "tool": TOOL}
     KINDS |= dict.fromkeys(("chain", "workflow", "unknown"), WORKFLOW)
+    KINDS |= {"retriever": RETRIEVER, "reranker": RERANKER}
     MARKS = (TYPE,)
     CONTENT = (
         GIVEN,
@@ -142,6 +145,12 @@ class OpenLlmetrySpan(FunctionSpan):
     CONTENT = (GIVEN, RETURNED, "gen_ai.task.input", "gen_ai.task.output", "crewai.", "traceloop.prompt.")
     LIBRARY = "traceloop"
     METADATA = "traceloop.association.properties."
+
+    def classify(self) -> GenAiKind:
+        """A retriever's span is a task like any other, known by its operation or its name."""
+        kind = super().classify()
+        retrieves = self.operation == "vector_db_retrieve" or self.view.name.endswith("Retriever.task")
+        return RETRIEVER if kind is OTHER and retrieves else kind
 
     def title(self) -> str:
         return self.function_name() or self.text(AGENT_NAME)

@@ -24,10 +24,14 @@ from otel_eval_forwarder.turns.dialects.conventions import (
     OPERATION,
     OTHER,
     OUTPUT,
+    RERANKER,
+    RETRIEVER,
     TOOL,
     WORKFLOW,
     GenAiKind,
 )
+from otel_eval_forwarder.turns.dialects.parts import reports_error
+from otel_eval_forwarder.turns.dialects.payloads import passages_in
 from otel_eval_forwarder.turns.hints import switch_key
 from otel_eval_forwarder.turns.messages import WITHHELD, Message
 from otel_eval_forwarder.turns.values import (
@@ -44,6 +48,7 @@ from otel_eval_forwarder.turns.values import (
 
 _STATUS_ERROR = 2
 _TOOL_STATUS = "gen_ai.tool.status"
+_QUERY_RESULTS = ("db.query.result", "db.search.result")  # OpenLLMetry's events for a vector store's matches.
 _MERGED_TOOLS = "(merged tools)"  # A span that Google's ADK adds beside those of parallel calls.
 # The percentage of traces that Azure Monitor's samplers keep, in Python and in the other languages.
 _SAMPLE_RATES = ("_MS.sampleRate", "microsoft.sample_rate")
@@ -65,6 +70,8 @@ _OPERATIONS = {
     "invoke_workflow": WORKFLOW,
     "execute_tool": TOOL,
     **dict.fromkeys(("chat", "generate_content", "text_completion", "call_llm"), MODEL),
+    **dict.fromkeys(("retrieval", "retrieve", "vector_db_retrieve"), RETRIEVER),
+    "rerank": RERANKER,
 }
 
 
@@ -73,7 +80,10 @@ class Span(msgspec.Struct, gc=False, eq=False):
     """A span with one of these attributes is of this dialect."""
     SCOPE: ClassVar[str] = ""
     """The instrumentation scope to which a dialect is limited, if it refines another."""
-    CONTENT: ClassVar[tuple[str, ...]] = (f"{INPUT}.", f"{OUTPUT}.", "gen_ai.tool.args", *span_events.NAMES)
+    CONTENT: ClassVar[tuple[str, ...]] = (
+        *(f"{INPUT}.", f"{OUTPUT}.", "gen_ai.tool.args", "gen_ai.retrieval.", *span_events.NAMES),
+        *_QUERY_RESULTS,
+    )
     """The prefixes of the attributes and events that hold content, beside the conventions' own six."""
     LIBRARY: ClassVar[str] = ""
     """The library's key in `hints.SWITCHES`, if the instrumentation scope can't be relied on."""
@@ -207,10 +217,21 @@ class Span(msgspec.Struct, gc=False, eq=False):
             self.text(conventions.CALL_ID), leniently(self.content(conventions.ARGUMENTS)), result
         )
 
+    def passages(self) -> list[str]:
+        """The texts of the documents that the span retrieved."""
+        found = passages_in(leniently(self.content(conventions.DOCUMENTS))) or self.own_passages()
+        rows = (event.attributes for event in self.view.events if event.name in _QUERY_RESULTS)
+        return found or passages_in([{k.rpartition(".")[2]: leniently(plain(r[k])) for k in r} for r in rows])
+
+    def own_passages(self) -> list[str]:
+        return []
+
     @property
     def failed(self) -> bool:
         if self.view.status.code == _STATUS_ERROR or "error.type" in self.names:
             return not self.raised(langchain.CONTROL_FLOW)
+        if self.kind is TOOL and b"rror" in self.item and reports_error(self.tool_execution().result):
+            return True
         return _TOOL_STATUS in self.names and self.text(_TOOL_STATUS) == "error"
 
     def error_type(self) -> str:
