@@ -2,6 +2,6 @@
 
 FORMATS = (
     "OTLP as binary or JSON (one export, several, or JSON Lines), the Collector file exporter's files, "
-    "Jaeger's and Tempo's JSON, the output of Python's console exporter, and Application Insights' CSV or "
-    "JSON, each also in gzip or zstd"
+    "Jaeger's and Tempo's JSON, the output of Python's console exporter, Langfuse's and CloudWatch's JSON, "
+    "and Application Insights' CSV or JSON, each also in gzip or zstd"
 )

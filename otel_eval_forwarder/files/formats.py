@@ -1,4 +1,4 @@
-"""Rebuilds other tools' formats of spans as OTLP: Python's console exporter and Jaeger."""
+"""Rebuilds other formats of spans as OTLP: Python's console exporter, Jaeger, CloudWatch, Langfuse."""
 
 import re
 from base64 import b64decode
@@ -18,10 +18,12 @@ from opentelemetry.proto.common.v1.common_pb2 import (
 )
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
+from xxhash import xxh3_128_digest
 
 from otel_eval_forwarder.otlp.bundles import Rejections
 from otel_eval_forwarder.otlp.json_encoding import Fields
 from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.turns.values import as_text, leniently
 
 Export = tuple[Signal, bytes]
 """A binary OTLP export."""
@@ -87,16 +89,18 @@ class _ConsoleEvent(msgspec.Struct):
     attributes: dict[str, Any] | None = None
 
 
+class _Attributed(msgspec.Struct):
+    attributes: dict[str, Any] | None = None
+
+
 class _Printed(msgspec.Struct, kw_only=True):
     """What a console exporter of OpenTelemetry's Python SDK prints for a span or a log record."""
 
     attributes: dict[str, Any] | None = None
-    resource: dict[str, Any] = {}
+    resource: _Attributed = msgspec.field(default_factory=_Attributed)
 
     def otlp_resource(self) -> Resource:
-        """Older versions print the attributes alone."""
-        nested = self.resource.get("attributes")
-        return Resource(attributes=key_values(nested if isinstance(nested, dict) else self.resource))
+        return Resource(attributes=key_values(self.resource.attributes))
 
 
 class _ConsoleSpan(_Printed):
@@ -268,3 +272,160 @@ def _event(log: _JaegerLog) -> Span.Event:
 
 def _values(tags: Sequence[_Tag] | None) -> dict[str, Any]:
     return {tag.key: tag.value for tag in tags or ()}
+
+
+class _FlatEvent(msgspec.Struct, rename="camel"):
+    name: str = ""
+    time_unix_nano: int = 0
+    attributes: dict[str, Any] | None = None
+
+
+class _FlatRecord(_Printed, rename="camel", kw_only=True):
+    """A span or a log record as CloudWatch keeps it: one object, with its resource and scope inside."""
+
+    trace_id: str
+    span_id: str
+    scope: dict[str, Any] | None = None
+    parent_span_id: str | None = None
+    trace_state: str | None = None
+    flags: int = 0
+    name: str = ""
+    kind: str = ""
+    start_time_unix_nano: int | None = None
+    end_time_unix_nano: int = 0
+    status: dict[str, str | None] = {}
+    events: list[_FlatEvent] | None = None
+    time_unix_nano: int = 0
+    event_name: str | None = None
+    body: Any = None
+
+
+def read_cloudwatch(text: msgspec.Raw) -> Export:
+    record = msgspec.json.decode(text, type=_FlatRecord, strict=False)
+    resource, scope = record.otlp_resource(), InstrumentationScope(name=(record.scope or {}).get("name", ""))
+    shared = _ids(_Context(record.trace_id, record.span_id)) | {"attributes": key_values(record.attributes)}
+    if record.start_time_unix_nano is None:
+        logs = ExportLogsServiceRequest()
+        logs.resource_logs.add(resource=resource).scope_logs.add(scope=scope).log_records.add(
+            **shared,
+            time_unix_nano=record.time_unix_nano,
+            event_name=record.event_name,
+            body=any_value(record.body),
+        )
+        return Signal.LOGS, logs.SerializeToString()
+    export = ExportTraceServiceRequest()
+    export.resource_spans.add(resource=resource).scope_spans.add(scope=scope).spans.add(
+        **shared,
+        parent_span_id=read_id(record.parent_span_id or "", 8),
+        trace_state=record.trace_state,
+        flags=record.flags,
+        name=record.name,
+        kind=span_kind(record.kind),
+        start_time_unix_nano=record.start_time_unix_nano,
+        end_time_unix_nano=record.end_time_unix_nano,
+        events=[
+            Span.Event(time_unix_nano=e.time_unix_nano, name=e.name, attributes=key_values(e.attributes))
+            for e in record.events or ()
+        ],
+        status=Status(
+            code=_CODES.get(record.status.get("code") or "", Status.STATUS_CODE_UNSET),
+            message=record.status.get("message") or "",
+        ),
+    )
+    return Signal.TRACES, export.SerializeToString()
+
+
+class _LangfuseRecord(msgspec.Struct, rename="camel", kw_only=True):
+    """A trace of Langfuse's, or one of its observations."""
+
+    id: str
+    trace_id: str | None = None
+    parent_observation_id: str | None = None
+    type: str = "AGENT"
+    name: str | None = None
+    timestamp: datetime | None = None
+    start_time: datetime | None = None
+    end_time: datetime | None = None
+    input: Any = None
+    output: Any = None
+    metadata: Any = None
+    level: str | None = None
+    status_message: str | None = None
+    model: str | None = None
+    usage_details: Any = None
+    session_id: str | None = None
+    user_id: str | None = None
+    environment: str | None = None
+    release: str | None = None
+
+
+def read_langfuse(fields: Fields, document: msgspec.Raw) -> Export:
+    """A trace with its observations, as Langfuse's interface and API give it, or a row of either table."""
+    record = msgspec.json.decode(fields.get("trace", document), type=_LangfuseRecord)
+    listed = msgspec.json.decode(fields.get("observations", b"null"), type=list[_LangfuseRecord | str] | None)
+    observations = [record] if record.trace_id else [one for one in listed or () if not isinstance(one, str)]
+    roots = [one for one in observations if not one.parent_observation_id]
+    # A trace that came by OTLP repeats its root span. One from an earlier SDK is itself the root.
+    if not record.trace_id and not (len(roots) == 1 and roots[0].name == record.name):
+        record.type, record.start_time = "SPAN" if observations else "AGENT", record.timestamp
+        record.end_time = max(filter(None, (one.end_time for one in observations)), default=None)
+        for root in roots:
+            root.parent_observation_id = record.id
+        observations.append(record)
+    export = ExportTraceServiceRequest(resource_spans=[_observed(one, record) for one in observations])
+    return Signal.TRACES, export.SerializeToString()
+
+
+def _observed(observation: _LangfuseRecord, trace: _LangfuseRecord) -> ResourceSpans:
+    """The span that Langfuse's SDK would have sent."""
+    metadata = found if isinstance(found := _unquoted(observation.metadata), dict) else {}
+    resource = found if isinstance(found := metadata.get("resourceAttributes"), dict) else {}
+    own = {
+        "type": observation.type.lower(),
+        "input": _unquoted(observation.input),
+        "output": _unquoted(observation.output),
+        "level": observation.level,
+        "status_message": observation.status_message,
+        "model.name": observation.model,
+        "usage_details": observation.usage_details,
+    } | {f"metadata.{key}": value for key, value in metadata.items() if isinstance(value, str)}
+    attributes = {f"langfuse.observation.{key}": value for key, value in own.items()}
+    attributes |= {
+        "session.id": trace.session_id,
+        "user.id": trace.user_id,
+        "langfuse.environment": trace.environment,
+    }
+    if not observation.parent_observation_id and not trace.trace_id:
+        attributes |= {
+            "langfuse.trace.input": _unquoted(trace.input),
+            "langfuse.trace.output": _unquoted(trace.output),
+        }
+    service = {"service.name": None if trace.trace_id else trace.name, "service.version": trace.release}
+    group = ResourceSpans(resource=Resource(attributes=key_values(_as_texts(service | resource))))
+    parent = observation.parent_observation_id
+    group.scope_spans.add(scope=InstrumentationScope(name="langfuse-sdk")).spans.add(
+        trace_id=_langfuse_id(trace.trace_id or trace.id, 16),
+        span_id=_langfuse_id(observation.id, 8),
+        parent_span_id=_langfuse_id(parent, 8) if parent else b"",
+        name=observation.name,
+        start_time_unix_nano=_nanoseconds(observation.start_time),
+        end_time_unix_nano=_nanoseconds(observation.end_time or observation.start_time),
+        attributes=key_values(_as_texts(attributes)),
+    )
+    return group
+
+
+def _as_texts(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: as_text(value) for key, value in values.items() if value is not None}
+
+
+def _unquoted(value: Any) -> Any:
+    """Langfuse's download may have a value as JSON within JSON."""
+    return leniently(leniently(value))
+
+
+def _langfuse_id(text: str, size: int) -> bytes:
+    """Langfuse takes any text for an ID. One that is no OTLP ID is hashed."""
+    digits = text.replace("-", "")
+    is_otlp = len(digits) == 2 * size and _HEX.fullmatch(digits)
+    return read_id(digits, size) if is_otlp else xxh3_128_digest(text.encode())[:size]

@@ -15,19 +15,23 @@ from otel_eval_forwarder.files.containers import MAX_FILE_BYTES, TOO_LARGE, payl
 from otel_eval_forwarder.files.formats import (
     MISTYPED,
     Export,
+    read_cloudwatch,
     read_console_log,
     read_console_span,
     read_id,
     read_jaeger,
+    read_langfuse,
 )
 from otel_eval_forwarder.otlp.bundles import Fragment, Rejections, UndecodableError, split
 from otel_eval_forwarder.otlp.json_encoding import Fields, fields_to_protobuf, signal_of, whole_characters
 from otel_eval_forwarder.otlp.signals import Signal
 
+_NO_SPANS = "This JSON holds no spans in a form that is known."
 _UNKNOWN = "It is in no format that is known."
-_WRAPPERS = ("data", "trace", "result")  # The keys under which Jaeger and Tempo put their traces.
-_DEEPEST = 4
-_contents = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw] | None)
+# The keys under which Jaeger, Tempo and Langfuse put their traces, and CloudWatch its records.
+_WRAPPERS = ("data", "trace", "result", "events", "results", "@message", "message")
+_DEEPEST = 6
+_contents = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw] | str | None)
 
 
 def read_files(
@@ -110,7 +114,12 @@ class FileReader:
 
     def _document(self, document: msgspec.Raw, line: int, depth: int = 0) -> Iterator[Export]:
         try:
-            value = _contents.decode(document)
+            if isinstance(value := _contents.decode(document), str):  # CloudWatch quotes a record.
+                value = _contents.decode(document := msgspec.Raw(value.encode()))
+            if isinstance(value, dict) and value.keys() == {"field", "value"}:  # A cell of Logs Insights.
+                value = [value["value"]] if bytes(value["field"]) == b'"@message"' else []
+            if isinstance(value, str):
+                raise UndecodableError(_NO_SPANS)
             if not isinstance(value, dict):
                 inner = value or []
             elif (exports := self._known(value, document, wrapped=depth > 0)) is not None:
@@ -120,7 +129,7 @@ class FileReader:
             else:
                 inner = [value[name] for name in _WRAPPERS if name in value]
             if (value and not inner) or depth == _DEEPEST:
-                raise UndecodableError("This JSON holds no spans in a form that is known.")
+                raise UndecodableError(_NO_SPANS)
         except UndecodableError as error:
             self._skip(line, str(error))
         except MISTYPED:
@@ -139,12 +148,8 @@ class FileReader:
             return []
         if signal:
             return [(signal, fields_to_protobuf(signal, fields, self.rejections))]
-        if "spans" in names and names & {"traceID", "processes"}:
-            return [read_jaeger(fields, self.rejections)]
-        if names >= {"context", "start_time"}:
-            return [read_console_span(document)]
-        if names >= {"body", "severity_number"}:
-            return [read_console_log(document)]
+        if export := self._rebuilt(fields, document):
+            return [export]
         if "tables" in names:
             self._rows += insights.table_rows(fields["tables"])
         elif insights.is_row(list(names)):
@@ -152,6 +157,25 @@ class FileReader:
         else:
             return None
         return []
+
+    def _rebuilt(self, fields: Fields, document: msgspec.Raw) -> Export | None:
+        """An object in another tool's format, as OTLP."""
+        names = fields.keys()
+        if "spans" in names and names & {"traceID", "processes"}:
+            return read_jaeger(fields, self.rejections)
+        if names >= {"context", "start_time"}:
+            return read_console_span(document)
+        if names >= {"body", "severity_number"}:
+            return read_console_log(document)
+        if names >= {"traceId", "spanId"} and names & {"startTimeUnixNano", "body"}:
+            return read_cloudwatch(document)
+        if (
+            "observations" in names
+            or names >= {"id", "traceId", "startTime"}
+            or names >= {"id", "timestamp", "input", "output"}
+        ):
+            return read_langfuse(fields, document)
+        return None
 
 
 def _utf8(data: bytes) -> bytes:

@@ -57,6 +57,8 @@ class Hint(StrEnum):
     """The detail is the error's type, a slash and the library."""
     UPLOADED = "uploaded"
     UNRECOGNISED_INPUT = "unrecognised_input"
+    UNKNOWN_ATTRIBUTES = "unknown_attributes"
+    """The detail names attributes that hold text, and that no dialect reads."""
     PAUSED = "paused"
     """The turn has no answer but did not crash, so it is no part of the unanswered share."""
     CRASHED = "crashed"

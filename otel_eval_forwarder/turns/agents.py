@@ -9,10 +9,10 @@ from xxhash import xxh32_hexdigest
 
 from otel_eval_forwarder.settings.declared import agent_names
 from otel_eval_forwarder.turns.dialects import Span
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, WORKFLOW
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, WORKFLOW
 from otel_eval_forwarder.turns.extraction import TurnSpans
 from otel_eval_forwarder.turns.summary import Rules
-from otel_eval_forwarder.turns.trace import resource_of, service_of
+from otel_eval_forwarder.turns.trace import Trace, resource_of, service_of
 from otel_eval_forwarder.turns.values import Attributes, as_text, plain, text_of
 
 UNKNOWN = "(unknown)"
@@ -34,12 +34,21 @@ _INSTANCE = re.compile(
 )
 
 
-def naming_span(turn_spans: TurnSpans, work: list[Span]) -> Span:
-    """The span that names a turn's agent: the first with a name, and an `invoke_agent` before others."""
+def naming_span(trace: Trace, turn_spans: TurnSpans, work: list[Span]) -> Span:
+    """The span that names a turn's agent: a named workflow, or else the first with a name, and an
+    `invoke_agent` before others."""
     first = turn_spans.agents[0]
-    if first.kind is AGENT and first.agent_name():
+    for wrapper in turn_spans.wrappers:
+        if wrapper.workflow_name():
+            return wrapper
+    if first.agent_name() if first.kind is AGENT else first.workflow_name():
         return first
-    inner = [span for span in work if span.kind is AGENT]  # A chain's steps, such as a parser, name nothing.
+    # Some libraries take any step with "agent" in its name for one. A real one has a model call below it.
+    calls = [span for span in work if span.kind is MODEL]
+    callers = {above for call in calls for above in trace.ancestors(call)}
+    inner = [
+        span for span in work if span.kind is AGENT and (span.invokes_agent or span in callers or not calls)
+    ]
     spans = (
         (*turn_spans.agents, *inner, *turn_spans.wrappers)
         if first.kind is AGENT

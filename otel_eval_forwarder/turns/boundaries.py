@@ -5,6 +5,7 @@ request starts another. A workflow is one turn, unless it merely holds the turns
 """
 
 import re
+from bisect import bisect_right
 from contextlib import suppress
 from itertools import pairwise
 
@@ -20,6 +21,7 @@ from otel_eval_forwarder.turns.values import UnreadableError, as_text
 
 _DEEPEST_WRAPPER = 8  # Opening a wrapper reads all that is below it, so the levels are bounded.
 _HANDOFF = re.compile("transfer|hand_?(off|over)|delegate|route|escalate", re.IGNORECASE)
+_MOST_CONCURRENT = 16  # Turns that are searched for the one that made a model call.
 _SHORTEST_QUOTE = 20  # A text of fewer characters is found in another by chance.
 
 
@@ -32,7 +34,7 @@ def split_into_turns(trace: Trace, *, model_calls: bool, continued: bool = False
         heads = _outermost(trace, trace.tops, stop_at_tools=False)[0] or [min(heads, key=_order)]
     heads = [span for span in heads if not _is_hollow(trace, span, continued=continued)]
     turns = _joined(trace, [turn for head in heads for turn in _turns_under(trace, head, _DEEPEST_WRAPPER)])
-    if model_calls and (calls := _bare_model_calls(trace)):
+    if model_calls and (calls := _apart_from(trace, turns, _bare_model_calls(trace))):
         return sorted(turns + calls, key=lambda turn: _order(turn.agents[0]))
     return turns
 
@@ -74,7 +76,9 @@ def _order(span: Span) -> tuple[int, int, bytes]:
 def _is_hollow(trace: Trace, span: Span, *, continued: bool = False) -> bool:
     """Whether a span is a traced function that involved no model, or a wrapper of turns that were read."""
     if span.kind is WORKFLOW:
-        return not any(below.kind in (MODEL, AGENT, TOOL) for below in trace.below([span]))
+        return not span.has_messages and not any(
+            below.kind in (MODEL, AGENT, TOOL) for below in trace.below([span])
+        )
     return continued and not (span.id in trace.children or span.agent_name() or _has_request(span))
 
 
@@ -148,6 +152,29 @@ def _bare_model_calls(trace: Trace) -> list[TurnSpans]:
     if len(turns) == len(tops) == 1 and not trace.agents:
         return [TurnSpans(list(tops))]  # The application's own span holds its tools' spans too.
     return turns
+
+
+def _apart_from(trace: Trace, turns: list[TurnSpans], bare: list[TurnSpans]) -> list[TurnSpans]:
+    """The bare model calls that no agent made. A client's span may stand beside its agent's."""
+    starts, apart = [turn.agents[0].view.start for turn in turns], []
+    segments: dict[TurnSpans, _Segment] = {}
+    for calls in bare:
+        first = calls.agents[0]
+        place = bisect_right(starts, first.view.start)
+        for turn in reversed(turns[max(0, place - _MOST_CONCURRENT) : place]):
+            if first.view.start < turn.agents[-1].view.end:
+                segment = segments[turn] = segments.get(turn) or _segment(trace, turn)
+                own = _segment(trace, calls)
+                if segment.request and (
+                    not own.request
+                    or segment.request in own.request
+                    or (own.answer and own.answer == segment.answer)
+                ):
+                    turn.unlinked += calls.tops
+                    break
+        else:
+            apart.append(calls)
+    return apart
 
 
 class _Segment(msgspec.Struct, gc=False):
@@ -233,8 +260,16 @@ def _is_series(trace: Trace, turns: list[TurnSpans]) -> bool:
 
 
 def _is_unlinked(trace: Trace, segment: _Segment, previous: _Segment) -> bool:
-    """Whether a segment is another agent that ran within the previous one, with spans missing between."""
+    """Whether a segment adds nothing to the previous one: it is a second instrumentation's record of the same
+    work, or another agent that ran within it, with spans missing between."""
     inner, outer = segment.spans.agents[0], previous.spans.agents[-1]
+    is_concurrent = inner.scope.scope != outer.scope.scope and inner.view.start < outer.view.end
+    if (
+        is_concurrent
+        and previous.answer
+        and (segment.request, segment.answer) == (previous.request, previous.answer)
+    ):
+        return True
     return (
         bool(previous.request)
         and segment.agent != previous.agent
@@ -255,10 +290,16 @@ def _carries_on(segment: _Segment, earlier: _Segment) -> bool:
     if not earlier.request:  # The earlier span holds no messages, as a gateway's doesn't.
         return not same_agent or first.view.end <= before.view.end
     if segment.request == earlier.request:
-        return segment.asked_before <= earlier.asked_before and not (same_agent and answered)
+        is_next_step = any(message.role in ("tool", "passage") for message in segment.found.inputs[-1:])
+        is_repeat = same_agent and answered and not (is_next_step and _was_told(segment, earlier.answer))
+        return segment.asked_before <= earlier.asked_before and not is_repeat
     # A handoff may reword the request, and a pipeline passes on the request or the answer.
     is_passed_on = _quotes(segment, earlier.request) or _quotes(segment, earlier.answer or "")
     return not same_agent and (is_passed_on or _hands_over(earlier, segment))
+
+
+def _was_told(segment: _Segment, answer: str | None) -> bool:
+    return any(message.role == "assistant" and message.text == answer for message in segment.found.inputs)
 
 
 def _hands_over(earlier: _Segment, segment: _Segment) -> bool:

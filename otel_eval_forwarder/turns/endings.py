@@ -19,7 +19,9 @@ from otel_eval_forwarder.turns.messages import (
 from otel_eval_forwarder.turns.trace import by_end
 from otel_eval_forwarder.turns.values import as_text
 
-_PAUSES = frozenset({"interrupt", "suspended", "pause_turn", "requires_action", "input_required"})
+_PAUSES = frozenset(
+    {"interrupt", "suspended", "pause_turn", "requires_action", "input_required", "compaction"}
+)
 _ERROR = re.compile(r"\W*error\b", re.IGNORECASE)  # How a model is told to try a call again.
 
 
@@ -51,11 +53,22 @@ def conclude(response: Response, agent: Span, work: list[Span], unrecorded: Sequ
     stops_at_tool = calls and _stops_at_tool(response)
     is_doubtful = stops_at_tool or not (response.declared and response.in_place)
     last = response.messages[-1] if response.messages else None
-    waits = last and (last.finish_reason in _PAUSES or last.parts[-1] is APPROVAL_REQUEST)
+    waits = last and (_last_reason(last, agent, work) in _PAUSES or last.parts[-1] is APPROVAL_REQUEST)
     if waits or agent.paused() or (is_doubtful and any(span.paused() for span in work)):
         response.reply, response.paused, response.on_tool = None, True, True
     elif stops_at_tool:
         _end_on_tool(response, agent, work, calls[-1])
+
+
+def _last_reason(last: Message, agent: Span, work: list[Span]) -> str:
+    """Why the agent stopped. A span may list a reason for each of its steps, and a message may have none."""
+    reason = agent.finish_reason()
+    for span in () if reason else reversed(work):
+        if span.kind is MODEL:
+            reason = span.finish_reason()
+            break
+    # The conventions have no word for a pause, so a library may write `stop` in the message.
+    return reason if reason in _PAUSES else last.finish_reason
 
 
 def _take_final(response: Response, calls: list[ToolCall], *, failed: bool) -> None:
@@ -107,7 +120,7 @@ def _end_on_tool(response: Response, agent: Span, work: list[Span], call: ToolCa
         response.reply = max(filter(None, (said, words)), key=lambda reply: len(reply.text), default=None)
 
 
-def _last_step(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+def last_step(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """The messages before the last calls, and those from these calls on."""
     start = len(messages)
     while start and messages[start - 1].role == "tool":
@@ -119,7 +132,7 @@ def _last_step(messages: list[Message]) -> tuple[list[Message], list[Message]]:
 
 def _has_waiting_call(messages: list[Message], work: list[Span]) -> bool:
     """Whether one of the last calls has no result, and no tool's span."""
-    last = _last_step(messages)[1]
+    last = last_step(messages)[1]
     asked_at = max((span.view.start for span in work if span.kind is MODEL), default=0)
     ran = sum(span.kind is TOOL and span.view.start >= asked_at for span in work)
     return len(calls_in(last)) > max(len(results_in(last)), ran)
@@ -135,7 +148,7 @@ def _was_asked_again(step: Span | None, work: list[Span]) -> bool:
 def _went_on_before(messages: list[Message], work: list[Span]) -> bool:
     """Whether the last tools had all worked earlier in the turn. A tool that gives the answer would have
     ended the turn then, so a limit on steps did."""
-    earlier, last = _last_step(messages)
+    earlier, last = last_step(messages)
     failed = {r.id for r in results_in(earlier) if r.failed or _ERROR.match(as_text(r.response))}
     worked = {call.name for call in calls_in(earlier) if call.id not in failed}
     worked -= {span.tool_name() for span in work if span.kind is TOOL and span.failed}

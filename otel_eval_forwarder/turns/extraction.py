@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.turns.dialects import Span
 from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, TOOL
-from otel_eval_forwarder.turns.endings import Response, conclude
+from otel_eval_forwarder.turns.endings import Response, conclude, last_step
 from otel_eval_forwarder.turns.messages import (
     Message,
     Part,
@@ -54,6 +54,8 @@ class _Steps(msgspec.Struct, gc=False):
     _answered: set[str] = set()
     _read: set[bytes] = set()
     """The IDs of the model calls that were read, and of the spans below them."""
+    _was_silent: bool = False
+    """Whether the last model call recorded no output, so that only the next one's inputs show its calls."""
 
     def gather(self, work: list[Span], told: list[Message], reply: Message | None) -> list[Message]:
         """The messages that these spans show. `told` is what the agent's inputs held of this turn.
@@ -63,29 +65,36 @@ class _Steps(msgspec.Struct, gc=False):
         if told:  # A turn that was paused starts with the calls that waited.
             self._expect([call for call in calls_in(told[-1:]) if call.id not in self._unanswered])
         messages: list[Message] = []
+        has_tool_spans = False
         for span in work:
             if span.kind is TOOL:
+                has_tool_spans = True
                 messages += self._tool(span)
             elif span.parent_id in self._read:  # Two instrumentations recorded the same model call.
                 self._read.add(span.id)
             elif span.kind is MODEL:
                 if self._unanswered:
                     messages += self._results(span)
-                try:
-                    if reply is None or span.may_call_tools():
-                        messages += self._said(span, calls_only=reply is not None)
-                except UnreadableError as error:
-                    if reply is None or _cut_alike(reply, error):
-                        raise
+                elif self._was_silent and not has_tool_spans:
+                    messages += _steps_given_to(span)
+                messages += self._said(span, reply)
         return messages
 
-    def _said(self, span: Span, *, calls_only: bool) -> list[Message]:
-        outputs = span.outputs()[0]
+    def _said(self, span: Span, reply: Message | None) -> list[Message]:
+        try:
+            if reply and not span.may_call_tools():
+                return []
+            outputs = span.outputs()[0]
+        except UnreadableError as error:
+            if reply is None or _cut_alike(reply, error):
+                raise
+            return []
         calls = calls_in(outputs)
         if calls or any(message.text for message in outputs):
             self._read.add(span.id)
+        self._was_silent = not any(message.parts for message in outputs)
         self._expect(calls)
-        return outputs if calls or not calls_only else []
+        return outputs if calls or reply is None else []
 
     def _expect(self, calls: list[ToolCall]) -> None:
         for call in calls:
@@ -118,9 +127,9 @@ class _Steps(msgspec.Struct, gc=False):
         except UnreadableError:
             return []
         steps = inputs[request_index(inputs) + 1 :]
-        if "" in self._unanswered:  # Gemini's calls have no IDs, and their results are the last messages.
+        if "" in self._unanswered:  # Where calls have no IDs, their results are the last messages.
             del self._unanswered[""]
-            last = list(takewhile(lambda message: message.role == "tool", reversed(steps)))
+            last = list(takewhile(lambda message: message.role != "assistant", reversed(steps)))
             return [Message.of("tool", [replace(result, id="")]) for result in results_in(reversed(last))]
         results = {result.id: result for result in results_in(steps)}  # The last result of each ID counts.
         matched = {call_id: result for call_id, result in results.items() if call_id in self._unanswered}
@@ -131,6 +140,15 @@ class _Steps(msgspec.Struct, gc=False):
         for call_id in matched:
             del self._unanswered[call_id]
         return [Message.of("tool", [replace(result, id=call_id)]) for call_id, result in matched.items()]
+
+
+def _steps_given_to(span: Span) -> list[Message]:
+    """The last calls in a model's inputs, with their results."""
+    with suppress(UnreadableError):
+        inputs = span.inputs()[0]
+        steps = [m for m in inputs[request_index(inputs) + 1 :] if m.role in ("assistant", "tool")]
+        return last_step(steps)[1] if steps and steps[-1].role == "tool" else []
+    return []
 
 
 def _take(waiting: deque[ToolCall], arguments: object) -> ToolCall:
@@ -219,7 +237,7 @@ class TurnSpans(msgspec.Struct, gc=False, eq=False):
     wrappers: list[Span] = []
     """The workflow spans around the agents that hold no request, outermost first."""
     unlinked: list[Span] = []
-    """Sub-agents whose link to their caller is missing. They add nothing to the turn."""
+    """Sub-agents whose link to their caller is missing, and second records of the turn. They add nothing."""
 
     @property
     def tops(self) -> list[Span]:

@@ -16,6 +16,8 @@ SWITCHES = {
     "AZURE_EXPERIMENTAL_ENABLE_GENAI_TRACING=true.",
     "AzureAIOpenTelemetryTracer": "LangChain: pass enable_content_recording=True to "
     "AzureAIOpenTelemetryTracer.",
+    "com.anthropic.claude_code": "Claude Code: set OTEL_LOG_USER_PROMPTS=1, OTEL_LOG_TOOL_DETAILS=1, "
+    "ENABLE_BETA_TRACING_DETAILED=1 and BETA_TRACING_ENDPOINT.",
     "gcp.vertex.agent": f"Google ADK: set {_CAPTURE}=SPAN_AND_EVENT (true with schema 1), and don't set "
     "ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS=false.",
     "gen_ai": "Vercel AI SDK: don't set recordInputs or recordOutputs to false in the call's telemetry.",
@@ -88,6 +90,10 @@ _TEXTS = {
     "fetched. Record the messages on the span too.",
     Hint.UNRECOGNISED_INPUT: "The span's input is recorded, but no request was recognised in it. Instrument "
     "the model's client too, or pass the request as an argument named question, query, input or messages.",
+    Hint.UNKNOWN_ATTRIBUTES: "Its spans hold text in attributes that the sidecar does not read: {}. To have "
+    "it read, copy the request to gen_ai.input.messages and the answer to gen_ai.output.messages, on a span "
+    "with gen_ai.operation.name=invoke_agent. Plain text will do, and a Collector's transform processor can "
+    "copy it.",
     Hint.PAUSED: "The turn paused for an approval or an outside tool. That is no failure: it is read when "
     "it resumes.",
     Hint.CRASHED: "The agent failed with {} before it answered. Look at the error on its span.",

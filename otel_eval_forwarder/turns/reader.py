@@ -151,7 +151,11 @@ def summarize(
     many: bool,
 ) -> Summary:
     """`spans` are the turn's own and their ancestors. `first` says that the turn goes by the trace's ID."""
-    named, opening, turn = naming_span(turn_spans, found.work), turn_spans.agents[0], found.turn or _NO_TURN
+    named, opening, turn = (
+        naming_span(trace, turn_spans, found.work),
+        turn_spans.agents[0],
+        found.turn or _NO_TURN,
+    )
     agent, span_id = agent_key(named, rules), _standing_span(turn_spans, named).id
     failure = None if turn.reply else failure_of(turn_spans, found)
     excluded = validation.exclusion(trace, spans, agent, rules)

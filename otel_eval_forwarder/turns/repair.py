@@ -169,7 +169,7 @@ def _repair(
     )
     if summary.outcome is not Outcome.ELIGIBLE or not (turn := full_turn(trace, turn_spans)):
         return summary
-    named, standing = naming_span(turn_spans, found.work), trace.spans[summary.agent_span_id]
+    named, standing = naming_span(trace, turn_spans, found.work), trace.spans[summary.agent_span_id]
     wanted = content_attributes(turn, rules) | {
         AGENT_ID: stable_id(named),
         OPERATION: INVOKE_AGENT,

@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView
 from otel_eval_forwarder.turns.dialects import Span, read_span
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, ENVIRONMENTS, TOOL, WORKFLOW
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, ENVIRONMENTS, MODEL, TOOL, WORKFLOW
+from otel_eval_forwarder.turns.repeats import merge_tool_events, model_call_echoes
 from otel_eval_forwarder.turns.values import Attributes, text_of
 
 NO_PARENT = (b"", bytes(8))
@@ -104,9 +105,27 @@ def load(trace_id: bytes, bundle: bytes) -> Trace:
         groups = Bundle.FromString(bundle)
     except DecodeError:
         groups = Bundle()
-    spans: dict[bytes, Span] = {}
+    spans = _read_spans(groups)
     children: dict[bytes, list[Span]] = {}
-    agents = []
+    agents, steps = [], []
+    for span in spans.values():
+        children.setdefault(span.parent_id, []).append(span)
+        if span.kind is AGENT or span.kind is WORKFLOW:
+            agents.append(span)
+        elif span.kind is MODEL or span.kind is TOOL:
+            steps.append(span)
+    logs = _join_logs(groups, spans) if groups.logs else {}
+    if len(steps) > 1:
+        _read_repeats_once(steps, children)
+    tops = []
+    for parent_id, some in children.items():
+        if parent_id not in spans:
+            tops += some
+    return Trace(trace_id, bundle, groups.overflowed, spans, children, agents, logs, tops)
+
+
+def _read_spans(groups: Bundle) -> dict[bytes, Span]:
+    spans: dict[bytes, Span] = {}
     # Iterating over a slice spares the exception with which a repeated field's iterator ends.
     for group in groups.spans[:]:
         for scope in group.scopes[:]:
@@ -115,16 +134,25 @@ def load(trace_id: bytes, bundle: bytes) -> Trace:
                     span = read_span(item, group, scope)
                 except DecodeError:
                     continue
-                if span.id and spans.setdefault(span.id, span) is span:
-                    children.setdefault(span.parent_id, []).append(span)
-                    if span.kind is AGENT or span.kind is WORKFLOW:
-                        agents.append(span)
-    tops = []
-    for parent_id, some in children.items():
-        if parent_id not in spans:
-            tops += some
-    logs = _join_logs(groups, spans) if groups.logs else {}
-    return Trace(trace_id, bundle, groups.overflowed, spans, children, agents, logs, tops)
+                if span.id:
+                    spans.setdefault(span.id, span)
+    return spans
+
+
+def _read_repeats_once(steps: list[Span], children: dict[bytes, list[Span]]) -> None:
+    """A second record of a model call is moved below the first, where the reader expects it."""
+    calls = [span for span in steps if span.kind is MODEL]
+    if len(steps) - len(calls) > 1:
+        merge_tool_events(steps)
+    if len(calls) > 1 and len({span.scope.scope for span in calls}) > 1:
+        echoes = model_call_echoes(calls)
+        for parent_id in {echo.parent_id for echo in echoes}:
+            children[parent_id] = [span for span in children[parent_id] if span not in echoes]
+            if not children[parent_id]:
+                del children[parent_id]
+        for echo, first in echoes.items():
+            echo.parent_id = first.id
+            children.setdefault(first.id, []).append(echo)
 
 
 def bundle_of(spans: Iterable[Span], logs: Iterable[LogRecord]) -> bytes:

@@ -49,7 +49,7 @@ def request_index(messages: Sequence[Message]) -> int:
             doubtful = max(doubtful, index)
         elif (
             _looks_added(message.text, before)
-            if before in ("user", "tool", "context")
+            if before in ("user", "tool", "context", "passage")
             else doubtful >= 0 and looks_supplied(message.text)
         ):
             doubtful = doubtful if doubtful >= 0 and messages[doubtful].text else index

@@ -1,19 +1,20 @@
 """Gives each turn its outcome: the first check that it fails, or `eligible`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.turns.agents import excluding_list, has_attribute
-from otel_eval_forwarder.turns.dialects import Span
+from otel_eval_forwarder.turns.dialects import Span, is_content
 from otel_eval_forwarder.turns.dialects.conventions import DEFINITIONS, INPUT, MODEL, OUTPUT
 from otel_eval_forwarder.turns.extraction import Extraction, TurnSpans, speakers
 from otel_eval_forwarder.turns.messages import WITHHELD, Turn
 from otel_eval_forwarder.turns.summary import Rules
 from otel_eval_forwarder.turns.trace import Trace, resource_of
-from otel_eval_forwarder.turns.values import UnreadableError, is_placeholder, parsed
+from otel_eval_forwarder.turns.values import UnreadableError, is_placeholder, parsed, text_of
 
 REPLAY_STATE = "eval_forwarder=replay"
 """The entry in the trace state that marks a replay's spans."""
@@ -22,6 +23,22 @@ REPLAY_ATTRIBUTE = "eval_forwarder.replay"
 
 _SOME_ERROR = "an error"
 _ERROR_TYPE = re.compile(r"[\w.:$+-]{1,80}|<class '[\w.]{1,70}'>", re.ASCII)
+_ANSWERS = "output|answer|reply|response|completion|result|assistant"
+_ANSWER_NAME = re.compile(_ANSWERS, re.IGNORECASE)
+_CONTENT_NAME = re.compile(
+    f"{_ANSWERS}|input|prompt|question|utterance|transcript|message|conversation", re.IGNORECASE
+)
+# The conventions' own names, other conventions' namespaces, and what describes an agent or a call.
+_NO_CONTENT_NAME = re.compile(
+    r"^gen_ai\.((in|out)put\.messages|system_instructions|tool\.|usage\.)"
+    r"|^(code|db|error|exception|http|url|rpc|messaging|otel|user_agent|logfire)\."
+    r"|(^|[._])(description|instructions?|parameters|schema|metadata|tools|id|name|type|model|reasons?|format|status|role|goal|tags)$",
+    re.IGNORECASE,
+)
+_PLAIN_NAME = re.compile(r"[\w.:/-]{1,80}", re.ASCII)  # Any other name may itself quote the user.
+_WORDS = re.compile(r"[^\W\d_]{2}\W* +\W*\w|[^\W\x00-\x7f]{2}|\w[.?!]$")
+_SENTENCE = re.compile(r"(?:[^\W\d_]+,? ){3}\w|[^\W\x00-\x7f]{6}")
+_MOST_SEARCHED, _MOST_NAMED = 16, 4  # Spans and attributes.
 _JSON_GROWTH = 8  # Writing a structured value as JSON makes it at most so many times longer.
 
 
@@ -57,6 +74,8 @@ def why_no_turn(trace: Trace, *, finished: bool) -> Refusal:
         return Refusal(Outcome.NO_AGENT_SPAN, Hint.ONLY_LOGS)
     if any(span.kind is MODEL for span in trace.spans.values()):
         return Refusal(Outcome.NO_AGENT_SPAN, Hint.ONLY_MODEL_CALLS if finished else Hint.STILL_RUNNING)
+    if unknown := _unknown_attributes(trace.spans.values(), by_name_only=True):
+        return Refusal(Outcome.NO_AGENT_SPAN, Hint.UNKNOWN_ATTRIBUTES, unknown)
     return Refusal(Outcome.NO_AGENT_SPAN)
 
 
@@ -118,6 +137,8 @@ def _why_no_text(turn_spans: TurnSpans, found: Extraction, failure: Span | None)
         return _content_hint(turn_spans, found) if is_withheld else (Hint.NO_TEXT, "")
     if any(message.role == "tool" for message in found.inputs):
         return Hint.MID_LOOP, ""
+    if unknown := _unknown_attributes([*turn_spans.agents, *speakers(found.work)]):
+        return Hint.UNKNOWN_ATTRIBUTES, unknown
     if any(message.text for message in found.inputs) or (found.response and found.response.reply):
         return Hint.NO_USER_MESSAGE, ""
     hint, detail = _content_hint(turn_spans, found)
@@ -133,7 +154,35 @@ def _why_no_reply(turn_spans: TurnSpans, found: Extraction, turn: Turn, failure:
         return Refusal(Outcome.NO_RESPONSE, Hint.CRASHED, error_label(failure))
     if turn.response and WITHHELD in turn.response[-1].parts:  # The agent did answer, so it did not fail.
         return Refusal(Outcome.NO_CONTENT, *_content_hint(turn_spans, found))
+    spans = [*turn_spans.agents, *speakers(found.work)]
+    if not turn.response and (unknown := _unknown_attributes(spans, besides=turn.user_text)):
+        return Refusal(Outcome.NO_CONTENT, Hint.UNKNOWN_ATTRIBUTES, unknown)  # One of them may be the answer.
     return Refusal(Outcome.NO_RESPONSE)
+
+
+def _unknown_attributes(spans: Iterable[Span], *, by_name_only: bool = False, besides: str = "") -> str:
+    """The names of a few attributes that no dialect reads, and that seem to hold what was said.
+
+    A name such as `app.reply` shows that, and so does a sentence, unless `by_name_only` or `besides` is set.
+    With `besides`, which is the request, only an answer is looked for.
+    """
+    telling = _ANSWER_NAME if besides else _CONTENT_NAME
+    found: dict[str, bool] = {}
+    for span in islice(spans, _MOST_SEARCHED):
+        events = (event.attributes for event in span.view.events if not is_content(event.name, span))
+        for attributes in (span.attributes, *events):
+            for name in attributes:
+                if not _PLAIN_NAME.fullmatch(name) or _NO_CONTENT_NAME.search(name) or is_content(name, span):
+                    continue
+                is_telling, text = telling.search(name) is not None, text_of(attributes, name).strip()
+                if text == besides or is_placeholder(text) or text in ("[]", "{}", "null"):
+                    continue
+                is_text = not attributes[name].HasField("integer") and _WORDS.search(text) is not None
+                if is_text and (
+                    is_telling or (not by_name_only and not besides and _SENTENCE.search(text[:500]))
+                ):
+                    found[re.sub(r"\d+", "N", name)] = is_telling
+    return ", ".join(sorted(sorted(found, key=lambda name: (not found[name], name))[:_MOST_NAMED]))
 
 
 def _content_hint(turn_spans: TurnSpans, found: Extraction) -> tuple[Hint, str]:

@@ -27,9 +27,11 @@ _NUMBER_END = re.compile(r"[-.]?|[eE][-+]?")  # What stays unparsed of a number 
 _CUT_MARK = re.compile(r"(\.\.\.|…|truncated[\])>]?)$", re.IGNORECASE)
 _STRUCTURE = re.compile(r"""[\s\[]*+\{\s*+(["']|$)|\s*\[[\s\[]*+(["'\]]|$)""")
 _MOST_LITERALS = 50_000  # Python's parser takes about 1 KB for each literal.
+_WITHHELD = r"(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)"
+# In brackets, the word may have a reason or a size after it. Markdown's emphasis needs it in capitals.
 _PLACEHOLDER = re.compile(
-    r"(\[|<|__|\*+) ?(content[ _])?(redacted|elided|masked|scrubbed|omitted|filtered)\b.*[]>_*]"
-    r"|__redacted__|(?-i:REDACTED)",
+    rf"[\[<] ?{_WITHHELD}( ?[:(-].*| (due to|by|for|because) .*| \d+ (char|byte|token).*| content)? ?[\]>]"
+    rf"|(__|\*{{3,}}) ?{_WITHHELD} ?(__|\*{{3,}})|(?-i:\*+(REDACTED|MASKED)\*+|REDACTED)",
     re.IGNORECASE,
 )
 

@@ -75,20 +75,21 @@ def test_an_agent_row():
         "tool_definitions": [definition],
         "query_text": QUESTION,
         "response_text": ANSWER,
+        "context": "shipped",
     }
 
 
 def test_a_rows_conversation_opens_with_the_user():
     query = agent_row(turn_of(agent([text("assistant", "Welcome!"), *ASKED])))["query"]
-    assert [message["role"] for message in query] == ["system", "user"]
-    assert "Welcome!" in query[0]["content"][0]["text"]
+    assert [message["role"] for message in query] == ["user", "assistant", "user"]
+    assert "Welcome!" in query[1]["content"][0]["text"]
 
 
 def test_earlier_turns_are_delivered_as_neither_request_nor_answer():
-    system, request = json.loads(written(agent([*HISTORY, *ASKED]))[INPUT])
-    assert (system["role"], request) == ("system", ASKED[0])
-    for words in ("Be brief.", "[user] Hi", "greet(", "hey", "[assistant] Hello"):
-        assert words in system["parts"][0]["content"]
+    system, background, request = json.loads(written(agent([*HISTORY, *ASKED]))[INPUT])
+    assert (system, background["role"], request) == (text("system", "Be brief."), "user", ASKED[0])
+    for words in ("[user] Hi", "greet(", "hey", "[assistant] Hello"):
+        assert words in background["parts"][0]["content"]
 
 
 @pytest.mark.parametrize(

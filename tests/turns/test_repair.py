@@ -125,8 +125,8 @@ def test_of_too_long_a_history_the_oldest_goes():
     earlier = [log(1, "gen_ai.user.message", {"content": str(n) * 100_000}, time=n) for n in range(1, 5)]
     request = log(1, "gen_ai.user.message", {"content": QUESTION}, time=9)
     attributes = written(agent(None), *earlier, request)
-    system, asked = (part["content"] for part in parts_of(attributes[INPUT], "text"))
-    assert [str(n) * 100_000 in system for n in range(1, 5)] == [False, False, True, True]
+    system, background, asked = (part["content"] for part in parts_of(attributes[INPUT], "text"))
+    assert [str(n) * 100_000 in background for n in range(1, 5)] == [False, False, True, True]
     assert (asked, attributes[LEFT_OUT]) == (QUESTION, "the 2 oldest messages")
     assert "the 2 oldest messages" in system
 

@@ -51,9 +51,8 @@ def test_supplied_material_is_not_the_request(supplied, arrange):
 
 @pytest.mark.parametrize("inputs", [[*ASKED, user(SUPPLIED[2])], [user(QUESTION, SUPPLIED[2])]])
 def test_the_judge_still_sees_it(inputs):
-    assert (
-        turn_of(agent([text("system", "Be brief."), *inputs])).instructions == f"Be brief.\n\n{SUPPLIED[2]}"
-    )
+    turn = turn_of(agent([text("system", "Be brief."), *inputs]))
+    assert (turn.instructions, turn.passages) == ("Be brief.", (SUPPLIED[2],))
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def test_an_evaluation_row():
         "tool_calls": [made | {"tool_result": {"state": "shipped"}}],
         "tool_definitions": [{"type": "function", **FUNCTION}],
         "history": HISTORY,
+        "context": '{"state":"shipped"}',
     }
 
 

@@ -10,13 +10,16 @@ from otel_eval_forwarder.turns.dialects.frameworks import (
     AdkOpenInferenceSpan,
     AdkSpan,
     AutoGenRuntimeSpan,
+    ClaudeCodeSpan,
     MastraSpan,
+    PipecatSpan,
     PydanticAiSpan,
     VercelAiSpan,
 )
 from otel_eval_forwarder.turns.dialects.older import COMPLETION, PROMPT, LiteLlmSpan, OlderSpan
 from otel_eval_forwarder.turns.dialects.openinference import (
     AgnoSpan,
+    BeeAiSpan,
     CrewAiSpan,
     DspySpan,
     GoogleGenAiSpan,
@@ -31,6 +34,7 @@ from otel_eval_forwarder.turns.dialects.platforms import (
     LangSmithSpan,
     LogfireAgentsSpan,
     MlflowSpan,
+    MonocleSpan,
     OpenLitChainSpan,
     OpenLitGraphSpan,
     OpenLlmetrySpan,
@@ -44,6 +48,7 @@ DIALECTS: tuple[type[Span], ...] = (
     VercelAiSpan,
     AdkOpenInferenceSpan,
     AgnoSpan,
+    BeeAiSpan,
     CrewAiSpan,
     DspySpan,
     GoogleGenAiSpan,
@@ -63,7 +68,10 @@ DIALECTS: tuple[type[Span], ...] = (
     LogfireAgentsSpan,
     OpenLitGraphSpan,
     OpenLitChainSpan,
+    MonocleSpan,
     OlderSpan,
+    ClaudeCodeSpan,
+    PipecatSpan,
     Span,
 )
 """A span's dialect is the first that it has a mark of."""
@@ -78,23 +86,27 @@ def _any_of(names: list[str]) -> re.Pattern[bytes]:
     return re.compile(rf"\.(?:{'|'.join(tails)})".encode())
 
 
-_NAMESPACES = ("gen_ai.", "llm.")
-_ANY_MARK = _any_of([*_NAMESPACES, *sorted(mark for mark in _MARKS if not mark.startswith(_NAMESPACES))])
+_NAMESPACES = ("gen_ai.", "llm.", "claude_code.")
+_TELLING = sorted(mark for mark in _MARKS - {"span.type"} if not mark.startswith(_NAMESPACES))
+_ANY_MARK = _any_of([*_NAMESPACES, *_TELLING])
+_MOVED_MESSAGES = (
+    b"\n\x08messages\x12"  # The key `messages`, as in the body of a log record from AWS's distro.
+)
+_WHOLE_NAMES = frozenset({PROMPT, COMPLETION, "gen_ai.output", "instructions", "events", "input", "output"})
+_SPOKEN = frozenset({"transcript", "text", "text_output", "tools"})  # On a voice pipeline's spans.
 
 
 def may_matter(raw: bytes) -> bool:
     """False if these undecoded spans or log records surely have nothing to do with an agent or a model."""
-    return _ANY_MARK.search(raw) is not None
+    return _ANY_MARK.search(raw) is not None or _MOVED_MESSAGES in raw
 
 
 def is_content(name: str, span: Span) -> bool:
     """Whether an attribute or event may hold what was said, though it is none of the conventions' own."""
-    return name.startswith(_CONTENT + span.CONTENT) or name in (
-        PROMPT,
-        COMPLETION,
-        "gen_ai.output",
-        "instructions",
-        "events",
+    return (
+        name.startswith(_CONTENT + span.CONTENT)
+        or name in _WHOLE_NAMES
+        or (name in _SPOKEN and bool(span.operation))
     )
 
 

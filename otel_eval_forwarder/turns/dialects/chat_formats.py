@@ -30,8 +30,9 @@ from otel_eval_forwarder.turns.values import (
 _CREW_TASK = "\nCurrent Task: "
 _CREW_END = re.compile(
     r"\n\n(This is the expected criteria for your final answer|This is the context you're working with"
-    r"|Begin! This is VERY important|Provide your complete response)"
+    r"|Begin! This is VERY important|Provide your complete response|Thought:\s*$)"
 )
+_CREW_CONTEXT = re.compile(r"\n\nThis is the context you're working with:(.*)", re.DOTALL)
 _ADK_QUOTE = "For context:"
 _FOLLOW_UPS = (
     "Analyze the tool result. If requirements are met",  # CrewAI.
@@ -41,21 +42,24 @@ _RETRY = "\n\nFix the errors and try again."  # Pydantic AI.
 _OPENINGS = (_CREW_TASK.lstrip(), _ADK_QUOTE, BACKGROUND_START, *_FOLLOW_UPS)
 
 
-def users_own(message: Message) -> Message:
+def users_own(message: Message) -> list[Message]:
     """The message without a framework's wrapping. One that is all the framework's gets the role `context`."""
     text = message.text
     if not text.startswith(_OPENINGS) and not text.endswith(_RETRY):
-        return message
+        return [message]
     match message.parts:
         case (Text(content), *others) if content.startswith(_CREW_TASK):
             task: Part = Text(_CREW_END.split(content.removeprefix(_CREW_TASK), maxsplit=1)[0])
-            return Message.of("user", [task, *others])
+            context = [
+                Text(_CREW_END.split(found, maxsplit=1)[0]) for found in _CREW_CONTEXT.findall(content)
+            ]
+            return [*(Message.of("passage", [one]) for one in context), Message.of("user", [task, *others])]
     if text.startswith(BACKGROUND_START):
-        return Message("passage", message.parts, text)
+        return [Message("passage", message.parts, text)]
     quotes_agent = text.startswith(_ADK_QUOTE) and len(message.parts) > 1 and "\n[" in text
     if quotes_agent or text.startswith(_FOLLOW_UPS) or text.endswith(_RETRY):
-        return Message("context", message.parts, text)
-    return message
+        return [Message("context", message.parts, text)]
+    return [message]
 
 
 _USUAL_ROLES = frozenset({"system", "user", "assistant", "tool"})
@@ -88,7 +92,7 @@ def messages_in(value: Any, role: str) -> tuple[list[Message], bool]:
     is_array = type(value) is not str or not value.startswith("[{'")
     for element in content:
         fields = element if type(element) is dict else decoded(element)
-        if type(fields) is dict and ("role" in fields or is_message(fields)):
+        if type(fields) is dict and (type(fields.get("role")) is str or is_message(fields)):
             messages += messages_from(fields)
         else:
             messages += said(role, fields) if type(fields) is str else _listed(fields, role)
@@ -118,6 +122,10 @@ def _listed(element: Any, role: str) -> list[Message]:
             return messages_from(fields | {"role": fields.get("role") or role} | _reason(element))
         case {"type": "text"}:
             return messages_from({"role": role, "parts": [element]})
+        case {"content": _} | {"parts": _} | {"text": str()} | {"tool_calls": list()} if not is_message(
+            element
+        ):
+            return messages_from(element | {"role": role})
     return messages_from(element)
 
 
@@ -152,7 +160,7 @@ def messages_from(fields: Any) -> list[Message]:
     if type(only := parts[0]) is not Text:
         return [Message("tool" if type(only) is ToolResult else role, (only,), "", reason)]
     message = Message(role, (only,), only.content.strip(), reason)
-    return [users_own(message) if role == "user" else message]
+    return users_own(message) if role == "user" else [message]
 
 
 def _with_role(fields: dict[str, Any]) -> dict[str, Any] | None:
@@ -204,7 +212,7 @@ def _split(role: str, parts: list[Part], reason: str) -> list[Message]:
     messages = []
     for is_result, some in groups:
         message = Message.of("tool" if is_result else role, some, reason if some is groups[-1][1] else "")
-        messages.append(users_own(message) if message.role == "user" else message)
+        messages += users_own(message) if message.role == "user" else [message]
         if role == "user" and type(last := some[-1]) is ToolResult and last.response != _FINAL_RESULT:
             role = "tool"
     return messages

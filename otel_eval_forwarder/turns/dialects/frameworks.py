@@ -3,26 +3,56 @@
 import re
 from typing import Any, ClassVar
 
+from otel_eval_forwarder.turns.dialects import span_events
 from otel_eval_forwarder.turns.dialects.chat_formats import messages_from, messages_in, said
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, MODEL, TOOL, WORKFLOW, GenAiKind
+from otel_eval_forwarder.turns.dialects.conventions import AGENT, INPUT, MODEL, TOOL, WORKFLOW, GenAiKind
 from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.turns.dialects.openinference import OpenInferenceSpan
-from otel_eval_forwarder.turns.dialects.payloads import request_in
+from otel_eval_forwarder.turns.dialects.payloads import request_in, response_in
 from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
-from otel_eval_forwarder.turns.messages import Message, ToolResult
+from otel_eval_forwarder.turns.messages import WITHHELD, Message, ToolResult
 from otel_eval_forwarder.turns.user_request import request_index
-from otel_eval_forwarder.turns.values import UnreadableError, decoded, leniently, parsed, plain
+from otel_eval_forwarder.turns.values import (
+    UnreadableError,
+    as_text,
+    decoded,
+    leniently,
+    parsed,
+    plain,
+    shallow,
+)
 
 _MESSAGES, _RESULT = "pydantic_ai.all_messages", "final_result"
+_FIRST_FORMAT = "all_messages_events"
+_TOOL_ARGUMENTS, _TOOL_RESPONSE = "tool_arguments", "tool_response"
 
 
 class PydanticAiSpan(Span):
-    """Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result apart."""
+    """Pydantic AI keeps the whole conversation in one attribute of its agent span, and the result apart.
 
-    MARKS = (_MESSAGES,)
-    CONTENT = (_MESSAGES, _RESULT, "all_messages_events", "tool_arguments", "tool_response")
+    Its earlier formats name no operation.
+    """
+
+    MARKS = (_MESSAGES, _FIRST_FORMAT, _TOOL_ARGUMENTS)
+    CONTENT = (_MESSAGES, _RESULT, _FIRST_FORMAT, _TOOL_ARGUMENTS, _TOOL_RESPONSE)
+    LIBRARY = "pydantic-ai"
+
+    def classify(self) -> GenAiKind:
+        return super().classify() if self.operation else TOOL if _TOOL_ARGUMENTS in self.names else AGENT
+
+    def agent_name(self) -> str:
+        name = super().agent_name() or self.text("agent_name")
+        return "" if name == "agent" and not self.invokes_agent else name
+
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        if _TOOL_ARGUMENTS not in self.names:
+            return ran
+        return ToolExecution(ran.id, leniently(self.content(_TOOL_ARGUMENTS)), self.content(_TOOL_RESPONSE))
 
     def own_inputs(self) -> list[Message]:
+        if _MESSAGES not in self.names:
+            return span_events.messages_of(self.view, None, INPUT, self.text(_FIRST_FORMAT))
         return messages_in(plain(self.attributes[_MESSAGES]), "user")[0]
 
     def own_outputs(self) -> list[Message]:
@@ -154,6 +184,93 @@ def _mentions_tool(message: Message) -> bool:
         case [ToolResult(response=str(text))]:
             return _TOOL_MENTION.fullmatch(text) is not None
     return message.role == "assistant" and _TOOL_MENTION.fullmatch(message.text) is not None
+
+
+_BANNER = re.compile(r"\A\[(?:TOOL (?:INPUT|RESULT)|USER)[^\]\n]*\]\n")
+
+
+class ClaudeCodeSpan(Span):
+    """Claude Code and its Agent SDK. Only detailed tracing records what the model said."""
+
+    MARKS = ("span.type",)
+    KINDS: ClassVar = {"interaction": AGENT, "llm_request": MODEL, "tool": TOOL}
+    CONTENT = (
+        "user_prompt",
+        "response.model_output",
+        "response.thinking_output",
+        "tool_input",
+        "new_context",
+    )
+    CONTENT += (
+        "system_prompt_preview",
+        "user_system_prompt",
+        "system_reminders",
+        "full_command",
+        "tool.output",
+    )
+    TOKENS = (*Span.TOKENS, ("input_tokens", "output_tokens"))
+
+    def classify(self) -> GenAiKind:
+        return (self.is_claude_code() and self.KINDS.get(self.text("span.type"))) or super().classify()
+
+    def is_claude_code(self) -> bool:
+        """Other tracers have the attribute `span.type` too."""
+        return self.view.name.startswith("claude_code.")
+
+    def own_inputs(self) -> list[Message]:
+        return said("user", self.text("user_prompt"))
+
+    def own_outputs(self) -> list[Message]:
+        if self.kind is not MODEL or not self.is_claude_code() or self.failed:
+            return []
+        is_unrecorded = "response.model_output" not in self.names and self.finish_reason() != "tool_use"
+        return (
+            [Message.of("assistant", [WITHHELD])]
+            if is_unrecorded
+            else said("assistant", self.text("response.model_output"))
+        )
+
+    def finish_reason(self) -> str:
+        return super().finish_reason() or self.text("stop_reason")
+
+    def instructions(self) -> str:
+        return super().instructions() or self.text("user_system_prompt")
+
+    def tool_name(self) -> str:
+        return super().tool_name() or self.text("tool_name")
+
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        arguments, result = (_BANNER.sub("", self.text(key)) or None for key in ("tool_input", "new_context"))
+        return ToolExecution(ran.id, ran.arguments or leniently(arguments), ran.result or result)
+
+
+_TURN = "turn.number"
+
+
+class PipecatSpan(Span):
+    """Pipecat has a span for each turn. Its model calls have bare `input` and `output`, as others' may."""
+
+    MARKS = (_TURN, "input", "output")
+    SESSIONS = (*Span.SESSIONS, "conversation.id")
+
+    def classify(self) -> GenAiKind:
+        return WORKFLOW if _TURN in self.names and not self.operation else super().classify()
+
+    def own_inputs(self) -> list[Message]:
+        return request_in(shallow(decoded(self.content("input"))))
+
+    def own_outputs(self) -> list[Message]:
+        output = self.content("output")
+        return response_in(leniently(output)) or said("assistant", as_text(output))
+
+    def own_tools(self) -> Any:
+        return leniently(self.content("tools")) or super().own_tools()
+
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        arguments = leniently(self.content("input")) if ran.arguments is None else ran.arguments
+        return ToolExecution(ran.id, arguments, self.content("output") if ran.result is None else ran.result)
 
 
 class AutoGenRuntimeSpan(Span):

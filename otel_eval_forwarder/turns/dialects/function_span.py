@@ -4,7 +4,7 @@ import re
 from typing import Any, ClassVar
 
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
-from otel_eval_forwarder.turns.dialects import conventions, langchain
+from otel_eval_forwarder.turns.dialects import conventions, langchain, span_events
 from otel_eval_forwarder.turns.dialects.conventions import (
     AGENT,
     MODEL,
@@ -17,7 +17,7 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 )
 from otel_eval_forwarder.turns.dialects.parts import tool_result
 from otel_eval_forwarder.turns.dialects.payloads import arguments_in, passages_in, request_in, response_in
-from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
+from otel_eval_forwarder.turns.dialects.span import UNNAMED, Span, ToolExecution
 from otel_eval_forwarder.turns.messages import Message
 from otel_eval_forwarder.turns.values import (
     UnreadableError,
@@ -32,12 +32,6 @@ from otel_eval_forwarder.turns.values import (
 _METHOD = re.compile(
     r"\.(a?run|a?continue_run|run_async\w*|kickoff|a?forward|a?call|__call__|a?query|a?chat"
     r"|on_messages\w*|run_stream)$"
-)
-# What libraries call an agent that was given no name.
-_UNNAMED = re.compile(
-    r"LangGraph|Runnable\w+(<.*>)?|Agent(Executor|Runner| ?[wW]orkflow)?|Team|Workflow|(Async)?Pipeline"
-    r"|[cC]rew|(Crew|Flow)_[-\w]{36}|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|Step \d+"
-    r"|ReAct|Predict(\(.*\))?|ChainOfThought|invocation( \[.*\])?"
 )
 
 
@@ -58,7 +52,7 @@ class FunctionSpan(Span):
 
     def is_step(self) -> bool:
         """Whether the span is surely part of a larger turn, as a graph's node is, whatever its type says."""
-        return bool(self.metadata("langgraph_node"))
+        return bool(self.metadata("langgraph_node")) or self.view.name.endswith("OutputParser")
 
     def metadata(self, *keys: str) -> str:
         if self.METADATA:
@@ -68,9 +62,9 @@ class FunctionSpan(Span):
         return as_text(first_of(fields, *keys)) if isinstance(fields, dict) else ""
 
     def agent_name(self) -> str:
-        name = super().agent_name() if self.invokes_agent else ""
+        name = super().agent_name() if self.invokes_agent else self.workflow_name()
         name = name or (self.title() if self.kind in (AGENT, WORKFLOW) else "")
-        return "" if _UNNAMED.fullmatch(name) else name
+        return "" if UNNAMED.fullmatch(name) else name
 
     def title(self) -> str:
         """What the library calls the agent."""
@@ -91,8 +85,13 @@ class FunctionSpan(Span):
     def returned(self) -> Any:
         return self.payload(self.RETURNED)
 
+    def recorded(self, key: str) -> Any:
+        if key in self.names or not self.logs or key not in (self.GIVEN, self.RETURNED) or self.kind is MODEL:
+            return plain(self.attributes.get(key))
+        return span_events.moved_value(self.logs, "input" if key == self.GIVEN else "output")
+
     def payload(self, key: str) -> Any:
-        value = plain(self.attributes.get(key))
+        value = self.recorded(key)
         try:
             return None if value == "null" else shallow(decoded(value))
         except UnreadableError as error:
@@ -130,7 +129,7 @@ class FunctionSpan(Span):
         return ToolExecution(call_id, arguments, result if self.is_recorded(self.RETURNED) else None)
 
     def is_recorded(self, key: str) -> bool:
-        return self.content(key) is not None
+        return (self.content(key) if key in self.names else self.recorded(key)) is not None
 
     @property
     def failed(self) -> bool:

@@ -3,6 +3,8 @@
 import re
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from otel_eval_forwarder.turns.dialects.chat_formats import definitions_from, messages_from
 from otel_eval_forwarder.turns.dialects.conventions import (
     AGENT,
@@ -19,7 +21,7 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.turns.dialects.parts import tool_call
 from otel_eval_forwarder.turns.dialects.payloads import passages_in, request_in, response_in
-from otel_eval_forwarder.turns.dialects.span import numbered
+from otel_eval_forwarder.turns.dialects.span import EVENT, ToolExecution, numbered
 from otel_eval_forwarder.turns.messages import Message, Part, Text, ToolCall, ToolResult, calls_in
 from otel_eval_forwarder.turns.user_request import request_index
 from otel_eval_forwarder.turns.values import as_text, from_repr, leniently
@@ -42,7 +44,7 @@ class OpenInferenceSpan(FunctionSpan):
     TOKENS = (("llm.token_count.prompt", "llm.token_count.completion"), *FunctionSpan.TOKENS)
 
     def classify(self) -> GenAiKind:
-        # For LangChain, any span with "agent" in its name has the type AGENT.
+        # LangChain's tools have the type AGENT if their names hold that word, and so have BeeAI's events.
         if self.text(self.TYPE) == "AGENT" and "tool.name" in self.names:
             return TOOL
         return super().classify()
@@ -88,10 +90,24 @@ class OpenInferenceSpan(FunctionSpan):
         return [*super().definitions(), *definitions_from(own)]
 
     def tool_name(self) -> str:
+        if "tool.name" not in self.names and self.is_event():
+            return EVENT.sub("", self.view.name).rpartition(".")[2]
         return self.text("tool.name") or super().tool_name()
+
+    def tool_execution(self) -> ToolExecution:
+        ran = super().tool_execution()
+        parameters = leniently(self.content("tool.parameters")) if ran.arguments is None else None
+        return replace(ran, arguments=parameters) if _are_arguments(parameters) else ran
 
     def finish_reason(self) -> str:
         return self.text("llm.finish_reason")
+
+
+def _are_arguments(parameters: Any) -> bool:
+    """`tool.parameters` should be a schema or its properties, but some put the call's arguments there."""
+    if not isinstance(parameters, dict) or not parameters or "properties" in parameters:
+        return False
+    return not all(isinstance(value, dict) and "type" in value for value in parameters.values())
 
 
 def _chat(fields: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +135,15 @@ def _inner(entries: Any, key: str) -> list[dict[str, Any]]:
         (entry.get(key) for entry in entries if isinstance(entry, dict)) if isinstance(entries, list) else ()
     )
     return [fields for fields in found if isinstance(fields, dict)]
+
+
+class BeeAiSpan(OpenInferenceSpan):
+    """BeeAI: each event of an agent or a tool has a span."""
+
+    SCOPE = "openinference.instrumentation.beeai"
+
+    def is_step(self) -> bool:
+        return self.is_event() or self.view.name.startswith("iteration-")
 
 
 _PAUSED = "I have tools to execute, but "

@@ -70,6 +70,10 @@ _MEDIA_TYPES = ("mime_type", "media_type", "mimeType", "mediaType")
 _CALL_FIELDS = ("function_call", "functionCall", "toolUse")
 _RESULT_FIELDS = ("function_response", "functionResponse", "toolResult")
 _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
+_HOSTED_RESULTS = ("output", "outputs", "results", "result")
+_ENVELOPE = frozenset(
+    {*_IDS, "type", "name", "tool_name", "status", "error", "container_id", "server_tool_call"}
+)
 # The tools through which frameworks have a model give its answer.
 _FINAL_TOOL = re.compile(
     r"(final|submit_final)_?(answer|result|output|response)\w*|(submit|return)_answer|attempt_completion"
@@ -94,12 +98,10 @@ def parts_from(block: Any, role: str) -> list[Part]:
         return _untyped(block, role)
     if kind in _TEXTS:
         return _text(block["content"] if "content" in block else first_of(block, "text", "refusal"), role)
-    if type(details := block.get(kind)) is dict and kind.startswith("server_tool_call"):
-        tool = as_text(details.get("type"))
-        block = {"name": tool} | details | block
-        kind = tool if tool.endswith(_APPROVAL_ENDS + _ASKING_ENDS) else kind
+    if type(block.get(kind)) is dict and kind.startswith("server_tool_call"):
+        block, kind = _server_tool(block, kind)
     if kind in _CALLS:
-        return [tool_call(block)]
+        return _call(block)
     if kind.endswith(_RESULT_ENDS):
         result = tool_result(block)
         is_picture = as_text(block.get("name") or kind).startswith(_PAINTER) and not result.failed
@@ -111,6 +113,29 @@ def parts_from(block: Any, role: str) -> list[Part]:
     return [_other(block, "approval" if kind.endswith(_APPROVAL_ENDS) else kind)]
 
 
+def _server_tool(block: dict[str, Any], kind: str) -> tuple[dict[str, Any], str]:
+    """The conventions nest a hosted tool's own block. Gives the two as one, and its kind of part."""
+    details = block[kind]
+    tool = as_text(details.get("type"))
+    block = {"name": tool} | details | {key: value for key, value in block.items() if value is not None}
+    if tool.endswith(_APPROVAL_ENDS + _ASKING_ENDS):
+        return block, tool
+    if kind == "server_tool_call":
+        return block, "hosted_call"
+    has_result = first_of(block, "response", "result", "output", "content") is not None
+    return block if has_result else block | {"response": _substance(details) or None}, kind
+
+
+def _call(block: dict[str, Any]) -> list[Part]:
+    """Azure's SDKs nest a call, and know a hosted tool by its type alone."""
+    inner = block.get("content")
+    if type(inner) is not dict or (tool := as_text(inner.get("type"))) in (*_CALLS, "function", ""):
+        return [tool_call(block)]
+    details = first_of(inner, "details", tool)
+    rest = {key: value for key, value in inner.items() if value is not details}
+    return _hosted(rest | details if type(details) is dict else inner, tool)
+
+
 def _other(block: dict[str, Any], kind: str) -> Other:
     kind = _MEDIA.get(kind) or ("blob" if first_of(block, *_MEDIA_TYPES) else kind)
     return Other(shallow(block) | {"type": kind})
@@ -119,16 +144,13 @@ def _other(block: dict[str, Any], kind: str) -> Other:
 def tool_call(block: Any) -> ToolCall:
     if not isinstance(block, dict):
         return ToolCall("", "", malformed=True)
-    name = None
     if isinstance(inner := block.get("content"), dict):
-        # Azure's SDKs nest the call, and know a hosted tool by its type alone.
         block = block | inner
-        name = None if as_text(block.get("type")) in (*_CALLS, "function") else block.get("type")
     call_id = as_text(first_of(block, *_IDS))
     is_free_text = "custom" in block or block.get("type") == "custom_tool_call"
     if isinstance(function := first_of(block, "function", "custom"), dict):
         block = function
-    name = first_of(block, "name", "toolName", "tool_name") or name
+    name = first_of(block, "name", "toolName", "tool_name")
     name = name.strip() if isinstance(name, str) else ""
     arguments = first_of(block, "arguments", "args", "input")
     if isinstance(arguments, str) and (not arguments.strip() or is_placeholder(arguments)):
@@ -163,16 +185,26 @@ def reports_error(result: Any) -> bool:
 
 
 def _hosted(item: dict[str, Any], tool: str) -> list[Part]:
-    """An item of OpenAI's Responses API, such as `web_search_call`."""
+    """A call that the model's provider ran. Each such tool has its own keys for its input and its results."""
     call_id, error = as_text(first_of(item, *_IDS)), as_text(item.get("error"))
-    arguments = leniently(first_of(item, "arguments", "action", "queries", "code"))
+    arguments = leniently(first_of(item, "arguments", "args", "input", "action"))
+    result = shallow(first_of(item, *_HOSTED_RESULTS))
+    if arguments is None:
+        arguments = {
+            key: value for key, value in _substance(item).items() if key not in _HOSTED_RESULTS
+        } or None
+    elif result is None and isinstance(arguments, dict) and arguments.get("sources"):  # A web search's.
+        result, arguments = arguments["sources"], {k: v for k, v in arguments.items() if k != "sources"}
     parts: list[Part] = [ToolCall(call_id, as_text(first_of(item, "name", "tool_name")) or tool, arguments)]
-    result = shallow(first_of(item, "output", "outputs", "results", "result"))
     if tool == _PAINTER and (result or item.get("status") == "completed"):
         return [*parts, _PICTURE]
-    if result is not None or error:
-        parts.append(ToolResult(call_id, result, bool(error), error))
-    return parts
+    failed = bool(error) or item.get("status") == "failed" or reports_error(result)
+    return [*parts, ToolResult(call_id, result, failed, error)] if result is not None or failed else parts
+
+
+def _substance(block: dict[str, Any]) -> dict[str, Any]:
+    """A hosted tool's block, without the fields that only say which call it is and how it went."""
+    return {key: shallow(value) for key, value in block.items() if value is not None and key not in _ENVELOPE}
 
 
 def _text(content: Any, role: str) -> list[Part]:

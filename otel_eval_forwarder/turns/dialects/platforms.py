@@ -1,4 +1,4 @@
-"""The dialects of tracing platforms: Langfuse, LangSmith, MLflow, OpenLLMetry, OpenLIT and Logfire."""
+"""The dialects of Langfuse, LangSmith, MLflow, OpenLLMetry, OpenLIT, Logfire and Monocle."""
 
 import re
 from typing import Any, ClassVar
@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from otel_eval_forwarder.turns.dialects import langchain
+from otel_eval_forwarder.turns.dialects.chat_formats import messages_from, said
 from otel_eval_forwarder.turns.dialects.conventions import (
     AGENT,
     AGENT_NAME,
@@ -19,9 +20,9 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 )
 from otel_eval_forwarder.turns.dialects.function_span import FunctionSpan
 from otel_eval_forwarder.turns.dialects.older import COMPLETION, PROMPT
-from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution
+from otel_eval_forwarder.turns.dialects.span import Span, ToolExecution, tokens_in
 from otel_eval_forwarder.turns.messages import WITHHELD, Message
-from otel_eval_forwarder.turns.values import as_text, from_repr
+from otel_eval_forwarder.turns.values import as_text, first_of, from_repr, leniently, plain
 
 _OBSERVATION = "langfuse.observation."
 
@@ -153,7 +154,7 @@ class OpenLlmetrySpan(FunctionSpan):
         return RETRIEVER if kind is OTHER and retrieves else kind
 
     def title(self) -> str:
-        return self.function_name() or self.text(AGENT_NAME)
+        return self.function_name() or self.text(AGENT_NAME, "crewai.agent.role")
 
     def function_name(self) -> str:
         return self.text("traceloop.entity.name").rpartition("<locals>.")[2]
@@ -234,3 +235,75 @@ class LogfireAgentsSpan(FunctionSpan):
     def _of_response(self, field: str) -> Any:
         response = self.payload("response")
         return response.get(field) if isinstance(response, dict) else None
+
+
+_MONOCLE_ROLES = frozenset({"system", "user", "human", "assistant", "ai", "model", "tool"})
+
+
+class MonocleSpan(FunctionSpan):
+    """Monocle keeps a span's content in two events, and writes a message as `{"ROLE": CONTENT}`."""
+
+    TYPE, GIVEN, RETURNED = "span.type", "data.input", "data.output"
+    KINDS: ClassVar = {
+        **dict.fromkeys(("workflow", "agentic.turn", "agentic.request"), WORKFLOW),
+        **dict.fromkeys(("inference", "inference.framework"), MODEL),
+        **dict.fromkeys(("agentic.tool.invocation", "agentic.mcp.invocation"), TOOL),
+        "agentic.invocation": AGENT,
+        "retrieval": RETRIEVER,
+    }
+    MARKS = ("monocle_apptrace.version",)
+    CONTENT = (GIVEN, RETURNED)
+    MODELS = ("entity.2.name",)
+    SESSIONS = (*Span.SESSIONS, "scope.agentic.session")
+
+    def function_name(self) -> str:
+        return self.text("entity.1.name")
+
+    def model(self) -> str:
+        return super().model() if self.kind is MODEL else ""
+
+    def tokens(self) -> tuple[int, int]:
+        return tokens_in(self._event("metadata"))
+
+    def recorded(self, key: str) -> Any:
+        return first_of(self._event(key), "input", "response", "output", "question")
+
+    def _event(self, name: str) -> dict[str, Any]:
+        found = next((event.attributes for event in self.view.events if event.name == name), {})
+        return {key: plain(value) for key, value in found.items()}
+
+    def own_inputs(self) -> list[Message]:
+        return _monocle_messages(self.given(), "user") or super().own_inputs()
+
+    def own_outputs(self) -> list[Message]:
+        return [] if self.failed else _monocle_messages(self.returned(), "assistant") or super().own_outputs()
+
+    def own_tools(self) -> Any:
+        description = self.kind is TOOL and self.text("entity.1.description")
+        return {"name": self.tool_name(), "description": description} if description else None
+
+
+def _monocle_messages(payload: Any, role: str) -> list[Message]:
+    messages = []
+    for entry in map(leniently, payload if isinstance(payload, list) else [payload]):
+        if isinstance(entry, str):
+            messages += said(role, entry)
+        elif isinstance(entry, dict) and len(entry) == 1 and entry.keys() <= _MONOCLE_ROLES:
+            ((own_role, content),) = entry.items()
+            is_text = isinstance(content, str) or own_role == "tool"
+            messages += messages_from(
+                {"role": own_role, "content": content if is_text else _monocle_blocks(content)}
+            )
+        else:
+            return []
+    return messages
+
+
+def _monocle_blocks(content: Any) -> list[Any]:
+    blocks = content if isinstance(content, list) else [content]
+    return [
+        block | {"type": "tool_call"}
+        if isinstance(block, dict) and block.keys() & {"args", "arguments", "function"}
+        else block
+        for block in blocks
+    ]

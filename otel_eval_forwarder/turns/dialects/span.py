@@ -18,6 +18,7 @@ from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, SpanView
 from otel_eval_forwarder.turns.dialects import conventions, langchain, span_events
 from otel_eval_forwarder.turns.dialects.chat_formats import definitions_from, messages_from, messages_in
 from otel_eval_forwarder.turns.dialects.conventions import (
+    AGENT,
     INPUT,
     INVOKE_AGENT,
     MODEL,
@@ -32,6 +33,7 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 )
 from otel_eval_forwarder.turns.dialects.parts import reports_error
 from otel_eval_forwarder.turns.dialects.payloads import passages_in
+from otel_eval_forwarder.turns.dialects.text_calls import with_text_calls
 from otel_eval_forwarder.turns.hints import switch_key
 from otel_eval_forwarder.turns.messages import WITHHELD, Message
 from otel_eval_forwarder.turns.values import (
@@ -49,11 +51,22 @@ from otel_eval_forwarder.turns.values import (
 _STATUS_ERROR = 2
 _TOOL_STATUS = "gen_ai.tool.status"
 _QUERY_RESULTS = ("db.query.result", "db.search.result")  # OpenLLMetry's events for a vector store's matches.
+_FINISH_REASONS = "gen_ai.response.finish_reasons"
 _MERGED_TOOLS = "(merged tools)"  # A span that Google's ADK adds beside those of parallel calls.
 # The percentage of traces that Azure Monitor's samplers keep, in Python and in the other languages.
 _SAMPLE_RATES = ("_MS.sampleRate", "microsoft.sample_rate")
 # OpenTelemetry's samplers keep a trace whose 56 random bits are at least this threshold, given in hex.
 _THRESHOLD = re.compile(rb"(?:^|,)\s*ot=(?:[^,;]*;)*th:([0-9a-f]{1,14})\s*(?:[;,]|$)")
+# What libraries call an agent that was given no name.
+UNNAMED = re.compile(
+    r"LangGraph|Runnable\w+(<.*>)?|Agent(Executor|Runner| ?[wW]orkflow)?|Team|[wW]orkflow|(Async)?Pipeline"
+    r"|[cC]rew|(Crew|Flow)_[-\w]{36}|(Code|CodeAct|ToolCalling|Function|ReAct)Agent|Step \d+"
+    r"|ReAct|Predict(\(.*\))?|ChainOfThought|invocation( \[.*\])?"
+)
+# How the name ends of a span that stands for one event of a step, as in `tool.search.success-1`.
+EVENT = re.compile(
+    r"\.(start(ed)?|success|error|retry|finish(ed)?|end|completed?|(partial_?)?[uU]pdate)(-\d+)?$"
+)
 _MOST_WEIGHT = 1e6  # No application keeps fewer traces, and sums of weights must stay exact.
 _MOST_TOKENS = 10**9
 
@@ -125,12 +138,23 @@ class Span(msgspec.Struct, gc=False, eq=False):
         """Whether Foundry takes this for an agent's span as it is."""
         return self.operation == INVOKE_AGENT
 
+    def is_event(self) -> bool:
+        return EVENT.search(self.view.name) is not None
+
     @property
     def has_messages(self) -> bool:
         return INPUT in self.names or OUTPUT in self.names
 
     def agent_name(self) -> str:
-        return self.text(conventions.AGENT_NAME)
+        if conventions.WORKFLOW_NAME not in self.names:
+            return self.text(conventions.AGENT_NAME)
+        return self.workflow_name() or self.text(conventions.AGENT_NAME)
+
+    def workflow_name(self) -> str:
+        """The name of the workflow that the span stands for. Its steps may repeat the attribute."""
+        is_own = self.kind is WORKFLOW or (self.kind is AGENT and not self.text(conventions.AGENT_NAME))
+        name = self.text(conventions.WORKFLOW_NAME) if is_own else ""
+        return "" if UNNAMED.fullmatch(name) else name
 
     def agent_id(self) -> str:
         return self.text(conventions.AGENT_ID)
@@ -175,12 +199,19 @@ class Span(msgspec.Struct, gc=False, eq=False):
 
     def inputs(self) -> tuple[list[Message], bool]:
         """What the span was given, and whether Foundry can read that as it was sent."""
-        self._inputs = self._inputs or self._messages(INPUT, "user", self.own_inputs)
+        if self._inputs is None:
+            messages, in_place = self._messages(INPUT, "user", self.own_inputs)
+            self._inputs = (
+                with_text_calls(messages, results=True) if len(messages) > 1 else messages,
+                in_place,
+            )
         return self._inputs
 
     def outputs(self) -> tuple[list[Message], bool]:
         """What the span produced, and whether Foundry can read that as it was sent."""
-        return self._messages(OUTPUT, "assistant", self.own_outputs)
+        messages, in_place = self._messages(OUTPUT, "assistant", self.own_outputs)
+        # An agent's own output is what its user got, whatever it looks like.
+        return with_text_calls(messages, results=False) if self.kind is MODEL else messages, in_place
 
     def own_inputs(self) -> list[Message]:
         return []
@@ -197,25 +228,32 @@ class Span(msgspec.Struct, gc=False, eq=False):
                 return standard, is_array and self.operation == INVOKE_AGENT
         if not _is_blank(found := own()):
             return found, False
-        logged = span_events.messages_of(self.view, self.logs, key)
+        logged = span_events.messages_of(self.view, self.logs, key, self.text(*span_events.LISTS))
         return (standard or found or logged) if _is_blank(logged) else logged, False
 
     def may_call_tools(self) -> bool:
         """Whether the outputs are worth parsing for calls. Every spelling of one has one of these words."""
         text = self.attributes[OUTPUT].text if OUTPUT in self.names else ""
-        return not text or "tool" in text or "_call" in text or "Call" in text
+        return (
+            not text
+            or "tool" in text
+            or "_call" in text
+            or "Call" in text
+            or "Action" in text
+            or "Thought" in text
+        )
 
     def tool_name(self) -> str:
         """The tool's name, or empty for a span that only looks like a tool's."""
         return "" if (name := self.text(conventions.TOOL_NAME)) == _MERGED_TOOLS else name
 
     def tool_execution(self) -> ToolExecution:
-        result = self.content(conventions.RESULT)
+        arguments, result = self.content(conventions.ARGUMENTS), self.content(conventions.RESULT)
+        if self.logs and arguments is None and result is None:
+            arguments, result = (span_events.moved_value(self.logs, side) for side in ("input", "output"))
         if isinstance(result, str) and result.startswith('"'):
             result = leniently(result)
-        return ToolExecution(
-            self.text(conventions.CALL_ID), leniently(self.content(conventions.ARGUMENTS)), result
-        )
+        return ToolExecution(self.text(conventions.CALL_ID), leniently(arguments), result)
 
     def passages(self) -> list[str]:
         """The texts of the documents that the span retrieved."""
@@ -261,7 +299,12 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return "length" in reason or "max_" in reason
 
     def finish_reason(self) -> str:
-        return self.text("gen_ai.response.finish_reasons")
+        """The last of the reasons that the span lists."""
+        if _FINISH_REASONS not in self.names:
+            return ""
+        value = self.attributes[_FINISH_REASONS]
+        listed = value.items.values
+        return listed[-1].text if listed else value.text.rpartition(",")[2].strip("[]\"' ")
 
     def instructions(self) -> str:
         content = self.content(conventions.INSTRUCTIONS)
