@@ -114,12 +114,7 @@ class FileReader:
 
     def _document(self, document: msgspec.Raw, line: int, depth: int = 0) -> Iterator[Export]:
         try:
-            if isinstance(value := _contents.decode(document), str):  # CloudWatch quotes a record.
-                value = _contents.decode(document := msgspec.Raw(value.encode()))
-            if isinstance(value, dict) and value.keys() == {"field", "value"}:  # A cell of Logs Insights.
-                value = [value["value"]] if bytes(value["field"]) == b'"@message"' else []
-            if isinstance(value, str):
-                raise UndecodableError(_NO_SPANS)
+            document, value = _opened(document)
             if not isinstance(value, dict):
                 inner = value or []
             elif (exports := self._known(value, document, wrapped=depth > 0)) is not None:
@@ -176,6 +171,18 @@ class FileReader:
         ):
             return read_langfuse(fields, document)
         return None
+
+
+def _opened(document: msgspec.Raw) -> tuple[msgspec.Raw, Fields | list[msgspec.Raw] | None]:
+    """A document with its fields or items. CloudWatch quotes a record, or puts it in a table's cell."""
+    value = _contents.decode(document)
+    if isinstance(value, str):
+        value = _contents.decode(document := msgspec.Raw(value.encode()))
+    if isinstance(value, str):
+        raise UndecodableError(_NO_SPANS)
+    if isinstance(value, dict) and value.keys() == {"field", "value"}:
+        return document, [value["value"]] if bytes(value["field"]) == b'"@message"' else []
+    return document, value
 
 
 def _utf8(data: bytes) -> bytes:

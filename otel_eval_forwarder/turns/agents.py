@@ -38,9 +38,11 @@ def naming_span(trace: Trace, turn_spans: TurnSpans, work: list[Span]) -> Span:
     """The span that names a turn's agent: a named workflow, or else the first with a name, and an
     `invoke_agent` before others."""
     first = turn_spans.agents[0]
-    for wrapper in turn_spans.wrappers:
-        if wrapper.workflow_name():
-            return wrapper
+    above = [span for span in trace.ancestors(first) if span.workflow_name()] if len(trace.agents) > 1 else []
+    if (
+        above and above[-1].workflow_name() != first.agent_name()
+    ):  # An agent's span has its ID and version too.
+        return above[-1]
     if first.agent_name() if first.kind is AGENT else first.workflow_name():
         return first
     # Some libraries take any step with "agent" in its name for one. A real one has a model call below it.

@@ -76,9 +76,7 @@ def _order(span: Span) -> tuple[int, int, bytes]:
 def _is_hollow(trace: Trace, span: Span, *, continued: bool = False) -> bool:
     """Whether a span is a traced function that involved no model, or a wrapper of turns that were read."""
     if span.kind is WORKFLOW:
-        return not span.has_messages and not any(
-            below.kind in (MODEL, AGENT, TOOL) for below in trace.below([span])
-        )
+        return not any(below.kind in (MODEL, AGENT, TOOL) for below in trace.below([span]))
     return continued and not (span.id in trace.children or span.agent_name() or _has_request(span))
 
 

@@ -53,22 +53,21 @@ def conclude(response: Response, agent: Span, work: list[Span], unrecorded: Sequ
     stops_at_tool = calls and _stops_at_tool(response)
     is_doubtful = stops_at_tool or not (response.declared and response.in_place)
     last = response.messages[-1] if response.messages else None
-    waits = last and (_last_reason(last, agent, work) in _PAUSES or last.parts[-1] is APPROVAL_REQUEST)
+    waits = last and (_stopped_to_wait(last, agent, work) or last.parts[-1] is APPROVAL_REQUEST)
     if waits or agent.paused() or (is_doubtful and any(span.paused() for span in work)):
         response.reply, response.paused, response.on_tool = None, True, True
     elif stops_at_tool:
         _end_on_tool(response, agent, work, calls[-1])
 
 
-def _last_reason(last: Message, agent: Span, work: list[Span]) -> str:
-    """Why the agent stopped. A span may list a reason for each of its steps, and a message may have none."""
-    reason = agent.finish_reason()
-    for span in () if reason else reversed(work):
+def _stopped_to_wait(last: Message, agent: Span, work: list[Span]) -> bool:
+    """Whether the last message, the agent span or its last model call gives a pause as the finish reason."""
+    if last.finish_reason in _PAUSES or agent.finish_reason() in _PAUSES:
+        return True
+    for span in reversed(work):
         if span.kind is MODEL:
-            reason = span.finish_reason()
-            break
-    # The conventions have no word for a pause, so a library may write `stop` in the message.
-    return reason if reason in _PAUSES else last.finish_reason
+            return span.finish_reason() in _PAUSES
+    return False
 
 
 def _take_final(response: Response, calls: list[ToolCall], *, failed: bool) -> None:

@@ -17,7 +17,9 @@ class Read:
     @property
     def summaries(self):
         return [
-            turn.summary for id_, bundle in self.bundles.items() for turn in read_turns(id_, bundle, Rules())
+            turn.summary
+            for id_, bundle in self.bundles.items()
+            for turn in read_turns(id_, bundle, Rules(delivering=True))
         ]
 
     @property

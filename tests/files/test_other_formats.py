@@ -205,3 +205,76 @@ def test_a_row_that_cannot_be_rebuilt_is_refused_with_the_cause(read, row, words
     found = read(table(row))
     assert found.spans == []
     assert words in found.warnings[0]
+
+
+FLAT_SPAN = {
+    "traceId": TRACE,
+    "spanId": ROOT,
+    "startTimeUnixNano": "1790000000000000000",
+    "endTimeUnixNano": 1790000002000000000,
+    "attributes": {"gen_ai.operation.name": "invoke_agent"},
+}
+SIDES = {"input": ("user", REQUEST), "output": ("assistant", "Hier.")}
+FLAT_LOG = {
+    "traceId": TRACE,
+    "spanId": ROOT,
+    "body": {side: {"messages": [{"role": role, "content": text}]} for side, (role, text) in SIDES.items()},
+}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda records: records,
+        lambda records: [{"@timestamp": "2026-09-21", "@message": one} for one in records],
+        lambda records: {"events": [{"timestamp": 1, "message": json.dumps(one)} for one in records]},
+        lambda records: {
+            "results": [
+                [{"field": "@ptr", "value": "x"}, {"field": "@message", "value": json.dumps(one)}]
+                for one in records
+            ]
+        },
+    ],
+    ids=["bare", "the console", "filter-log-events", "get-query-results"],
+)
+def test_cloudwatch_s_spans_get_their_messages_from_its_log_records(read, wrap):
+    found = read(json.dumps(wrap([FLAT_SPAN, FLAT_LOG])))
+    assert ([(one.user_text, one.answer) for one in found.summaries], found.warnings) == (
+        [(REQUEST, "Hier.")],
+        [],
+    )
+
+
+OBSERVED = {"traceId": "chat-7", "startTime": "2026-09-21T14:13:21Z", "endTime": "2026-09-21T14:13:22Z"}
+OBSERVATIONS = [
+    OBSERVED | {"id": "look", "type": "RETRIEVER", "name": "search", "output": ["Es liegt im Lager."]},
+    OBSERVED | {"id": "say", "type": "GENERATION", "name": "chat", "input": REQUEST, "output": "Hier."},
+]
+LANGFUSE = {
+    "id": "chat-7",
+    "name": "support",
+    "timestamp": "2026-09-21T14:13:20Z",
+    "sessionId": "s1",
+    "input": REQUEST,
+    "output": "Hier.",
+}
+
+
+@pytest.mark.parametrize(
+    "download",
+    [
+        LANGFUSE | {"observations": OBSERVATIONS},
+        {"trace": LANGFUSE, "observations": OBSERVATIONS},
+        {"data": [LANGFUSE | {"observations": ["look", "say"]}], "meta": {}},
+        [LANGFUSE],
+    ],
+    ids=["the API", "the interface", "a list of traces", "the table of traces"],
+)
+def test_a_langfuse_trace_with_ids_of_its_own_is_one_turn(read, download):
+    (only,) = read(json.dumps(download)).summaries
+    assert (only.agent, only.user_text, only.answer, only.conversation_id) == (
+        "support",
+        REQUEST,
+        "Hier.",
+        "s1",
+    )

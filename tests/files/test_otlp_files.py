@@ -58,7 +58,8 @@ def test_each_reported_file(read, name):
     assert (summary.agent, summary.user_text, summary.answer) == tuple(
         expected[field] for field in ("agent", "user_text", "answer")
     )
-    assert (summary.outcome, summary.started_at, summary.latency) == ("eligible", 1_790_000_000, 6)
+    assert (summary.outcome, summary.started_at) == ("eligible", 1_790_000_000)
+    assert (summary.latency, list(summary.tools)) == (expected.get("seconds", 6), expected.get("tools", []))
     assert found.warnings == []
 
 

@@ -59,7 +59,7 @@ def test_each_judge_gets_the_request_an_answer_and_the_evidence(name):
     alone, row = summary(judged_span(copy)), agent_row(reopen(TRACE_ID, sent(name), model_calls=True).turn())
     assert (alone.outcome, alone.agent) == ("eligible", expected["agent"])
     assert alone.user_text == row["query_text"] == expected["user_text"]
-    assert alone.answer == row["response_text"] == row["response"][-1]["content"][-1]["text"]
+    assert alone.answer == row["response_text"] == row["response"][-1]["content"][-1]["text"].strip()
     assert len(json.dumps(row)) < 5000
     delivered = " ".join(attribute.value.string_value for attribute in judged_span(copy).attributes)
     for words in expected.get("judge_sees", []):

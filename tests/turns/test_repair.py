@@ -122,7 +122,9 @@ def test_of_too_many_steps_the_latest_stay():
 
 
 def test_of_too_long_a_history_the_oldest_goes():
-    earlier = [log(1, "gen_ai.user.message", {"content": str(n) * 100_000}, time=n) for n in range(1, 5)]
+    earlier = [
+        log(1, "gen_ai.user.message", {"content": str(n) * 100_000 + "?"}, time=n) for n in range(1, 5)
+    ]
     request = log(1, "gen_ai.user.message", {"content": QUESTION}, time=9)
     attributes = written(agent(None), *earlier, request)
     system, background, asked = (part["content"] for part in parts_of(attributes[INPUT], "text"))

@@ -34,7 +34,7 @@ class PydanticAiSpan(Span):
     """
 
     MARKS = (_MESSAGES, _FIRST_FORMAT, _TOOL_ARGUMENTS)
-    CONTENT = (_MESSAGES, _RESULT, _FIRST_FORMAT, _TOOL_ARGUMENTS, _TOOL_RESPONSE)
+    CONTENT = (_MESSAGES, _RESULT, _FIRST_FORMAT, _TOOL_ARGUMENTS, _TOOL_RESPONSE, "model_request_parameters")
     LIBRARY = "pydantic-ai"
 
     def classify(self) -> GenAiKind:
@@ -232,6 +232,9 @@ class ClaudeCodeSpan(Span):
 
     def finish_reason(self) -> str:
         return super().finish_reason() or self.text("stop_reason")
+
+    def library(self) -> str:
+        return "com.anthropic.claude_code" if self.is_claude_code() else super().library()
 
     def instructions(self) -> str:
         return super().instructions() or self.text("user_system_prompt")
