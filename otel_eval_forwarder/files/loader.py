@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ class FileReader:
     def _document(self, document: msgspec.Raw, line: int, depth: int = 0) -> Iterator[Export]:
         try:
             document, value = _opened(document)
-            if not isinstance(value, dict):
+            if not isinstance(value, Mapping):
                 inner = value or []
             elif (exports := self._known(value, document, wrapped=depth > 0)) is not None:
                 self._recognised = True
@@ -143,8 +143,8 @@ class FileReader:
             return []
         if signal:
             return [(signal, fields_to_protobuf(signal, fields, self.rejections))]
-        if export := self._rebuilt(fields, document):
-            return [export]
+        if rebuilt := self._rebuilt(fields, document):
+            return [rebuilt]
         if "tables" in names:
             self._rows += insights.table_rows(fields["tables"])
         elif insights.is_row(list(names)):

@@ -140,8 +140,12 @@ class SpanBatch(msgspec.Struct, frozen=True, gc=False):
         )
 
 
+MESSAGES_KEY = b"\n\x08messages\x12"
+"""The key `messages` as it is encoded. AWS's distro moves a span's content under it, in a log record."""
+
+
 def _is_gen_ai(record: bytes) -> bool:
-    return b"gen_ai." in record
+    return b"gen_ai." in record or MESSAGES_KEY in record
 
 
 def decode(

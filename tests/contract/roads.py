@@ -6,25 +6,25 @@ from dataclasses import dataclass
 from otel_eval_forwarder.appinsights.spans import outgoing
 from otel_eval_forwarder.judging.foundry import runs
 from otel_eval_forwarder.judging.judge import Case
-from otel_eval_forwarder.otlp.bundles import Rejections, pack
-from otel_eval_forwarder.otlp.json_encoding import to_protobuf
-from otel_eval_forwarder.otlp.signals import Signal
+from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.turns.reader import read_turns
 from otel_eval_forwarder.turns.repair import judged_copy
 from otel_eval_forwarder.turns.stored import stored_turn
 from otel_eval_forwarder.turns.summary import Rules
 from otel_eval_forwarder.turns.values import MAX_CONTENT
 from tests.turns import captures
-from tests.turns.builders import TRACE_ID
+from tests.turns.builders import TRACE_ID, agent, bundle, call, result, text
 from tests.turns.instrumentations import RECORDINGS
+from tests.turns.retrievals import BELFRY, CHAINS, PASSAGES
+from tests.turns.test_cases import sent
 
-RULES = Rules(delivering=True, model_calls_as_turns=True)
+RULES = Rules(delivering=True, model_calls_as_turns=True, groundedness=True)
 CASES = captures.FOLDER.with_name("cases")
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """`request`, `answer` and `tools` come from the recording's own account, not from the product."""
+    """The fields after `bundle` come from the recording's own account, not from the product."""
 
     name: str
     trace_id: bytes
@@ -32,6 +32,9 @@ class Recorded:
     request: str
     answer: str
     tools: list
+    passages: tuple = ()
+    earlier: tuple = ()
+    """What was said before the request."""
 
     def __str__(self):
         return self.name
@@ -57,10 +60,20 @@ def _recorded():
             yield Recorded(str(each), each.trace_id, each.whole, *account)
     for name, told in json.loads((CASES / "expected.json").read_text(encoding="utf-8")).items():
         if told["outcome"] == "valid":
-            bundle = to_protobuf(Signal.TRACES, (CASES / name).read_bytes(), Rejections())
+            account = told["user_text"], told.get("answer", ""), told.get("tools", [])
+            earlier = told["judge_sees"] if name == "compacted-history.json" else []
             yield Recorded(
-                name, TRACE_ID, bundle, told["user_text"], told.get("answer", ""), told.get("tools", [])
+                name, TRACE_ID, sent(name), *account, [told["passage"]] if "passage" in told else [], earlier
             )
+    for name, chain in CHAINS.items():
+        yield Recorded(name, TRACE_ID, chain, *BELFRY, [], [] if "monocle" in name else PASSAGES)
+    said = "Cancel order 7741", "Shall I cancel it?"
+    history = [text("system", "Be brief."), text("user", said[0]), text("assistant", said[1])]
+    follow_up = agent(
+        [*history, text("user", "Yes please")],
+        [call("cancel"), result("cancelled"), text("assistant", "Done.")],
+    )
+    yield Recorded("a follow-up", TRACE_ID, bundle(follow_up), "Yes please", "Done.", ["cancel"], [], said)
 
 
 RECORDED = list(_recorded())

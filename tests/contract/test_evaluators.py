@@ -17,8 +17,11 @@ from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt, evaluator_class
 from otel_eval_forwarder.judging.local.scoring import Scorer, row_of
 from otel_eval_forwarder.settings import Settings
-from tests.contract.roads import RECORDED, inline_item, trace_item
+from otel_eval_forwarder.turns.row_formats import why_ungroundable
+from tests.contract.roads import RECORDED, Recorded, inline_item, trace_item
 from tests.standins.model import MODEL, ModelStandIn
+from tests.turns.builders import ANSWER, ANSWERED, ASKED, QUESTION, TRACE_ID, agent, bundle, call
+from tests.turns.builders import result as tool_result
 
 NAMES = [name for name, entry in BUILT_IN.items() if entry.inputs and entry.needs_model]
 # Where each prompt that shows tool results has them.
@@ -26,6 +29,8 @@ RESULTS = {
     **dict.fromkeys(["task_adherence", "task_completion", "tool_output_utilization"], "response"),
     **dict.fromkeys(["tool_call_accuracy", "tool_call_success", "tool_input_accuracy"], "tool_calls"),
 }
+# The evaluators whose verdict depends on the passages. A rubric is given all of the query.
+PASSAGES = {"groundedness", "task_adherence", "task_completion"}
 ROADS = {"traces": (Material.TRACES, trace_item), "inline": (Material.ROWS, inline_item)}
 
 
@@ -101,12 +106,17 @@ def texts_in(value):
     return [value] if isinstance(value, str) else []
 
 
-def check_prompt(name, prompt, recorded, turn):
+def check_prompt(name, prompt, recorded, turn, road):
     raw = slots(name, prompt)
     filled = {slot: letters(text) for slot, text in raw.items()}
     assert filled.keys() & {"response", "tool_calls"}, name
     if "query" in filled:
         assert letters(recorded.request) in letters(raw["query"].rpartition("User turn ")[2]), name
+        history = [*recorded.earlier, *(message.text for message in turn.history)]
+        assert not [text for text in history if letters(text) not in filled["query"]], name
+    if name in PASSAGES:
+        shown = filled.get("context", "") + filled["query"] + filled.get("system_message", "")
+        assert not [text for text in recorded.passages if letters(text) not in shown], name
     if "response" in filled:
         assert letters(recorded.answer or turn.answer) in filled["response"], name
         earlier = [
@@ -115,8 +125,11 @@ def check_prompt(name, prompt, recorded, turn):
         assert not [text for text in earlier if letters(text) in filled["response"]], name
     if {"query", "response"} <= filled.keys() and recorded.answer:
         assert letters(recorded.answer) not in filled["query"], name
+    results = [text for result in turn.results for text in texts_in(result.response)]
+    if name == "groundedness":
+        assert not [text for text in results if letters(text) not in filled["context"] + filled["response"]]
+        assert filled["context"] or road == "traces", "A trace run has no field for the context."
     if name in RESULTS:
-        results = [text for result in turn.results for text in texts_in(result.response)]
         missing = [text for text in [*recorded.tools, *results] if letters(text) not in filled[RESULTS[name]]]
         assert not missing, name
 
@@ -135,22 +148,25 @@ def test_every_recording_with_an_answer_is_checked():
 def test_each_road_gives_every_evaluator_this_turn(library, recorded, caplog):
     caplog.set_level(logging.WARNING)
     turn, row = recorded.turn, json.dumps(row_of(recorded.case.turn_id, recorded.case.content()))
+    is_groundable = not why_ungroundable(json.loads(row))
+    assert is_groundable or not recorded.passages
+
+    def applies(name):
+        return is_groundable if name == "groundedness" else turn.calls or not name.startswith("tool_")
+
     for road, (material, make_item) in ROADS.items():
         item = make_item(recorded)
         for name in NAMES:
             inputs = json.dumps({field: item[source] for field, source in mapping(material, name).items()})
-            if name.startswith("tool_") and not turn.calls:
-                continue
-            result, request = library.run(name, inputs)
-            assert result[f"{name}_result"] == "pass" or name == "groundedness", (road, name)
-            if request:
-                check_prompt(name, request.prompt, recorded, turn)
+            if applies(name):
+                result, request = library.run(name, inputs)
+                assert result[f"{name}_result"] == "pass", (road, name)
+                check_prompt(name, request.prompt, recorded, turn, road)
     for name in NAMES:
         judgement, request = library.run_locally(name, row)
-        applies = name != "groundedness" and (turn.calls or not name.startswith("tool_"))
-        assert judgement.verdict == ("pass" if applies or request else "skipped"), name
+        assert judgement.verdict == ("pass" if applies(name) else "skipped"), name
         if request:
-            check_prompt(name, request.prompt, recorded, turn)
+            check_prompt(name, request.prompt, recorded, turn, "local")
     assert not re.search("(history|response) could not be parsed|Empty agent response", caplog.text)
 
 
@@ -176,12 +192,33 @@ def test_a_turn_that_called_no_tool_is_never_errored_by_a_tool_evaluator(
     assert fine
 
 
+@pytest.mark.parametrize("name", ["groundedness", "tool_output_utilization", "tool_call_success"])
+@pytest.mark.parametrize("road", ROADS)
+def test_a_tool_that_an_evaluator_does_not_support_is_judged_or_skipped_and_never_errored(
+    library, road, name
+):
+    from azure.ai.evaluation._exceptions import EvaluationException
+
+    material, make_item = ROADS[road]
+    searched = bundle(agent(ASKED, [call("web_search"), tool_result(), *ANSWERED]))
+    item = make_item(Recorded("search", TRACE_ID, searched, QUESTION, ANSWER, ["web_search"]))
+    inputs = json.dumps({field: item[source] for field, source in mapping(material, name).items()})
+    if (road, name) == ("inline", "groundedness"):
+        assert library.run(name, inputs)[0]["groundedness_result"] == "pass"
+    else:
+        with pytest.raises(EvaluationException) as refused:
+            library.run(name, inputs)
+        assert is_read_as_skipped(name, refused.value)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_local_judge_asks_and_decides_as_the_library_does(library, name, monkeypatch):
     recorded = next(each for each in RECORDED if str(each) == "strands/tool")
     row = inline_item(recorded)
     inputs = {"response": row["response_text"]} if name == "fluency" else row
     inputs = {field: inputs[field] for field in ("query", "response", "tool_definitions") if field in inputs}
+    if name == "groundedness":
+        inputs = {field: row[source] for field, source in mapping(Material.ROWS, name).items()}
     for score in (2, 3) if BUILT_IN[name].scale else (0, 1):
         monkeypatch.setattr(library.model, "reply", lambda _, score=score: json.dumps({"score": score}))
         result, theirs = library._run(name, json.dumps(inputs))

@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from otel_eval_forwarder.otlp.bundles import MESSAGES_KEY
 from otel_eval_forwarder.records.v1.bundle_pb2 import ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import SpanView
 from otel_eval_forwarder.turns.dialects.conventions import AGENT, INVOKE_AGENT, OPERATION
@@ -87,18 +88,17 @@ def _any_of(names: list[str]) -> re.Pattern[bytes]:
 
 
 _NAMESPACES = ("gen_ai.", "llm.", "claude_code.")
+# Tracers that have nothing to do with agents write `span.type` too.
 _TELLING = sorted(mark for mark in _MARKS - {"span.type"} if not mark.startswith(_NAMESPACES))
 _ANY_MARK = _any_of([*_NAMESPACES, *_TELLING])
-_MOVED_MESSAGES = (
-    b"\n\x08messages\x12"  # The key `messages`, as in the body of a log record from AWS's distro.
-)
+# The names of content attributes that are too common to be taken as prefixes.
 _WHOLE_NAMES = frozenset({PROMPT, COMPLETION, "gen_ai.output", "instructions", "events", "input", "output"})
 _SPOKEN = frozenset({"transcript", "text", "text_output", "tools"})  # On a voice pipeline's spans.
 
 
 def may_matter(raw: bytes) -> bool:
     """False if these undecoded spans or log records surely have nothing to do with an agent or a model."""
-    return _ANY_MARK.search(raw) is not None or _MOVED_MESSAGES in raw
+    return _ANY_MARK.search(raw) is not None or MESSAGES_KEY in raw
 
 
 def is_content(name: str, span: Span) -> bool:

@@ -195,18 +195,8 @@ class ClaudeCodeSpan(Span):
     MARKS = ("span.type",)
     KINDS: ClassVar = {"interaction": AGENT, "llm_request": MODEL, "tool": TOOL}
     CONTENT = (
-        "user_prompt",
-        "response.model_output",
-        "response.thinking_output",
-        "tool_input",
-        "new_context",
-    )
-    CONTENT += (
-        "system_prompt_preview",
-        "user_system_prompt",
-        "system_reminders",
-        "full_command",
-        "tool.output",
+        *("user_prompt", "response.model_output", "response.thinking_output", "tool_input", "new_context"),
+        *("system_prompt_preview", "user_system_prompt", "system_reminders", "full_command", "tool.output"),
     )
     TOKENS = (*Span.TOKENS, ("input_tokens", "output_tokens"))
 

@@ -269,8 +269,8 @@ class MonocleSpan(FunctionSpan):
         return first_of(self._event(key), "input", "response", "output", "question")
 
     def _event(self, name: str) -> dict[str, Any]:
-        found = next((event.attributes for event in self.view.events if event.name == name), {})
-        return {key: plain(value) for key, value in found.items()}
+        found = (event.attributes for event in self.view.events if event.name == name)
+        return {key: plain(value) for attributes in found for key, value in attributes.items()}
 
     def own_inputs(self) -> list[Message]:
         return _monocle_messages(self.given(), "user") or super().own_inputs()

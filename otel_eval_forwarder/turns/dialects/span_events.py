@@ -66,9 +66,11 @@ def messages_of(view: SpanView, logs: list[LogView] | None, key: str, listed: st
             return messages
     bodies = decoded(listed) if "gen_ai." in listed else None
     named = (
-        [(b.get("event.name"), b) for b in bodies if isinstance(b, dict)] if isinstance(bodies, list) else []
+        [(as_text(b.get("event.name")), b) for b in bodies if isinstance(b, dict)]
+        if isinstance(bodies, list)
+        else []
     )
-    messages = [m for name, body in named if as_text(name) in roles for m in _message(body, roles[name])]
+    messages = [m for name, body in named if name in roles for m in _message(body, roles[name])]
     return messages or _moved_messages(logs or [], role)
 
 
