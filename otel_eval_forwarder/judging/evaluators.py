@@ -17,7 +17,7 @@ from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 @dataclass(frozen=True)
 class BuiltIn:
     inputs: tuple[str, ...]
-    """What it reads of a turn. Empty if it judges whole conversations only."""
+    """What it reads of a turn."""
     scale: tuple[int, int] | None = (1, 5)
     """None if it only passes or fails."""
     needs_model: bool = True
@@ -26,12 +26,20 @@ class BuiltIn:
     conversations: bool = False
     text_only: bool = False
     """Whether it takes plain texts, and no message arrays."""
+    hosted_only: bool = False
+    """Whether Microsoft's library lacks it, though a model judges."""
+
+    @property
+    def runs_locally(self) -> bool:
+        return self.needs_model and not self.hosted_only
 
 
 _TURN = ("query", "response")
 _WITH_TOOLS = (*_TURN, "tool_definitions")
 _WITH_CALLS = (*_WITH_TOOLS, "tool_calls")
 _SAFETY = BuiltIn(_TURN, scale=(0, 7), needs_model=False, lower_is_better=True, text_only=True)
+# One call to the model gives several evaluators' scores, and an overall verdict.
+_COMPOSITE = BuiltIn(_WITH_TOOLS, scale=None, conversations=True, hosted_only=True)
 
 BUILT_IN = {
     "coherence": BuiltIn(_TURN, conversations=True),
@@ -41,7 +49,9 @@ BUILT_IN = {
     "intent_resolution": BuiltIn(_TURN),
     "task_adherence": BuiltIn(_TURN, scale=None),
     "task_completion": BuiltIn(_TURN, scale=None, conversations=True),
-    "customer_satisfaction": BuiltIn((), conversations=True),
+    "customer_satisfaction": BuiltIn(_TURN, conversations=True, hosted_only=True),
+    "output_quality": _COMPOSITE,
+    "tool_use_quality": _COMPOSITE,
     "tool_call_accuracy": BuiltIn(_WITH_CALLS),
     "tool_selection": BuiltIn(_WITH_CALLS, scale=None),
     "tool_input_accuracy": BuiltIn(_WITH_TOOLS, scale=None),
@@ -120,7 +130,7 @@ class EvaluatorCatalog:
         else:
             variable, typed = f"{PREFIX}EVALUATORS", settings.evaluators
         names = [self._known(variable, name) for name in typed]
-        suitable = [name for name, each in BUILT_IN.items() if (each.conversations if whole else each.inputs)]
+        suitable = [name for name, each in BUILT_IN.items() if each.conversations or not whole]
         if not whole:
             suitable += self.rubrics
         if not whole and chosen is None:

@@ -130,7 +130,9 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
     spoken, retrieved = speakers(found.work), _retrieved(trace, turn_spans, found.work)
     acting = [turn_spans.agents[0], *_acting(trace, spoken, turn.answer)]
     prompts = {span: _prompt(span, turn.user_text, retrieved) for span in (*acting, *spoken[:2])}
-    added = list(dict.fromkeys(text for span in acting for text in prompts[span].added))
+    added = list(
+        dict.fromkeys(text for span in acting for text in prompts[span].added if text != turn.answer)
+    )
     passages = [text for text in added if states_facts(text) and not is_reminder(text)]
     system = [text for span in acting for text in prompts[span].system]
     definitions: dict[str, dict[str, Any]] = {}

@@ -158,7 +158,7 @@ def summarize(
     )
     agent, span_id = agent_key(named, rules), _standing_span(turn_spans, named).id
     failure = None if turn.reply else failure_of(turn_spans, found)
-    excluded = validation.exclusion(trace, spans, agent, rules)
+    excluded = validation.exclusion(spans, agent, rules)
     refusal = excluded or validation.refusal_of(turn_spans, found, failure)
     as_sent = None if refusal else validation.refusal_as_sent(spans, found, rules, many_turns=many)
     if trace.overflowed and not excluded:  # The spans that were dropped may be the cause of any fault.
@@ -209,9 +209,7 @@ def summarize(
 def summarize_turnless(trace: Trace, rules: Rules, *, finished: bool = True) -> Summary:
     """The refusal of a trace that holds no turn."""
     spans = list(trace.spans.values())
-    refusal = validation.exclusion(trace, spans, None, rules) or validation.why_no_turn(
-        trace, finished=finished
-    )
+    refusal = validation.exclusion(spans, None, rules) or validation.why_no_turn(trace, finished=finished)
     conversation_id, user_id = _identities(spans[0], spans) if spans else ("", "")
     return Summary(
         turn_id=trace.id,

@@ -20,6 +20,11 @@ from otel_eval_forwarder.turns.values import Attributes, text_of
 
 NO_PARENT = (b"", bytes(8))
 
+REPLAY_STATE = "eval_forwarder=replay"
+"""The entry in the trace state that marks a replay's spans."""
+REPLAY_ATTRIBUTE = "eval_forwarder.replay"
+"""The resource attribute that does the same, for a program that takes no trace state from its caller."""
+
 _KNOWS_IF_REMOTE, _PARENT_IS_REMOTE = 0x100, 0x200  # OTLP's SpanFlags.
 _SERVER, _CONSUMER = 2, 5
 _NEAR_ANCESTORS = 64  # Each turn is stored with a copy of its ancestors. No real call stack is as deep.
@@ -190,6 +195,7 @@ class Service(NamedTuple):
     name: str
     version: str
     environment: str
+    is_replayed: bool
 
 
 def service_of(span: Span) -> Service:
@@ -204,7 +210,7 @@ def _service(resource: bytes) -> Service:
     name, version, *environments = (
         text_of(attributes, key).strip() for key in ("service.name", "service.version", *ENVIRONMENTS)
     )
-    return Service(name, version, next(filter(None, environments), ""))
+    return Service(name, version, next(filter(None, environments), ""), REPLAY_ATTRIBUTE in attributes)
 
 
 def _attributes(resource: bytes) -> Attributes:

@@ -13,13 +13,8 @@ from otel_eval_forwarder.turns.dialects.conventions import DEFINITIONS, INPUT, M
 from otel_eval_forwarder.turns.extraction import Extraction, TurnSpans, speakers
 from otel_eval_forwarder.turns.messages import WITHHELD, Turn
 from otel_eval_forwarder.turns.summary import Rules
-from otel_eval_forwarder.turns.trace import Trace, resource_of
+from otel_eval_forwarder.turns.trace import REPLAY_STATE, Trace, service_of
 from otel_eval_forwarder.turns.values import UnreadableError, is_placeholder, parsed, text_of
-
-REPLAY_STATE = "eval_forwarder=replay"
-"""The entry in the trace state that marks a replay's spans."""
-REPLAY_ATTRIBUTE = "eval_forwarder.replay"
-"""The resource attribute that does the same, for a program that takes no trace state from its caller."""
 
 _SOME_ERROR = "an error"
 _ERROR_TYPE = re.compile(r"[\w.:$+-]{1,80}|<class '[\w.]{1,70}'>", re.ASCII)
@@ -51,8 +46,8 @@ class Refusal(NamedTuple):
 OVERFLOWED = Refusal(Outcome.TOO_LARGE, Hint.OVERFLOWED)
 
 
-def exclusion(trace: Trace, spans: Collection[Span], agent: str | None, rules: Rules) -> Refusal | None:
-    if b"eval_forwarder" in trace.sent and any(map(_is_replayed, trace.spans.values())):
+def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Refusal | None:
+    if _is_replayed(spans):
         return Refusal(Outcome.FILTERED, Hint.REPLAY)
     setting = ""
     if agent and (rules.allow_agents or rules.deny_agents):
@@ -62,9 +57,14 @@ def exclusion(trace: Trace, spans: Collection[Span], agent: str | None, rules: R
     return Refusal(Outcome.FILTERED, Hint.EXCLUDED, setting) if setting else None
 
 
-def _is_replayed(span: Span) -> bool:
-    states = span.view.trace_state.decode(errors="replace").split(",")
-    return REPLAY_STATE in map(str.strip, states) or REPLAY_ATTRIBUTE in resource_of(span)
+def _is_replayed(spans: Collection[Span]) -> bool:
+    last = None
+    for last in spans:
+        if (state := last.view.trace_state) and REPLAY_STATE in map(
+            str.strip, state.decode(errors="replace").split(",")
+        ):
+            return True
+    return last is not None and service_of(last).is_replayed
 
 
 def why_no_turn(trace: Trace, *, finished: bool) -> Refusal:

@@ -23,7 +23,7 @@ from tests.standins.model import MODEL, ModelStandIn
 from tests.turns.builders import ANSWER, ANSWERED, ASKED, QUESTION, TRACE_ID, agent, bundle, call
 from tests.turns.builders import result as tool_result
 
-NAMES = [name for name, entry in BUILT_IN.items() if entry.inputs and entry.needs_model]
+NAMES = [name for name, entry in BUILT_IN.items() if entry.runs_locally]
 # Where each prompt that shows tool results has them.
 RESULTS = {
     **dict.fromkeys(["task_adherence", "task_completion", "tool_output_utilization"], "response"),

@@ -132,7 +132,6 @@ def test_any_change_to_what_is_judged_or_where_makes_another_eval(change):
         ({"agent_evaluators": "a=fluency+relevence"}, "AGENT_EVALUATORS: .* Did you mean relevance?"),
         ({"evaluators": "xyzzy"}, "not an evaluator. There are .*coherence"),
         ({"conversation_evaluators": "violence"}, "cannot judge a whole conversation"),
-        ({"evaluators": "customer_satisfaction"}, "cannot judge one turn"),
         ({"evaluator_thresholds": "coherence=6"}, "scores 1 to 5"),
         ({"evaluator_thresholds": "task_adherence=1"}, "takes no threshold"),
         ({"custom_evaluators": '{"tone": {"response": "response"}}'}, "needs a mapping"),

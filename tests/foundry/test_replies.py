@@ -114,3 +114,12 @@ def test_a_reply_of_any_shape_gives_values_that_can_be_stored(reply):
     assert 0 <= run.usage.tokens < 2**63
     texts = [run.error, found.error, *(each.evaluator + each.reason for each in found.judgements)]
     assert b"\0" not in "".join(texts).encode()
+
+
+def test_a_composite_evaluator_s_verdict_is_its_overall_result():
+    results = [
+        {"name": "output_quality", "metric": "fluency", "passed": False, "score": 2},
+        {"name": "output_quality", "metric": "output_quality", "passed": False, "score": 0},
+    ]
+    (only,) = read_item({"results": results}).judgements
+    assert (only.evaluator, only.verdict, only.score) == ("output_quality", "fail", 0)

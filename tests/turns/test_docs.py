@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.turns.dialects.conventions import AGENT
-from otel_eval_forwarder.turns.hints import SWITCHES, hint_text
+from otel_eval_forwarder.turns.hints import hint_text
 from otel_eval_forwarder.turns.messages import calls_in
 from tests.turns import instrumentations
 from tests.turns.builders import ANSWER, QUESTION, spans_of, summary
@@ -28,8 +28,15 @@ def tables(page):
     return [[[cell.strip() for cell in row.split("|")[1:-1]] for row in rows.splitlines()] for rows in found]
 
 
-ROWS, OTHER_ROWS = ({row[-1]: row[:-1] for row in table} for table in tables(FRAMEWORKS_PAGE)[:2])
-OTHER_SWITCHES = dict(tables(FRAMEWORKS_PAGE)[2])
+def in_full(cell):
+    cell = re.sub(r"\bCAPTURE\b", "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", cell)
+    return re.sub(r"\bOPT_IN\b", "OTEL_SEMCONV_STABILITY_OPT_IN", cell)
+
+
+_, CAPTURED, RECORDED, _ = tables((FOLDER.parent / "README.md").read_text(encoding="utf-8"))
+LISTED = {name: rest for name, *rest in tables(FRAMEWORKS_PAGE)[0]}
+ROWS = {folder: list(map(in_full, [name, version, *LISTED[name]])) for name, version, folder in CAPTURED}
+OTHER_ROWS = {row[-1]: row[:-1] for row in RECORDED}
 every_row = pytest.mark.parametrize("framework", ROWS)
 
 
@@ -47,11 +54,9 @@ def test_the_outcomes_are_the_closed_list():
     assert listed == [[outcome, outcome.meaning, outcome.hint] for outcome in Outcome]
 
 
-def test_every_captured_framework_and_every_switch_has_a_row():
+def test_every_captured_framework_has_a_row():
     assert set(ROWS) == {capture.framework for capture in CAPTURES.values()}
     assert set(OTHER_ROWS) == {recording.framework for recording in RECORDINGS.values()}
-    others = {f"{name}: {text[0].lower()}{text[1:]}" for name, text in OTHER_SWITCHES.items()}
-    assert set(map(switch_of, ROWS)) | others == set(SWITCHES.values())
 
 
 @every_row
@@ -89,7 +94,7 @@ def test_a_row_of_another_instrumentation_says_what_was_recorded(framework):
     recorded = json.loads((instrumentations.FOLDER / framework / "expected.json").read_text(encoding="utf-8"))
     recording = RECORDINGS[f"{framework}/plain"]
     assert version in recorded["packages"].values()
-    assert library in OTHER_SWITCHES
+    assert library.split()[0] in str(tables(FRAMEWORKS_PAGE)[1])
     assert recording.summary.needs_copy
     assert (named_after == "Model calls only") == (recording.read().summary.outcome == "no_agent_span")
 

@@ -20,6 +20,7 @@ _TEXT_CHARACTERS = 4000  # Of a reason or an error. A judge writes a paragraph.
 _TOTAL_ROW = "azure_ai_evaluation"  # Among the models' usage, it repeats their sum.
 NO_REQUEST = "query list cannot be empty"
 # The tool evaluators raise these for a turn without tools, to which they simply do not apply.
+_COMPOSITES = ("output_quality", "tool_use_quality")
 _UNSUPPORTED_TOOL = re.compile(r"\b(\w{1,40}) tool call is currently not supported")
 _NO_TOOLS = re.compile(
     r"tool definitions (input is required|must be provided)|no tool calls found", re.IGNORECASE
@@ -91,7 +92,13 @@ def _usage(row: Mapping[str, Any]) -> Usage:
 def read_item(reply: Mapping[str, Any]) -> OutputItem:
     source = _object(reply.get("datasource_item"))
     error = error_text(_object(reply.get("sample")).get("error"))
-    judgements = tuple(_judgement(result, error) for result in _objects(reply.get("results")))
+    results = _objects(reply.get("results"))
+    # A composite evaluator has a result for each of its parts, and its verdict is the one under its own name.
+    composites = {one["name"] for one in results if one.get("metric") == one.get("name") in _COMPOSITES}
+    overall = (
+        one for one in results if _text(one.get("name")) not in composites or one.get("metric") == one["name"]
+    )
+    judgements = tuple(_judgement(result, error) for result in overall)
     return OutputItem(
         id=_text(reply.get("id")),
         turn_id=_text(source.get("turn_id")),

@@ -215,7 +215,7 @@ class LocalJudge:
         catalog = EvaluatorCatalog(settings)
         for agent in ("", *settings.agent_evaluators):
             if not catalog.rubrics and not any(can_judge(catalog, name) for name in catalog.names(agent)):
-                able = [name for name, entry in BUILT_IN.items() if entry.inputs and entry.needs_model]
+                able = [name for name, entry in BUILT_IN.items() if entry.runs_locally]
                 raise UsageError(
                     f"The local judge cannot run {', '.join(catalog.names(agent))}, for want of a Foundry "
                     f"project. It runs rubrics, and these: {', '.join(able)}."

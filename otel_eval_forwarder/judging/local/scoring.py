@@ -33,7 +33,7 @@ _STOPPED = {
 
 def can_judge(catalog: EvaluatorCatalog, name: str) -> bool:
     """The others need a Foundry project."""
-    return name in catalog.rubrics or (name not in catalog.customs and BUILT_IN[name].needs_model)
+    return name in catalog.rubrics or (name not in catalog.customs and BUILT_IN[name].runs_locally)
 
 
 def row_of(turn_id: str, packed: bytes | None) -> Row | None:

@@ -1,4 +1,15 @@
-"""Reads one span, whichever library wrote it. Only this package knows the libraries' names for things."""
+"""Reads one span, whichever library wrote it. Only this package knows the libraries' names for things.
+
+To add a library:
+
+1. Record it with a new function in `tests/fixtures/instrumentations/record.py`, and raise the counts in
+   `tests/turns/test_instrumentations.py`, whose tests then cover the new folder.
+2. Write a class, list it in `DIALECTS`, and override only what differs. Subclass `Span` if the library keeps
+   messages in attributes of its own, `FunctionSpan` if it records each span's input and output, and
+   `OpenInferenceSpan` with a `SCOPE` for one of those packages. List the attributes that hold prompts in
+   `CONTENT`, so that delivery leaves them out. A new spelling of a message's part only needs `parts.py`.
+3. Add its switch for content to `hints.SWITCHES`, and a row to `docs/frameworks.md`.
+"""
 
 import re
 from functools import lru_cache
