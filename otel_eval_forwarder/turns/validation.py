@@ -34,6 +34,7 @@ _PLAIN_NAME = re.compile(r"[\w.:/-]{1,80}", re.ASCII)  # Any other name may itse
 _WORDS = re.compile(r"[^\W\d_]{2}\W* +\W*\w|[^\W\x00-\x7f]{2}|\w[.?!]$")
 _SENTENCE = re.compile(r"(?:[^\W\d_]+,? ){3}\w|[^\W\x00-\x7f]{6}")
 _MOST_SEARCHED, _MOST_NAMED = 16, 4  # Spans and attributes.
+_SEARCHED_TEXT = 200  # Characters.
 _JSON_GROWTH = 8  # Writing a structured value as JSON makes it at most so many times longer.
 
 
@@ -74,7 +75,7 @@ def why_no_turn(trace: Trace, *, finished: bool) -> Refusal:
         return Refusal(Outcome.NO_AGENT_SPAN, Hint.ONLY_LOGS)
     if any(span.kind is MODEL for span in trace.spans.values()):
         return Refusal(Outcome.NO_AGENT_SPAN, Hint.ONLY_MODEL_CALLS if finished else Hint.STILL_RUNNING)
-    if unknown := _unknown_attributes(trace.spans.values(), by_name_only=True):
+    if unknown := _unknown_attributes(trace.spans.values(), _CONTENT_NAME):
         return Refusal(Outcome.NO_AGENT_SPAN, Hint.UNKNOWN_ATTRIBUTES, unknown)
     return Refusal(Outcome.NO_AGENT_SPAN)
 
@@ -137,7 +138,9 @@ def _why_no_text(turn_spans: TurnSpans, found: Extraction, failure: Span | None)
         return _content_hint(turn_spans, found) if is_withheld else (Hint.NO_TEXT, "")
     if any(message.role == "tool" for message in found.inputs):
         return Hint.MID_LOOP, ""
-    if unknown := _unknown_attributes([*turn_spans.agents, *speakers(found.work)]):
+    if unknown := _unknown_attributes(
+        [*turn_spans.agents, *speakers(found.work)], _CONTENT_NAME, sentences=True
+    ):
         return Hint.UNKNOWN_ATTRIBUTES, unknown
     if any(message.text for message in found.inputs) or (found.response and found.response.reply):
         return Hint.NO_USER_MESSAGE, ""
@@ -155,34 +158,29 @@ def _why_no_reply(turn_spans: TurnSpans, found: Extraction, turn: Turn, failure:
     if turn.response and WITHHELD in turn.response[-1].parts:  # The agent did answer, so it did not fail.
         return Refusal(Outcome.NO_CONTENT, *_content_hint(turn_spans, found))
     spans = [*turn_spans.agents, *speakers(found.work)]
-    if not turn.response and (unknown := _unknown_attributes(spans, besides=turn.user_text)):
+    if not turn.response and (unknown := _unknown_attributes(spans, _ANSWER_NAME)):
         return Refusal(Outcome.NO_CONTENT, Hint.UNKNOWN_ATTRIBUTES, unknown)  # One of them may be the answer.
     return Refusal(Outcome.NO_RESPONSE)
 
 
-def _unknown_attributes(spans: Iterable[Span], *, by_name_only: bool = False, besides: str = "") -> str:
-    """The names of a few attributes that no dialect reads, and that seem to hold what was said.
+def _unknown_attributes(spans: Iterable[Span], name: re.Pattern[str], *, sentences: bool = False) -> str:
+    """A few attributes that no dialect reads and that seem to hold what was said, as a hint's detail.
 
-    A name such as `app.reply` shows that, and so does a sentence, unless `by_name_only` or `besides` is set.
-    With `besides`, which is the request, only an answer is looked for.
+    Words under such a `name` show that, and so may a whole sentence under any name.
     """
-    telling = _ANSWER_NAME if besides else _CONTENT_NAME
-    found: dict[str, bool] = {}
+    by_name, by_text = set[str](), set[str]()
     for span in islice(spans, _MOST_SEARCHED):
         events = (event.attributes for event in span.view.events if not is_content(event.name, span))
         for attributes in (span.attributes, *events):
-            for name in attributes:
-                if not _PLAIN_NAME.fullmatch(name) or _NO_CONTENT_NAME.search(name) or is_content(name, span):
+            for key in attributes:
+                if not _PLAIN_NAME.fullmatch(key) or _NO_CONTENT_NAME.search(key) or is_content(key, span):
                     continue
-                is_telling, text = telling.search(name) is not None, text_of(attributes, name).strip()
-                if text == besides or is_placeholder(text) or text in ("[]", "{}", "null"):
-                    continue
-                is_text = not attributes[name].HasField("integer") and _WORDS.search(text) is not None
-                if is_text and (
-                    is_telling or (not by_name_only and not besides and _SENTENCE.search(text[:500]))
-                ):
-                    found[re.sub(r"\d+", "N", name)] = is_telling
-    return ", ".join(sorted(sorted(found, key=lambda name: (not found[name], name))[:_MOST_NAMED]))
+                text, shown = text_of(attributes, key)[:_SEARCHED_TEXT].strip(), re.sub(r"\d+", "N", key)
+                if name.search(key) and _WORDS.search(text) and not is_placeholder(text):
+                    by_name.add(shown)
+                elif sentences and _SENTENCE.search(text) and not is_placeholder(text):
+                    by_text.add(shown)
+    return ", ".join([*sorted(by_name), *sorted(by_text - by_name)][:_MOST_NAMED])
 
 
 def _content_hint(turn_spans: TurnSpans, found: Extraction) -> tuple[Hint, str]:

@@ -23,6 +23,8 @@ from otel_eval_forwarder.turns.summary import Rules
 from tests.fuzz.mutations import damaged_bytes, damaged_document, damaged_trace, words
 from tests.turns.captures import CAPTURES, FOLDER
 from tests.turns.instrumentations import RECORDINGS
+from tests.turns.retrievals import CHAINS
+from tests.turns.test_cases import EXPECTED, exports_of
 
 RULES = Rules(delivering=True, model_calls_as_turns=True)
 _SMALL = 30_000  # Larger inputs reach no more code, and are slow.
@@ -39,7 +41,8 @@ def _traces():
     recorded = [
         (each.export(Signal.TRACES), each.export(Signal.LOGS)) for each in (CAPTURES | RECORDINGS).values()
     ]
-    reported = [(to_protobuf(Signal.TRACES, case, Rejections()), b"") for case in _seeds("cases/*.json")]
+    reported = [(exports_of(name)[Signal.TRACES], exports_of(name)[Signal.LOGS]) for name in EXPECTED]
+    reported += [(chain, b"") for chain in CHAINS.values()]
     return [pair for pair in recorded + reported if 0 < len(pair[0]) < _SMALL]
 
 
@@ -69,7 +72,7 @@ def files(rng):
 
 
 def dialects(rng):
-    spans, logs = damaged_trace(*rng.choice(_traces()), rng, words("traces"))
+    spans, logs = damaged_trace(*rng.choice(_traces()), rng, words("turns"))
     return _read([(Signal.TRACES, spans), (Signal.LOGS, logs)])
 
 

@@ -34,7 +34,7 @@ def test_a_pick_goes_at_once_as_a_row_and_each_evaluator_reads_the_form_that_it_
 def test_large_turns_are_split_over_requests_and_one_too_large_fails_alone(sidecar, foundry, monkeypatch):
     monkeypatch.setattr(runs, "REQUEST_BYTES", 10_000)
     monkeypatch.setattr(runs, "MAX_ROW_BYTES", 8_000)
-    sizes = [2000, 2000, 2000, 5000]  # A row holds the answer twice.
+    sizes = [1300, 1300, 1300, 3300]  # A row holds the answer three times.
     sidecar.take(
         export(agent_span(n, answer="x" * size, end=sidecar.time.now) for n, size in enumerate(sizes))
     )

@@ -23,17 +23,19 @@ RULES = Rules(delivering=True, model_calls_as_turns=True)
 VALID = [name for name, case in EXPECTED.items() if case["outcome"] == "valid"]
 
 
-def sent(name):
-    """An export of one trace is its bundle, and the export of its log records adds to that."""
-    text, bundle = (FOLDER / name).read_text(encoding="utf-8").strip(), Bundle()
+def exports_of(name):
+    """A case's binary exports by signal. Its file has one of spans, and perhaps one of log records."""
+    text, exports = (FOLDER / name).read_text(encoding="utf-8").strip(), {Signal.LOGS: b""}
     while text:
         export, end = json.JSONDecoder().raw_decode(text)
-        signal, groups = (
-            (Signal.LOGS, bundle.logs) if "resourceLogs" in export else (Signal.TRACES, bundle.spans)
-        )
-        groups.extend(Bundle.FromString(to_protobuf(signal, text[:end].encode(), Rejections())).spans)
-        text = text[end:].strip()
-    return bundle.SerializeToString()
+        signal = Signal.LOGS if "resourceLogs" in export else Signal.TRACES
+        exports[signal], text = to_protobuf(signal, text[:end].encode(), Rejections()), text[end:].strip()
+    return exports
+
+
+def sent(name):
+    groups = {signal: Bundle.FromString(export).spans for signal, export in exports_of(name).items()}
+    return Bundle(spans=groups[Signal.TRACES], logs=groups[Signal.LOGS]).SerializeToString()
 
 
 def read(name):
