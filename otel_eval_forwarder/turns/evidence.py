@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeGuard
 from msgspec.structs import replace
 
 from otel_eval_forwarder.turns.dialects import Span, ToolExecution
-from otel_eval_forwarder.turns.dialects.conventions import MODEL, OTHER, RERANKER, RETRIEVER, TOOL
+from otel_eval_forwarder.turns.dialects.conventions import MODEL, RERANKER, TOOL
 from otel_eval_forwarder.turns.dialects.payloads import passages_in
 from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn, failure_of, speakers
 from otel_eval_forwarder.turns.grounding import brings_material, states_facts
@@ -29,12 +29,13 @@ from otel_eval_forwarder.turns.messages import (
     calls_in,
     last_reply,
 )
-from otel_eval_forwarder.turns.trace import NO_PARENT, Trace, by_end
+from otel_eval_forwarder.turns.trace import Trace
 from otel_eval_forwarder.turns.user_request import is_reminder, looks_supplied, own_words, request_index
 from otel_eval_forwarder.turns.values import UnreadableError, as_text, first_of
 
 _SUMMARY, _NOT_RECORDED = "[A summary, in place of the earlier conversation] ", "Its text was not recorded."
 _LAST_LABEL = re.compile(r"\n[^\n]{0,30}:\Z")  # As in `Question:`, before the request in a template.
+_MOST_PASSAGES = 256  # Passages that are looked for in a prompt, which keeps a huge turn linear.
 _SHORTEST_PASSAGE = 20  # Characters. A shorter text is found in a prompt by chance.
 _MATCHING: tuple[Callable[[ToolCall | ToolExecution], str], ...] = (
     lambda one: one.id,
@@ -155,22 +156,12 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
 
 
 def _retrieved(trace: Trace, turn_spans: TurnSpans, work: list[Span]) -> list[str]:
-    """The documents on the turn's spans, and on those beside it that ran since any earlier agent's.
+    """The documents on the turn's spans, and on the retrievers that ran just before them.
 
     A reranker has the last word, and so has a retriever that filters what the ones below it found.
     """
-    first = turn_spans.tops[0]
-    parents = {first.parent_id, *(span.id for span in trace.ancestors(first))} - set(NO_PARENT)
-    since = max((span.view.end for span in trace.agents if span.view.end <= first.view.start), default=0)
-    beside = [
-        span
-        for parent_id in parents
-        for sibling in trace.children.get(parent_id, ())
-        if sibling.kind in (RETRIEVER, RERANKER, OTHER) and since <= sibling.view.start <= first.view.start
-        if sibling.id not in parents and sibling is not first
-        for span in (sibling, *trace.work(sibling))
-    ]
-    spans = (*sorted(beside, key=by_end), *turn_spans.agents, *work)
+    before = (span for agent in turn_spans.tops for span in trace.retrievers_before(agent))
+    spans = (*before, *turn_spans.agents, *work)
     found = {span: texts for span in spans if span.kind is not TOOL and (texts := span.passages())}
     outer = [span for span in found if not any(above in found for above in trace.ancestors(span))]
     reranked = max((span.view.start for span in outer if span.kind is RERANKER), default=0)
@@ -252,7 +243,7 @@ def _is_material(message: Message) -> bool:
 
 
 def _without(text: str, passages: list[str]) -> str:
-    for passage in passages:
+    for passage in passages[:_MOST_PASSAGES]:
         text = text.replace(passage, "") if len(passage) >= _SHORTEST_PASSAGE else text
     return text
 

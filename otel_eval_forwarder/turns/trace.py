@@ -3,6 +3,7 @@
 Any bytes load. Parents may be missing and may form cycles, and every walk here is linear.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from operator import attrgetter
@@ -14,7 +15,15 @@ from google.protobuf.message import DecodeError
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView
 from otel_eval_forwarder.turns.dialects import Span, read_span
-from otel_eval_forwarder.turns.dialects.conventions import AGENT, ENVIRONMENTS, MODEL, TOOL, WORKFLOW
+from otel_eval_forwarder.turns.dialects.conventions import (
+    AGENT,
+    ENVIRONMENTS,
+    MODEL,
+    RERANKER,
+    RETRIEVER,
+    TOOL,
+    WORKFLOW,
+)
 from otel_eval_forwarder.turns.repeats import merge_tool_events, model_call_echoes
 from otel_eval_forwarder.turns.values import Attributes, text_of
 
@@ -56,6 +65,8 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
     tops: list[Span]
     """The spans whose parents aren't here."""
     _top_of: dict[Span, Span] = {}
+    _timeline: list[Span] = []
+    """The agents' and retrievers' spans by start, once `retrievers_before` has needed them."""
 
     def top(self, span: Span) -> Span:
         """A span's furthest ancestor that is here, or the span itself."""
@@ -89,6 +100,22 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
                         found[child] = None
                         queue.append(child)
         return found
+
+    def retrievers_before(self, agent: Span) -> list[Span]:
+        """The retrievers that the application itself ran before this agent, and since any earlier one."""
+        if not self._timeline:
+            kinds = (AGENT, WORKFLOW, RETRIEVER, RERANKER)
+            self._timeline.extend(sorted((s for s in self.spans.values() if s.kind in kinds), key=by_start))
+        around, found = {agent, *self.ancestors(agent)}, list[Span]()
+        for place in reversed(range(bisect_left(self._timeline, agent.view.start, key=by_start))):
+            span = self._timeline[place]
+            if span.kind in (AGENT, WORKFLOW):
+                break
+            if all(
+                above in around or above.kind not in (AGENT, WORKFLOW, TOOL) for above in self.ancestors(span)
+            ):
+                found.append(span)
+        return found[::-1]
 
     def work(self, agent: Span) -> list[Span]:
         """The spans below an agent's, earliest first. What happens inside a tool is the tool's affair."""
