@@ -210,6 +210,13 @@ class Driver:
             return
         try:
             criteria = judge.prepare(group.agent, subjects[0].level, subjects[0].evaluators)
+            sized = self._fitting(group, subjects, criteria)
+            alike: defaultdict[tuple[tuple[str, str], ...], dict[Subject, Size]] = defaultdict(dict)
+            for subject, size in sized.items():
+                alike[tuple(size.skipped.items())][subject] = size
+            runs = [
+                (judge.without(criteria, dict(key)) if key else criteria, some) for key, some in alike.items()
+            ]
         except StoreUnavailableError:
             raise
         except ForwarderError as failure:
@@ -220,9 +227,19 @@ class Driver:
                     db, jobs.in_group(group, now), JobState.WAITING, self._why(error), now, due_at=due_at
                 )
             return
-        sized = self._fitting(group, subjects, criteria)
+        for own_criteria, some in runs:
+            self._begin(group, some, own_criteria, len(sized))
+
+    def _begin(
+        self, group: JobGroup, sized: Mapping[Subject, Size], criteria: CriteriaSet, planned: int
+    ) -> None:
+        """Begin one run, for some of the group's first `planned` jobs."""
         with self._ledger.write() as db:
-            batch = self._claim(db, group, sized, criteria) if not self._stopping.is_set() else None
+            batch = self._claim(db, group, sized, criteria, planned) if self._may_send(db) else None
+            if batch and criteria.skipped and not criteria.asked:
+                ending = Ending(dict.fromkeys(batch.estimates, criteria.unasked), turns=0)
+                self._record(db, batch, Report(Usage(), ending), self._clock())
+                return
             start = jobs.window_start(db, group)
         if batch:
             window = {} if start is None else {"window": f"{datetime.fromtimestamp(start, UTC):%FT%TZ}"}
@@ -262,12 +279,17 @@ class Driver:
         return None
 
     def _claim(
-        self, db: Connection, group: JobGroup, sized: Mapping[Subject, Size], criteria: CriteriaSet
+        self,
+        db: Connection,
+        group: JobGroup,
+        sized: Mapping[Subject, Size],
+        criteria: CriteriaSet,
+        planned: int,
     ) -> Batch | None:
         """Whatever was planned, the limits and the jobs are read again under the lock."""
         judge, now = self._judges.current, self._clock()
         account, measured = Account(db, self._settings, now), spending.measured(db, criteria.id)
-        due = set(jobs.members(db, group, now, min(len(sized), self._turns_to_send(account)[0])))
+        due = set(jobs.members(db, group, now, min(planned, self._turns_to_send(account)[0])))
         taken: dict[Subject, Usage] = {}
         for subject in (subject for subject in sized if subject.id in due):
             estimate = sum(sized[subject].usage.values(), Usage())

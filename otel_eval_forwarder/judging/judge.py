@@ -96,6 +96,8 @@ class Size:
     """What a subject adds to a request."""
     usage: Mapping[str, Usage] = field(default_factory=dict)
     """By evaluator, the tokens that judging it should take."""
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """Why some evaluators must not be asked about it. A run holds only subjects that agree in this."""
 
 
 class Journal(Protocol):
@@ -207,6 +209,9 @@ class Judge(Protocol):
 
     def size(self, subject: Subject, criteria: CriteriaSet) -> Size:
         """Raises REJECTED for a subject that can never be judged."""
+
+    def without(self, criteria: CriteriaSet, skipped: Mapping[str, str]) -> CriteriaSet:
+        """The criteria of a run whose subjects skip these evaluators. It is as free as `prepare`."""
 
     def submit(self, submission: Submission) -> Started:
         """Sends at most one request."""

@@ -63,11 +63,28 @@ class CriteriaSet:
     by_evaluator: Mapping[str, Criteria] = field(default_factory=dict)
     refused: Mapping[str, str] = field(default_factory=dict)
     """Why the judge would not take some evaluators. It gives each subject an `errored` score for these."""
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """Why some evaluators do not apply to this run's subjects. They are not asked, and give `skipped`."""
+
+    @property
+    def asked(self) -> list[str]:
+        return [name for name in self.by_evaluator if name not in self.refused and name not in self.skipped]
+
+    @property
+    def unasked(self) -> list[Judgement]:
+        """The judgements that every subject gets without the judge."""
+        return [
+            *(Judgement(name, "errored", None, why) for name, why in self.refused.items()),
+            *(
+                Judgement(name, "skipped", None, f"Not applicable: {why}")
+                for name, why in self.skipped.items()
+            ),
+        ]
 
     @property
     def id(self) -> str:
         """The same for runs whose tokens can be compared."""
-        return "+".join(sorted(c.id for name, c in self.by_evaluator.items() if name not in self.refused))
+        return "+".join(sorted(self.by_evaluator[name].id for name in self.asked))
 
     def scored(self, judgement: Judgement) -> Scored:
         """Pair a judgement with its criteria. Those of an evaluator that nobody asked for are unknown."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -31,12 +32,22 @@ from otel_eval_forwarder.turns.dialects.conventions import (
 from otel_eval_forwarder.turns.dialects.span import Span
 from otel_eval_forwarder.turns.evidence import full_turn
 from otel_eval_forwarder.turns.extraction import TurnSpans, extract_turn
+from otel_eval_forwarder.turns.grounding import brings_material, not_in
 from otel_eval_forwarder.turns.judged import in_words, recorded, result_or_error
-from otel_eval_forwarder.turns.messages import MEDIA, Message, Other, Part, ToolCall, ToolResult, Turn
+from otel_eval_forwarder.turns.messages import (
+    MEDIA,
+    Message,
+    Other,
+    Part,
+    ToolCall,
+    ToolResult,
+    Turn,
+    results_in,
+)
 from otel_eval_forwarder.turns.reader import summarize, summarize_turnless
 from otel_eval_forwarder.turns.summary import Rules, Summary
 from otel_eval_forwarder.turns.trace import Trace, load
-from otel_eval_forwarder.turns.values import as_text
+from otel_eval_forwarder.turns.values import UnreadableError, as_text
 
 
 class StoredTurn(msgspec.Struct, frozen=True, gc=False):
@@ -57,6 +68,21 @@ class StoredTurn(msgspec.Struct, frozen=True, gc=False):
 
     def turn(self) -> Turn | None:
         return full_turn(self.trace, self.turns[0]) if self.turns else None
+
+    def has_context_in_place(self) -> bool:
+        """Whether the agent spans' messages, as they were sent, hold the passages and tools' results.
+
+        System messages don't count, since groundedness drops them.
+        """
+        sent: list[Message] = []
+        for span in self.trace.agents:
+            with suppress(UnreadableError):
+                sent += [m for some, in_place in (span.inputs(), span.outputs()) if in_place for m in some]
+        said = "\n".join(message.text for message in sent if message.role != "system")
+        turn = self.turn()
+        if turn is None or not_in(said, turn.passages) or len(results_in(sent)) < len(turn.results):
+            return False
+        return bool(turn.passages or results_in(sent)) or brings_material(turn.user_text)
 
 
 def trace_id_of(turn_id: bytes, bundle: bytes) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from otel_eval_forwarder.appinsights.spans import outgoing
 from otel_eval_forwarder.judging.foundry import runs
-from otel_eval_forwarder.judging.judge import Case
+from otel_eval_forwarder.judging.judge import Subject
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.turns.reader import read_turns
 from otel_eval_forwarder.turns.repair import judged_copy
@@ -44,8 +44,8 @@ class Recorded:
         return stored_turn(self.trace_id, pack(self.bundle))
 
     @property
-    def case(self):
-        return Case(*[self.trace_id.hex()] * 3, 0, lambda: pack(self.bundle))
+    def subject(self):
+        return Subject(self.trace_id.hex(), "support", lambda: pack(self.bundle), self.trace_id.hex())
 
     @property
     def is_valid(self):
@@ -80,7 +80,7 @@ RECORDED = list(_recorded())
 
 
 def inline_item(recorded):
-    return json.loads(runs._row(recorded.case))
+    return json.loads(runs._encoded(recorded.subject, runs._agent_row(recorded.subject)))
 
 
 def trace_item(recorded):

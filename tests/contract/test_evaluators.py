@@ -147,7 +147,7 @@ def test_every_recording_with_an_answer_is_checked():
 @pytest.mark.parametrize("recorded", RECORDED, ids=str)
 def test_each_road_gives_every_evaluator_this_turn(library, recorded, caplog):
     caplog.set_level(logging.WARNING)
-    turn, row = recorded.turn, json.dumps(row_of(recorded.case.turn_id, recorded.case.content()))
+    turn, row = recorded.turn, json.dumps(row_of(recorded.subject.id, recorded.subject.content()))
     is_groundable = not why_ungroundable(json.loads(row))
     assert is_groundable or not recorded.passages
 

@@ -4,6 +4,7 @@ from otel_eval_forwarder.judging.foundry import runs
 from otel_eval_forwarder.ledger import tables
 from tests.judging.forwarder import POLL
 from tests.support.traffic import agent_span, export, sentence, trace_id
+from tests.turns.builders import key_values
 
 
 @pytest.fixture
@@ -63,3 +64,41 @@ def test_an_unanswered_request_is_repeated_only_if_no_run_is_listed(sidecar, fou
     sidecar.forward_for(1000, every=200)
     sidecar.forward_for(2 * POLL)
     assert (sorted(foundry.billed().elements()), sidecar.states) == (sent, {"scored": 3})
+
+
+def send_turns(sidecar, *passages):
+    """One turn for each passage, which stands on its agent span but in no message. None is a turn without."""
+    spans = [agent_span(n, end=sidecar.time.now) for n in range(len(passages))]
+    for span, passage in zip(spans, passages, strict=True):
+        span.attributes.extend(key_values({"gen_ai.retrieval.documents": passage and [{"content": passage}]}))
+    sidecar.take(export(spans))
+    sidecar.close_window()
+    sidecar.forward_for(20 * POLL)
+    return [
+        {name: verdict for (turn, name), verdict in sidecar.verdicts.items() if turn == trace_id(n).hex()}
+        for n in range(len(spans))
+    ]
+
+
+def test_groundedness_is_bought_only_for_the_turns_that_have_a_context(sidecar, foundry):
+    sidecar.restart(evaluators="groundedness,relevance")
+    verdicts = send_turns(sidecar, None, "We open at nine.", None, "We close at five.")
+    assert [one["groundedness"] for one in verdicts] == ["skipped", "pass", "skipped", "pass"]
+    assert {one["relevance"] for one in verdicts} == {"pass"}
+    assert sorted(row["context"] for run in foundry.runs for row in rows_of(run)) == [
+        "",
+        "",
+        "We close at five.",
+        "We open at nine.",
+    ]
+    assert all(len({bool(row["context"]) for row in rows_of(run)}) == 1 for run in foundry.runs)
+    assert (sidecar.states, sidecar.spent.traces) == ({"scored": 4}, 4)
+
+
+@pytest.mark.parametrize(
+    ("judge", "passage"), [("inline", None), ("traces", None), ("traces", "We open at nine.")]
+)
+def test_a_turn_that_no_evaluator_can_see_the_context_of_needs_no_run(sidecar, foundry, judge, passage):
+    sidecar.restart(judge=judge, evaluators="groundedness")
+    assert send_turns(sidecar, passage) == [{"groundedness": "skipped"}]
+    assert (foundry.runs, sidecar.states, sidecar.spent.traces) == ([], {"scored": 1}, 0)

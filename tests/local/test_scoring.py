@@ -4,9 +4,9 @@ import json
 import logging
 
 import pytest
-from otel_eval_forwarder.judging.by_evaluator import BUILT_IN
 
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.judging.local import judge as local
 from otel_eval_forwarder.judging.rubrics import Rubric
 from tests.local.jobs import case, tool_case

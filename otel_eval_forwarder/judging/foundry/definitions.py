@@ -37,6 +37,7 @@ _GROUNDEDNESS_OF_A_ROW = {
     "query": "{{item.query}}",
     "response": "{{item.answer}}",
     "context": "{{item.context}}",
+    "tool_definitions": "{{item.tool_definitions}}",
 }
 _RUBRIC_INPUTS = ("query", "response")
 _CODE_PASS_MARK = 0.5  # A code evaluator scores 0 to 1.

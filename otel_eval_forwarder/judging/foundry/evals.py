@@ -60,7 +60,7 @@ class Evals:
 
     def blame(self, criteria: CriteriaSet, server_text: str) -> bool:
         """Leaves out the evaluators that a run's failure names. False unless that is some, but not all."""
-        offered = criteria.by_evaluator.keys() - criteria.refused.keys()
+        offered = set(criteria.asked)
         words = set(re.findall(r"[\w-]+", server_text))
         named = {name for name in offered if words & {name, self._definitions.registered_name(name)}}
         if not re.search("evaluator|criteri", server_text, re.IGNORECASE) or named in (set(), offered):

@@ -217,13 +217,13 @@ def verdicts(
     named = (judgement.evaluator for item in items for judgement in item.judgements)
     evaluators = dict.fromkeys(filter(None, named)) or criteria.by_evaluator
     lower_is_better = {name for name, one in criteria.by_evaluator.items() if one.lower_is_better}
-    judging = [name for name in evaluators if name not in criteria.refused]
-    refused = [Judgement(name, "errored", None, reason) for name, reason in criteria.refused.items()]
+    unasked = criteria.unasked
+    judging = [name for name in evaluators if name not in {one.evaluator for one in unasked}]
     grouped: defaultdict[str, list[OutputItem]] = defaultdict(list)
     for item in items:
         grouped[subject(item)].append(item)
     return {
-        key: [_combine(_counted(group, name), name, name in lower_is_better) for name in judging] + refused
+        key: [_combine(_counted(group, name), name, name in lower_is_better) for name in judging] + unasked
         for key, group in grouped.items()
     }
 

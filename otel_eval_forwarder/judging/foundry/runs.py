@@ -1,7 +1,7 @@
 """Foundry's two judges. A batch is one run, which is found again by the key in its metadata."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
 
@@ -32,9 +32,11 @@ from otel_eval_forwarder.judging.judge import (
 from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.ledger.judgements import CriteriaSet, Usage
 from otel_eval_forwarder.model.criteria import Criteria, Level
+from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.turns.row_formats import Row, agent_row
-from otel_eval_forwarder.turns.stored import stored_turn
+from otel_eval_forwarder.turns.row_formats import Row, agent_row, why_ungroundable
+from otel_eval_forwarder.turns.stored import reopen, stored_turn
+from otel_eval_forwarder.turns.summary import rules_from
 
 _PROMPT_TOKENS = 1_700  # The mean of Microsoft's open evaluators, without the turn.
 
@@ -99,10 +101,24 @@ class FoundryJudge(ABC):
 
     def size(self, subject: Subject, criteria: CriteriaSet) -> Size:
         row = _agent_row(subject)
-        offered = (name for name in criteria.by_evaluator if name not in criteria.refused)
+        is_asked = "groundedness" in criteria.asked and subject.level is Level.TURN
+        why = self._why_ungroundable(subject, row) if row and is_asked else ""
+        skipped = {"groundedness": why} if why else {}
+        offered = (name for name in criteria.asked if name not in skipped)
         return Size(
             self._request_bytes(subject, row),
             {name: _estimate(name, row or {}, subject.turns) for name in offered},
+            skipped,
+        )
+
+    def _why_ungroundable(self, subject: Subject, row: Row) -> str:
+        return why_ungroundable(row)
+
+    def without(self, criteria: CriteriaSet, skipped: Mapping[str, str]) -> CriteriaSet:
+        names = [name for name in criteria.asked if name not in skipped]
+        eval_id, refused = self._evals.eval_for(names) if names else ("", {})
+        return CriteriaSet(
+            self.name, eval_id, criteria.by_evaluator, {**criteria.refused, **refused}, skipped
         )
 
     def submit(self, submission: Submission) -> Started:
@@ -195,6 +211,8 @@ def _estimate(evaluator: str, row: Row, turns: int) -> Usage:
     if evaluator in BUILT_IN and evaluator.startswith("tool_") and row and not row["tool_calls"]:
         return Usage()
     inputs = BUILT_IN[evaluator].inputs if evaluator in BUILT_IN else ("query", "response")
+    if evaluator == "groundedness":
+        inputs = ("query", "response_text", "context")
     size = len(msgspec.json.encode([row.get(name) for name in inputs]))
     return Usage(turns * _PROMPT_TOKENS + size // BYTES_A_TOKEN, turns * REPLY_TOKENS)
 
@@ -246,6 +264,12 @@ def _encoded(subject: Subject, row: Row | None) -> bytes:
 # JUDGE=traces: a run names the turns by trace ID, and Foundry reads them from Application Insights.
 
 
+_CONTEXT_ELSEWHERE = (
+    "A trace run reads only the agent span's messages, and this turn's context is elsewhere. "
+    f"Set {PREFIX}JUDGE=inline or local."
+)
+
+
 class TraceJudge(FoundryJudge):
     name = "traces"
     material = Material.TRACES
@@ -257,6 +281,17 @@ class TraceJudge(FoundryJudge):
 
     def _request_bytes(self, subject: Subject, row: Row | None) -> int:
         return 0
+
+    def _why_ungroundable(self, subject: Subject, row: Row) -> str:
+        """Without a delivered copy, Foundry sees only the messages on the application's own agent span."""
+        settings, packed = self._settings, subject.content()
+        if (why := why_ungroundable(row)) or not packed:
+            return why
+        stored = reopen(bytes.fromhex(subject.id), unpack(packed), model_calls=True)
+        is_as_sent = settings.deliver == "off" or (
+            settings.deliver_only_repairs and not stored.summary(rules_from(settings)).needs_copy
+        )
+        return _CONTEXT_ELSEWHERE if is_as_sent and not stored.has_context_in_place() else ""
 
     def _source(self, subjects: Sequence[Subject]) -> definitions.Source:
         ages = [self._clock() - subject.started_at for subject in subjects]

@@ -270,6 +270,10 @@ class LocalJudge:
             prompts = {name: self._scorer.prompt(name, row) for name in evaluators if row}
         return {name: prompt for name, prompt in prompts.items() if isinstance(prompt, Prompt)}
 
+    def without(self, criteria: CriteriaSet, skipped: Mapping[str, str]) -> CriteriaSet:
+        """This judge decides call by call what applies, so its sizes skip nothing."""
+        return criteria
+
     def submit(self, submission: Submission) -> Started:
         return Started(submission.key, submission.key)
 
