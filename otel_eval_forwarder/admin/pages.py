@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -44,6 +45,7 @@ VIEWS: Mapping[str, Callable[[PageRequest], msgspec.Struct]] = {
     "queue": views.queue_view,
 }
 _ASSETS = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_FINDING_ID = re.compile("[0-9a-fA-F]{10}")  # The box in the header takes one too.
 _ROW_FORMATS = ("agent", "evaluation", "chat")
 _MAX_REUSED_BYTES = 2**20  # A conversation is shown whole, and can take many megabytes.
 # A note and an answer, with up to twelve bytes for a character once it is encoded, and the other fields.
@@ -81,6 +83,11 @@ class Pages:
 
     async def _serve(self, name: str, as_json: bool, request: web.Request) -> web.Response:
         given = {key: storable(value) for key, value in request.query.items() if value}
+        if name == "trace" and not as_json and _FINDING_ID.fullmatch(pasted := given.get("id", "").strip()):
+            return web.Response(
+                status=303,
+                headers={hdrs.LOCATION: Links(name, Query.of(name, given)).to("finding", id=pasted)},
+            )
         key = (name, as_json, *sorted(given.items()))
         page = await self.worker.run(key, partial(self._prepare, name, as_json, given))
         if not page.reusable or len(page.body) > _MAX_REUSED_BYTES:
@@ -110,7 +117,7 @@ class Pages:
             body = msgspec.json.encode(caveats | notices | msgspec.structs.asdict(view))
         else:
             body = self._render(name, Links(name, query), now, view=view, **notices)
-        return _PreparedPage(200, body, reusable=not isinstance(view, Overview) or view.has_traffic)
+        return _PreparedPage(200, body, reusable=not isinstance(view, Overview) or view.is_set_up)
 
     def _render(self, name: str, links: Links, now: float, **values: object) -> bytes:
         return render(

@@ -45,6 +45,7 @@ class Query(msgspec.Struct, frozen=True):
     evaluator: str = ""
     search: str = ""
     single: bool = False
+    details: bool = False
     after: str = ""
     """The review queue goes on after this place."""
     last: str = ""
@@ -62,7 +63,7 @@ class Query(msgspec.Struct, frozen=True):
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError:
             raise UsageError(
-                "A page number is a whole number from 1 to 1,000,000, and `single` is 0 or 1."
+                "A page number is a whole number from 1 to 1,000,000, and `single` and `details` are 0 or 1."
             ) from None
 
 

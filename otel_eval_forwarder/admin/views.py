@@ -10,13 +10,14 @@ import msgspec
 
 from otel_eval_forwarder.admin.query import CoveredTimes, Listing, OpenWindow, PageRequest, page_of
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.ledger.states import Kind
+from otel_eval_forwarder.ledger.states import Kind, Verdict
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.receiver.protocols import Mismatch
 from otel_eval_forwarder.results import funnel, review_queue, spending
 from otel_eval_forwarder.results.comparison import Comparison, compare, worse_versions
-from otel_eval_forwarder.results.explanation import Explanation, explanation, turns_of
+from otel_eval_forwarder.results.excerpts import SearchTerms
+from otel_eval_forwarder.results.explanation import Explanation, explanation, picks_of, turns_of
 from otel_eval_forwarder.results.failures import Failure
 from otel_eval_forwarder.results.findings import (
     CoursePeriod,
@@ -35,7 +36,6 @@ from otel_eval_forwarder.results.funnel import (
     RefusalCount,
     Setback,
     WindowSummary,
-    picks_asking,
 )
 from otel_eval_forwarder.results.rates import JointRate, Period, Rate, Report, history, rates, reports
 from otel_eval_forwarder.results.review_queue import Question, ReviewedRate, place_in_queue, reviewed_rates
@@ -49,10 +49,10 @@ from otel_eval_forwarder.results.scope import (
     stored_agents,
 )
 from otel_eval_forwarder.results.scores import Score, scores_of
-from otel_eval_forwarder.results.search import titles_of
+from otel_eval_forwarder.results.search import MAX_SEARCHED, Excerpt, excerpts_of, matching, titles_of
 from otel_eval_forwarder.results.slices import TurnFigures, by_value, label_sizes, named_version
 from otel_eval_forwarder.results.spending import AgentSpending, Day, EvaluatorSpending, Month
-from otel_eval_forwarder.results.traffic import Traffic, open_traffic, traffic
+from otel_eval_forwarder.results.traffic import Traffic, has_read_turns, open_traffic, traffic
 from otel_eval_forwarder.results.transcript import Line, transcript
 from otel_eval_forwarder.selection.limits import Today, today
 from otel_eval_forwarder.settings import Settings
@@ -63,7 +63,7 @@ _AGENTS_PER_PAGE = 50
 _FINDINGS_PER_PAGE = 25
 _EXAMPLES_PER_PAGE = 10
 _SPENDERS_PER_PAGE = 12
-_MATCHES = 20
+_MATCHES_PER_PAGE = 20
 _VALUES = 12  # Of each label on an agent's page.
 _CHARTED_DAYS = 30
 
@@ -90,6 +90,7 @@ class FindingView(msgspec.Struct, frozen=True, kw_only=True):
     versions: list[VersionVerdicts]
     failing: Listing[Failure]
     unanswered: Listing[UnansweredExample] | None = None
+    titles: dict[str, str] = {}
 
 
 def findings_view(request: PageRequest) -> FindingsView:
@@ -109,11 +110,13 @@ def finding_view(request: PageRequest) -> FindingView:
             failing=Listing([], 1, False, 0),
             unanswered=Listing(examples, listed.page, listed.more, listed.total),
         )
+    failing = request.failing(EVERYTHING, finding.evaluator, finding.id)
     return FindingView(
         finding=finding,
         course=course(db, finding.id, request.settings.window_seconds),
         versions=by_version(db, finding.id),
-        failing=request.failing(EVERYTHING, finding.evaluator, finding.id),
+        failing=failing,
+        titles=titles_of(db, {row.turn_id for row in failing.rows}),
     )
 
 
@@ -142,6 +145,20 @@ class LabelView(msgspec.Struct, frozen=True):
     """Whether some value's pass rate is clearly below another's."""
 
 
+class Search(msgspec.Struct, frozen=True, kw_only=True):
+    """What a search found, over all its pages."""
+
+    searched: int
+    """The range's latest picks that were read."""
+    complete: bool
+    """Whether those are all the range's picks."""
+    failed: int
+    passed: int
+    """The matches that some evaluator failed, and those that passed without that."""
+    excerpts: dict[str, list[Excerpt]]
+    """Where the words are in each pick of this page, by turn ID."""
+
+
 class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     agent: str
     keys: list[str]
@@ -161,9 +178,12 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     reviewed_rates: list[ReviewedRate]
     failing: Listing[Failure]
     matches: Listing[PickSummary]
-    """With `search`: the picks that did not fail, and whose request has its words."""
+    """With `search`: the picks that have its words, whatever their verdicts."""
+    search: Search | None
     scores: dict[str, list[Score]]
     """The matches' scores, by turn ID."""
+    titles: dict[str, str]
+    """What sets each listed pick's request apart, by turn ID."""
     windows: Listing[WindowSummary]
     refusals: list[RefusalCount]
     setbacks: list[Setback]
@@ -189,7 +209,9 @@ def agent_view(request: PageRequest) -> AgentView:
     tallies = [tally for tally in request.tallies_in_range if tally.agent in keys]
     current = sum(open_traffic(tallies).values(), Traffic())
     seen = sum(traffic(db, scope).values(), current)
-    matches, scores = _matches(request, scope)
+    evaluator = query.evaluator.removeprefix("builtin.") or None
+    failing = request.failing(scope, evaluator)
+    matches, scores, search = _search(request, scope, evaluator)
     total = next(iter(reports(db, scope, request.now, name_of=lambda _: name)), None)
     return AgentView(
         agent=name,
@@ -207,9 +229,11 @@ def agent_view(request: PageRequest) -> AgentView:
         history=history(db, name, scope, request.settings.window_seconds),
         agreement=agreement(db, scope),
         reviewed_rates=reviewed_rates(db, scope),
-        failing=request.failing(scope, query.evaluator.removeprefix("builtin.") or None),
+        failing=failing,
         matches=matches,
+        search=search,
         scores=scores,
+        titles=titles_of(db, {row.turn_id for row in failing.rows} | scores.keys()),
         windows=request.windows(scope),
         refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
@@ -253,12 +277,27 @@ def _agent_keys(request: PageRequest, name: str) -> tuple[str, ...]:
     raise NotFoundError("No trace of that agent is stored. The overview lists the agents.")
 
 
-def _matches(request: PageRequest, scope: Scope) -> tuple[Listing[PickSummary], dict[str, list[Score]]]:
-    found = picks_asking(request.db, scope, request.query.search) if request.query.search.strip() else []
-    scores = scores_of(request.db, [pick.turn_id for pick in found])
-    others = [pick for pick in found if all(score.verdict != "fail" for score in scores[pick.turn_id])]
-    listed = page_of(others, 1, _MATCHES)
-    return listed, {pick.turn_id: scores[pick.turn_id] for pick in listed.rows}
+def _search(
+    request: PageRequest, scope: Scope, evaluator: str | None
+) -> tuple[Listing[PickSummary], dict[str, list[Score]], Search | None]:
+    db, terms = request.db, SearchTerms(request.query.search)
+    if not terms:
+        return Listing([], 1, False, 0), {}, None
+    latest = funnel.latest_picks(db, scope, MAX_SEARCHED + 1)
+    searched = {pick.turn_id: pick for pick in latest[:MAX_SEARCHED]}
+    found = matching(db, list(searched), terms)
+    scores = scores_of(db, found)
+    verdicts = [{s.verdict for s in scores[turn_id] if evaluator in (None, s.evaluator)} for turn_id in found]
+    listed = page_of([searched[turn_id] for turn_id in found], request.query.page, _MATCHES_PER_PAGE)
+    shown = {pick.turn_id: scores[pick.turn_id] for pick in listed.rows}
+    search = Search(
+        searched=len(searched),
+        complete=len(searched) == len(latest),
+        failed=sum(Verdict.FAIL in each for each in verdicts),
+        passed=sum(Verdict.PASS in each and Verdict.FAIL not in each for each in verdicts),
+        excerpts={turn_id: excerpts_of(db, turn_id, own, terms) for turn_id, own in shown.items()},
+    )
+    return listed, shown, search
 
 
 class Limits(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -307,6 +346,7 @@ class AgentSummary(msgspec.Struct, frozen=True):
 class Reception(msgspec.Struct, frozen=True):
     """What has reached this replica's OTLP ports, and is in no count of turns."""
 
+    accepted_exports: int
     open_traces: int
     refused_exports: dict[str, int]
     """Exports refused since the replica started, by their `result` in the metric `exports_total`."""
@@ -317,6 +357,8 @@ class Reception(msgspec.Struct, frozen=True):
 class Overview(msgspec.Struct, frozen=True, kw_only=True):
     has_traffic: bool
     """Whether any turn is stored, in this range or outside it."""
+    is_set_up: bool
+    """Whether an agent's turn has ever been read, with or without an answer."""
     reception: Reception
     covered: CoveredTimes | None
     findings: Listing[Finding]
@@ -355,6 +397,7 @@ def overview_view(request: PageRequest) -> Overview:
     compared = (_latest_comparison(request, name) for name in worse[:_LEADING_FINDINGS])
     return Overview(
         has_traffic=bool(seen or request.open_tallies or stored_agents(db)),
+        is_set_up=has_read_turns(db, request.open_tallies),
         reception=_reception(request.metrics, settings),
         covered=request.covered_times(scope, in_open_window),
         findings=page_of(by_kind(findings(db, _filtered_agents(request))), 1, _LEADING_FINDINGS),
@@ -377,9 +420,9 @@ def _reception(metrics: Metrics, settings: Settings) -> Reception:
     for family in metrics.exports.collect():
         for sample in family.samples:
             exports[sample.labels["result"]] += int(sample.value)
-    del exports["accepted"]
+    accepted = exports.pop("accepted", 0)
     hints = [mismatch.hint(settings) for mismatch in Mismatch if exports.pop(mismatch, 0)]
-    return Reception(int(held.value), dict(+exports), hints)
+    return Reception(accepted, int(held.value), dict(+exports), hints)
 
 
 TURNS_PER_PAGE = 10  # Each turn is shown with its whole history.
@@ -391,11 +434,20 @@ class TurnView(msgspec.Struct, frozen=True):
     conversation: list[Line]
 
 
+class PickedTurn(msgspec.Struct, frozen=True):
+    turn_id: str
+    number: int
+    """Its place among the trace's turns, from 1."""
+    page: int
+    failed: bool
+
+
 class TraceView(msgspec.Struct, frozen=True):
     trace: Explanation
     """`trace` and `conversation` repeat the first turn."""
     conversation: list[Line]
     turns: Listing[TurnView]
+    picks: list[PickedTurn]
 
 
 def trace_view(request: PageRequest) -> TraceView:
@@ -403,7 +455,20 @@ def trace_view(request: PageRequest) -> TraceView:
     listed = page_of(turn_ids, request.query.page, TURNS_PER_PAGE)
     turns = {turn_id: _turn(request, turn_id) for turn_id in {turn_ids[0], *listed.rows}}
     first, rows = turns[turn_ids[0]], [turns[turn_id] for turn_id in listed.rows]
-    return TraceView(first.turn, first.conversation, Listing(rows, listed.page, listed.more, listed.total))
+    picked = picks_of(request.db, first.turn.trace_id)
+    failed = {
+        turn_id
+        for turn_id, scores in scores_of(request.db, picked).items()
+        if any(s.verdict == Verdict.FAIL for s in scores)
+    }
+    picks = [
+        PickedTurn(turn_id, place + 1, place // TURNS_PER_PAGE + 1, turn_id in failed)
+        for place, turn_id in enumerate(turn_ids)
+        if turn_id in picked
+    ]
+    return TraceView(
+        first.turn, first.conversation, Listing(rows, listed.page, listed.more, listed.total), picks
+    )
 
 
 def _turn(request: PageRequest, turn_id: str) -> TurnView:
@@ -419,6 +484,7 @@ class WindowView(msgspec.Struct, frozen=True, kw_only=True):
     baseline: Listing[PickSummary]
     scores: dict[str, list[Score]]
     """The picks' scores, by turn ID."""
+    titles: dict[str, str]
 
 
 def window_view(request: PageRequest) -> WindowView:
@@ -432,12 +498,14 @@ def window_view(request: PageRequest) -> WindowView:
         page_of([pick for pick in chosen if pick.chosen == kind], query.page, _PICKS_PER_PAGE)
         for kind in (Kind.DIVERSE, Kind.BASELINE)
     )
+    shown = [pick.turn_id for pick in (*diverse.rows, *baseline.rows)]
     return WindowView(
         window=found[0],
         not_covered=max(0, round(found[0].valid - sum(pick.stands_for for pick in chosen))),
         diverse=diverse,
         baseline=baseline,
-        scores=dict(scores_of(db, [pick.turn_id for pick in (*diverse.rows, *baseline.rows)])),
+        scores=dict(scores_of(db, shown)),
+        titles=titles_of(db, shown),
     )
 
 

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from otel_eval_forwarder.results.failures import Failures
     from otel_eval_forwarder.results.funnel import Funnel
     from otel_eval_forwarder.results.rates import JointRate, Rate, Report
+    from otel_eval_forwarder.results.review_queue import ReviewedRate
     from otel_eval_forwarder.results.reviews import Agreement
     from otel_eval_forwarder.results.scope import Scope
 
@@ -111,6 +112,7 @@ def results(
     from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import reports, without_version
+    from otel_eval_forwarder.results.review_queue import reviewed_rates
     from otel_eval_forwarder.results.reviews import agreement
     from otel_eval_forwarder.results.scope import parse_range
     from otel_eval_forwarder.results.scores import stored_evaluator
@@ -136,14 +138,25 @@ def results(
             for one in found
             if version in (None, one.value)
         ]
+        scopes = [
+            replace(scope, agents=tuple(key for key in seen if name_of(key) == one.agent), level=one.level)
+            for one in shown
+        ]
         if json:
-            for one in shown:
-                keys = tuple(key for key in seen if name_of(key) == one.agent)
-                _print_rows(db, replace(scope, agents=keys, level=one.level), one, failing, search)
+            for one, own in zip(shown, scopes, strict=True):
+                _print_rows(db, own, one, failing, search)
         elif label:
             print_slices(shown, details=details)
         elif any(one.rates for one in shown):
             print_reports(shown, details=details)
+            _print_reviewed_rates(
+                [
+                    (one.agent, rate)
+                    for one, own in zip(shown, scopes, strict=True)
+                    for rate in reviewed_rates(db, own)
+                    if evaluator in (None, rate.evaluator)
+                ]
+            )
             print_agreement([a for a in agreement(db, scope) if evaluator in (None, a.evaluator)])
             print_failures(
                 "Latest failures", failures(db, scope, most=failing, evaluator=evaluator, search=search)
@@ -185,14 +198,21 @@ def _asked(
 def _print_rows(db: "Connection", scope: "Scope", report: "Report", failing: int, search: str) -> None:
     """A JSON row for each rate. A slice that no evaluator has scored still has one, for its other figures."""
     from otel_eval_forwarder.results.failures import failures
+    from otel_eval_forwarder.results.review_queue import reviewed_rates
     from otel_eval_forwarder.results.reviews import agreement
 
     agreed = {one.criteria_id: one for one in agreement(db, scope, every=True)}
     label = (report.label, report.value or "") if report.label else None
+    reviewed = {} if label else {one.criteria_id: one for one in reviewed_rates(db, scope)}
     for rate in report.rates:
         most = failing * rate.current
         failed = failures(db, scope, most=most, evaluator=rate.evaluator, search=search, label=label)
-        more = {"agreement": agreed.get(rate.criteria_id or ""), "failing": failed.rows}
+        criteria_id = rate.criteria_id or ""
+        more = {
+            "agreement": agreed.get(criteria_id),
+            "reviewed_rate": reviewed.get(criteria_id),
+            "failing": failed.rows,
+        }
         print_json(asdict(rate) | {"all_evaluators": report.all_evaluators} | more)
     if label and not report.rates:
         row = asdict(report) | {"evaluator": None, "pass_rate": None, "low": None, "high": None, "n": 0}
@@ -292,6 +312,29 @@ def _say(text: str) -> None:
     typer.echo(plain(text))
 
 
+def _print_reviewed_rates(rows: Sequence[tuple[str, "ReviewedRate"]]) -> None:
+    from otel_eval_forwarder.results.review_queue import MIN_REVIEWS
+
+    if rows:
+        typer.echo()
+        print_table(
+            ("Agent", "Evaluator", "People", "95% interval", "Judge", "Reviews", "Coverage"),
+            (
+                (
+                    agent,
+                    rate.evaluator,
+                    percent(rate.pass_rate),
+                    interval(rate.low, rate.high),
+                    percent(rate.judge_pass_rate),
+                    f"{rate.n:,}" if rate.n >= MIN_REVIEWS else f"{rate.n} of {MIN_REVIEWS}",
+                    percent(rate.coverage),
+                )
+                for agent, rate in rows
+            ),
+            title="The pass rate as people would give it, from random reviews",
+        )
+
+
 def print_agreement(rows: Sequence["Agreement"]) -> None:
     if rows:
         typer.echo()
@@ -306,7 +349,7 @@ def print_agreement(rows: Sequence["Agreement"]) -> None:
                 )
                 for row in rows
             ),
-            title="Reviews, which do not change the pass rates",
+            title="All reviews, random or not",
         )
 
 

@@ -105,8 +105,12 @@ def turns_of(db: Connection, settings: Settings, pasted: str) -> list[str]:
     """The IDs of a trace's known turns, earliest first. The ID of a later turn gives that one alone."""
     given = identifiers.trace_id(pasted)
     local = [one.turn_id.hex() for one in find_decisions(settings.state_dir, bytes.fromhex(given))]
-    picked = db.scalars(select(picks.c.turn_id).where(picks.c.trace_id == given).order_by(picks.c.started_at))
-    return list(dict.fromkeys([*local, *picked])) or [given]
+    return list(dict.fromkeys([*local, *picks_of(db, given)])) or [given]
+
+
+def picks_of(db: Connection, trace_id: str) -> list[str]:
+    query = select(picks.c.turn_id).where(picks.c.trace_id == trace_id)
+    return list(db.scalars(query.order_by(picks.c.started_at)))
 
 
 def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explanation, Turn | None]:

@@ -13,8 +13,11 @@ from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import PICK_JOB, batches, contents, finding_turns, jobs, picks
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.labels import Label
+from otel_eval_forwarder.model.text import shortened
+from otel_eval_forwarder.results.excerpts import SearchTerms
 from otel_eval_forwarder.results.scope import PICKED, Scope, moment
 from otel_eval_forwarder.results.scores import Review, scores_of
+from otel_eval_forwarder.results.search import matching
 from otel_eval_forwarder.turns.stored import stored_turn
 
 _ANSWER_CHARACTERS = 500  # As many as are kept of the request.
@@ -65,7 +68,7 @@ def failures(
 ) -> Failures:
     """`most` and `skip` count turns.
 
-    `search` is words that the request, the answer and the reasons must hold between them, in any case.
+    `search` is words that the request, the answer and the reasons must hold between them.
     `finding` takes the examples of one finding, and `single` the failures that are in none.
     """
     conditions = scope.conditions()
@@ -82,8 +85,8 @@ def failures(
     query = select(picks.c.turn_id, verdicts.c.evaluator).select_from(_FAILED).where(*conditions)
     for turn_id, name in db.execute(query.order_by(*_LATEST_FIRST)):
         failed[turn_id].append(name)
-    words = search.casefold().split()
-    turn_ids = [turn_id for turn_id in failed if not words or _holds(db, turn_id, words)]
+    terms = SearchTerms(search)
+    turn_ids = matching(db, list(failed), terms) if terms else list(failed)
     return Failures(len(turn_ids), [f for t in turn_ids[skip : skip + most] for f in _rows(db, t, failed[t])])
 
 
@@ -96,15 +99,6 @@ def safety_failures(scope: Scope) -> Select[str, str, int]:
         .where(verdicts.c.evaluator.in_(names), *scope.conditions())
         .group_by(picks.c.agent, verdicts.c.evaluator)
     )
-
-
-def _holds(db: Connection, turn_id: str, words: Sequence[str]) -> bool:
-    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
-    turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
-    texts = [turn.user_text, turn.answer] if turn else []
-    texts += [score.reason for score in scores_of(db, [turn_id])[turn_id] if score.verdict == Verdict.FAIL]
-    text = "\n".join(texts).casefold()
-    return all(word in text for word in words)
 
 
 def _rows(db: Connection, turn_id: str, evaluators: Sequence[str]) -> Iterator[Failure]:
@@ -133,6 +127,6 @@ def _rows(db: Connection, turn_id: str, evaluators: Sequence[str]) -> Iterator[F
                 reason=score.reason,
                 review=score.review,
                 user_text=row.user_text,
-                answer=turn.answer[:_ANSWER_CHARACTERS] if turn else None,
+                answer=shortened(turn.answer, _ANSWER_CHARACTERS) if turn else None,
                 report_url=row.report_url,
             )

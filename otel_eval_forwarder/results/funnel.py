@@ -30,6 +30,7 @@ _ONLY_ERRORED = and_(
     ~_HAS_SCORE.where(scores.c.verdict.in_((Verdict.PASS, Verdict.FAIL))),
     _HAS_SCORE.where(scores.c.verdict == Verdict.ERRORED),
 )
+# Past these many rows, the rest are added up by their cause.
 _MAX_REFUSALS = 50  # A fix is counted for each agent, and there may be thousands.
 _MAX_SETBACKS = 10  # Notes can name a run, so there may be one for each.
 
@@ -61,6 +62,8 @@ class RefusalCount(msgspec.Struct, frozen=True, kw_only=True):
     traces: int
     example: str
     hint: str
+    other_agents: int = 0
+    """Above 0 in a row that adds up the rarer refusals of one cause. Its other fields are the commonest's."""
 
 
 class Setback(msgspec.Struct, frozen=True, kw_only=True):
@@ -135,17 +138,26 @@ def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> 
         for t in current
         if t.outcome not in VALID and (scope.agents is None or t.agent in scope.agents)
     ]
-    counts, examples = Counter[tuple[str, str, str]](), {}
+    counts, examples, codes = Counter[tuple[str, str, str]](), {}, {}
     for agent, outcome, code, detail, turns, example in rows:
-        hint = hint_text(outcome, code, detail)
-        counts[agent, outcome, hint] += turns
-        examples[agent, outcome, hint] = example
-    return [
+        key = (agent, outcome, hint_text(outcome, code, detail))
+        counts[key] += turns
+        examples[key], codes[key] = example, code
+    merged = defaultdict(list)
+    for place, (key, _) in enumerate((+counts).most_common()):
+        merged[key if place < _MAX_REFUSALS else (key[1], codes[key])].append(key)
+    found = [
         RefusalCount(
-            agent=agent, outcome=outcome, traces=turns, example=examples[agent, outcome, hint], hint=hint
+            agent=keys[0][0],
+            outcome=keys[0][1],
+            hint=keys[0][2],
+            traces=sum(counts[key] for key in keys),
+            example=examples[keys[0]],
+            other_agents=len({agent for agent, _, _ in keys}) - 1,
         )
-        for (agent, outcome, hint), turns in (+counts).most_common(_MAX_REFUSALS)
+        for keys in merged.values()
     ]
+    return sorted(found, key=lambda refusal: -refusal.traces)
 
 
 def setbacks(db: Connection, scope: Scope) -> list[Setback]:
@@ -158,12 +170,15 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
         .where(troubled, *scope.conditions())
         .group_by(jobs.c.state, *why)
         .order_by(func.count().desc(), jobs.c.state, *why)
-        .limit(_MAX_SETBACKS)
     )
-    found = [
-        Setback(state=state, picks=n, example=example, note=Note(*note).text)
-        for state, n, example, *note in lost
-    ]
+    merged = defaultdict(list)
+    for place, row in enumerate(lost):
+        merged[place if place < _MAX_SETBACKS else (row.state, row.note_code)].append(row)
+    found = []
+    for rows in merged.values():
+        state, _, example, *note = rows[0]
+        text = Note(*note).text + (" The others differ in their details." if rows[1:] else "")
+        found.append(Setback(state=state, picks=sum(row[1] for row in rows), example=example, note=text))
     errored = db.execute(
         select(scores.c.evaluator, func.count(), func.max(picks.c.turn_id))
         .select_from(PICKED.join(scores, scores.c.turn_id == picks.c.turn_id))
@@ -174,7 +189,7 @@ def setbacks(db: Connection, scope: Scope) -> list[Setback]:
         same = (scores.c.turn_id == example, scores.c.evaluator == evaluator)
         cause = db.scalar(select(scores.c.reason).where(*same)) or "The judge gave no cause."
         found.append(Setback(state=Verdict.ERRORED, picks=n, example=example, note=f"{evaluator}: {cause}"))
-    return sorted(found, key=lambda setback: -setback.picks)[:_MAX_SETBACKS]
+    return sorted(found, key=lambda setback: -setback.picks)
 
 
 _WINDOW = (selections.c.window_end, selections.c.window_start, selections.c.agent)
@@ -243,11 +258,9 @@ def picks_in(db: Connection, scope: Scope) -> list[PickSummary]:
     )
 
 
-def picks_asking(db: Connection, scope: Scope, search: str) -> list[PickSummary]:
-    """The picks whose request has all these words near its start, in any case. The latest first."""
-    words = search.casefold().split()
-    rows = db.execute(_picks(scope).order_by(picks.c.ended_at.desc(), picks.c.turn_id))
-    return [_summary(row) for row in rows if all(word in (row.user_text or "").casefold() for word in words)]
+def latest_picks(db: Connection, scope: Scope, most: int) -> list[PickSummary]:
+    query = _picks(scope).order_by(picks.c.ended_at.desc(), picks.c.turn_id).limit(most)
+    return list(map(_summary, db.execute(query)))
 
 
 def _picks(scope: Scope) -> Select[Any]:

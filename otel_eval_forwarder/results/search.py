@@ -12,11 +12,11 @@ from otel_eval_forwarder.results.excerpts import (
     both_ends,
     distinguishing_parts,
 )
-from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.scores import Score, scores_of
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
 
+MAX_SEARCHED = 5000  # A search reads each pick's content, which takes a millisecond or two.
 _OTHER_PICKS = 8  # A short list is also compared with this many of its agents' picks, to find their template.
 
 
@@ -27,16 +27,14 @@ class Excerpt(msgspec.Struct, frozen=True):
     """Every second piece is a match."""
 
 
-def matching_picks(db: Connection, scope: Scope, terms: SearchTerms) -> dict[str, list[Score]]:
-    """The scores of each pick whose request, answer and reasons hold all the terms, the latest pick first."""
-    query = select(picks.c.turn_id).select_from(PICKED).where(*scope.conditions())
-    turn_ids = db.scalars(query.order_by(picks.c.ended_at.desc(), picks.c.turn_id)).all()
+def matching(db: Connection, turn_ids: Sequence[str], terms: SearchTerms) -> list[str]:
+    """The picks whose request, answer and reasons hold all the terms between them."""
     scores = scores_of(db, turn_ids)
-    return {
-        turn_id: scores[turn_id]
+    return [
+        turn_id
         for turn_id in turn_ids
         if terms.all_in([text for _, text in _searched_texts(db, turn_id, scores[turn_id])])
-    }
+    ]
 
 
 def excerpts_of(db: Connection, turn_id: str, scores: Sequence[Score], terms: SearchTerms) -> list[Excerpt]:
@@ -57,8 +55,13 @@ def titles_of(db: Connection, turn_ids: Collection[str]) -> dict[str, str]:
 
 
 def _requests(db: Connection, turn_ids: Collection[str]) -> dict[str, str]:
-    turns = ((turn_id, _stored(db, turn_id)) for turn_id in turn_ids)
-    return {turn_id: both_ends(turn.user_text) for turn_id, turn in turns if turn}
+    """The ledger has each request's start at hand. Only a long one is read from the turn's content."""
+    query = select(contents.c.turn_id, contents.c.user_text).where(contents.c.turn_id.in_(turn_ids))
+    found = {}
+    for turn_id, start in db.execute(query).all():
+        turn = _stored(db, turn_id) if len(start) > TITLE_CHARACTERS else None
+        found[turn_id] = both_ends(turn.user_text if turn else start)
+    return found
 
 
 def _searched_texts(db: Connection, turn_id: str, scores: Sequence[Score]) -> Iterator[tuple[str, str]]:

@@ -95,3 +95,12 @@ def open_traffic(tallies: Iterable[OpenTally]) -> dict[str, Traffic]:
         paused = tally.traces if tally.hint_code == Hint.PAUSED else 0
         found[tally.agent] += Traffic(Counter({tally.outcome: tally.traces}), paused=paused)
     return dict(found)
+
+
+def has_read_turns(db: Connection, tallies: Iterable[OpenTally]) -> bool:
+    """Whether any turn, in the ledger or the open window, was valid or unanswered."""
+    valid = select(selections.c.id).where(selections.c.valid > 0)
+    unanswered = select(refusals.c.selection_id).where(refusals.c.outcome == Outcome.NO_RESPONSE)
+    return any(tally.outcome in (*VALID, Outcome.NO_RESPONSE) for tally in tallies) or any(
+        db.scalar(select(query.exists())) for query in (valid, unanswered)
+    )

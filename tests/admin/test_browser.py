@@ -97,7 +97,7 @@ def tour(page, admin, agent, text):
 
 def test_users_text_stays_text_and_fits_a_phone(page, admin):
     page.set_viewport_size({"width": 320, "height": 640})
-    for _ in tour(page, admin, ODD_AGENT, ODD.text[:100]):
+    for _ in tour(page, admin, ODD_AGENT, ODD.text[:30]):
         assert page.locator("#planted, script, a[href^=javascript i]").count() == 0
         assert ODD_AGENT in page.inner_text("main")
         assert page.evaluate("document.documentElement.scrollWidth") == 320
@@ -137,7 +137,7 @@ def test_the_keyboard_alone_reaches_an_agent_and_looks_up_a_trace(page, admin):
     with page.expect_navigation():
         page.keyboard.press("Enter")
     assert page.inner_text("h1") == "shop"
-    tab_to("Trace ID")
+    tab_to("Trace or finding ID")
     page.keyboard.insert_text(f" {FAILED.trace_id[:16].upper()} {FAILED.trace_id[16:]} ")
     with page.expect_navigation():
         page.keyboard.press("Enter")
@@ -213,8 +213,9 @@ def test_an_evaluator_s_card_leads_to_its_failures_which_can_be_searched(page, a
     page.get_by_label("Words in the request").fill("YEN rate")
     with page.expect_navigation():
         page.keyboard.press("Enter")
-    assert page.inner_text("#failing h2 .tag") == "3"
-    assert "suspect" in page.inner_text("#failing")
+    assert page.inner_text("#failing h2 .tag") == "6"
+    assert "3 failed, 3 passed" in page.inner_text("#failing")
+    assert page.locator("#failing mark").all_inner_texts()[:2] == ["rate", "yen"]
 
 
 def test_links_keep_the_range_and_the_filter(page, admin):
@@ -235,6 +236,7 @@ def test_the_overview_leads_to_a_finding_which_can_be_exported_and_dismissed(pag
     assert story.BROKEN[0].reason in page.inner_text("#failing")
     with page.expect_download() as started:
         page.get_by_role("link", name="Agent rows").click()
+    assert started.value.suggested_filename == "finding-f1-agent.jsonl"
     rows = [json.loads(line) for line in started.value.path().read_text().splitlines()]
     assert {row["trace_id"] for row in rows} == {pick.trace_id for pick in story.BROKEN}
     for button, state in (("Dismiss", "dismissed"), ("Restore", "open")):
@@ -259,6 +261,10 @@ def test_a_person_overturns_a_verdict_and_the_pass_rate_stays_the_judge_s(page, 
     assert admin.get("/api/agent", agent="bank").json["rates"] == before
     page.goto(admin.url("/agent", agent="bank"))
     assert page.get_by_text("People agreed with 0 of 1").is_visible()
+    page.get_by_role("link", name="See the latest window's picks").click()
+    listed = page.locator("li.pick", has_text="Why was I charged twice?").inner_text()
+    assert "intent_resolution passed by a person; the judge failed it" in listed
+    assert "Stands for" not in page.inner_text("main")
 
 
 def test_the_queue_hides_the_judge_s_verdict_and_takes_a_key_or_two_for_each_pick(page, admin):
@@ -295,14 +301,17 @@ def test_spending_is_paused_and_resumed_with_a_button(page, admin):
     assert admin.get("/api/budget").json["paused"] is None
 
 
-def test_the_start_page_says_what_is_happening_and_moves_on_by_itself(browser, tmp_path):
+def test_the_start_page_keeps_its_steps_and_the_selection_until_an_agent_s_turn_comes(browser, tmp_path):
     settings = Settings(state_dir=tmp_path)
     with closing(Ledger(settings)) as ledger, serving(settings, ledger) as admin, browser.new_page() as page:
         admin.metrics.exports.labels("traces", "denied").inc(2)
         assert "refused 2 exports with 401" in admin.get("/").text
-        admin.metrics.open_traces.set(3)
         page.goto(admin.url("/"))
-        assert "3 traces held open" in page.inner_text("main")
+        page.locator("pre").first.click()
+        admin.metrics.exports.labels("traces", "accepted").inc()
+        add_round(ledger, agent="web", valid=0, refused={"no_agent_span": 1})
+        page.get_by_text("The exporter works").wait_for()
+        assert "OTEL_EXPORTER_OTLP_ENDPOINT" in page.evaluate("getSelection().toString()")
         add_round(ledger)
         page.get_by_role("heading", name="Overview").wait_for()
 

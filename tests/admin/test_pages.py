@@ -159,7 +159,37 @@ def test_a_page_of_failures_holds_whole_turns_and_can_be_narrowed(ledger, serve)
     assert (len(first), len(second), first & second, view()["failing"]["total"]) == (10, 2, set(), 12)
     for narrowed in ({"evaluator": "tool_call_accuracy"}, {"search": "strasse ADDRESS"}):
         assert [row["turn_id"] for row in view(**narrowed)["failing"]["rows"]] == [rare.trace_id]
-    assert [row["turn_id"] for row in view(search="strasse")["matches"]["rows"]] == [passed.trace_id]
+    assert {row["turn_id"] for row in view(search="strasse")["matches"]["rows"]} == {
+        passed.trace_id,
+        rare.trace_id,
+    }
+
+
+def test_a_search_treats_all_picks_alike_and_pages_them(ledger, serve):
+    template = "You are answering for the shop, and these are its rules. " * 12
+    chosen = [
+        Chosen("fail" if n < 2 else "pass", text=f"{template}Where is “ｃａｆé” parcel {n}?")
+        for n in range(23)
+    ]
+    add_round(ledger, [*chosen, Chosen(answer="The CAFE has the parcel."), Chosen("fail", text="Hello")])
+    admin = serve()
+    first, second = (
+        admin.get("/api/agent", agent="shop", search='"cafe" parcel', page=n).json for n in (1, 2)
+    )
+    assert (first["matches"]["total"], first["search"]["failed"], first["search"]["passed"]) == (24, 2, 21)
+    assert len({row["turn_id"] for view in (first, second) for row in view["matches"]["rows"]}) == 24
+    titles = first["titles"] | second["titles"]
+    assert all(titles[pick.trace_id].endswith(f"parcel {n}?") for n, pick in enumerate(chosen))
+
+
+def test_rare_refusals_and_setbacks_are_added_up_and_never_left_out(ledger, serve):
+    for number in range(53):
+        add_round(ledger, agent=f"Agent {number}", refused={"no_content": 3})
+    add_round(ledger, [Chosen(state="failed", note=f"Run {n}.") for n in range(13)], refused={"truncated": 1})
+    view = serve().get("/api/overview").json
+    assert [sum(row["traces"] for row in view["refusals"]), len(view["refusals"])] == [160, 52]
+    assert (view["refusals"][0]["other_agents"], view["refusals"][-1]["outcome"]) == (2, "truncated")
+    assert sum(row["picks"] for row in view["setbacks"]) == 13
 
 
 def test_a_name_covers_its_versions(ledger, serve):
@@ -327,3 +357,17 @@ def test_a_finding_of_unanswered_turns_has_a_course_and_examples(ledger, serve):
     assert ([period["failed"] for period in view["course"]], view["unanswered"]["total"]) == ([3, 0, 8], 3)
     assert "11:00: 8 unanswered" in admin.get("/finding", id="f1").text
     assert "<h1>Unanswered</h1>" in admin.get("/trace", id=lost[0].trace_id).text
+
+
+@sqlite_only
+def test_a_long_trace_points_to_its_picks_and_the_id_box_takes_a_finding(ledger, serve):
+    first = Chosen("pass")
+    later = [Chosen("fail" if n == 10 else "pass", later_turn_of=first.trace_id) for n in range(11)]
+    add_round(ledger, [first, *later])
+    add_finding(ledger, "shop", later[-1:], id="3f9c2a71b0")
+    admin = serve()
+    link = f'page=2#turn-{later[-1].trace_id}">Turn 12 was picked, and failed'
+    assert link in admin.get("/trace", id=first.trace_id).text
+    assert f'id="turn-{later[-1].trace_id}"' in admin.get("/trace", id=first.trace_id, page=2).text
+    assert admin.get("/trace", id=" 3f9c2a71b0").headers["Location"] == "./finding?id=3f9c2a71b0"
+    assert ">3f9c2a71b0</a>" in admin.get("/findings").text

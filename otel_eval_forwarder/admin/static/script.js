@@ -32,4 +32,7 @@ async function update(live) {
 }
 
 const live = document.getElementById("live");
-if (live) setTimeout(update, UPDATE_MILLISECONDS, live);
+if (live) {
+  live.classList.remove("stale");
+  setTimeout(update, UPDATE_MILLISECONDS, live);
+}
