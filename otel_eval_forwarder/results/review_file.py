@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,9 @@ _NAMES = {
 _VERDICTS = {"pass": "pass", "passed": "pass", "fail": "fail", "failed": "fail"}
 _HEADER_LINES = 50  # A title may stand above the header.
 _SHAPE = "It needs `trace_id` and `verdict`, and may have `evaluator`, `span_id`, `note` and `answer`."
-_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
+_COMMENT_MARKS = ("#", "//", "```")
+_BETWEEN_OBJECTS = re.compile(rf"(?:[\s,\[\]\ufeff]|(?:{'|'.join(_COMMENT_MARKS)}).*)*+")
+_JSON_START = re.compile(rf'{_BETWEEN_OBJECTS.pattern}\{{\s*"')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,7 @@ def read_review_file(name: str, content: bytes) -> list[ReviewRow]:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         raise UsageError(f"{name} is not UTF-8 text. Save it as CSV UTF-8, or as JSON Lines.") from None
-    records = _json_records if re.match(r'\s*(\[\s*)?\{\s*"', text) else _csv_records
+    records = _json_records if _JSON_START.match(text) else _csv_records
     rows = [_row(line, record) for line, record in records(name, text)]
     return [row for row in rows if row.id or row.verdict]
 
@@ -63,7 +66,7 @@ def _row(line: int, record: Mapping[str, Any]) -> ReviewRow:
     cells = {_plain(name): "" if value is None else str(value).strip() for name, value in record.items()}
     fields = {to: next(filter(None, map(cells.get, names)), None) for to, names in _NAMES.items()}
     if verdict := fields["verdict"]:
-        fields["verdict"] = _VERDICTS.get(verdict.lower(), verdict)
+        fields["verdict"] = _VERDICTS.get(unicodedata.normalize("NFKC", verdict).lower().rstrip("."), verdict)
     return ReviewRow(line=line, **fields)
 
 
@@ -105,7 +108,7 @@ def _csv_records(name: str, text: str) -> Iterator[tuple[int, Mapping[str, Any]]
                 names = cells
             elif any(map(str.strip, cells[len(names) :])):
                 raise csv.Error("it has more cells than the header")
-            elif cells and not cells[0].startswith("#"):
+            elif cells and not cells[0].startswith(_COMMENT_MARKS):
                 yield above + reader.line_num, dict(zip(names, cells, strict=False))
     except csv.Error as error:
         raise UsageError(

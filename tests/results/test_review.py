@@ -93,6 +93,8 @@ def test_what_cannot_be_reviewed_is_refused(ledger, command):
 @pytest.mark.parametrize(
     "text",
     [
+        '```\n# Mine\n{{"id": "{a}", "verdict": "Fail.", "note": "Late, again"}}\n'
+        '{{"id": "{b}", "verdict": "pass"}}\n{{"id": "{c}"}}\n```',
         'trace_id,verdict,note\n{a},fail,"Late, again"\n{b},pass,\n{c},,\n',
         "\ufeffMy reviews\r\n\r\nNotes;Trace ID;Verdict\r\n"
         "Late, again; {a} ;FAILED\r\n;;\r\n;{b};Pass\r\n;{c};\r\n",
