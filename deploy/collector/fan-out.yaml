@@ -6,7 +6,7 @@ receivers:
     protocols:
       grpc:
         endpoint: 127.0.0.1:4317
-        max_recv_msg_size_mib: 64 # The default, 4, is too little for a batch of prompts.
+        max_recv_msg_size_mib: 32 # As the forwarder takes. The default, 4, is too little for a batch of prompts.
       http:
         endpoint: 127.0.0.1:4318
 

@@ -5,7 +5,7 @@ receivers:
     protocols:
       grpc:
         endpoint: 0.0.0.0:4317
-        max_recv_msg_size_mib: 64 # The default, 4, is too little for a batch of prompts.
+        max_recv_msg_size_mib: 32 # As the forwarder takes. The default, 4, is too little for a batch of prompts.
       http:
         endpoint: 0.0.0.0:4318
 

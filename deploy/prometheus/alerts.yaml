@@ -88,7 +88,8 @@ groups:
             {{ $value | humanizePercentage }} of the traffic.
           description: Many windows have no scored baseline. Look for missing, failed or expired picks.
 
-      # The two days' 95% intervals do not overlap, and each rests on 50 verdicts or more.
+      # The two days' 95% intervals do not overlap, and each rests on 50 verdicts or more. The default
+      # budget gives 120 a day, which show a fall from 90% to about 75%, and no smaller one.
       - alert: EvalForwarderPassRateFalling
         expr: |
           (

@@ -69,11 +69,11 @@ def test_the_alerts_pass_their_unit_tests(tool):
     tool("promtool", "test", "rules", "prometheus/alerts.test.yaml")
 
 
-def test_every_alert_is_tested_and_documented():
-    tests, guide = (DEPLOY / "prometheus/alerts.test.yaml").read_text(), GUIDE.read_text()
+def test_every_alert_is_tested_and_says_what_to_do():
+    tests = (DEPLOY / "prometheus/alerts.test.yaml").read_text()
     alerts = {rule["alert"] for rule in RULES if "alert" in rule}
     assert set(re.findall(r"EvalForwarder\w+", tests)) == alerts
-    assert set(re.findall(r"EvalForwarder\w+", guide)) == alerts
+    assert all(rule["annotations"]["description"] for rule in RULES if "alert" in rule)
 
 
 def test_the_dashboards_queries_parse(tool, tmp_path):
