@@ -103,7 +103,7 @@ def open_command(
     )
     if not has_trace_ids:
         check_settings(settings)
-    with closing(Ledger(settings)) as ledger, closing(Judges(settings, ledger, time.time)) as judges:
+    with closing(Ledger(settings)) as ledger, closing(Judges(settings, ledger, ledger.now)) as judges:
         yield (command := Command(judges, tell))
     if command.failure:
         raise command.failure
@@ -112,7 +112,7 @@ def open_command(
 def forward(judges: Judges, selection_ids: Sequence[str], *, wait: bool) -> Iterator[JobCounts]:
     """Drive a backfill's picks until each is in a run or, with `wait`, has ended. A sidecar may help."""
     settings, ledger, metrics, rng = judges.settings, judges.ledger, Metrics(), random.Random()
-    arrivals = Arrivals(settings, ledger, metrics, None, None, clock=time.time, rng=rng)
+    arrivals = Arrivals(settings, ledger, metrics, None, None, clock=ledger.now, rng=rng)
     driver = Driver(judges, Picks(judges), metrics, replica=BACKFILL, rng=rng, stopping=threading.Event())
     patience = max(_LEAST_PATIENCE, _PATIENT_POLLS * settings.poll_seconds)
     moved_at = time.monotonic()
@@ -120,7 +120,7 @@ def forward(judges: Judges, selection_ids: Sequence[str], *, wait: bool) -> Iter
         arrivals.step(selection_ids)
         driver.step(selection_ids)
         with ledger.read() as db:
-            counts = jobs.counts(db, JobFilter(selection_ids=selection_ids), time.time())
+            counts = jobs.counts(db, JobFilter(selection_ids=selection_ids), ledger.now())
         yield counts
         if not counts.count(*(UNFINISHED if wait else (*UNSENT, JobState.SUBMITTING))):
             return

@@ -24,6 +24,7 @@ from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.clocks import RetentionClock
 from otel_eval_forwarder.ledger.database import Ledger, last_used
 from otel_eval_forwarder.ledger.judges import forget_faults
+from otel_eval_forwarder.ledger.overdue import store_retention
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.memory import give_back_freed_memory
 from otel_eval_forwarder.metrics import Metrics
@@ -88,6 +89,7 @@ def _prepare(ledger: Ledger, settings: Settings) -> None:
     try:
         with ledger.write() as db:
             forget_faults(db, but_judge=settings.judge if settings.sending else "")
+            store_retention(db, settings)
             if paused := spending.current_pause(db):
                 log.warning("%s", paused.note)
     except StoreUnavailableError as error:

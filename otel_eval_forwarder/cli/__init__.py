@@ -48,6 +48,7 @@ app.command()(spending.spending)
 app.command()(spending.pause)
 app.command()(spending.resume)
 app.command()(purge.purge)
+app.command()(purge.recover)
 app.add_typer(evaluate.evaluate, name="evaluate")
 
 

@@ -63,7 +63,7 @@ def backfill(
 
     refuse_if_left_behind(settings)
     ledger, sending = Ledger(settings), not (dry_run or settings.dry_run)
-    judges = Judges(settings, ledger, time.time)
+    judges = Judges(settings, ledger, ledger.now)
     logs = Logs(settings, judges.credential, patient=True)
     with closing(logs), closing(ledger), closing(judges):
         if sending:  # A wrong setting shows before the reading, which can take minutes.
@@ -73,7 +73,7 @@ def backfill(
         with ledger.read() as db:
             if sending:
                 refuse_if_paused(db)
-            account = Account(db, settings, time.time())
+            account = Account(db, settings, ledger.now())
             total, limit = min(wanted, account.left), account.tightest
         if total < wanted:
             note(f"The daily limit leaves room for {total} of {wanted} turns today.")

@@ -53,7 +53,7 @@ def findings(
             return
         with ledger.read() as db:
             scope = narrowed(db, EVERYTHING, agent or ())
-        assess(ledger, time.time(), scope.agents)
+        assess(ledger, ledger.now(), scope.agents)
         print_current(ledger, scope.agents, every=every, json=json)
         with ledger.read() as db:
             single = failures(db, scope, most=0 if json else singles, single=True)

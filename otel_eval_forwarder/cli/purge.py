@@ -1,7 +1,8 @@
-"""`purge`: erase the content of a trace, conversation, user or agent."""
+"""`purge`, which erases content, and `recover`, which repeats purges on a restored backup."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -55,6 +56,35 @@ def purge(
             typer.echo("\n".join(_lines(receipt)))
         if targets and not receipt.erased:
             note(f"No content of that {receipt.kind} was found. Check the ID, unless it was already erased.")
+
+
+def recover(
+    receipts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The receipts of purges, as JSON Lines. Empty if there were none."),
+    ] = None,
+    erase_content: Annotated[
+        bool, typer.Option("--erase-content", help="Erase all content instead, if the receipts are lost.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a restored backup safe, before `serve` starts on it.
+
+    Turns that were open, pooled, queued or waiting are dropped, since they may have been judged after the
+    backup. Later purges are repeated. Spending is paused, since today's is unknown.
+    """
+    settings = start()
+    if (receipts is None) != erase_content:
+        raise UsageError("Give exactly one of --receipts and --erase-content.")
+    from otel_eval_forwarder.app.purge import recover_backup
+
+    done = recover_backup(settings, receipts)
+    if as_json:
+        print_json(done)
+        return
+    typer.echo(f"Dropped the open, pooled and queued turns, and {done.dropped_picks} waiting pick(s).")
+    typer.echo(f"Repeated {done.repeated_purges} purge(s), and erased the content of {done.erased} trace(s).")
+    typer.echo("Spending is paused. `otel-eval-forwarder resume` on the next UTC day keeps the daily limits.")
 
 
 def _lines(receipt: "Receipt") -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`spending`, `pause` and `resume`."""
 
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,9 +28,9 @@ def spending(
     from otel_eval_forwarder.results.scope import Scope
     from otel_eval_forwarder.selection.limits import today
 
-    now = time.time()
-    scope = Scope(since=(now // DAY_SECONDS - days + 1) * DAY_SECONDS)
     with ledger_in_use(settings) as ledger, ledger.read() as db:
+        now = ledger.now()
+        scope = Scope(since=(now // DAY_SECONDS - days + 1) * DAY_SECONDS)
         note_fault(db)
         state, month, by_day = (
             today(db, settings, now),
@@ -161,7 +160,7 @@ def pause(
     from otel_eval_forwarder.ledger.database import ledger_in_use
 
     with ledger_in_use(settings) as ledger, ledger.write() as db:
-        paused = switch.pause(db, plain(reason, _REASON_LENGTH), time.time())
+        paused = switch.pause(db, plain(reason, _REASON_LENGTH), ledger.now())
     if as_json:
         print_json(paused.reply)
     else:
@@ -180,7 +179,7 @@ def resume(
     from otel_eval_forwarder.ledger.database import ledger_in_use
 
     with ledger_in_use(settings) as ledger, ledger.write() as db:
-        resumed = switch.resume(db, time.time(), discard=discard)
+        resumed = switch.resume(db, ledger.now(), discard=discard)
     if as_json:
         print_json(resumed)
     elif not resumed["was_paused"]:

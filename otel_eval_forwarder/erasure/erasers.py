@@ -63,6 +63,8 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     """The erased traces that are already in Application Insights."""
     runs: list[SentRun]
     notes: list[str]
+    erasure: Erasure
+    """The hashes of its target, by which `recover` repeats it."""
 
 
 def receipt_for(
@@ -88,6 +90,7 @@ def receipt_for(
         delivered_trace_ids=sorted(copies.delivered),
         runs=[SentRun(*run, trace_ids) for run, trace_ids in runs.items()],
         notes=_notes(settings),
+        erasure=erasure,
     )
 
 
@@ -99,6 +102,8 @@ def _notes(settings: Settings) -> list[str]:
     notes = {
         "A replica that is not listed carries it out before it publishes or delivers anything more. "
         "`purge --receipts` shows which have.": settings.database_url,
+        "PostgreSQL's dead rows may still hold the text until it vacuums, and its write-ahead log, standbys "
+        "and backups until they are recycled.": settings.database_url,
         "Every trace is delivered, and the sidecar forgets whose the unchosen ones were. "
         "Search Application Insights for others.": settings.deliver == "all",
         "What the relay has already sent on must be erased at its destination.": settings.relay_endpoint,
@@ -117,14 +122,26 @@ class LedgerEraser:
     def begin(self, target: PurgeTarget) -> Erasure:
         """Erase the target in the ledger, and record the erasure for the replicas."""
         erasure = target.erasure(self._settings, known_keys(self._settings, self._ledger), self._clock())
+        self.carry_out(erasure)
+        return erasure
+
+    def carry_out(self, erasure: Erasure) -> Erased:
         matches = self._filter(erasure)
         owners = [owner for owner, bundle in stored_turns(self._ledger) if matches.turn(owner, bundle)]
         with self._ledger.write() as db:
             erasures.record(db, erasure)
-            erasures.report(db, erasure, LEDGER, self._erase(db, matches, owners), self._clock())
+            erasures.report(db, erasure, LEDGER, found := self._erase(db, matches, owners), self._clock())
             learning.erase_agents(db, matches.agent)
         self._ledger.scrub()
-        return erasure
+        return found
+
+    def erase_everything(self) -> Erased:
+        owners = [owner for owner, _ in stored_turns(self._ledger)]
+        with self._ledger.write() as db:
+            learning.erase_agents(db, lambda _: True)
+            found = erase_turns(db, owners, self._clock(), delivering=False)
+        self._ledger.scrub()
+        return found
 
     def receipt(self, erasure: Erasure, target: PurgeTarget) -> Receipt:
         """Make the receipt. In a fleet, first give the other running replicas time to report."""
@@ -171,10 +188,10 @@ class ReplicaEraser(LedgerEraser):
         if pending:
             self.caught_up.clear()
         for erasure in pending:
-            self._carry_out(erasure)
+            self._carry_out_here(erasure)
         self.caught_up.set()
 
-    def _carry_out(self, erasure: Erasure) -> None:
+    def _carry_out_here(self, erasure: Erasure) -> None:
         matches = self._filter(erasure)
         with self._ledger.read() as db:
             reports = erasures.reports_of(db, erasure)

@@ -8,10 +8,12 @@ A state directory never parts from its ledger unseen, since a new ledger would s
 """
 
 import logging
+import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +39,18 @@ from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.clocks import DatabaseClock
 from otel_eval_forwarder.ledger.migrations import format_of, migrate
+from otel_eval_forwarder.ledger.overdue import OverdueTexts
 from otel_eval_forwarder.ledger.tables import (
     lineage,
     metadata,
     new_replicas,
+    redaction_keys,
     schema_version,
     signals,
     spending,
 )
+from otel_eval_forwarder.ledger.texts import has_masking, mask_reads
+from otel_eval_forwarder.redaction import Redaction, open_redaction
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.state import private_file
 
@@ -68,6 +74,7 @@ class Ledger:
         self._path: Path | None = None
         self._prepared, self._preparing = False, threading.Lock()
         self.clock = DatabaseClock()
+        self._overdue: OverdueTexts | None = OverdueTexts(settings, self.clock.now)
         if settings.database_url:
             self._engine = _postgres(settings.database_url.get_secret_value())
         else:
@@ -82,9 +89,14 @@ class Ledger:
         """Whether a fleet may be using it."""
         return self._path is None
 
-    def read(self) -> AbstractContextManager[Connection]:
+    @contextmanager
+    def read(self, *, overdue: bool = False) -> Iterator[Connection]:
+        """Texts that are past their retention are hidden, unless `overdue` asks for them too."""
         self.prepare()
-        return self._transaction(writing=False)
+        with self._transaction(writing=False) as db:
+            if self._overdue and not overdue:
+                self._overdue.hide(db)
+            yield db
 
     def write(self) -> AbstractContextManager[Connection]:
         self.prepare()
@@ -101,7 +113,15 @@ class Ledger:
                 self._carry_over()
                 with self._transaction(writing=False) as db:
                     _bind(db, self._name, self._settings.state_dir)
+            if not has_masking(self._engine):
+                with self._transaction(writing=False) as db:
+                    key = db.scalar(select(redaction_keys.c.key).order_by(redaction_keys.c.place))
+                self.mask_with(partial(open_redaction, self._settings, (key or secrets.token_hex()).encode))
             self._prepared = True
+
+    def mask_with(self, make: Callable[[], Redaction]) -> None:
+        """Have every text that is read masked by this redaction."""
+        mask_reads(self._engine, make)
 
     def now(self) -> float:
         """The time for spending and retention. It reaches PostgreSQL first, if nothing has yet."""
@@ -142,7 +162,7 @@ class Ledger:
             return
         if not found and self._path and _has_content(state_dir / _INTAKE):
             raise _lost_ledger(self._name, state_dir)
-        if found and not self._holds_state and self._is_in_use():
+        if found and not self._holds_state and self.is_in_use():
             raise ForwarderError(
                 f"{self._name} is in use by an older otel-eval-forwarder, which could no longer send once "
                 "it is upgraded. Upgrade `serve` first, or run this command from that release."
@@ -150,7 +170,8 @@ class Ledger:
         with self._transaction(writing=True) as db:
             migrate(db)
 
-    def _is_in_use(self) -> bool:
+    def is_in_use(self) -> bool:
+        """Whether a sidecar is running on it."""
         if self._path:
             try:
                 with state.exclusive(self._settings.state_dir):
@@ -192,7 +213,7 @@ class MemoryLedger(Ledger):
 
     def __init__(self) -> None:
         self._path, self._prepared, self._preparing = Path(":memory:"), True, threading.Lock()
-        self.clock = DatabaseClock()
+        self.clock, self._overdue = DatabaseClock(), None
         self._engine = create_engine(
             "sqlite://", connect_args={"isolation_level": None}, poolclass=StaticPool, hide_parameters=True
         )

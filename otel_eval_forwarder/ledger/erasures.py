@@ -126,7 +126,7 @@ def prune_erasures(db: Connection, before: float) -> None:
     db.execute(new_replicas.delete().where(new_replicas.c.started_at < before))
 
 
-_SLICE = 50  # Turns in memory at once.
+_SLICE = 8  # Turns in memory at once.
 
 
 def stored_turns(ledger: Ledger, since: float = 0, until: float = math.inf) -> Iterator[tuple[Owner, bytes]]:
@@ -149,10 +149,10 @@ def stored_turns(ledger: Ledger, since: float = 0, until: float = math.inf) -> I
         .where(picks.c.chosen_at.between(since, until))
     )
     for query, key in ((offered, offers.c.turn_id), (picked, picks.c.turn_id)):
-        with ledger.read() as db:
+        with ledger.read(overdue=True) as db:
             turn_ids = db.scalars(query.with_only_columns(key)).all()
         for some in chunks(turn_ids, _SLICE):
-            with ledger.read() as db:
+            with ledger.read(overdue=True) as db:
                 rows = db.execute(query.where(key.in_(some))).all()
             for turn, conversation_id, user_id, content, agent, *trace in rows:
                 turn_id, bundle = bytes.fromhex(turn), unpack(content) if content else b""

@@ -17,7 +17,16 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, and_, exists, func, or_, select, true
 
 from otel_eval_forwarder.ledger.database import storable
-from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, NO_NOTE, UNFINISHED, UNSENT, JobState, Note
+from otel_eval_forwarder.ledger.states import (
+    IN_A_RUN,
+    MANUAL,
+    NO_NOTE,
+    UNFINISHED,
+    UNSENT,
+    JobState,
+    Note,
+    NoteCode,
+)
 from otel_eval_forwarder.ledger.tables import PICK_JOB, batches, calls, evaluated, jobs, picks, selections
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 
@@ -36,6 +45,8 @@ TRANSITIONS: dict[JobState, set[JobState]] = {
     _S.EXPIRED: set(),
     _S.DRY_RUN: set(),
 }
+
+_NO_MORE_ATTEMPTS = 1_000
 
 OF_PICKS = jobs.c.command == ""
 ARRIVING = jobs.c.state.in_((JobState.CHOSEN, JobState.DELIVERED))
@@ -112,6 +123,17 @@ def end_command(db: Connection, command: str) -> None:
     """Delete a command's jobs. Its open runs are left to `serve`, which books their tokens."""
     db.execute(jobs.delete().where(jobs.c.command == command))
     db.execute(batches.update().where(batches.c.command == command).values(command=""))
+
+
+def end_restored(db: Connection, now: float) -> int:
+    """End the jobs of a restored backup that could be sent, since they may have been. Returns how many.
+
+    A run that Foundry has is still followed to its end, but what it misses is not sent again.
+    """
+    by_call = exists().where(batches.c.key == jobs.c.batch_key, batches.c.by_call)
+    has_run = (jobs.c.state == JobState.SUBMITTED) & ~by_call
+    db.execute(jobs.update().where(has_run).values(attempts=_NO_MORE_ATTEMPTS))
+    return move(db, ~has_run, JobState.EXPIRED, Note(NoteCode.RESTORED), now)
 
 
 def count_picks(db: Connection, states: Collection[JobState]) -> int:

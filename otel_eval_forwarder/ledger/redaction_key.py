@@ -23,7 +23,10 @@ _FILE_NAME = "redaction.key"
 
 
 def redaction_for(settings: Settings, ledger: Ledger) -> Redaction:
-    return open_redaction(settings, partial(_stored_key, settings, ledger))
+    """The redaction for what is to be stored. The ledger masks what is read with the same."""
+    redaction = open_redaction(settings, partial(_stored_key, settings, ledger))
+    ledger.mask_with(lambda: redaction)
+    return redaction
 
 
 def known_keys(settings: Settings, ledger: Ledger) -> set[str]:

@@ -5,7 +5,7 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, 
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, erase_text, prune_erasures
-from otel_eval_forwarder.ledger.findings import erase_labels
+from otel_eval_forwarder.ledger.findings import prune_findings
 from otel_eval_forwarder.ledger.jobs import OF_PICKS, end_command
 from otel_eval_forwarder.ledger.picks import REAL
 from otel_eval_forwarder.ledger.shortlists import drop_merged_offers
@@ -73,7 +73,7 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
         first_day = min(before, now - _SPENDING_DAYS * DAY_SECONDS) // DAY_SECONDS
         db.execute(tables.spending.delete().where(tables.spending.c.day < first_day))
         _commands(db, now, accounts_before)
-        erase_labels(db)
+        prune_findings(db, before)
         prune_erasures(db, min(before, now - KEPT_DAYS * DAY_SECONDS))
     if any(deleted):
         ledger.scrub()

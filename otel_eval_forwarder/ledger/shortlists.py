@@ -149,6 +149,11 @@ def mark_merged(db: Connection, ids: Collection[str]) -> None:
     db.execute(shortlists.update().where(shortlists.c.id.in_(ids)).values(merged=True, record=None))
 
 
+def drop_offers(db: Connection) -> None:
+    """Their turns are still counted at the merge, and none of them can be picked."""
+    db.execute(offers.delete())
+
+
 def drop_merged_offers(ledger: Ledger) -> None:
     """Delete them a slice at a time, since deleting also writes, and the disk may be nearly full."""
     is_merged = exists().where(shortlists.c.id == offers.c.shortlist_id, shortlists.c.merged)

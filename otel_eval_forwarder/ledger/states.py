@@ -55,6 +55,7 @@ class NoteCode(StrEnum):
     EVALUATED = "evaluated"
     DISCARDED = "discarded"
     PURGED = "purged"
+    RESTORED = "restored"
     REFUSED = "refused"
     REFUSAL_ERASED = "refusal_erased"
     HELD = "held"
@@ -93,6 +94,7 @@ _SENTENCES = {
     NoteCode.TOO_OLD: f"Too old to be sent ({PREFIX}MAX_LOOKBACK_HOURS={{}}).",
     NoteCode.EVALUATED: "Not sent, because `evaluate` has already had it judged.",
     NoteCode.DISCARDED: "Discarded by `resume --discard`, so it is never sent.",
+    NoteCode.RESTORED: "It waited in a backup that was restored, and may have been judged since.",
     NoteCode.PURGED: "It was purged before it was sent.",
     NoteCode.REFUSAL_ERASED: "The judge refused it, in words that were erased with a turn's content.",
     NoteCode.HELD: "{} The run may exist, so the turns are held until a listing of runs shows that.",

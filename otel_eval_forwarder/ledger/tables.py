@@ -17,6 +17,7 @@ from sqlalchemy import (
     Text,
 )
 
+from otel_eval_forwarder.ledger.texts import PackedBundle, UserText
 from otel_eval_forwarder.model.labels import Figures
 
 VERSION = 3
@@ -74,7 +75,7 @@ offers = Table(
     Column("user_id", Text, nullable=False, server_default=""),
     Column("offered_at", Double, nullable=False, server_default="0"),
     Column("delivered", Boolean, nullable=False, default=False),
-    Column("content", LargeBinary, nullable=False),
+    Column("content", PackedBundle, nullable=False),
 )
 
 # One act of choosing for one agent. A window has one, and one more for each flush and each request. It is
@@ -198,8 +199,8 @@ contents = Table(
     metadata,
     Column("turn_id", Text, primary_key=True),
     Column("size", Integer, nullable=False),
-    Column("user_text", Text, nullable=False),  # Its start, for lists.
-    Column("content", LargeBinary, nullable=False),  # A packed Bundle.
+    Column("user_text", UserText, nullable=False),  # Its start, for lists.
+    Column("content", PackedBundle, nullable=False),
 )
 
 # What each UTC day has sent. A dry run keeps its own account, so it paces like a real one.
@@ -358,7 +359,7 @@ scores = Table(
     Column("evaluator", Text, nullable=False),  # Repeats the criteria's, to save a join.
     Column("verdict", Text, nullable=False),
     Column("score", Double),
-    Column("reason", Text, nullable=False),  # The judge's words, which may quote the conversation.
+    Column("reason", UserText, nullable=False),  # The judge's words, which may quote the conversation.
     Column("scored_at", Double, nullable=False),
     Column("announced", Boolean, nullable=False, default=False, index=True),  # Sent as an OTLP event.
     Column("input_tokens", BigInteger),  # Null if the judge reports only the whole run's.
@@ -374,8 +375,8 @@ reviews = Table(
     Column("evaluator", Text, primary_key=True),
     Column("rubric_version", Text, primary_key=True),
     Column("verdict", Text, nullable=False),
-    Column("note", Text, nullable=False),
-    Column("answer", Text, nullable=False),  # What the agent should have said.
+    Column("note", UserText, nullable=False),
+    Column("answer", UserText, nullable=False),  # What the agent should have said.
     Column("reviewed_at", Double, nullable=False),
     Column("drawn", Boolean, nullable=False, default=False),  # Given blind, on a pick drawn at random.
 )
@@ -388,7 +389,7 @@ findings = Table(
     Column("id", Text, primary_key=True),
     Column("agent", Text, nullable=False, index=True),  # Its key without the version.
     Column("evaluator", Text),  # Null for unanswered turns.
-    Column("label", Text, nullable=False),  # Users' words, or the error's type. Empty once erased.
+    Column("label", UserText, nullable=False),  # Users' words, or the error's type. Empty once erased.
     Column("tools", JSON, nullable=False),
     Column("version", Text, nullable=False),
     Column("first_seen", Double, nullable=False),

@@ -1,7 +1,7 @@
-"""Users' words leave the ledger only under today's settings: masked, and not past their retention.
+"""The types of the columns that hold users' words. They mask whatever is read from them.
 
-Both rules sit below every query, so no page, command or judge can forget them. They matter for what was
-stored under other settings, and for what no sidecar has pruned.
+That matters for what was stored under other settings. It sits below every query, so that no page, command or
+judge can forget it.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,10 @@ _redactions: WeakKeyDictionary[Dialect, Callable[[], Redaction]] = WeakKeyDictio
 def mask_reads(engine: Engine, make: Callable[[], Redaction]) -> None:
     """The redaction is made at the first read of a text, so that other commands start without it."""
     _redactions[engine.dialect] = cache(make)
+
+
+def has_masking(engine: Engine) -> bool:
+    return engine.dialect in _redactions
 
 
 def redaction_of(dialect: Dialect) -> Redaction:

@@ -31,7 +31,6 @@ from otel_eval_forwarder.ledger.alerts import (
     waiting_alerts,
 )
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.findings import prune_findings
 from otel_eval_forwarder.ledger.judges import current_fault
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.tables import findings as stored_findings
@@ -192,8 +191,6 @@ class Watcher:
             mark = (change_mark(db), down, now // _CHORE_SECONDS)
         if mark == self._mark:
             return
-        with self._ledger.write() as db:
-            prune_findings(db, now - settings.retention_days * DAY_SECONDS)
         assess(self._ledger, now, stopping=self._stopping.is_set)
         if settings.webhook_url:
             with self._ledger.read() as db:

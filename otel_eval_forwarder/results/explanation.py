@@ -4,6 +4,7 @@ Two stores know of a turn. The intake of the replica that received it has its ou
 rest, if it was still a candidate when its window closed.
 """
 
+import time
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -13,6 +14,7 @@ from sqlalchemy import Connection, Row, select
 
 from otel_eval_forwarder.intake.view import CANDIDATE, PUBLISHED, LocalDecision, find_decisions
 from otel_eval_forwarder.judging.foundry import identifiers
+from otel_eval_forwarder.ledger.overdue import oldest_shown
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.states import Note
 from otel_eval_forwarder.ledger.tables import (
@@ -26,6 +28,7 @@ from otel_eval_forwarder.ledger.tables import (
     refusals,
     selections,
 )
+from otel_eval_forwarder.ledger.texts import redaction_of
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import NotFoundError, moment
@@ -127,7 +130,13 @@ def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explan
     code = known.get("reason") or known["outcome"]
     defaults: dict[str, Any] = {"trace_id": turn_id, "why": (_MEANINGS | _REASONS).get(code, code)}
     content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
-    content = content or (local.content if local else None)
+    if (
+        not content
+        and local
+        and local.content
+        and local.decided_at >= oldest_shown(db, settings, time.time())
+    ):
+        content = redaction_of(db.dialect).stored(local.content)
     turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
     return Explanation(turn_id=turn_id, user_text=turn.user_text if turn else None, **defaults | known), turn
 

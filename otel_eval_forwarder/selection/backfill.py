@@ -1,7 +1,6 @@
 """Chooses among past turns, and records the picks."""
 
 import random
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -85,7 +84,7 @@ def record(
     """Returns how many picks were recorded. A sidecar may have taken some, or the limit, meanwhile."""
     recorded = 0
     with ledger.write() as db:
-        now = time.time()
+        now = ledger.now()
         left = Account(db, settings, now).left
         for selection in sampled:
             wanted = [

@@ -120,7 +120,7 @@ class Replica:
         return sum(sample.value for sample in samples if sample.name == f"eval_forwarder_{name}")
 
     def rows(self, table):
-        with self.ledger.read() as db:
+        with self.ledger.read(overdue=True) as db:
             return db.execute(select(table)).all()
 
     @property

@@ -153,7 +153,7 @@ class Sidecar:
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
     def rows(self, table):
-        with closing(Ledger(load_settings(self.env))) as ledger, ledger.read() as db:
+        with closing(Ledger(load_settings(self.env))) as ledger, ledger.read(overdue=True) as db:
             return db.execute(select(table)).all()
 
     def run(self, *arguments, **options):
