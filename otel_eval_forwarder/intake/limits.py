@@ -28,7 +28,7 @@ from otel_eval_forwarder.otlp.bundles import (
     utf8_of,
 )
 from otel_eval_forwarder.otlp.costs import values_in
-from otel_eval_forwarder.otlp.json_encoding import BAD_JSON, leading_value, unquoted
+from otel_eval_forwarder.otlp.json_encoding import BAD_JSON, leading_value
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.dialects import read_span
@@ -49,7 +49,10 @@ _ATTRIBUTES = 128
 _ATTRIBUTE_BYTES = 512
 _MEDIA_BYTES = 65_536
 _MEDIA = re.compile(rb"(?<![\w+/\\])[A-Za-z0-9+/]{%d,}={0,2}" % _MEDIA_BYTES)  # Base64.
-_TOOL_DATA_KEY = rb'"(?:response|result|arguments)"\s*+:\s*+(?=[\[{])'
+_TOOL_DATA_KEY = re.compile(rb'"(?:response|result|arguments)"\s*+:\s*+(?=[\[{])')
+_OUTSIDE_ESCAPE = re.compile(
+    rb'(?<=[^\\]{6})(?![\x80-\xbf])|(?<!\\)(?=\\)|(?="\Z)'
+)  # A place in a JSON string.
 
 
 class Load(NamedTuple):
@@ -162,16 +165,20 @@ def _cut(length: int, text: bytes, is_tool: bool) -> bytes:
         return _both_ends(text, length)
     result, view, done, place = bytearray(), memoryview(text), 0, 0
     while (skipped := _short_parts(length).match(text, place)) and (start := skipped.end()) < len(text):
-        if key := re.compile(_TOOL_DATA_KEY).match(text, start):
-            start = key.end()
+        key = _TOOL_DATA_KEY.match(text, start)
+        start = key.end() if key else start
         try:
-            value = bytes(leading_value(view[start:]))
+            place = start + len(leading_value(view[start:]))
         except BAD_JSON:
             return _both_ends(text, length)
-        place = start + len(value)
-        if len(value) > length:
+        if place - start > length:
+            value = view[start:place]
             result += view[done:start]
-            result += msgspec.json.encode(_both_ends(value if key else unquoted(value), length).decode())
+            result += (
+                msgspec.json.encode(_both_ends(value, length).decode())
+                if key
+                else _string_ends(value, length)
+            )
             done = place
     return bytes(result + view[done:])
 
@@ -179,13 +186,22 @@ def _cut(length: int, text: bytes, is_tool: bool) -> bytes:
 @cache
 def _short_parts(length: int) -> re.Pattern[bytes]:
     """A pattern for JSON up to its next long string or tool's data."""
-    return re.compile(rb'(?:[^"]++|(?!%s)"(?:[^"\\]|\\.){0,%d}+")*+' % (_TOOL_DATA_KEY, length), re.DOTALL)
+    return re.compile(
+        rb'(?:[^"]++|(?!%s)"(?:[^"\\]|\\.){0,%d}+")*+' % (_TOOL_DATA_KEY.pattern, length), re.DOTALL
+    )
 
 
-def _both_ends(text: bytes, length: int) -> bytes:
+def _both_ends(text: bytes | memoryview, length: int) -> bytes:
     """A question often follows what was pasted, so the end is kept too."""
-    start, end = (part.decode(errors="ignore") for part in (text[: length // 2], text[-length // 2 :]))
+    start, end = (str(part, errors="ignore") for part in (text[: length // 2], text[-length // 2 :]))
     return f"{start}{CUT_MARK} {end}".encode()
+
+
+def _string_ends(string: memoryview, length: int) -> bytes:
+    """As `_both_ends`, for a JSON string with its quotes."""
+    places = (_OUTSIDE_ESCAPE.search(string, place) for place in (length // 2, len(string) - length // 2))
+    end, start = (found.start() if found else len(string) - 1 for found in places)
+    return b"%s%s %s" % (string[:end], CUT_MARK.encode(), string[start:])
 
 
 def _agent_spans(content: bytes, room: Load) -> Bundle:

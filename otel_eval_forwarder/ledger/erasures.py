@@ -198,7 +198,7 @@ def _note_copies(erased: Erased, pick: Row[*tuple[Any, ...]], *, delivering: boo
     if pick.state == JobState.DRY_RUN:
         return
     if pick.judge:
-        run = (pick.criteria["eval_id"], pick.run_id or "", pick.report_url or "")
+        run = (pick.criteria.get("eval_id", ""), pick.run_id or "", pick.report_url or "")
         erased.runs.add(JudgedRun(pick.judge, *run, pick.trace_id))
     if JUDGE_KINDS[pick.judge].reads_insights if pick.judge else delivering and pick.state != JobState.CHOSEN:
         ids = bytes.fromhex(pick.trace_id), bytes.fromhex(pick.agent_span_id)

@@ -1,6 +1,5 @@
 """OTLP's JSON, which differs from protobuf's own mapping: its IDs are hex, not base64."""
 
-import json
 import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping
@@ -37,10 +36,6 @@ _elements = msgspec.json.Decoder(list[msgspec.Raw] | None)
 _value = msgspec.json.Decoder(msgspec.Raw)
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-# A part of a string that splits no escape, surrogate pair or character.
-_PIECE = re.compile(
-    rb"(?:[^\\]{1,99}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,9999}+", re.DOTALL
-)
 _NULL = msgspec.Raw(b"null")
 BAD_JSON = (msgspec.MsgspecError, UnicodeError, RecursionError)
 # An escaped backslash and a surrogate pair are matched only so as to be passed over.
@@ -141,14 +136,6 @@ def leading_value(text: memoryview) -> msgspec.Raw:
         if trailing := _TRAILING.search(str(error)):
             return msgspec.Raw(bytes(text[: int(trailing[1]) - 1]))
         raise
-
-
-def unquoted(string: bytes) -> bytes:
-    """The UTF-8 that a JSON string holds. It goes in pieces, since a `str` may be four times its size."""
-    if b"\\" not in string:
-        return string[1:-1]
-    pieces = (piece[0].decode(errors="replace") for piece in _PIECE.finditer(string, 1, len(string) - 1))
-    return b"".join(json.loads(f'"{piece}"').encode(errors="replace") for piece in pieces)
 
 
 def _undecodable(error: Exception) -> UndecodableError:

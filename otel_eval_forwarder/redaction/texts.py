@@ -12,7 +12,6 @@ from functools import lru_cache
 import msgspec
 from xxhash import xxh3_128_intdigest
 
-from otel_eval_forwarder.otlp.json_encoding import unquoted
 from otel_eval_forwarder.redaction.detector import Detector, SignCursor, Signs
 from otel_eval_forwarder.redaction.disguises import (
     ANY_DISGUISE_SIGN,
@@ -21,7 +20,7 @@ from otel_eval_forwarder.redaction.disguises import (
     ESCAPED_OR_ENCODED,
     Undisguised,
 )
-from otel_eval_forwarder.redaction.labels import json_values, key_words, table_cells
+from otel_eval_forwarder.redaction.labels import MAX_LABEL, json_values, key_words, table_cells
 from otel_eval_forwarder.redaction.placeholders import BLANK, PLACEHOLDER, Placeholders
 
 _MEASURE = re.compile(r"\b(?:time\w*|duration|latency|count|total|size|bytes|tokens|[mnu]s|nanos?|at)$")
@@ -35,6 +34,10 @@ _ANY_PLACEHOLDER = re.compile(rf"(?:{_NEW})?{PLACEHOLDER.pattern}")
 
 # A long text is decoded a window at a time. The margin holds a label before it, or a private key after it.
 _WINDOW_BYTES, _MARGIN_BYTES = 2**18, 2**14
+_MAX_JSON_BYTES = (
+    8 * 2**20
+)  # Taking JSON apart makes a dozen copies, so a longer text is searched as it stands.
+_MEDIA = re.compile(rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{%d,}+" % _MARGIN_BYTES)  # Base64 longer than any key.
 _CACHE_BYTES, _ENTRY_BYTES = 4 * 2**20, 120  # For each of the cache's two generations.
 
 _Found = tuple[int, int, str, str]
@@ -142,6 +145,8 @@ class TextMasker:
         return masked or None
 
     def _search(self, text: bytes, label: str) -> bytes | None:
+        if len(text) > _MAX_JSON_BYTES:
+            return _edited(text, self._plain_edits(text, label))
         if _LIST_OF_OBJECTS.match(text) and (elements := _elements(text)):
             return _edited(text, self._element_edits(text, elements, label))
         if not (self._finder.has_sign(text) or self._finder.is_label(label)):
@@ -170,7 +175,7 @@ class TextMasker:
             if not (cursor.passes_sign(token.end()) or is_label(name)):
                 continue
             if (written := token[0]).startswith(b'"'):
-                masked = self._mask(unquoted(written), name)
+                masked = self._mask(_unquoted(written), name)
             else:
                 masked = self._mask(written, name) if _may_be_value(written, name) else None
             if masked:
@@ -178,9 +183,10 @@ class TextMasker:
 
     def _plain_edits(self, text: bytes, label: str) -> Iterator[_Edit]:
         done = 0
-        for first in range(0, len(text), _WINDOW_BYTES):
-            offset = max(0, first - _MARGIN_BYTES)
-            window = _decode(text[offset : first + _WINDOW_BYTES + _MARGIN_BYTES])
+        for offset, first, last_byte in _windows(text):
+            if not (self._finder.has_sign(data := text[offset:last_byte]) or self._finder.is_label(label)):
+                continue
+            window = _decode(data)
             place = 0  # The character of the window that is at the byte `offset`.
             for start, end, kind, value in self._finder.find(window, label):
                 offset, place = offset + len(_encode(window[place:start])), start
@@ -189,6 +195,20 @@ class TextMasker:
                     placeholder = _NEW + self._placeholders.of(kind, value) if offset >= done else ""
                     yield max(offset, done), last, placeholder.encode()  # Values that overlap go together.
                     done = last
+
+
+def _windows(text: bytes) -> Iterator[tuple[int, int, int]]:
+    """Yield where each window's margin starts, where it starts itself, and where its other margin ends.
+
+    Pictures are left out. Searching them is slow, and a chance match would only damage them.
+    """
+    runs = _MEDIA.finditer(text) if len(text) > _MARGIN_BYTES else ()
+    media = [(run.start() + MAX_LABEL, run.end() - MAX_LABEL) for run in runs]  # A word may touch one.
+    start = 0
+    for end, following in [*media, (len(text), 0)]:
+        for first in range(start, end, _WINDOW_BYTES):
+            yield max(start, first - _MARGIN_BYTES), first, min(end, first + _WINDOW_BYTES + _MARGIN_BYTES)
+        start = following
 
 
 def _elements(text: bytes) -> list[msgspec.Raw]:
@@ -232,8 +252,11 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def _unquoted(string: bytes) -> bytes:
+    if b"\\" not in string:
+        return string[1:-1]
+    return str(json.loads(_decode(string))).encode(errors="replace")
+
+
 def _quoted(text: bytes, *, ascii_only: bool) -> bytes:
-    """Quoting touches only ASCII, so UTF-8 can pass through it as Latin-1, at one byte a character."""
-    if ascii_only:
-        return json.dumps(_decode(text)).encode()
-    return json.dumps(text.decode("latin-1"), ensure_ascii=False).encode("latin-1")
+    return _encode(json.dumps(_decode(text), ensure_ascii=ascii_only))

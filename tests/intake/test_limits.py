@@ -4,7 +4,6 @@ import json
 import sys
 
 import pytest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 
 from otel_eval_forwarder.errors import StoreUnavailableError
 from otel_eval_forwarder.ledger import tables
@@ -156,7 +155,8 @@ def test_a_long_result_loses_its_middle_and_the_turn_can_still_be_judged(replica
 
 def test_values_in_a_trace(replica):
     sidecar, crowded = replica(), agent_span(1)
-    crowded.attributes.add(key="numbers").value.array_value.values.extend([AnyValue()] * 310_000)
+    crowded.attributes.add(key="other").value.string_value = "," * 1000
+    crowded.attributes.extend([crowded.attributes[-1]] * 900)
     assert "400,000 events, attributes and JSON values" in sidecar.send(export([crowded])).cause
     sidecar.wait(300)
-    assert sidecar.counted.keys() <= {("support", "too_large"), ("support", "eligible")}
+    assert sidecar.counted == {("support", "eligible"): 1}  # Its agent span's short attributes were kept.

@@ -171,3 +171,12 @@ def test_a_value_on_the_edge_of_a_window_of_a_long_text_is_masked_once():
     for shift in range(-24, 4, 3):
         filler = "é" * 100 + " " * (2**18 - 200 + shift)
         assert masked(f"{filler}password: hunter2 and more") == f"{filler}password: # and more"
+
+
+def test_a_picture_stays_whole_and_a_text_of_many_megabytes_is_still_masked_and_valid():
+    picture = "Qk" * 2**22 + "+AKIAIOSFODNN7EXAMPLE/" + "Qk" * 99
+    sent, expected = (
+        json.dumps([{"a": picture, "b": in_message(f"pwd: {one}")}]) for one in ("hunter2", "#")
+    )
+    is_expected = masked(sent) == expected
+    assert is_expected
