@@ -18,6 +18,7 @@ from otel_eval_forwarder.cli import (
     export,
     findings,
     purge,
+    replay,
     results,
     review,
     sample,
@@ -43,6 +44,7 @@ app.command()(explain.explain)
 app.command()(review.review)
 app.command()(backfill.backfill)
 app.command()(export.export)
+app.command()(replay.replay)
 app.command()(check.check)
 app.command()(spending.spending)
 app.command()(spending.pause)
@@ -68,7 +70,7 @@ def _root(
 
     Settings are environment variables that start with EVAL_FORWARDER_, and Azure's own.
     Exit status: 0 success, 1 failure, 2 a wrong call or setting, 3 a pass rate under --fail-under,
-    or a worse version.
+    or a worse version or candidate.
     """
 
 

@@ -1,6 +1,7 @@
 """`demo`"""
 
 import random
+import shlex
 import signal
 import time
 from contextlib import closing, suppress
@@ -11,7 +12,9 @@ import typer
 from otel_eval_forwarder.cli.findings import print_findings
 from otel_eval_forwarder.cli.output import note, plain, print_table, progress, start
 from otel_eval_forwarder.cli.results import print_reports
+from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.results.formatting import counted
+from otel_eval_forwarder.settings import PREFIX
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.demo.stage import Stage
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from otel_eval_forwarder.ledger.database import Ledger
 
 _VISITS = 600
+_CASES = 3  # Few enough that the replay fits on a screen.
 _MORE_WINDOWS = 5  # With --keep-open.
 
 
@@ -31,7 +35,8 @@ def demo(
 
     Made-up traffic goes through a stock OpenTelemetry exporter, the real sidecar and the real Azure SDKs
     to stand-ins for Foundry and Application Insights on loopback. A new version of the agent then breaks one
-    kind of request, and the sidecar finds it. Nothing is kept afterwards.
+    kind of request, and the sidecar finds it. A fixed agent is then replayed on the failures. Nothing is kept
+    afterwards.
     """
     settings = start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -42,9 +47,7 @@ def demo(
     with stage(settings.admin_address if keep_open else None) as running:
         _report(running, rng)
         if keep_open:
-            typer.echo(
-                f"\nDashboard: http://{running.settings.admin_address.dialable}/ (Ctrl-C ends the demo)"
-            )
+            _print_ways_in(running)
             with suppress(KeyboardInterrupt):
                 _go_on(running, rng)
 
@@ -79,12 +82,13 @@ def _report(running: "Stage", rng: random.Random) -> None:
                 for number, window in enumerate([first, *windows], 1)
             ),
         )
-        _print_answers(ledger)
+        finding_id = _print_answers(ledger)
+    _print_fix(running, finding_id)
     typer.secho(f"\n{NOTICE}", bold=True)
 
 
-def _print_answers(ledger: "Ledger") -> None:
-    """What the commands would print."""
+def _print_answers(ledger: "Ledger") -> str:
+    """Prints what the commands would, and returns the ID of the first finding."""
     from otel_eval_forwarder.demo.bookshop import SHOP_AGENT
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.comparison import compare
@@ -103,6 +107,35 @@ def _print_answers(ledger: "Ledger") -> None:
             typer.echo(f"({counted(len(found) - 1, 'smaller finding')} left out here)")
         typer.echo(f"\n$ otel-eval-forwarder compare {SHOP_AGENT}")
         typer.secho(compare(db, SHOP_AGENT).sentence, bold=True)
+    if not found:
+        raise ForwarderError("The demo's broken kind of request was not found.")
+    return found[0].id
+
+
+def _print_fix(running: "Stage", finding_id: str) -> None:
+    from otel_eval_forwarder.demo.bookshop import FixedBookshop
+
+    typer.secho("\nVersion 3 should fix it. The finding's failures prove that before it ships.", bold=True)
+    typer.echo(f"\n$ otel-eval-forwarder export --finding {finding_id} --limit {_CASES} > cases.jsonl")
+    exported = running.run("export", "--finding", finding_id, "--limit", str(_CASES))
+    (running.settings.state_dir / "cases.jsonl").write_text(exported.stdout, encoding="utf-8")
+    typer.echo(exported.stderr)
+    with FixedBookshop() as candidate:
+        arguments = ("replay", "cases.jsonl", "--url", f"{candidate.origin}/v1", "--fail-under", "100%")
+        typer.echo(f"$ otel-eval-forwarder {' '.join(arguments)}")
+        replayed = running.run(*arguments)
+    typer.echo(replayed.stdout)
+    typer.secho(replayed.stderr.splitlines()[-1], bold=True)
+
+
+def _print_ways_in(running: "Stage") -> None:
+    settings = running.settings
+    typer.echo(
+        "\nTo point commands such as `findings`, `compare` and `replay` at the demo, run this in another "
+        f"terminal.\nIt sets {PREFIX}STATE_DIR={settings.state_dir} and the stand-ins' addresses.\n\n"
+        f"  source {shlex.quote(str(running.shell_script()))}\n\n"
+        f"Dashboard: http://{settings.admin_address.dialable}/ (Ctrl-C ends the demo)"
+    )
 
 
 def _print_contrast(compared: "Contrast") -> None:

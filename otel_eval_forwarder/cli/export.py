@@ -1,6 +1,7 @@
 """`export`: chosen turns as a data set."""
 
 import time
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ import typer
 
 from otel_eval_forwarder.cli.output import note, open_report, print_json, progress, start
 from otel_eval_forwarder.cli.results import AgentOption, SinceOption, UntilOption
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.results.formatting import counted
 
 
@@ -23,11 +25,11 @@ def export(
         typer.Option(
             "--format",
             case_sensitive=False,
-            help="agent (recommended): message arrays, as Microsoft's agent evaluators read them. "
+            help="agent: message arrays, as Microsoft's agent evaluators read them. "
             "evaluation: the request and the answer as plain text. Both have IDs and scores. "
             "chat: for fine-tuning.",
         ),
-    ] = RowFormat.EVALUATION,
+    ] = RowFormat.AGENT,
     agent: AgentOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
@@ -49,26 +51,46 @@ def export(
     finding: Annotated[
         str | None, typer.Option(metavar="ID", help="Only this finding's failing examples.")
     ] = None,
+    reviewed: Annotated[
+        bool, typer.Option("--reviewed", help="Only turns that a person has reviewed.")
+    ] = False,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Only the N most diverse of those selected.")
+    ] = None,
+    level: Annotated[
+        Level | None, typer.Option(case_sensitive=False, help="Default: turn, or the level of --finding.")
+    ] = None,
     _json: Annotated[bool, typer.Option("--json", hidden=True)] = True,  # As every other command takes it.
 ) -> None:
     """Print chosen turns as a data set, in JSON Lines.
 
-    It is for rubric writing or fine-tuning. The rows come oldest first and hold users' prompts. Picks of a
-    dry run are included. A person's review stands in for the judge's verdict.
-    Works while `serve` runs.
+    It is for `replay`, a notebook or fine-tuning. The rows come oldest first and hold users' prompts. Picks
+    of a dry run are included. A person's review stands in for the judge's verdict. Works while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.results.dataset import exported, matching
+    from otel_eval_forwarder.results.dataset import exported, matching, most_diverse_picks
     from otel_eval_forwarder.results.findings import finding_by_id
     from otel_eval_forwarder.results.scope import narrowed, parse_range
 
     scope, written = parse_range(since, until, time.time()), 0
     with open_report(settings) as ledger, progress() as bar:
         with ledger.read() as db:
-            scope = narrowed(db, scope, agent or ())
+            scope = replace(narrowed(db, scope, agent or ()), level=level or Level.TURN)
             finding = finding and finding_by_id(db, finding).id
-            turn_ids = matching(db, scope, verdict=verdict, evaluator=evaluator, kind=chosen, finding=finding)
-        for row in bar.track(exported(ledger, turn_ids, row_format), len(turn_ids), description="Exporting"):
+            turn_ids = matching(
+                db,
+                scope,
+                verdict=verdict,
+                evaluator=evaluator,
+                kind=chosen,
+                finding=finding,
+                reviewed=reviewed,
+            )
+        if limit and len(turn_ids) > limit:
+            turn_ids = most_diverse_picks(ledger, turn_ids, limit)
+        for row in bar.track(
+            exported(ledger, turn_ids, row_format, scope), len(turn_ids), description="Exporting"
+        ):
             print_json(row)
             written += 1
     if not turn_ids:
@@ -76,4 +98,4 @@ def export(
     else:
         erased = len(turn_ids) - written
         gone = f" Left out {erased:,} whose content was purged or aged out." if erased else ""
-        note(f"Exported {counted(written, 'turn')}.{gone}")
+        note(f"Exported {counted(written, scope.level)}.{gone}")

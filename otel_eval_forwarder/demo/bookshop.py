@@ -12,6 +12,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import StatusCode, Tracer
 
+from otel_eval_forwarder.demo.standins import Answer, Json, StandIn
+
 SHOP_AGENT = "bookshop"
 ADVISER_AGENT = "adviser"  # Its framework keeps the messages on the `chat` span, as many do.
 JUNK = "(junk)"
@@ -19,6 +21,7 @@ BROKEN_TOPIC = "gift card"  # Version 2 mistakes it for a book's title. Nothing 
 
 _GIVING_UP = "Sorry, I can't help with that."
 _MISTAKEN = "I searched our catalogue, and we have no book with that title."
+_CORRECTED = "I have looked up your gift card. Here is its balance, and how you can use it."
 _FLAWS = {
     _GIVING_UP: "The agent gave up.",
     _MISTAKEN: "The user asked about a gift card, and the agent looked for a book.",
@@ -109,11 +112,17 @@ def _shopping(version: int, rng: random.Random) -> Visit:
     return Visit(SHOP_AGENT, topic, text, "" if rng.random() < 0.002 else answer, tool, fails, version)
 
 
-# Plays visits as traces, through OpenTelemetry's stock SDK and exporter.
+class FixedBookshop(StandIn):
+    """Version 3 of the shop's agent, which knows a gift card from a book, behind a chat endpoint."""
+
+    def handle(self, request: str, query: Json, headers: Any, body: Any) -> Answer:
+        asked = body["messages"][-1]["content"]
+        answer = _CORRECTED if BROKEN_TOPIC in asked else "Happy to help with that."
+        return 200, {"choices": [{"message": {"role": "assistant", "content": answer}}]}, {}
 
 
 def play(visits: Iterable[Visit], address: str) -> dict[str, Visit]:
-    """Returns the visits by trace ID, once they are exported."""
+    """Sends visits as traces through the stock SDK and exporter, and returns them by trace ID."""
     provider = TracerProvider(resource=Resource({"service.name": "demo"}), shutdown_on_exit=False)
     exporter = OTLPSpanExporter(address, insecure=True)
     provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=65_536))

@@ -1,12 +1,13 @@
 """A real `serve` process, with stand-ins for Foundry and Application Insights, all on loopback."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from otel_eval_forwarder.settings.environment import KNOWN
 from otel_eval_forwarder.settings.types import Address
 
 NOTICE = "Demo: Foundry and Application Insights are stand-ins. No model judged, and the scores are made up."
+_PROGRAM = (sys.executable, "-m", "otel_eval_forwarder")
 _PATIENCE_SECONDS = 120
 _ACCESS = (f"{PREFIX}ADMIN_TOKEN", f"{PREFIX}ADMIN_HOSTS")  # They guard an address beyond loopback.
 _SETTINGS = {
@@ -43,6 +45,31 @@ class Stage:
     insights: DemoAppInsights
     process: subprocess.Popen[bytes]
     log: Path
+    variables: Mapping[str, str]
+    """The environment that points a command at this sidecar and its stand-ins."""
+    ignored: Sequence[str]
+    """The names of the user's own variables that the demo leaves out."""
+
+    def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Runs one of the program's commands in the state directory, as a user would."""
+        done = subprocess.run(
+            [*_PROGRAM, *arguments],
+            env=os.environ | self.variables | {"PYTHONUTF8": "1"},
+            cwd=self.settings.state_dir,
+            capture_output=True,
+            encoding="utf-8",
+        )
+        if done.returncode:
+            raise ForwarderError(f"The demo's `{arguments[0]}` failed: {done.stderr}")
+        return done
+
+    def shell_script(self) -> Path:
+        """A file that a shell can source, after which its commands go to the demo."""
+        lines = [f"unset {shlex.quote(name)}" for name in self.ignored]
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        path = self.settings.state_dir / "demo.env"
+        path.write_text("\n".join(lines) + "\n")
+        return path
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         latest = time.monotonic() + _PATIENCE_SECONDS
@@ -60,9 +87,13 @@ class Stage:
 def stage(admin: Address | None) -> Iterator[Stage]:
     """The admin address is used if it is free. The user's other settings and credentials are left out."""
     access = {name: value for name, value in os.environ.items() if name.startswith(_ACCESS)} if admin else {}
-    for name in list(os.environ):
-        if name in KNOWN or name.startswith((PREFIX, "AZURE_", "OTEL_")) or name.lower().endswith("_proxy"):
-            del os.environ[name]
+    ignored = [
+        name
+        for name in os.environ
+        if name in KNOWN or name.startswith((PREFIX, "AZURE_", "OTEL_")) or name.lower().endswith("_proxy")
+    ]
+    for name in ignored:
+        del os.environ[name]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otel-eval-forwarder-demo-")))
         insights = stack.enter_context(DemoAppInsights())
@@ -76,14 +107,13 @@ def stage(admin: Address | None) -> Iterator[Stage]:
             | {PREFIX + k: str(v) for k, v in own.items()}
         )
         log = folder / "serve.log"
-        command = [sys.executable, "-m", "otel_eval_forwarder", "serve"]
         output = stack.enter_context(log.open("wb"))
         process = subprocess.Popen(
-            command, env=os.environ | variables, stdout=output, stderr=output, cwd=folder
+            [*_PROGRAM, "serve"], env=os.environ | variables, stdout=output, stderr=output, cwd=folder
         )
         stack.callback(process.wait)
         stack.callback(process.kill)
-        running = Stage(load_settings(variables), foundry, insights, process, log)
+        running = Stage(load_settings(variables), foundry, insights, process, log, variables, ignored)
         running.wait_until(lambda: "Receiving OTLP" in log.read_text())
         yield running
 

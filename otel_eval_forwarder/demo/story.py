@@ -24,8 +24,6 @@ from otel_eval_forwarder.ledger.states import UNFINISHED
 from otel_eval_forwarder.results.assessment import assess
 from otel_eval_forwarder.results.comparison import worse_versions
 
-# The demo's first window, and what came of it.
-
 _DRAWS = 1_000
 
 

@@ -288,6 +288,9 @@ class LocalJudgeSettings(Group):
     judge_reasoning: bool = setting(
         False, "The model is a reasoning model: send no temperature, and allow 60,000 tokens of output."
     )
+    candidate_api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = setting(
+        None, "The key that `replay --url` sends to the candidate, if it needs one."
+    )
     rubrics_file: Path | None = setting(
         None, "A YAML file of your own criteria, one `NAME: CRITERION` each. Every judge applies them."
     )
