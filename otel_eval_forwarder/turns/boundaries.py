@@ -32,9 +32,11 @@ def split_into_turns(trace: Trace, *, model_calls: bool, continued: bool = False
         return [TurnSpans([heads[0]])]
     if len(heads) > 1:
         heads = _outermost(trace, trace.tops, stop_at_tools=False)[0] or [min(heads, key=_order)]
-    heads = [span for span in heads if not _is_hollow(trace, span, continued=continued)]
-    turns = _joined(trace, [turn for head in heads for turn in _turns_under(trace, head, _DEEPEST_WRAPPER)])
-    if model_calls and (calls := _apart_from(trace, turns, _bare_model_calls(trace))):
+    heads = [span for span in heads if not _did_no_work(trace, span, continued=continued)]
+    turns = _join_continuations(
+        trace, [turn for head in heads for turn in _turns_under(trace, head, _DEEPEST_WRAPPER)]
+    )
+    if model_calls and (calls := _calls_of_no_agent(trace, turns, _bare_model_calls(trace))):
         return sorted(turns + calls, key=lambda turn: _order(turn.agents[0]))
     return turns
 
@@ -73,7 +75,7 @@ def _order(span: Span) -> tuple[int, int, bytes]:
     return span.view.start, -span.view.end, span.id
 
 
-def _is_hollow(trace: Trace, span: Span, *, continued: bool = False) -> bool:
+def _did_no_work(trace: Trace, span: Span, *, continued: bool = False) -> bool:
     """Whether a span is a traced function that involved no model, or a wrapper of turns that were read."""
     if span.kind is WORKFLOW:
         return not any(below.kind in (MODEL, AGENT, TOOL) for below in trace.below([span]))
@@ -99,7 +101,7 @@ def _turns_under(trace: Trace, span: Span, depth: int) -> list[TurnSpans]:
     if not depth or (span.kind is AGENT and len(trace.agents) == 1):
         return whole
     inner, steps = _outermost(trace, trace.children.get(span.id, []), stop_at_tools=True)
-    inner = [head for head in inner if not _is_hollow(trace, head)]
+    inner = [head for head in inner if not _did_no_work(trace, head)]
     if span.kind is AGENT and span.agent_name():
         only_holds = len(inner) > 1 and not steps and not _has_request(span) and not _replies(span)
         turns = [TurnSpans([head]) for head in inner]
@@ -111,7 +113,9 @@ def _turns_under(trace: Trace, span: Span, depth: int) -> list[TurnSpans]:
     asked = _has_request(span)
     if asked and _replies(span):
         return whole
-    turns = _joined(trace, [turn for head in inner for turn in _turns_under(trace, head, depth - 1)])
+    turns = _join_continuations(
+        trace, [turn for head in inner for turn in _turns_under(trace, head, depth - 1)]
+    )
     repeats = len({turn.agents[0].agent_name() for turn in turns}) < len(turns)
     if repeats or (len(turns) > 1 and not asked and not span.agent_name()):
         return turns
@@ -132,7 +136,7 @@ def _batch_of_calls(trace: Trace, workflow: Span, steps: list[Span]) -> list[Tur
     """The turns of a workflow's model calls, unless the calls may be a chain of steps towards one answer."""
     if sum(step.kind is MODEL for step in steps) < 2 or _has_request(workflow):
         return []
-    turns = _joined(trace, [TurnSpans([span]) for span in _outer_calls(trace, steps)])
+    turns = _join_continuations(trace, [TurnSpans([span]) for span in _outer_calls(trace, steps)])
     return turns if len(turns) > 1 and _is_batch(trace, turns, _replies(workflow)) else []
 
 
@@ -145,14 +149,14 @@ def _outer_calls(trace: Trace, steps: list[Span]) -> list[Span]:
 def _bare_model_calls(trace: Trace) -> list[TurnSpans]:
     """The turns of the model calls that have no agent or workflow span above them."""
     outer = _outer_calls(trace, _outermost(trace, trace.tops, stop_at_tools=True)[1])
-    turns = _joined(trace, [TurnSpans([span]) for span in outer])
+    turns = _join_continuations(trace, [TurnSpans([span]) for span in outer])
     tops = {trace.top(span) for span in outer}
     if len(turns) == len(tops) == 1 and not trace.agents:
         return [TurnSpans(list(tops))]  # The application's own span holds its tools' spans too.
     return turns
 
 
-def _apart_from(trace: Trace, turns: list[TurnSpans], bare: list[TurnSpans]) -> list[TurnSpans]:
+def _calls_of_no_agent(trace: Trace, turns: list[TurnSpans], bare: list[TurnSpans]) -> list[TurnSpans]:
     """The bare model calls that no agent made. A client's span may stand beside its agent's."""
     starts, apart = [turn.agents[0].view.start for turn in turns], []
     segments: dict[TurnSpans, _Segment] = {}
@@ -184,7 +188,7 @@ class _Segment(msgspec.Struct, gc=False):
     asked_before: int
     """How often the user had said the same, in the history."""
     answer: str | None
-    """None if the segment ended otherwise than on the agent's own words."""
+    """The agent's last words, or None if the segment ended in another way."""
     found: Extraction
 
 
@@ -197,7 +201,7 @@ def _segment(trace: Trace, spans: TurnSpans) -> _Segment:
     return _Segment(spans, spans.agents[0].agent_name(), request, asked_before, answer, found)
 
 
-def _joined(trace: Trace, candidates: list[TurnSpans]) -> list[TurnSpans]:
+def _join_continuations(trace: Trace, candidates: list[TurnSpans]) -> list[TurnSpans]:
     """Joins each candidate to the earlier turn that it carries on, as their messages show."""
     if len(candidates) < 2:
         return candidates
@@ -213,11 +217,11 @@ def _joined(trace: Trace, candidates: list[TurnSpans]) -> list[TurnSpans]:
             continue
         keys = [("call", result.id) for result in results_in(segment.found.inputs[-1:])]
         # Among concurrent pipelines, the step that answered need not be the previous one.
-        is_telling = overlap and len(segment.request) >= _SHORTEST_QUOTE
+        is_distinctive = overlap and len(segment.request) >= _SHORTEST_QUOTE
         waiting = (
             one
             for key in [*keys, segment.request, ("answer", segment.request)]
-            if (one := latest.get(key)) and (one.answer is None or is_telling)
+            if (one := latest.get(key)) and (one.answer is None or is_distinctive)
         )
         earlier = next((one for one in (*waiting, previous) if one and _carries_on(segment, one)), None)
         if earlier:

@@ -56,14 +56,14 @@ def with_tool_spans(turn: Turn, work: list[Span]) -> list[Message]:
     spans = [span for span in work if span.kind is TOOL and span.tool_name()]
     if not spans:
         return list(turn.response)
-    ran, unmatched = _matched(calls_in(turn.response), spans)
+    ran, unmatched = _spans_of_calls(calls_in(turn.response), spans)
     messages = _with_outcomes(turn.response, ran)
-    extra = [message for span in unmatched for message in _alone(span)]
+    extra = [message for span in unmatched for message in _call_of_unmatched_span(span)]
     end = len(messages) - bool(turn.reply and messages and messages[-1].text == turn.reply.text)
     return messages[:end] + extra + messages[end:]
 
 
-def _matched(calls: list[ToolCall], spans: list[Span]) -> tuple[list[Span | None], list[Span]]:
+def _spans_of_calls(calls: list[ToolCall], spans: list[Span]) -> tuple[list[Span | None], list[Span]]:
     """Each call's span, by ID, then by arguments, then in order, and the spans that match no call."""
     ran: list[Span | None] = [None] * len(calls)
     left = {span: span.tool_execution() for span in spans}
@@ -94,7 +94,7 @@ def _with_outcomes(response: tuple[Message, ...], ran: list[Span | None]) -> lis
             ):
                 # Without IDs, only their spans tell the results of parallel calls apart.
                 own = None if part.id else span.tool_execution().result
-                parts[-1] = _marked(part if own is None else replace(part, response=own), span)
+                parts[-1] = _with_failure(part if own is None else replace(part, response=own), span)
         messages.append([replace(message, parts=tuple(parts))])
     for call_id, calls in waiting.items():
         for place, span in calls:
@@ -102,7 +102,7 @@ def _with_outcomes(response: tuple[Message, ...], ran: list[Span | None]) -> lis
     return [message for some in messages for message in some]
 
 
-def _alone(span: Span) -> list[Message]:
+def _call_of_unmatched_span(span: Span) -> list[Message]:
     ran = span.tool_execution()
     recorded = ran.arguments is not None or ran.result is not None
     call = ToolCall(ran.id or span.id.hex(), span.tool_name(), ran.arguments, recorded=recorded)
@@ -110,11 +110,11 @@ def _alone(span: Span) -> list[Message]:
 
 
 def _result(call_id: str, span: Span) -> list[Message]:
-    result = _marked(ToolResult(call_id, span.tool_execution().result), span)
+    result = _with_failure(ToolResult(call_id, span.tool_execution().result), span)
     return [Message.of("tool", [result])] if result.failed or result.response is not None else []
 
 
-def _marked(result: ToolResult, span: Span) -> ToolResult:
+def _with_failure(result: ToolResult, span: Span) -> ToolResult:
     if not span.failed:
         return result
     is_told_by_result = result.response is not None and not (span.error_type() or span.error_message())
@@ -129,7 +129,7 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
     if not turn.user_text and not failure:
         return None
     spoken, retrieved = speakers(found.work), _retrieved(trace, turn_spans, found.work)
-    acting = [turn_spans.agents[0], *_acting(trace, spoken, turn.answer)]
+    acting = [turn_spans.agents[0], *_acting_spans(trace, spoken, turn.answer)]
     prompts = {span: _prompt(span, turn.user_text, retrieved) for span in (*acting, *spoken[:2])}
     added = list(
         dict.fromkeys(text for span in acting for text in prompts[span].added if text != turn.answer)
@@ -148,7 +148,7 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
             m for m in next(filter(None, histories), ()) if m.role != "user" or m.text not in added
         ),
         response=tuple(with_tool_spans(turn, found.work)),
-        instructions=_merged([*system, *(text for text in added if text not in passages)]),
+        instructions=_merged_instructions([*system, *(text for text in added if text not in passages)]),
         definitions=tuple(definitions.values()),
         error=error_of(failure) if failure else "",
         passages=tuple(dict.fromkeys([*retrieved, *passages])),
@@ -169,7 +169,7 @@ def _retrieved(trace: Trace, turn_spans: TurnSpans, work: list[Span]) -> list[st
     return list(dict.fromkeys(text for span in kept for text in found[span]))
 
 
-def _acting(trace: Trace, spoken: list[Span], answer: str) -> list[Span]:
+def _acting_spans(trace: Trace, spoken: list[Span], answer: str) -> list[Span]:
     """The model call that answered, the first if it called a tool, and the spans around and inside these.
 
     Other model calls are helpers with instructions of their own, which reword a question or check an answer.
@@ -214,12 +214,12 @@ def _prompt(span: Span, request: str, retrieved: list[str]) -> _Prompt:
     index = last if last < 0 or request in inputs[last].text else next(earlier, -1)
     if index < 0:  # The application reworded the request.
         is_template = last >= 0 and brings_material(inputs[last].text)
-        return _Prompt(system, (), [_without(inputs[last].text, retrieved)] if is_template else [])
+        return _Prompt(system, (), [_without_passages(inputs[last].text, retrieved)] if is_template else [])
     start = index
     while start and _is_material(inputs[start - 1]):
         start -= 1
     own, supplied = own_words(inputs[index])
-    before, _, after = _without(own.text, retrieved).rpartition(request or own.text or " ")
+    before, _, after = _without_passages(own.text, retrieved).rpartition(request or own.text or " ")
     beside = takewhile(lambda message: message.role != "assistant", inputs[index + 1 :])
     added = [
         *(message.text for message in inputs[start:index]),
@@ -230,7 +230,7 @@ def _prompt(span: Span, request: str, retrieved: list[str]) -> _Prompt:
         *(text for message in inputs[start:] for part in message.parts for text in _document(part)),
     ]
     summaries = [replace(inputs[index], parts=(part,)) for part in own.parts if _is_summary(part)]
-    texts = (_without(text, retrieved).strip() for text in added)
+    texts = (_without_passages(text, retrieved).strip() for text in added)
     return _Prompt(system, _spoken_history([*inputs[:start], *summaries]), list(filter(None, texts)))
 
 
@@ -242,7 +242,7 @@ def _is_material(message: Message) -> bool:
     return looks_supplied(text) or (brings_material(text) and not text.endswith("?"))
 
 
-def _without(text: str, passages: list[str]) -> str:
+def _without_passages(text: str, passages: list[str]) -> str:
     for passage in passages[:_MOST_PASSAGES]:
         text = text.replace(passage, "") if len(passage) >= _SHORTEST_PASSAGE else text
     return text
@@ -275,7 +275,7 @@ def _spoken_history(messages: Sequence[Message]) -> tuple[Message, ...]:
     return tuple(kept)
 
 
-def _merged(texts: list[str]) -> str:
+def _merged_instructions(texts: list[str]) -> str:
     """Several records of the instructions as one. A later record adds the lines that are new."""
     merged = ""
     for text in filter(None, texts):

@@ -47,7 +47,7 @@ class _Steps(msgspec.Struct, gc=False):
 
     unrecorded: list[str] = []
     """The names of tools that ran, and of which nothing else is known."""
-    _unrun: dict[str, deque[ToolCall]] = {}
+    _calls_without_span: dict[str, deque[ToolCall]] = {}
     """The calls that a model asked for and that no tool span has been matched to, by the tool's name."""
     _unanswered: dict[str, None] = {}
     """The IDs of calls without a result, in order."""
@@ -57,13 +57,13 @@ class _Steps(msgspec.Struct, gc=False):
     _was_silent: bool = False
     """Whether the last model call recorded no output, so that only the next one's inputs show its calls."""
 
-    def gather(self, work: list[Span], told: list[Message], reply: Message | None) -> list[Message]:
-        """The messages that these spans show. `told` is what the agent's inputs held of this turn.
+    def gather(self, work: list[Span], given_steps: list[Message], reply: Message | None) -> list[Message]:
+        """The messages that these spans show. `given_steps` is what the agent's inputs held of this turn.
 
         If the agent span has the reply, only tool calls are looked for, and a span that can't be read
         is passed over. If not, these spans are the only source, and must be readable."""
-        if told:  # A turn that was paused starts with the calls that waited.
-            self._expect([call for call in calls_in(told[-1:]) if call.id not in self._unanswered])
+        if given_steps:  # A turn that was paused starts with the calls that waited.
+            self._expect([call for call in calls_in(given_steps[-1:]) if call.id not in self._unanswered])
         messages: list[Message] = []
         has_tool_spans = False
         for span in work:
@@ -77,16 +77,16 @@ class _Steps(msgspec.Struct, gc=False):
                     messages += self._results(span)
                 elif self._was_silent and not has_tool_spans:
                     messages += _steps_given_to(span)
-                messages += self._said(span, reply)
+                messages += self._model_output(span, reply)
         return messages
 
-    def _said(self, span: Span, reply: Message | None) -> list[Message]:
+    def _model_output(self, span: Span, reply: Message | None) -> list[Message]:
         try:
             if reply and not span.may_call_tools():
                 return []
             outputs = span.outputs()[0]
         except UnreadableError as error:
-            if reply is None or _cut_alike(reply, error):
+            if reply is None or _reply_was_cut_too(reply, error):
                 raise
             return []
         calls = calls_in(outputs)
@@ -98,7 +98,7 @@ class _Steps(msgspec.Struct, gc=False):
 
     def _expect(self, calls: list[ToolCall]) -> None:
         for call in calls:
-            self._unrun.setdefault(call.name, deque()).append(call)
+            self._calls_without_span.setdefault(call.name, deque()).append(call)
             self._unanswered[call.id] = None
 
     def _tool(self, span: Span) -> list[Message]:
@@ -106,8 +106,8 @@ class _Steps(msgspec.Struct, gc=False):
             return []
         ran = span.tool_execution()
         call_id, messages = ran.id, []
-        if waiting := self._unrun.get(name):
-            asked = _take(waiting, ran.arguments).id
+        if waiting := self._calls_without_span.get(name):
+            asked = _pop_matching_call(waiting, ran.arguments).id
             call_id = call_id if call_id in self._unanswered else asked
         elif ran.arguments is None and ran.result is None:
             self.unrecorded.append(name)
@@ -151,7 +151,7 @@ def _steps_given_to(span: Span) -> list[Message]:
     return []
 
 
-def _take(waiting: deque[ToolCall], arguments: object) -> ToolCall:
+def _pop_matching_call(waiting: deque[ToolCall], arguments: object) -> ToolCall:
     """The call that a tool's span ran. Parallel calls of one tool start in any order."""
     for place, call in enumerate(islice(waiting, _MOST_PARALLEL)):
         if call.arguments == arguments or (
@@ -162,7 +162,7 @@ def _take(waiting: deque[ToolCall], arguments: object) -> ToolCall:
     return waiting.popleft()
 
 
-def _cut_alike(reply: Message, error: UnreadableError) -> bool:
+def _reply_was_cut_too(reply: Message, error: UnreadableError) -> bool:
     """Whether the reply was cut too. A cut shows only in JSON, but a text of the same length shares it."""
     return error.outcome is Outcome.TRUNCATED and any(
         type(part) is Text and len(part.content) == error.length for part in reply.parts
@@ -175,7 +175,7 @@ def _count_parts(messages: Iterable[Message], counts: dict[Hashable, int]) -> di
     return counts
 
 
-def _unseen(messages: Iterable[Message], seen: dict[Hashable, int]) -> list[Message]:
+def _without_seen_parts(messages: Iterable[Message], seen: dict[Hashable, int]) -> list[Message]:
     """The messages, less each part as often as it was seen. A call that was really made twice stays."""
     kept = []
     met: dict[Hashable, int] = {}
@@ -193,9 +193,9 @@ def _unseen(messages: Iterable[Message], seen: dict[Hashable, int]) -> list[Mess
     return kept
 
 
-def _joined(first: list[Message], second: list[Message]) -> list[Message]:
-    """Two accounts of one turn, as one. A model call, a tool and the agent span may each record a step."""
-    return first + (_unseen(second, _count_parts(first, {})) if first and second else second)
+def _merged_records(first: list[Message], second: list[Message]) -> list[Message]:
+    """Two records of one turn, as one. A model call, a tool and the agent span may each record a step."""
+    return first + (_without_seen_parts(second, _count_parts(first, {})) if first and second else second)
 
 
 def _without_echoes(outputs: list[Message], history: Sequence[Message]) -> list[Message]:
@@ -252,7 +252,7 @@ class Extraction(msgspec.Struct, gc=False):
     inputs: Sequence[Message] = ()
     """The messages among which the request stands, or else the first that were found."""
     turn: Turn | None = None
-    """None if no message of the user's was found."""
+    """The turn, or None if no message of the user's was found."""
     response: Response | None = None
     in_place: bool = False
     """Whether both request and reply were read from an agent span's message attributes."""
@@ -300,23 +300,28 @@ def _request(
 
 
 def _response(
-    turn_spans: TurnSpans, works: dict[Span, list[Span]], history: Sequence[Message], begun: list[Message]
+    turn_spans: TurnSpans,
+    works: dict[Span, list[Span]],
+    history: Sequence[Message],
+    steps_in_inputs: list[Message],
 ) -> Response:
-    """All that the agents did about the request. `begun` is what followed the request in the same inputs."""
+    """All that the agents did about the request. `steps_in_inputs` are the messages after it."""
     steps, last = _Steps(), turn_spans.agents[0]
     if len(works) == 1:
-        response = _account(last, works[last], begun, history, turn_spans.wrappers, steps)
+        response = _response_of_one_agent(
+            last, works[last], steps_in_inputs, history, turn_spans.wrappers, steps
+        )
     else:
         response, earlier, agents = Response([]), dict[Hashable, int](), sorted(works, key=by_end)
         for agent in agents:
-            told = begun if agent is turn_spans.agents[0] else _continuation(agent)
-            if earlier and calls_in(told):  # After a handoff, the inputs tell the whole turn again.
-                told = _unseen(told, earlier)
+            given_steps = steps_in_inputs if agent is turn_spans.agents[0] else _continuation(agent)
+            if earlier and calls_in(given_steps):  # After a handoff, the inputs tell the whole turn again.
+                given_steps = _without_seen_parts(given_steps, earlier)
             echoed, wrappers = (
                 history if agent is agents[0] else (),
                 turn_spans.wrappers if agent is agents[-1] else (),
             )
-            part = _account(agent, works[agent], told, echoed, wrappers, steps)
+            part = _response_of_one_agent(agent, works[agent], given_steps, echoed, wrappers, steps)
             _count_parts(part.messages, earlier)
             # Skip an agent span with no message, error or model call.
             if part.messages or agent.failed or speakers(works[agent]):
@@ -326,31 +331,33 @@ def _response(
     return response
 
 
-def _account(
+def _response_of_one_agent(
     agent: Span,
     work: list[Span],
-    told: list[Message],
+    given_steps: list[Message],
     history: Sequence[Message],
     wrappers: Sequence[Span],
     steps: _Steps,
 ) -> Response:
-    """What one agent span did. `told` is what its inputs held of this turn."""
-    if told:
-        told = [message for message in told if message.role in ("assistant", "tool")]
+    """What one agent span did. `given_steps` is what its inputs held of this turn."""
+    if given_steps:
+        given_steps = [message for message in given_steps if message.role in ("assistant", "tool")]
     outputs, reply, in_place = _outputs(agent, work, wrappers)
     if len(outputs) > 1:
         outputs = _without_echoes(outputs, history)
         reply = last_reply(outputs)  # An earlier turn's answer is no answer to this one.
     declared = reply is not None and reply is outputs[-1]
-    if work and not (declared and calls_in(told + outputs)):
+    if work and not (declared and calls_in(given_steps + outputs)):
         if not declared and not speakers(work):  # Tool spans answer the agent span's own calls.
-            told = _joined(told, outputs)
-        gathered = steps.gather(work, told, reply)
-        told = _joined(told, gathered) if told else gathered
+            given_steps = _merged_records(given_steps, outputs)
+        gathered = steps.gather(work, given_steps, reply)
+        given_steps = _merged_records(given_steps, gathered) if given_steps else gathered
         if reply is None and not agent.failed:
             reply, in_place = last_reply(gathered), in_place and not gathered
             declared = reply is not None and reply is gathered[-1]
-    return Response(_joined(told, outputs) if told else outputs, reply, declared, in_place)
+    return Response(
+        _merged_records(given_steps, outputs) if given_steps else outputs, reply, declared, in_place
+    )
 
 
 def _continuation(agent: Span) -> list[Message]:

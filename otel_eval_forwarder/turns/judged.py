@@ -164,8 +164,11 @@ _BASE64 = re.compile(rf"(?<![\w+/-])[\w+/-]{{{_SHORTEST_MEDIA},}}={{0,2}}", re.A
 
 
 def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
-    """Takes a `judgeable` turn. Its instructions, passages, history and request together take at most
-    `limit` bytes of JSON, as do its response and its definitions. Also gives what was left out, in words."""
+    """A `judgeable` turn cut to size, and what was left out, in words.
+
+    The instructions, passages, history and request together take at most `limit` bytes of JSON. So does the
+    response, and so do the definitions.
+    """
     left_out: list[str] = []
     system = Message.of("system", [Text(turn.instructions)])
     history, (request,), response = (

@@ -36,7 +36,7 @@ class ToolCall(msgspec.Struct, frozen=True, gc=False):
 class ToolResult(msgspec.Struct, frozen=True, gc=False):
     id: str
     response: Any
-    """None if the tool failed and gave nothing."""
+    """What the tool returned, or None if it failed and gave nothing."""
     failed: bool = False
     error: str = ""
 

@@ -125,7 +125,7 @@ def remainder(bundle: bytes, turns: list[TraceTurn]) -> bytes:
 
 
 def _spans_of_only_turn(trace: Trace, turn_spans: TurnSpans) -> dict[Span, None] | None:
-    """None if a trace's only turn has all the spans. Spans that began after its end and still lack their
+    """The spans of a trace's only turn, or None for all. Spans that began after its end and still lack their
     parent are the start of the next turn."""
     if len(trace.tops) == 1:
         return None

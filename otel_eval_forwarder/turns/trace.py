@@ -118,7 +118,7 @@ class Trace(msgspec.Struct, frozen=True, gc=False):
         return found[::-1]
 
     def work(self, agent: Span) -> list[Span]:
-        """The spans below an agent's, earliest first. What happens inside a tool is the tool's affair."""
+        """The spans below an agent's, earliest first. Those inside a tool are left out."""
         children = self.children
         found = [agent]
         for span in found:

@@ -59,6 +59,7 @@ def exclusion(spans: Collection[Span], agent: str | None, rules: Rules) -> Refus
 
 
 def _is_replayed(spans: Collection[Span]) -> bool:
+    """The spans of a replay share their mark, so one resource is enough to look at."""
     last = None
     for last in spans:
         if (state := last.view.trace_state) and REPLAY_STATE in map(

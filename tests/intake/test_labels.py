@@ -89,3 +89,14 @@ def test_a_turn_that_is_read_again_is_counted_once_even_after_its_window_closed(
         ("", ""): [2, 2, 0, 200],
         ("model", "small"): [2, 2, 0, 200],
     }
+
+
+def test_a_sampled_turn_counts_for_those_it_stands_for_and_a_replayed_one_for_nothing(replica):
+    sidecar = replica()
+    spans = [agent_span(number) for number in range(3)]
+    spans[1].trace_state, spans[2].trace_state = "ot=th:c", "eval_forwarder=replay"
+    sidecar.take(export(spans))
+    sidecar.close_window()
+    assert counts(sidecar, "turns", "weight", "unread")["", ""] == [2, 5, 0]
+    weights = {pick.trace_id: pick.weight for pick in sidecar.rows(tables.picks)}
+    assert weights == {trace_id(0).hex(): 1, trace_id(1).hex(): 4}

@@ -98,6 +98,16 @@ def test_a_hosted_tool_has_its_arguments_and_result(parts, arguments):
     assert "shipped" in row["context"]
 
 
+def test_openinference_s_hosted_call_is_read_from_the_raw_response():
+    search = {"type": "file_search_call", "id": "h1", "queries": ["order 7"], "results": FOUND}
+    answer = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]}
+    numbered = {"role": "assistant", "tool_calls.0.tool_call.function.name": "file_search_call"}
+    attributes = {f"llm.output_messages.0.message.{key}": value for key, value in numbered.items()}
+    attributes |= {KIND: "LLM", "output.value": {"output": [search, answer]}}
+    turn = turn_of(agent(), span(2, None, attributes, parent=1))
+    assert steps(turn) == ([("file_search", {"queries": ["order 7"]})], [FOUND])
+
+
 SUMMARY = {"type": "compaction", "content": "The order is number 7."}
 
 

@@ -1,6 +1,7 @@
 """OpenInference, and the quirks of its packages for single libraries."""
 
 import re
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -24,7 +25,9 @@ from otel_eval_forwarder.turns.dialects.payloads import passages_in, request_in,
 from otel_eval_forwarder.turns.dialects.span import EVENT, ToolExecution, numbered
 from otel_eval_forwarder.turns.messages import Message, Part, Text, ToolCall, ToolResult, calls_in
 from otel_eval_forwarder.turns.user_request import request_index
-from otel_eval_forwarder.turns.values import as_text, from_repr, leniently
+from otel_eval_forwarder.turns.values import UnreadableError, as_text, from_repr, leniently
+
+_HOSTED_TOOL = re.compile(r'"(?:(?:web_search|file_search|code_interpreter|mcp)_call|server_tool_use)"')
 
 
 class OpenInferenceSpan(FunctionSpan):
@@ -57,6 +60,11 @@ class OpenInferenceSpan(FunctionSpan):
         return messages if request_index(messages) >= 0 else super().own_inputs() or messages
 
     def own_outputs(self) -> list[Message]:
+        """The numbered messages have a hosted tool's name at most, and the raw response has the rest."""
+        if self.kind is MODEL and _HOSTED_TOOL.search(self.text(self.RETURNED)):
+            with suppress(UnreadableError):
+                if calls_in(raw := super().own_outputs()):
+                    return raw
         return self.listed("llm.output_messages") or super().own_outputs()
 
     def listed(self, name: str) -> list[Message]:

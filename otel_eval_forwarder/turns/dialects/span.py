@@ -299,7 +299,7 @@ class Span(msgspec.Struct, gc=False, eq=False):
         return "length" in reason or "max_" in reason
 
     def finish_reason(self) -> str:
-        """The last of the reasons that the span lists."""
+        """The last of the finish reasons that the span lists."""
         if _FINISH_REASONS not in self.names:
             return ""
         value = self.attributes[_FINISH_REASONS]
