@@ -1,9 +1,9 @@
 """How soon `compare` shows a drop, and how often it is wrong, by seeded simulation.
 
-    python -m benchmarks.comparisons [--runs 30]
+    python -m benchmarks.comparisons [--runs 10]
 
 Most figures draw the baselines' verdicts directly, and put them to the product's tests after every window.
-`--runs` also takes whole runs through the sampler, the ledger and `compare`, which is far slower.
+`--runs` also takes whole runs through the sampler, the ledger and `compare`, at about 20 s each.
 """
 
 import argparse
@@ -188,12 +188,9 @@ def main():
     ):
         found = list(shares)
         print(f"{name}: {statistics.fmean(found):.1%} on average, {max(found):.1%} at worst", flush=True)
-    for templated, own_budgets in product((False, True), (True, False)) if runs else ():
-        found = sorted(whole_run(seed, templated=templated, own_budgets=own_budgets) for seed in range(runs))
-        print(
-            f"Whole runs, {templated=}, {own_budgets=}: median {statistics.median(found):g} of {found}",
-            flush=True,
-        )
+    for own_budgets in (True, False) if runs else ():
+        found = sorted(whole_run(seed, templated=seed % 2, own_budgets=own_budgets) for seed in range(runs))
+        print(f"Whole runs, {own_budgets=}: median {statistics.median(found):g} of {found}", flush=True)
 
 
 if __name__ == "__main__":
