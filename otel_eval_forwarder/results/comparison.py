@@ -121,7 +121,7 @@ class _Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Side:
+class _Side:
     """One value's turns and picks, under one set of criteria."""
 
     name: str
@@ -152,7 +152,7 @@ class Side:
 
     def gaps(self, evaluator: str) -> Iterator[str]:
         if self.judged.errored:
-            drawn = self.judged.errored + self.judged.n + self.judged.skipped
+            drawn = self.judged.drawn
             yield (
                 f"The judge errored or refused on {self.judged.errored:,.0f} of {counted(drawn, 'pick')} "
                 f"of {self.name} for {evaluator}."
@@ -169,7 +169,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class RateTest:
+class _RateTest:
     """What one evaluator's pass rates show."""
 
     evaluator: str
@@ -213,12 +213,13 @@ def compare(
     criteria = sorted((known[id_].criteria for id_ in ids), key=lambda each: each.evaluator)
 
     sides = _sides(db, scope, label, {value: values[value] for value in (old, new)}, criteria)
-    tests = rate_tests(sides, margin)
+    tests = _rate_tests(sides, margin)
     figures = changes(values[old], values[new])
     unanswered = next((one for one in figures if one.figure == "unanswered_share"), None)
-    only_old, only_new = _failed_alone(db, agent, scope, label, (old, new), ids)
+    shared = [each.id for each in criteria if not any(side.other_criteria for side in sides[each.evaluator])]
+    only_old, only_new = _failed_alone(db, agent, scope, label, (old, new), shared)
     broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
-    conclusion = conclude(tests, unanswered, broken_kind=bool(broken))
+    conclusion = _conclude(tests, unanswered, broken_kind=bool(broken))
     more = _more_verdicts(tests, old, new) if conclusion == "undecided" else {}
     again = to_judge_again(db, scope, label, (old, new), ids) if conclusion == "undecided" else {}
     wording = _Wording(agent, label, old, new, margin, conclusion, tests, unanswered, broken, only_new, more)
@@ -248,9 +249,9 @@ def compare(
 def to_judge_again(
     db: Connection, scope: Scope, label: str, values: Sequence[str], ids: Collection[str]
 ) -> dict[str, list[str]]:
-    """The IDs of the criteria that each stored baseline pick of these values has no verdict under.
+    """By stored baseline pick, the IDs of the criteria that it has no verdict under.
 
-    Each value's latest windows are taken, and each whole, so the picks stay a uniform draw.
+    Each value's latest windows are taken with their other values' picks, so that they stay a uniform draw.
     """
     has_verdict = exists().where(
         all_verdicts.c.turn_id == picks.c.turn_id,
@@ -268,7 +269,9 @@ def to_judge_again(
     found: dict[str, list[str]] = {}
     for value in values:
         own = defaultdict[str, list[str]](list)
-        rows = db.execute(query.where(has_label(picks.c.turn_id, (label, value)))).all()
+        drew_it = select(picks.c.selection_id).select_from(PICKED).where(*scope.conditions()).correlate(None)
+        drew_it = drew_it.where(picks.c.kind == Kind.BASELINE, has_label(picks.c.turn_id, (label, value)))
+        rows = db.execute(query.where(picks.c.selection_id.in_(drew_it))).all()
         for _, window in groupby(rows, lambda row: row.selection_id):
             for _, turn_id, criteria_id in window:
                 own[turn_id].append(criteria_id)
@@ -307,20 +310,20 @@ def worse_versions(db: Connection) -> dict[str, str]:
     return dict(db.execute(query.where(assessments.c.worse_version.is_not(None)).order_by("agent")).all())
 
 
-def called(label: str, value: str) -> str:
+def _called(label: str, value: str) -> str:
     return f"{label} {value}" if value else f"its unnamed {label}"
 
 
 # The tests.
 
 
-def rate_tests(sides: Mapping[str, tuple[Side, Side]], margin: float) -> list[RateTest]:
+def _rate_tests(sides: Mapping[str, tuple[_Side, _Side]], margin: float) -> list[_RateTest]:
     """Test each evaluator. One that has failed no turn can raise no alarm, and takes none of the risk."""
     failing = sum(1 for old, new in sides.values() if old.judged.failing + new.judged.failing)
     return [_rate_test(name, old, new, max(1, failing), margin) for name, (old, new) in sides.items()]
 
 
-def conclude(tests: Sequence[RateTest], unanswered: Change | None, *, broken_kind: bool) -> Conclusion:
+def _conclude(tests: Sequence[_RateTest], unanswered: Change | None, *, broken_kind: bool) -> Conclusion:
     unanswered_by = unanswered.difference if unanswered and unanswered.clear else 0
     if broken_kind or unanswered_by > 0 or any(test.worse for test in tests):
         return "worse"
@@ -341,14 +344,14 @@ def fisher(spared: Verdicts, failing: Verdicts) -> float:
     return ways / math.comb(failures + passes, size)
 
 
-def _rate_test(evaluator: str, old: Side, new: Side, tests: int, margin: float) -> RateTest:
+def _rate_test(evaluator: str, old: _Side, new: _Side, tests: int, margin: float) -> _RateTest:
     before, after, level = old.judged.observed, new.judged.observed, RATES_LEVEL / tests
     gaps = [*new.gaps(evaluator), *old.gaps(evaluator)]
     if not before or not after:
         if all(_never_applies(side, margin) for side in (old, new)):
-            return RateTest(evaluator, no_worse=True)
+            return _RateTest(evaluator, no_worse=True)
         absent = [_why_no_rate(evaluator, side) for side in (old, new) if not side.judged.observed]
-        return RateTest(evaluator, gaps=[*absent, *gaps], obstacles=absent)
+        return _RateTest(evaluator, gaps=[*absent, *gaps], obstacles=absent)
 
     plain = sequential(before, after, level)
     (low, high), drop = join(*plain), before.rate - after.rate
@@ -360,7 +363,7 @@ def _rate_test(evaluator: str, old: Side, new: Side, tests: int, margin: float) 
     hopeless = drop < margin <= drop + hidden
     size = 0 if worse or no_worse or hopeless else size_to_decide(before, after, level, margin - hidden)
     sizes = int(old.judged.n), int(new.judged.n)
-    return RateTest(
+    return _RateTest(
         evaluator,
         Change.of("pass_rate", before.rate, after.rate, sizes, (low, high), worse or better, evaluator),
         worse,
@@ -372,7 +375,7 @@ def _rate_test(evaluator: str, old: Side, new: Side, tests: int, margin: float) 
     )
 
 
-def _worst_case(old: Side, new: Side, level: float) -> tuple[Estimate, Estimate]:
+def _worst_case(old: _Side, new: _Side, level: float) -> tuple[Estimate, Estimate]:
     """The rates of all turns, if those with no verdict passed on the old side and failed on the new."""
     rates = [rate for side in (old, new) if (rate := (side.presumed or side.judged).observed)]
     before, after = sequential(rates[0], rates[1], level)
@@ -382,30 +385,30 @@ def _worst_case(old: Side, new: Side, level: float) -> tuple[Estimate, Estimate]
     )
 
 
-def _best_case(old: Side, new: Side, before: Estimate, after: Estimate) -> tuple[Estimate, Estimate]:
+def _best_case(old: _Side, new: _Side, before: Estimate, after: Estimate) -> tuple[Estimate, Estimate]:
     """The rates if the old side failed, and the new side passed, its excess of turns with no verdict."""
     old_share = min(1, old.accepted / new.accepted) * min(1, old.answered / (new.answered or 1))
     return before.diluted(old_share, 0), after.diluted(min(1, new.accepted / old.accepted), 1)
 
 
-def _never_applies(side: Side, margin: float) -> bool:
+def _never_applies(side: _Side, margin: float) -> bool:
     """Whether the evaluator skipped every pick, and so many that it can apply only to a few turns."""
     if side.judged.observed or side.judged.errored or not side.judged.skipped:
         return False
     return Observed(0, side.judged.skipped).estimate().high <= margin
 
 
-def _why_no_rate(evaluator: str, side: Side) -> str:
+def _why_no_rate(evaluator: str, side: _Side) -> str:
     if side.other_criteria:
         return f"The baseline of {side.name} was not judged by the current criteria of {evaluator}."
-    if side.judged.skipped and not side.judged.errored:
-        return f"No baseline pick of {side.name} so far is one that {evaluator} applies to."
     if side.judged.errored:
-        return f"The judge errored or refused on all of the baseline of {side.name} for {evaluator}."
+        return f"The judge errored or refused on every pick of {side.name} that {evaluator} applies to."
+    if side.judged.skipped:
+        return f"No baseline pick of {side.name} so far is one that {evaluator} applies to."
     return f"No baseline pick of {side.name} has a verdict by {evaluator}."
 
 
-def _more_verdicts(tests: Sequence[RateTest], old: str, new: str) -> dict[str, int]:
+def _more_verdicts(tests: Sequence[_RateTest], old: str, new: str) -> dict[str, int]:
     needs = {value: max((test.more[i] for test in tests), default=0) for i, value in enumerate((old, new))}
     return {value: math.ceil(float(f"{need:.2g}")) for value, need in needs.items() if need > 0}
 
@@ -458,7 +461,7 @@ def _pair(
 
 def _sides(
     db: Connection, scope: Scope, label: str, values: Mapping[str, Slice], criteria: Sequence[Criteria]
-) -> dict[str, tuple[Side, Side]]:
+) -> dict[str, tuple[_Side, _Side]]:
     """The old and the new side for each evaluator. `values` has the old value first."""
     old, new = values
     due = may_weigh(due_picks(scope, [each.id for each in criteria]), scope)
@@ -470,11 +473,11 @@ def _sides(
     judged, lacking = by_side(may_weigh(judged_picks(scope), scope), coverage=True), by_side(due)
     worst = by_side(presumed(due, (label, new))) if any(one.errored for one in lacking.values()) else {}
 
-    def side(value: str, id_: str) -> Side:
+    def side(value: str, id_: str) -> _Side:
         own, wanted = judged.get((value, id_), Sums()), lacking.get((value, id_), Sums())
         most = max((total.drawn for (other, _), total in judged.items() if other == value), default=0)
-        return Side(
-            called(label, value),
+        return _Side(
+            _called(label, value),
             values[value],
             own,
             unjudged=max(0, int(wanted.errored - own.errored)),
@@ -524,7 +527,7 @@ class _Wording:
     new: str
     margin: float
     conclusion: Conclusion
-    tests: Sequence[RateTest]
+    tests: Sequence[_RateTest]
     unanswered: Change | None
     broken: Sequence[_Kind]
     only_new: Sequence[_Kind]
@@ -532,7 +535,7 @@ class _Wording:
 
     def text(self, *, quote: bool) -> str:
         word = "in" if self.label == VERSION else "with"
-        sides = f"{word} {called(self.label, self.new)} than {word} {called(self.label, self.old)}"
+        sides = f"{word} {_called(self.label, self.new)} than {word} {_called(self.label, self.old)}"
         doubts = [f"It {_fails(kind, quote)}, which is too few to tell." for kind in self.only_new[:1]]
         if self.conclusion == "worse":
             causes = [_fails(kind, quote) for kind in self.broken[:1]] + self._causes(worse=True)
@@ -560,9 +563,9 @@ class _Wording:
             yield "No pick has been judged."
         if weakest := min(rates, key=lambda rate: rate.difference, default=None):
             sizes = f"{weakest.new_n:,} and {counted(weakest.old_n, 'verdict')}"
-            yield f"On {sizes}, it {_passes(weakest)}."
+            yield f"So far it {_passes(weakest)}, on {sizes}."
         needs = [
-            f"{counted(n, 'more baseline verdict')} on {called(self.label, v)}" for v, n in self.more.items()
+            f"{counted(n, 'more baseline verdict')} on {_called(self.label, v)}" for v, n in self.more.items()
         ]
         if needs:
             yield f"At these rates it needs about {' and '.join(reversed(needs))}."

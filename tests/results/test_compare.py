@@ -135,6 +135,7 @@ def test_a_change_of_criteria_is_not_taken_for_a_change_of_version(shop, command
     ran = command("compare", "shop", "--json")
     (row,) = ran.rows
     assert (ran.status, row["conclusion"], row["pass_rates"]) == (0, "undecided", [])
+    assert row["only_new"] == []
     assert "baseline of version 1 was not judged by the current criteria of coherence" in row["sentence"]
     with shop.ledger.read() as db:
         assert worse_versions(db) == {}
