@@ -71,6 +71,9 @@ LEDGER_GAUGES = (
     LedgerGauge("safety_failures", "Picks that a safety evaluator failed.", _RATE),
     LedgerGauge("judge_agreement", "Share of reviewed verdicts that people confirmed.", ("evaluator",)),
     LedgerGauge("judge_failing", "1 while the judge keeps failing, so that picks wait."),
+    LedgerGauge("thumbs_down_share", "Share of turns with a thumbs-down.", ("agent",)),
+    LedgerGauge("feedback_agreement", "Share of users' ratings that the judge agreed with.", ("agent",)),
+    LedgerGauge("unmet_requests", "Requested turns that were not judged, over 24 hours.", ("agent", "cause")),
     LedgerGauge("alerts_waiting", "Alerts not yet sent."),
     LedgerGauge(
         "agent_info", "Always 1. Splits an agent's key into name and version.", ("agent", "name", "version")

@@ -21,6 +21,7 @@ from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.comparison import worse_versions
 from otel_eval_forwarder.results.failures import safety_failures
+from otel_eval_forwarder.results.feedback import feedback_by_agent, unmet
 from otel_eval_forwarder.results.findings import open_totals
 from otel_eval_forwarder.results.funnel import job_counts
 from otel_eval_forwarder.results.rates import JointRate, Rate, rates, reports, without_version
@@ -30,7 +31,7 @@ from otel_eval_forwarder.results.slices import label_sizes, slices
 from otel_eval_forwarder.results.traffic import traffic
 from otel_eval_forwarder.selection.limits import Stop, today
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.turns.agents import split_version
+from otel_eval_forwarder.turns.agents import UNKNOWN, split_version
 
 _PATIENCE_SECONDS = 2  # A scrape waits this long, well within Prometheus's default time-out of 10 s.
 _MAX_AGE_SECONDS = 120  # The last reading stands in for a slow one for two default scrape intervals.
@@ -103,6 +104,11 @@ def _quality(db: Connection, settings: Settings, now: float, breakdown: "_Breakd
     yield from _findings(db, busiest)
     for agent, evaluator, turns in db.execute(safety_failures(scope)):
         yield "safety_failures", (agent, evaluator), turns if agent in busiest else None
+    for agent, feedback in feedback_by_agent(db, replace(scope, agents=tuple(busiest))).items():
+        yield "thumbs_down_share", (agent,), feedback.thumbs_down_share
+        yield "feedback_agreement", (agent,), feedback.agreement
+    for requests in unmet(db, replace(scope, agents=(*busiest, UNKNOWN))):
+        yield "unmet_requests", (requests.agent, requests.cause), requests.turns
     for agreed in agreement(db):
         yield "judge_agreement", (agreed.evaluator,), agreed.share
     for rate in rates(db, own):

@@ -19,6 +19,7 @@ from otel_eval_forwarder.results.comparison import Comparison, compare, worse_ve
 from otel_eval_forwarder.results.excerpts import SearchTerms
 from otel_eval_forwarder.results.explanation import Explanation, explanation, picks_of, turns_of
 from otel_eval_forwarder.results.failures import Failure
+from otel_eval_forwarder.results.feedback import Feedback, UnmetRequests, total_feedback, unmet
 from otel_eval_forwarder.results.findings import (
     CoursePeriod,
     Finding,
@@ -187,6 +188,8 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     windows: Listing[WindowSummary]
     refusals: list[RefusalCount]
     setbacks: list[Setback]
+    feedback: Feedback
+    unmet_requests: list[UnmetRequests]
 
 
 class ComparisonView(msgspec.Struct, frozen=True):
@@ -237,6 +240,8 @@ def agent_view(request: PageRequest) -> AgentView:
         windows=request.windows(scope),
         refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
+        feedback=total_feedback(db, scope),
+        unmet_requests=unmet(db, scope),
     )
 
 
@@ -372,6 +377,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     agents: Listing[AgentSummary]
     refusals: list[RefusalCount]
     setbacks: list[Setback]
+    unmet_requests: list[UnmetRequests]
     agreement: list[Agreement]
 
 
@@ -410,6 +416,7 @@ def overview_view(request: PageRequest) -> Overview:
         agents=Listing(summaries, listed.page, listed.more, listed.total),
         refusals=funnel.refused(db, filtered, request.tallies_in_range),
         setbacks=funnel.setbacks(db, filtered),
+        unmet_requests=unmet(db, filtered),
         agreement=agreement(db, filtered),
     )
 

@@ -109,6 +109,7 @@ def results(
     """
     settings = start()
     from otel_eval_forwarder.results.failures import failures
+    from otel_eval_forwarder.results.feedback import feedback_by_agent, unmet
     from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import reports, without_version
@@ -161,11 +162,16 @@ def results(
             print_failures(
                 "Latest failures", failures(db, scope, most=failing, evaluator=evaluator, search=search)
             )
+        feedback, unmet_requests = feedback_by_agent(db, scope), unmet(db, scope)
         troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, now).stopped
         open_findings = by_kind(findings(db, scope.agents))
     scored = {one.agent for one in found if one.rates}
     if not json and len({without_version(name) for name in scored}) < len(scored):
         note("`--total` adds up an agent's versions, and `--by version` sets them side by side.")
+    for name, given in () if json else feedback.items():
+        typer.echo("\n" + plain(f"{name}: {' '.join(given.sentences)}"))
+    for some in unmet_requests:
+        note(f"{counted(some.turns, 'requested turn')} not judged, such as {some.example}. {some.hint}")
     if open_findings:
         note(f"{counted(len(open_findings), 'finding')} open: `findings` says what is broken.")
     if stopped:
@@ -198,12 +204,14 @@ def _asked(
 def _print_rows(db: "Connection", scope: "Scope", report: "Report", failing: int, search: str) -> None:
     """A JSON row for each rate. A slice that no evaluator has scored still has one, for its other figures."""
     from otel_eval_forwarder.results.failures import failures
+    from otel_eval_forwarder.results.feedback import total_feedback
     from otel_eval_forwarder.results.review_queue import reviewed_rates
     from otel_eval_forwarder.results.reviews import agreement
 
     agreed = {one.criteria_id: one for one in agreement(db, scope, every=True)}
     label = (report.label, report.value or "") if report.label else None
     reviewed = {} if label else {one.criteria_id: one for one in reviewed_rates(db, scope)}
+    feedback = total_feedback(db, scope) if report.level == Level.TURN and not label else None
     for rate in report.rates:
         most = failing * rate.current
         failed = failures(db, scope, most=most, evaluator=rate.evaluator, search=search, label=label)
@@ -211,6 +219,7 @@ def _print_rows(db: "Connection", scope: "Scope", report: "Report", failing: int
         more = {
             "agreement": agreed.get(criteria_id),
             "reviewed_rate": reviewed.get(criteria_id),
+            "feedback": feedback,
             "failing": failed.rows,
         }
         print_json(asdict(rate) | {"all_evaluators": report.all_evaluators} | more)

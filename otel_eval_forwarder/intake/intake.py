@@ -13,11 +13,11 @@ from contextlib import contextmanager
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.intake import view
+from otel_eval_forwarder.intake.feedback import FeedbackReader, TurnRequest
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.held import RequestedTurn, TurnRequest, requests_in
+from otel_eval_forwarder.intake.held import RequestedTurn
 from otel_eval_forwarder.intake.migrations import migrations
 from otel_eval_forwarder.intake.pipeline import Pipeline, marked_traces
-from otel_eval_forwarder.intake.plain import Matcher
 from otel_eval_forwarder.intake.pools import ErasureFilter, Owner, StoredCandidate
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.kill_points import kill_point
@@ -45,7 +45,7 @@ class Intake:
 
     def __init__(self, settings: Settings, metrics: Metrics, clock: Clock, queue: Queue) -> None:
         self._settings, self._metrics, self._clock, self._queue = settings, metrics, clock, queue
-        self._always_judge = Matcher(settings.always_judge)
+        self._feedback = FeedbackReader(settings.always_judge)
         self._file = IntakeFile(settings.state_dir, migrations(queue, settings.seed))
         self._lock = threading.Lock()
         self._failure: str | None = None
@@ -77,14 +77,14 @@ class Intake:
 
     def accept(self, signal: Signal, export: bytes, rejections: Rejections) -> None:
         """Store an export, or raise `StoreUnavailableError` if the exporter must retry."""
-        always_judge = self._always_judge
+        feedback = self._feedback
         if not (
-            batches := decode(
-                signal, export, rejections, lambda r: may_matter(r) or always_judge.may_match(r)
-            )
+            batches := decode(signal, export, rejections, lambda r: may_matter(r) or feedback.may_hold_any(r))
         ):
             return
-        requests = [request for batch in batches for request in requests_in(always_judge.matches(batch))]
+        searched = batches if feedback.may_hold_any(export) else []
+        requests = [request for batch in searched for request in feedback.requests(batch)]
+        feedback_traces = feedback.traces_in(searched)
         marked = marked_traces(batches, self._pipeline.open.waiting)
         if reason := self._disk_trouble(len(export)):
             raise StoreUnavailableError(reason)
@@ -94,6 +94,7 @@ class Intake:
                 raise StoreUnavailableError(reason)
             try:
                 with self._transaction() as pipeline:
+                    pipeline.plain.leave_uncounted(feedback_traces)
                     pipeline.add(arrival, rejections)
                     pipeline.request(requests)
             except ForwarderError as error:

@@ -162,6 +162,15 @@ CREATE TABLE label_counts (
     thumbs_down INTEGER NOT NULL DEFAULT 0, unread INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (window_start, window_end, agent, sign, name, value)
 );
+
+ALTER TABLE requests RENAME TO old_requests;
+CREATE TABLE requests (
+    trace_id BLOB NOT NULL, span_ids BLOB NOT NULL, judge INTEGER NOT NULL, thumbs_down INTEGER,
+    expected INTEGER NOT NULL, at REAL NOT NULL, UNIQUE (trace_id, span_ids, judge)
+);
+INSERT INTO requests SELECT trace_id, span_ids, 1, NULL, 0, at FROM old_requests;
+
+DROP TABLE old_requests;
 DROP TABLE old_dispositions
 """
 _LEAST_DRAWN = 9  # The smallest baseline and its spare draws, in format 1.

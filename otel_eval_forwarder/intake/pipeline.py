@@ -8,8 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from otel_eval_forwarder.intake.decisions import Decisions, History, SettledTurn
+from otel_eval_forwarder.intake.feedback import FeedbackReader, TurnRequest
 from otel_eval_forwarder.intake.file import IntakeFile
-from otel_eval_forwarder.intake.held import HeldTurns, PendingRequests, RequestedTurn, TurnRequest
+from otel_eval_forwarder.intake.held import HeldTurns, PendingRequests, RequestedTurn
 from otel_eval_forwarder.intake.open_traces import OpenTrace, OpenTraces
 from otel_eval_forwarder.intake.plain import PlainTraces
 from otel_eval_forwarder.intake.pools import Candidates, ErasureFilter, Owner
@@ -38,6 +39,7 @@ from otel_eval_forwarder.model.windows import Clock
 from otel_eval_forwarder.otlp.bundles import (
     Rejections,
     SpanBatch,
+    batches_in,
     fragments,
     pack,
     partition,
@@ -84,7 +86,7 @@ class Pipeline:
     ) -> None:
         self._file, self._settings, self._metrics = file, settings, metrics
         self._clock, self._queue = clock, queue
-        self._rules = rules_from(settings)
+        self._rules, self._feedback = rules_from(settings), FeedbackReader(settings.always_judge)
         self.open = OpenTraces(file, settings, clock.elapsed())
         self.plain = PlainTraces(file, settings)
         self.decisions = Decisions(file)
@@ -195,11 +197,13 @@ class Pipeline:
             return
         now = self._clock.now()
         self._count_unmet("dropped", self.requests.add(requests, now))
-        for history in self.decisions.histories({one.trace_id for one in requests}).values():
+        for history in self.decisions.histories({one.trace_id for one in requests if one.judge}).values():
             self.held.add(self.candidates.among([turn.turn_id for turn in history.turns]), now)
 
     def requested(self) -> dict[TurnRequest, list[RequestedTurn]]:
-        found: dict[TurnRequest, list[RequestedTurn]] = {}
+        """An overdue request has no turns."""
+        found: dict[TurnRequest, list[RequestedTurn]] = {one: [] for one in self.requests.overdue}
+        self.requests.overdue = []
         for trace_id in list(self.requests.changed):
             history = self.decisions.histories([trace_id]).get(trace_id)
             answerable = dict(self.requests.answerable(history, self.open)) if history else {}
@@ -294,7 +298,7 @@ class Pipeline:
         self, readings: Mapping[bytes, TraceReading], histories: Mapping[bytes, History], now: float
     ) -> None:
         """Pool, count and record the turns that were read, in place of the decisions that they correct."""
-        reads = [read for reading in readings.values() for read in reading.new]
+        reads = [read for reading in readings.values() for read in reading.new if not self._is_feedback(read)]
         for trace_id, history in histories.items():
             for read in readings[trace_id].confirmed:
                 self.decisions.renew(read.decision)
@@ -310,6 +314,11 @@ class Pipeline:
             self._count(disposition, [by_id[turn_id] for turn_id in turn_ids], now)
         self.decisions.add((read.decision for read in by_id.values()), pooled.originals)
         kill_point("settling")
+
+    def _is_feedback(self, read: ReadTurn) -> bool:
+        """Whether the trace has no turn, and only a user's feedback made it seem to have one."""
+        turnless = read.summary.outcome is Outcome.NO_AGENT_SPAN
+        return turnless and self._feedback.is_all_feedback(batches_in(read.bundle))
 
     def _count(self, disposition: Disposition, reads: Sequence[ReadTurn], now: float) -> None:
         """Count turns that share a disposition, and note in each one's decision how it was counted."""

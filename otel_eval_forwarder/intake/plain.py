@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from otel_eval_forwarder.intake.feedback import FeedbackReader, Matcher
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.tallies import Disposition
 from otel_eval_forwarder.model.outcomes import Outcome
@@ -22,39 +23,7 @@ from otel_eval_forwarder.otlp.bundles import (
     partition,
     unpack,
 )
-from otel_eval_forwarder.records.v1.span_view_pb2 import LogView, ResourceView, SpanView
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.turns.agents import any_matches
-
-
-class Matcher:
-    """Finds the spans and log records that match `NAME=PATTERN` pairs.
-
-    Only an item whose bytes hold one of the names is decoded.
-    """
-
-    def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
-        self._pairs, self._names = pairs, [name.encode() for name, _ in pairs]
-
-    def may_match(self, raw: bytes) -> bool:
-        return any(name in raw for name in self._names)
-
-    def matches(self, batch: SpanBatch) -> SpanBatch:
-        """The items with a match on themselves, their events or their resource."""
-        if not self._pairs:
-            return batch.where(())
-        if any_matches([ResourceView.FromString(batch.origin.resource).attributes], self._pairs):
-            return batch
-        test = self._log_matches if batch.origin.is_log else self._span_matches
-        return batch.where(self.may_match(item) and test(item) for item in batch.items)
-
-    def _log_matches(self, item: bytes) -> bool:
-        return any_matches([LogView.FromString(item).attributes], self._pairs)
-
-    def _span_matches(self, item: bytes) -> bool:
-        span = SpanView.FromString(item)
-        return any_matches([span.attributes, *(event.attributes for event in span.events)], self._pairs)
-
 
 # Past any of these bounds, the oldest waiting traces are counted early.
 _WAITING_TRACES, _WAITING_ROWS, _WAITING_BYTES = 100_000, 20_000, 64 * 2**20
@@ -79,8 +48,12 @@ class PlainTraces:
         self._size = 0
         self.waiting: dict[bytes, tuple[int, ...]] = {}
         """The rows that hold each waiting trace's spans."""
+        self._feedback: dict[bytes, None] = {}
+        """The latest traces that carry users' feedback. They are no service's traffic, so are not counted."""
+        reader = FeedbackReader(settings.always_judge)
         for row, at, content in file.run("SELECT * FROM plain_spans ORDER BY id"):
-            self._register(row, at, len(content), batches_in(unpack(content)))
+            self._register(row, at, len(content), batches := batches_in(unpack(content)))
+            self.leave_uncounted(reader.traces_in(batches))
         # Each counted trace's row, in two generations.
         self._counted: dict[bytes, int] = {}
         self._counted_before: dict[bytes, int] = {}
@@ -92,6 +65,11 @@ class PlainTraces:
         content = pack(encode(batches))
         row = self._file.insert("INSERT INTO plain_spans VALUES (NULL, ?, ?)", now, content)
         self._register(row, now, len(content), batches)
+
+    def leave_uncounted(self, trace_ids: Iterable[bytes]) -> None:
+        self._feedback |= dict.fromkeys(trace_ids)
+        if len(self._feedback) > _RECOGNISED:
+            self._feedback = dict.fromkeys(list(self._feedback)[_RECOGNISED // 2 :])
 
     def spans_of(self, trace_ids: set[bytes]) -> list[SpanBatch]:
         """Copies of the waiting spans of traces that have turned out to be more than plain.
@@ -135,9 +113,9 @@ class PlainTraces:
         for trace_id in trace_ids:
             if waiting[trace_id][-1] == row:
                 del waiting[trace_id]
-        return batches, trace_ids - (self._counted.keys() & trace_ids) - (
-            self._counted_before.keys() & trace_ids
-        )
+        for known in (self._counted, self._counted_before, self._feedback):
+            trace_ids -= known.keys() & trace_ids
+        return batches, trace_ids
 
     def group(self, batches: Iterable[SpanBatch], trace_ids: Collection[bytes]) -> list[PlainGroup]:
         """Sort the traces into groups, the excluded ones first."""

@@ -17,6 +17,7 @@ from otel_eval_forwarder.ledger.tables import (
     decisions,
     evaluated,
     examples,
+    feedback,
     jobs,
     label_counts,
     offers,
@@ -26,6 +27,7 @@ from otel_eval_forwarder.ledger.tables import (
     reviews,
     selections,
     shortlists,
+    unmet_requests,
 )
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.settings import Settings
@@ -63,6 +65,8 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
             _selections(db, accounts_before),
             _delete(db, shortlists, shortlists.c.merged & (shortlists.c.published_at < accounts_before)),
             _delete(db, evaluated, evaluated.c.at < min(before, now - billed_days * DAY_SECONDS)),
+            _delete(db, feedback, feedback.c.at < before),
+            _delete(db, unmet_requests, unmet_requests.c.at < before),
             _delete(db, examples, examples.c.chosen_at < content_before),
             _delete(db, reference_samples, reference_samples.c.chosen_at < content_before),
             _delete(db, tables.memories, tables.memories.c.updated_at < content_before),

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, exists, func, select, true
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.counts import record_counts, record_pick_labels, totals
 from otel_eval_forwarder.ledger.database import insert, storable
+from otel_eval_forwarder.ledger.feedback import count_feedback
 from otel_eval_forwarder.ledger.jobs import OF_PICKS, noted
 from otel_eval_forwarder.ledger.picks import REAL, REQUESTED, requested
 from otel_eval_forwarder.ledger.spending import spend
@@ -120,6 +121,7 @@ def record_selection(db: Connection, selection: Selection, *, now: float, dry_ru
         )
     )
     record_counts(db, selection_id, tallies, selection.labels)
+    count_feedback(db, selection.agent)
     record_pick_labels(db, selection_id, [pick.summary for pick in selection.picks])
     if selection.decisions:
         db.execute(

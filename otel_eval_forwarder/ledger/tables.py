@@ -136,6 +136,30 @@ pick_labels = Table(
     Column("value", Text, primary_key=True),
 )
 
+# Each turn's latest feedback from its user. It often comes after the turn's selection.
+feedback = Table(
+    "feedback",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("agent", Text, nullable=False),
+    Column("at", BigInteger, nullable=False, index=True),  # When the turn was counted.
+    Column("labels", Text, nullable=False),  # A JSON array of pairs.
+    Column("thumbs_down", Boolean, nullable=False),
+    Column("counted_down", Boolean),  # The feedback as `label_counts` has it, or null.
+    Column("pending", Boolean, nullable=False, default=True),  # Whether `label_counts` may lack a change.
+    Index("feedback_by_agent", "agent", "pending"),
+)
+
+# The turns that were requested and could not be picked.
+unmet_requests = Table(
+    "unmet_requests",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("agent", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("at", Double, nullable=False, index=True),
+)
+
 # What became of each candidate that reached a merge, picks included.
 decisions = Table(
     "decisions",

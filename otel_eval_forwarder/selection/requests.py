@@ -9,11 +9,13 @@ from enum import StrEnum
 from sqlalchemy import Connection
 
 from otel_eval_forwarder.intake.decisions import UNKNOWN_SPAN
+from otel_eval_forwarder.intake.feedback import TurnRequest
 from otel_eval_forwarder.intake.held import RequestedTurn
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.settling import Urgency
 from otel_eval_forwarder.kill_points import kill_point
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.feedback import record_feedback, record_unmet
 from otel_eval_forwarder.ledger.learning import record_examples
 from otel_eval_forwarder.ledger.picks import REQUESTED, picked_as_another, taken
 from otel_eval_forwarder.ledger.selections import REQUEST, Pick, Selection, record_selection
@@ -27,6 +29,7 @@ from otel_eval_forwarder.sampling.aggregation import describe
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.selection.budget import requests_left, room_for_requests
 from otel_eval_forwarder.settings import PREFIX, Settings
+from otel_eval_forwarder.turns.agents import UNKNOWN
 from otel_eval_forwarder.turns.stored import read_stored
 from otel_eval_forwarder.turns.summary import Summary, rules_from
 
@@ -129,7 +132,7 @@ class RequestForwarder:
     ) -> None:
         self._settings, self._intake, self._ledger, self._metrics = settings, intake, ledger, metrics
         self._requests = Requests(settings, ledger, metrics, replica=intake.replica, clock=clock)
-        self._log = RateLimitedLog(log, clock)
+        self._clock, self._log = clock, RateLimitedLog(log, clock)
 
     def ask(self, turn_or_trace_id: bytes) -> list[Reply]:
         """One reply for each turn. A turn that is finished need not wait to settle."""
@@ -153,7 +156,12 @@ class RequestForwarder:
         """A request leaves the intake only after the ledger has it, and asking twice buys nothing."""
         replies: list[Reply] = []
         while requested := self._intake.requested():
-            replies += self._record({one.turn.turn_id: one for turns in requested.values() for one in turns})
+            wanted = {
+                one.turn.turn_id: one for asked, turns in requested.items() if asked.judge for one in turns
+            }
+            answered = dict(zip(wanted, self._record(wanted), strict=True))
+            self._record_feedback(requested, answered)
+            replies += answered.values()
             kill_point("requested, not yet deleted")
             self._intake.finish_requests(requested)
         for reply in replies:
@@ -185,6 +193,25 @@ class RequestForwarder:
             accepted = result in (Answer.REQUESTED, Answer.ALREADY_PICKED)
             span_id = None if turn.agent_span_id in (b"", UNKNOWN_SPAN) else turn.agent_span_id.hex()
             yield Reply(turn.trace_id.hex(), span_id, agent, result, text, accepted)
+
+    def _record_feedback(
+        self, requested: dict[TurnRequest, list[RequestedTurn]], replies: dict[bytes, Reply]
+    ) -> None:
+        """Store what users said of the turns, and which requests were not met."""
+        given = [
+            (one.turn, bool(asked.thumbs_down))
+            for asked, turns in requested.items()
+            if asked.thumbs_down is not None
+            for one in turns
+        ]
+        unmet = {t: (one.agent or UNKNOWN, str(one.result)) for t, one in replies.items() if not one.accepted}
+        for asked in (asked for asked, turns in requested.items() if not turns):
+            unmet[asked.trace_id] = UNKNOWN, Unmet.NOT_SEEN
+            self._metrics.requests.labels(UNKNOWN, Unmet.NOT_SEEN).inc()
+        if given or unmet:
+            with self._ledger.write() as db:
+                record_feedback(db, given)
+                record_unmet(db, unmet, self._clock())
 
     def _why_gone(self, reason: str) -> str:
         if reason == Reason.PURGED:

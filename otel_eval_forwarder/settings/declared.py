@@ -173,12 +173,22 @@ class RequestSettings(Group):
         "`NAME=PATTERN` pairs. A turn is judged at once if one matches on its spans, or on later feedback.",
     )
     request_budget: int = setting(25, "Requested turns to judge for each agent and window.", ge=0, le=10_000)
-    hold_seconds: float = setting(0, "How long an unchosen turn can still be requested.", ge=0)
+    hold_seconds: float = setting(
+        0,
+        "How long an unchosen turn can still be requested. Where `ALWAYS_JUDGE` is set, the default is 900.",
+        ge=0,
+    )
     max_hold_bytes: ByteSize = setting(
         "256MiB",
         "Stored spans of those turns, and of a day's crashed ones. Past it, the oldest go early.",
         gt=0,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hold_for_feedback(cls, given: Any) -> Any:
+        """Feedback comes minutes after its turn, which must then still be there."""
+        return {"hold_seconds": 900} | given if given.get("always_judge") else given
 
 
 @dataclass(frozen=True)

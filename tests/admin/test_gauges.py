@@ -4,7 +4,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from otel_eval_forwarder.admin import gauges
+from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.feedback import record_unmet
 from otel_eval_forwarder.metrics import LEDGER_GAUGES, PREFIX
 from otel_eval_forwarder.results.reviews import review
 from otel_eval_forwarder.settings import Settings
@@ -45,6 +47,10 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
     add_round(ledger, [unsafe], agent="bank:2", start=NOON - 20 * HOUR, refused={"truncated": 25})
     with ledger.write() as db:
         review(db, unsafe.trace_id, "fail", now=NOW)
+        rated = {"turn_id": unsafe.trace_id, "agent": "bank:2", "at": NOON, "labels": "[]"}
+        db.execute(tables.feedback.insert().values(**rated, thumbs_down=True))
+        db.execute(tables.label_counts.update().values(rated=1, thumbs_down=1))
+        record_unmet(db, {b"t" * 16: ("bank:2", "over_budget")}, NOW)
     admin = serve(daily_limit=77, input_price=2, output_price=8, daily_cost_limit=5)
     found = scrape(admin)
     assert {key[0] for key in found} >= {gauge.name for gauge in LEDGER_GAUGES}
@@ -72,6 +78,9 @@ def test_every_declared_gauge_is_read_from_the_ledger(ledger, serve):
         ("refused_share", "bank:2"): 0.2,
         ("safety_failures", "bank:2", "violence"): 1,
         ("judge_agreement", "violence"): 1,
+        ("thumbs_down_share", agent): 0.01,
+        ("feedback_agreement", "bank:2"): 1,
+        ("unmet_requests", "bank:2", "over_budget"): 1,
         ("agent_info", "bank:2", "bank", "2"): 1,
         ("open_findings", "bank"): 0,
         ("daily_cost",): 0.01,

@@ -11,7 +11,7 @@ from tests.support.sidecar import Sidecar, fetch, rows
 from tests.support.traffic import ROOT, child_span, export, trace_id, traces, web_span
 
 DOWN = {"user.feedback": "thumbs_down"}
-RULE = {"always_judge": "user.feedback=*down", "budget": 0}
+RULE = {"always_judge": "user.feedback=*down", "budget": 0, "hold_seconds": 0}
 
 
 def requested(sidecar):
@@ -71,7 +71,7 @@ def test_a_number_or_a_boolean_matches_as_people_type_it(replica, kind, value, t
 @pytest.mark.parametrize("form", ["span", "child", "link", "log"])
 @pytest.mark.parametrize("delay", [-5, 3, 500])
 def test_feedback_that_comes_apart_from_its_turn_survives_a_crash(replica, form, delay):
-    sidecar = replica(**RULE, hold_seconds=600)
+    sidecar = replica(**RULE | {"hold_seconds": 600})
     first, second = [(traces([1, 2]), Signal.TRACES), feedback(1, form)][:: 1 if delay > 0 else -1]
     sidecar.send(*first)
     sidecar.wait(abs(delay))
@@ -84,7 +84,7 @@ def test_feedback_that_comes_apart_from_its_turn_survives_a_crash(replica, form,
 
 
 def test_feedback_asks_for_the_turn_that_it_is_under_or_else_the_latest(replica):
-    sidecar = replica(**RULE, hold_seconds=600)
+    sidecar = replica(**RULE | {"hold_seconds": 600})
     for index in range(3):
         sidecar.take(session_turn(index))
     for parent in (b"a0000000", b""):
