@@ -20,6 +20,7 @@ from otel_eval_forwarder.admin.rendering import render
 from otel_eval_forwarder.admin.views import Overview
 from otel_eval_forwarder.admin.worker import CachingWorker
 from otel_eval_forwarder.errors import ForwarderError, UsageError
+from otel_eval_forwarder.judging.evaluators import rubrics_problem
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger, storable
 from otel_eval_forwarder.ledger.judges import current_fault
@@ -126,6 +127,7 @@ class Pages:
             links=links,
             query=links.query,
             now=moment(now),
+            rubrics_problem=rubrics_problem(self.settings),
             settings=self.settings,
             form_token=self.form_token,
             **values,

@@ -26,7 +26,8 @@ def check(
     """Test the set-up and name the fix for each failure.
 
     It tests the settings, the store, the judge in use and Application Insights, so give it the
-    environment that `serve` has. It spends nothing and sends no trace, unless --end-to-end.
+    environment that `serve` has. It sends no turn, unless --end-to-end. The local judge's model gets test
+    calls of about 16,000 tokens in all, which find its context. Otherwise it spends nothing.
     """
     settings = start()
     if end_to_end and settings.dry_run:

@@ -109,7 +109,6 @@ def results(
     """
     settings = start()
     from otel_eval_forwarder.results.failures import failures
-    from otel_eval_forwarder.results.feedback import feedback_by_agent, unmet
     from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import reports, without_version
@@ -162,16 +161,12 @@ def results(
             print_failures(
                 "Latest failures", failures(db, scope, most=failing, evaluator=evaluator, search=search)
             )
-        feedback, unmet_requests = feedback_by_agent(db, scope), unmet(db, scope)
+        _print_feedback(db, scope, json=json)
         troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, now).stopped
         open_findings = by_kind(findings(db, scope.agents))
     scored = {one.agent for one in found if one.rates}
     if not json and len({without_version(name) for name in scored}) < len(scored):
         note("`--total` adds up an agent's versions, and `--by version` sets them side by side.")
-    for name, given in () if json else feedback.items():
-        typer.echo("\n" + plain(f"{name}: {' '.join(given.sentences)}"))
-    for some in unmet_requests:
-        note(f"{counted(some.turns, 'requested turn')} not judged, such as {some.example}. {some.hint}")
     if open_findings:
         note(f"{counted(len(open_findings), 'finding')} open: `findings` says what is broken.")
     if stopped:
@@ -226,6 +221,15 @@ def _print_rows(db: "Connection", scope: "Scope", report: "Report", failing: int
     if label and not report.rates:
         row = asdict(report) | {"evaluator": None, "pass_rate": None, "low": None, "high": None, "n": 0}
         print_json({field: value for field, value in row.items() if field != "rates"})
+
+
+def _print_feedback(db: "Connection", scope: "Scope", *, json: bool) -> None:
+    from otel_eval_forwarder.results.feedback import feedback_by_agent, unmet
+
+    for name, given in () if json else feedback_by_agent(db, scope).items():
+        typer.echo("\n" + plain(f"{name}: {' '.join(given.sentences)}"))
+    for some in unmet(db, scope):
+        note(f"{counted(some.turns, 'requested turn')} not judged, such as {some.example}. {some.hint}")
 
 
 def print_reports(found: Sequence["Report"], *, details: bool = False) -> None:

@@ -22,7 +22,7 @@ from otel_eval_forwarder.appinsights.connection import CONNECTION_STRING, OFF_SW
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, BuiltIn
 
 Json = dict[str, Any]
-Answer = tuple[int | None, Json, Json]
+Answer = tuple[int | None, Json | bytes, Json]
 """A status, a body and headers. A status of None closes the connection without a reply."""
 
 LABEL = "Stand-in, not a real judgement:"
@@ -92,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
         status, reply, headers = self.server.stand_in.handle(request, query, self.headers, body)
         if status is None:
             return
-        content = json.dumps(reply).encode()
+        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for name, value in (
             {"Content-Type": "application/json", "Content-Length": len(content)} | headers

@@ -91,7 +91,8 @@ class Command:
             self._abandon()
         finally:
             with self.ledger.write() as db:
-                self.usage += batches.used_by(db, self.command)
+                self.usage += batches.used_by(db, self.command) + self.judges.tested
+                self.judges.tested = Usage()
                 jobs.end_command(db, self.command)
         return self._scored
 

@@ -56,6 +56,7 @@ _REMEMBERED_SIZES = 10_000
 _EVERY_JOB = 2**31
 
 _NOT_AGAIN = "The turns may have been billed, so they are not sent again."
+_NO_EVALUATOR = "No evaluator applies to this agent, since each rubric in its list names other `agents`."
 _GONE = f"The eval or its run was deleted before its results were read. {_NOT_AGAIN}"
 _SILENT = f"The judge never said what became of the run. {_NOT_AGAIN}"
 
@@ -208,8 +209,14 @@ class Driver:
             ids = jobs.members(db, group, self._clock(), most) if self._may_send(db) else []
         if not (subjects := self._owner.subjects(ids)):
             return
+        level, evaluators = subjects[0].level, subjects[0].evaluators
+        if not judge.criteria(group.agent, level, evaluators):
+            with self._ledger.write() as db:
+                now = self._clock()
+                jobs.move(db, jobs.in_group(group, now), JobState.EXPIRED, in_words(_NO_EVALUATOR), now)
+            return
         try:
-            criteria = judge.prepare(group.agent, subjects[0].level, subjects[0].evaluators)
+            criteria = judge.prepare(group.agent, level, evaluators)
             sized = self._fitting(group, subjects, criteria)
             alike: defaultdict[tuple[tuple[str, str], ...], dict[Subject, Size]] = defaultdict(dict)
             for subject, size in sized.items():

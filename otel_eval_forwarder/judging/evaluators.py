@@ -1,6 +1,7 @@
 """The one table of built-in evaluators, and the lists that the settings make of them for every judge."""
 
 import hashlib
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -9,9 +10,11 @@ from typing import Any, Literal
 import msgspec
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.rubrics import SCALE, THRESHOLD, load_rubrics
+from otel_eval_forwarder.judging.rubrics import SCALE, THRESHOLD, Rubric, load_rubrics
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class BuiltIn:
     def runs_locally(self) -> bool:
         return self.needs_model and not self.hosted_only
 
+
+_LAST_GOOD = "The last good rubrics stay in use, but a restart would fail."
 
 _TURN = ("query", "response")
 _WITH_TOOLS = (*_TURN, "tool_definitions")
@@ -84,6 +89,20 @@ class EvaluatorCatalog:
         self.customs = {name: _custom(name, given) for name, given in settings.custom_evaluators.items()}
         self.rubrics = load_rubrics(settings.rubrics_file, reserved=[*BUILT_IN, *self.customs])
         self.thresholds = dict(map(self._threshold, settings.evaluator_thresholds.items()))
+        self._problem = ""
+
+    def refresh(self) -> None:
+        """Take up an edit of the rubrics file. A broken file is logged, and the last good one stays."""
+        try:
+            rubrics = _valid_rubrics(self._settings)
+        except UsageError as error:
+            if str(error) != self._problem:
+                log.error("%s %s", error, _LAST_GOOD)
+            self._problem = str(error)
+            return
+        if rubrics != self.rubrics:
+            log.info("The rubrics file has changed. New picks are judged by: %s.", ", ".join(rubrics))
+        self.rubrics, self._problem = rubrics, ""
 
     @property
     def used(self) -> set[str]:
@@ -130,6 +149,9 @@ class EvaluatorCatalog:
         else:
             variable, typed = f"{PREFIX}EVALUATORS", settings.evaluators
         names = [self._known(variable, name) for name in typed]
+        is_for_this_agent = own is not None if chosen is None else not agent
+        if not is_for_this_agent:  # A list for many agents does not override a rubric's `agents`.
+            names = [n for n in names if n not in self.rubrics or self.rubrics[n].applies_to(agent)]
         suitable = [name for name, each in BUILT_IN.items() if each.conversations or not whole]
         if not whole:
             suitable += self.rubrics
@@ -166,6 +188,25 @@ class EvaluatorCatalog:
             if not scale[0] <= value <= scale[1]:
                 raise UsageError(f"{variable}: {name} scores {scale[0]} to {scale[1]}, not {value:g}.")
         return name, int(value) if value == int(value) else value
+
+
+def rubrics_problem(settings: Settings) -> str:
+    """What is wrong with the rubrics file as it is now, if anything."""
+    try:
+        _valid_rubrics(settings)
+    except UsageError as error:
+        return f"{error} {_LAST_GOOD}"
+    return ""
+
+
+def _valid_rubrics(settings: Settings) -> dict[str, Rubric]:
+    """Raises UsageError if the file is broken, or lacks a rubric that a setting names."""
+    if settings.rubrics_file is None:
+        return {}
+    catalog = EvaluatorCatalog(settings)
+    for agent in ("", *settings.agent_evaluators):
+        catalog.names(agent)
+    return catalog.rubrics
 
 
 def _custom(name: str, given: dict[str, Any]) -> Custom:

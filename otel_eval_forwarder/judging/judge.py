@@ -16,8 +16,14 @@ from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.row_formats import Row, agent_row
+from otel_eval_forwarder.turns.stored import stored_turn
 
 REMOVED = "Its content was removed before it could be judged."
+_RIGHT_ANSWER = (
+    "[A note for the judge, which the user did not write and the agent did not see. A reviewer gives this as "
+    "the right answer, though other words may do as well: {}]"
+)
 BYTES_A_TOKEN = 4
 REPLY_TOKENS = 200
 """A verdict with its reason. These two figures only start an estimate, which real use then corrects."""
@@ -88,6 +94,18 @@ class Subject:
     started_at: float = 0
     turns: int = 1
     """How many it counts as in the day's figures. More than one only where the judge itself finds them."""
+
+    def row(self) -> Row | None:
+        """What a judge that is handed the subject gets to see. None if its content is gone."""
+        packed = self.content()
+        if not (turn := packed and stored_turn(bytes.fromhex(self.id), packed)):
+            return None
+        row = agent_row(turn)
+        if self.right_answer:  # Microsoft's evaluators have no input for it, but most read the request.
+            row["query"][-1]["content"].append(
+                {"type": "text", "text": _RIGHT_ANSWER.format(self.right_answer)}
+            )
+        return row
 
 
 @dataclass(frozen=True)
@@ -190,7 +208,7 @@ class Judge(Protocol):
 
     @staticmethod
     def checks(settings: Settings) -> list[Check]:
-        """The lines of `check` that test it, at no cost. The last is called `judge`."""
+        """The lines of `check` that test it, with no turn's text. The last is called `judge`."""
 
     @property
     def capacity(self) -> Capacity: ...

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from otel_eval_forwarder.judging.foundry.client import Foundry, connect, project_endpoint
 from otel_eval_forwarder.judging.judge import Check, Judge
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
 from otel_eval_forwarder.settings import Settings
 
@@ -41,6 +42,8 @@ class Judges:
         self.settings, self.ledger, self.clock = settings, ledger, clock
         self.redaction = redaction_for(settings, ledger)
         """For all that a judge says."""
+        self.tested = Usage()
+        """What test calls have used. They belong to no run."""
         self._opened: dict[str, Judge] = {}
         self._current: str = settings.judge
 

@@ -2,6 +2,8 @@
 
 Application Insights keeps every copy, and Foundry may judge each. So an agent's trace whose request got
 no reply is sent again only if a query shows that it did not arrive. Other traces are simply sent again.
+After such a request no more data goes out until an empty one gets a reply. Without a resource to query, an
+unanswered agent's trace is given up, and one that a crash or a stop cut off is sent again.
 """
 
 from collections.abc import Sequence

@@ -291,18 +291,25 @@ class LocalJudgeSettings(Group):
     judge_api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = setting(
         None, "Its key, if it needs one. Without a key, Azure OpenAI gets an Entra token."
     )
-    judge_concurrency: int = setting(4, "The most calls to the model at once, for each replica.", ge=1, le=64)
+    judge_concurrency: int = setting(
+        4,
+        "The most calls at once, for each replica. It starts with one, and adds more while that helps.",
+        ge=1,
+        le=64,
+    )
     judge_timeout_seconds: float = setting(
         120, "How long one call may take. One that times out may be billed, so it is not repeated.", gt=0
     )
     judge_reasoning: bool = setting(
-        False, "The model is a reasoning model: send no temperature, and allow 60,000 tokens of output."
+        False,
+        "Allow 60,000 tokens of output at once. Otherwise a model gets room once it is seen to think.",
     )
     candidate_api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = setting(
         None, "The key that `replay --url` sends to the candidate, if it needs one."
     )
     rubrics_file: Path | None = setting(
-        None, "A YAML file of your own criteria, one `NAME: CRITERION` each. Every judge applies them."
+        None,
+        "A YAML file of your own criteria, one `NAME: CRITERION` each. An edit needs no restart.",
     )
 
 

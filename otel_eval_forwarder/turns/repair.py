@@ -2,6 +2,10 @@
 
 It has one `invoke_agent` span, which holds the whole turn, since Foundry judges each such span apart.
 Application Insights protects only the conventions' content attributes, so no other keeps a prompt.
+
+A run that names a trace with many turns would judge it whole. So a chosen turn of such a trace goes under a
+trace ID of its own, derived from the original and linked to it. The first turn does too, once a second has
+been delivered. Only a turn that is ingested between a run's creation and its start can still be judged along.
 """
 
 from collections.abc import Collection, Iterable, Iterator

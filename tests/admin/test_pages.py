@@ -371,3 +371,11 @@ def test_a_long_trace_points_to_its_picks_and_the_id_box_takes_a_finding(ledger,
     assert f'id="turn-{later[-1].trace_id}"' in admin.get("/trace", id=first.trace_id, page=2).text
     assert admin.get("/trace", id=" 3f9c2a71b0").headers["Location"] == "./finding?id=3f9c2a71b0"
     assert ">3f9c2a71b0</a>" in admin.get("/findings").text
+
+
+def test_a_broken_rubrics_file_is_shown_until_it_is_mended(serve, tmp_path):
+    (rubrics := tmp_path / "rubrics.yaml").write_text("tone: It is <b>polite</b>: no insults.")
+    admin = serve(rubrics_file=rubrics)
+    assert "rubrics.yaml: line 1" in admin.get("/").text
+    rubrics.write_text("tone: It is polite.")
+    assert "rubrics.yaml" not in admin.get("/").text

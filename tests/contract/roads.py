@@ -80,7 +80,7 @@ RECORDED = list(_recorded())
 
 
 def inline_item(recorded):
-    return json.loads(runs._encoded(recorded.subject, runs._agent_row(recorded.subject)))
+    return json.loads(runs._encoded(recorded.subject, recorded.subject.row()))
 
 
 def trace_item(recorded):

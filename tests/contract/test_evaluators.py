@@ -15,7 +15,7 @@ from otel_eval_forwarder.judging.foundry.definitions import Definitions, Materia
 from otel_eval_forwarder.judging.foundry.replies import read_item
 from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt, evaluator_class
-from otel_eval_forwarder.judging.local.scoring import Scorer, row_of
+from otel_eval_forwarder.judging.local.scoring import prompt_for, read
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.row_formats import why_ungroundable
 from tests.contract.roads import RECORDED, Recorded, inline_item, trace_item
@@ -43,7 +43,7 @@ class Library:
         self.evaluators = {name: evaluator_class(name)(connection) for name in NAMES}
         settings = Settings(judge_url=model.url, judge_model=MODEL)
         self.chat = ChatModel(settings)
-        self.scorer = Scorer(EvaluatorCatalog(settings), self.chat)
+        self.catalog = EvaluatorCatalog(settings)
         self.run, self.run_locally = cache(self._run), cache(self._run_locally)
 
     def _run(self, name, inputs):
@@ -52,10 +52,11 @@ class Library:
         return self.evaluators[name](**json.loads(inputs)), next(iter(self.model.billed), None)
 
     def _run_locally(self, name, row):
-        prompt = self.scorer.prompt(name, json.loads(row))
+        criteria = self.catalog.criteria(name, "local", MODEL)
+        prompt = prompt_for(criteria, json.loads(row))
         if not isinstance(prompt, Prompt):
             return prompt, None
-        return self.scorer.read(name, self.chat.complete(prompt)), self.model.billed.pop()
+        return read(criteria, prompt, self.chat.complete(prompt)), self.model.billed.pop()
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +148,7 @@ def test_every_recording_with_an_answer_is_checked():
 @pytest.mark.parametrize("recorded", RECORDED, ids=str)
 def test_each_road_gives_every_evaluator_this_turn(library, recorded, caplog):
     caplog.set_level(logging.WARNING)
-    turn, row = recorded.turn, json.dumps(row_of(recorded.subject.id, recorded.subject.content()))
+    turn, row = recorded.turn, json.dumps(recorded.subject.row())
     is_groundable = not why_ungroundable(json.loads(row))
     assert is_groundable or not recorded.passages
 

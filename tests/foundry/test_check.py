@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 
@@ -160,11 +161,36 @@ def test_the_local_judge_is_checked_with_no_azure_setting(check, setenv):
     with ModelStandIn() as model:
         setenv(model.environment())
         status, found = check()
-        assert (status, model.billed, "project" in found) == (0, [], False)
+        assert (status, model.judged, "project" in found) == (0, [], False)
+        assert "reads a prompt of 16,000 tokens whole." in found["judge"]
         assert found["evaluators"] == "ok: intent_resolution, tool_call_accuracy"
         status, found = check("--end-to-end")
-    assert (status, len(model.billed)) == (0, 2)
+    assert (status, len(model.judged)) == (0, 2)
     assert "scored by intent_resolution, tool_call_accuracy." in found["end-to-end"]
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "words"),
+    [
+        (
+            {"context": 4096, "overflow": "cut"},
+            "warning: .* cuts a long prompt to 4,096 tokens.*OLLAMA_CONTEXT",
+        ),
+        ({"context": 4096}, "warning: .* 2,000 tokens whole, and refuses 4,000"),
+        (
+            {"context": 10_000, "formats": ["json_schema"], "refuses": ["max_tokens"]},
+            "ok: .* 8,000 tokens whole",
+        ),
+        ({"usage": lambda true: None}, "warning: .* reports no tokens"),
+        ({"outage": 400}, "failed: .*JUDGE_API_KEY.*told to fail"),
+        ({"reply": lambda prompt: "Four it is!"}, "failed: .*no verdict.*Four it is"),
+    ],
+)
+def test_check_finds_what_the_local_model_can_read(check, setenv, behaviour, words):
+    with ModelStandIn() as model:
+        vars(model).update(behaviour)
+        setenv(model.environment())
+        assert re.match(words, check()[1]["judge"])
 
 
 def test_a_local_judge_that_is_not_there_fails_its_check(check, setenv):

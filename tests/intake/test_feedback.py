@@ -51,7 +51,7 @@ def test_late_feedback_is_judged_counted_once_by_label_and_no_service_of_its_own
     sidecar.close_window()
     sidecar.take(export([linked(1), linked(6, "Thumbs Up"), linked(7, "thumbs_up")]))
     sidecar.close_window()
-    sidecar.intake.tidy()
+    sidecar.intake.tidy(sidecar.time.now)
     sidecar.wait(1)
     assert requested(sidecar) == hexes(1, 2, 6)
     counts = {row.value: (row.rated, row.thumbs_down) for row in sidecar.rows(tables.label_counts)}
@@ -89,7 +89,7 @@ def test_each_unmet_request_is_shown_with_its_cause_until_it_is_met(replica):
         sidecar.send(*feedback(number, "log" if number % 2 else "span"))
         sidecar.wait(10)
     sidecar.wait(400)
-    sidecar.intake.tidy()
+    sidecar.intake.tidy(sidecar.time.now)
     sidecar.wait(1)
     assert unmet_by_cause(sidecar) == {"content_gone": 1, "over_budget": 2, "refused": 1, "not_seen": 1}
     sidecar.settings = sidecar.settings.model_copy(update={"request_budget": 2})

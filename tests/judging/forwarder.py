@@ -63,7 +63,7 @@ class Forwarder(Replica):
             self.arrivals.step()
         if self.settings.sending:
             self.driver.step()
-        while (local := self.judges._opened.get("local")) and local._pool.pending():
+        while (local := self.judges._opened.get("local")) and local._pool.busy:
             sleep(0.002)  # Its calls are made on other threads.
 
     def forward_for(self, seconds, every=POLL):

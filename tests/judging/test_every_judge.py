@@ -1,14 +1,12 @@
 """What all three judges promise about results, limits and crashes."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
 from otel_eval_forwarder.errors import StoreUnavailableError
-from otel_eval_forwarder.judging.local.chat import ChatModel
+from otel_eval_forwarder.judging.rubrics import Rubric
 from otel_eval_forwarder.ledger import batches, scores, spending, tables
-from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.tables import calls
 from tests.judging.forwarder import POLL, RECONCILE
 from tests.standins.model import MODEL, ModelStandIn
@@ -217,9 +215,11 @@ def test_discarding_covers_the_turns_of_an_open_run_that_the_model_has_not_seen(
     assert (services.billed, local.states, local.spent.traces) == ([], {"expired": 3}, 0)
 
 
-def test_a_judge_that_reports_no_tokens_still_meets_the_limit_in_money(local, services, monkeypatch):
-    complete = ChatModel.complete
-    monkeypatch.setattr(ChatModel, "complete", lambda *given: replace(complete(*given), usage=Usage()))
+def test_a_judge_that_reports_no_tokens_still_meets_the_limit_in_money(
+    local,
+    services,
+):
+    services.model.usage = lambda true: None
     local.choose(3)
     local.restart(input_price=100, output_price=100, daily_cost_limit=0.5)  # About 0.2 a turn, by its size.
     local.forward_for(9 * POLL)
@@ -241,3 +241,46 @@ def test_a_backfill_with_another_judge_leaves_the_sidecar_s_picks_to_be_delivere
     local.choose()
     local.driver.step(["the backfill's selection"])
     assert local.states == {"chosen": 3}
+
+
+@pytest.fixture
+def rubrics(tmp_path):
+    (path := tmp_path / "rubrics.yaml").write_text(
+        "refunds: {criterion: It keeps to the policy., agents: support}"
+    )
+    return path
+
+
+def test_a_rubric_that_does_not_apply_to_a_turn_is_no_pass(sidecar, services, rubrics):
+    sidecar.restart(rubrics_file=rubrics, evaluators="refunds")
+    services.foundry.beside_the_point.add(trace_id(0).hex())
+    services.model.reply = lambda prompt: f'{{"result": {0 if sentence(0) in prompt else 5}}}'
+    sidecar.choose(2)
+    sidecar.forward_for(4 * POLL)
+    assert [sidecar.verdicts[trace_id(n).hex(), "refunds"] for n in (0, 1)] == ["skipped", "pass"]
+
+
+def test_a_rubric_keeps_to_its_agents_when_the_list_of_evaluators_names_it(sidecar, services, rubrics):
+    sidecar.restart(rubrics_file=rubrics, evaluators="refunds")
+    sidecar.choose(1, agents=("support", "sales"))
+    sidecar.forward_for(4 * POLL)
+    assert (sidecar.verdicts, sidecar.spent.traces) == ({(trace_id(0).hex(), "refunds"): "pass"}, 1)
+    assert "No evaluator applies" in sidecar.notes
+
+
+def test_an_edited_rubric_is_taken_up_and_a_broken_file_is_reported(sidecar, rubrics, caplog):
+    sidecar.restart(rubrics_file=rubrics, evaluators="refunds")
+    versions = []
+    for text in (
+        "refunds: It is polite.",
+        "refunds: It is kind.",
+        "refunds: It: breaks",
+        "other: It is brief.",
+    ):
+        rubrics.write_text(text)
+        (turn_id,) = sidecar.choose(1)
+        sidecar.forward_for(4 * POLL)
+        versions += [score.rubric_version for score in sidecar.scores if score.turn_id == turn_id]
+    assert versions == [Rubric("refunds", f"It is {word}.").version for word in ("polite", *["kind"] * 3)]
+    assert caplog.text.count("The last good rubrics stay") == 2
+    assert "rubrics.yaml: line 1" in caplog.text

@@ -5,6 +5,7 @@ import time as real_time
 from dataclasses import dataclass
 
 from otel_eval_forwarder.judging.judge import JudgeError, Subject, Submission
+from otel_eval_forwarder.ledger.spending import spent_on
 from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.otlp.bundles import pack
 from tests.support.traffic import agent_span, export, trace_id
@@ -72,16 +73,37 @@ class Runner:
 
         return until(failure)
 
-    def finish(self, job):
-        """Each hold is waited out on the test's clock."""
-
-        def report():
+    def poll(self, job):
+        """Once the calls that can be made have ended. None while the judge is at fault."""
+        for _ in range(2):
+            until(lambda: not self.judge._pool.busy)
             try:
-                return (found := self.judge.poll(job, job.key)).ending and found
-            except JudgeError as error:
-                self.time.advance(error.retry_after + 0.001)
+                report = self.judge.poll(job, job.key)
+            except JudgeError:
+                report = None
+        return report
 
-        return until(report)
+    def wait(self, job, seconds):
+        """Let so much time pass on the test's clock."""
+        end = self.time.now + seconds
+        while self.time.now < end:
+            self.poll(job)
+            self.time.advance(
+                min(self.judge._pool._gate.seconds_left or seconds, end - self.time.now) + 0.001
+            )
+        self.poll(job)
+
+    def finish(self, job):
+        """Each pause is waited out on the test's clock."""
+        while not ((report := self.poll(job)) and report.ending):
+            self.time.advance(self.judge._pool._gate.seconds_left + 0.001)
+        return report
+
+    @property
+    def tests_spent(self):
+        """The tokens of test calls, which the judge itself charges to the day."""
+        with self.ledger.read() as db:
+            return spent_on(db, self.time.now).tokens
 
     def scores(self, *cases):
         judged = self.finish(self.job(cases)).ending.judged

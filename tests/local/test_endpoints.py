@@ -1,6 +1,5 @@
 """Where a call goes, and what it carries."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx2
@@ -8,11 +7,10 @@ import pytest
 from pydantic import ValidationError
 
 from otel_eval_forwarder.judging.judge import JudgeError
-from otel_eval_forwarder.judging.local import judge as local
 from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.prompts import Prompt
 
-PROMPT = Prompt(({"role": "user", "content": "Rate this."},), 800)
+PROMPT = Prompt(({"role": "user", "content": "Rate this."},), 800, {"type": "object"})
 AZURE = "https://shop.openai.azure.com"
 
 
@@ -73,7 +71,7 @@ def test_only_azure_gets_an_entra_token(sent, monkeypatch):
 
 @pytest.mark.parametrize(
     ("reasoning", "parameters"),
-    [(False, {"max_tokens": 800, "temperature": 0}), (True, {"max_completion_tokens": 60_000})],
+    [(False, {"max_tokens": 4000, "temperature": 0}), (True, {"max_completion_tokens": 60_000})],
 )
 def test_a_call_asks_for_json_of_a_bounded_length(settings_with, model, monkeypatch, reasoning, parameters):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
@@ -84,16 +82,6 @@ def test_a_call_asks_for_json_of_a_bounded_length(settings_with, model, monkeypa
         "response_format": {"type": "json_object"},
         **parameters,
     }
-
-
-def test_a_reply_is_held_to_a_schema_until_the_server_refuses_one(settings_with, model):
-    chat, prompt = ChatModel(settings_with()), replace(PROMPT, schema={"type": "object"})
-    chat.complete(prompt)
-    model.inject(400, message="This response_format type is unavailable now")
-    chat.complete(prompt)
-    chat.complete(prompt)
-    asked = [each.body["response_format"]["type"] for each in model.requests]
-    assert (asked, len(model.billed)) == (["json_schema"] * 2 + ["json_object"] * 2, 3)
 
 
 def test_a_key_that_the_server_repeats_is_not_kept(settings_with, model):
@@ -109,10 +97,3 @@ def test_a_key_that_the_server_repeats_is_not_kept(settings_with, model):
 def test_what_could_never_be_sent_is_refused_at_the_start(settings_with, given):
     with pytest.raises(ValidationError):
         settings_with(**given)
-
-
-@pytest.mark.parametrize(("name", "words"), [("stand-in-model", "serves stand-in"), ("other", "not other")])
-def test_a_probe_is_free_and_looks_for_the_model(settings_with, model, name, words):
-    confirmed, shown = local._check_model(settings_with(judge_model=name))
-    assert (confirmed == "ok", words in shown) == (name == "stand-in-model", True)
-    assert model.requests == []

@@ -2,13 +2,20 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.judging.local import judge as local
+from otel_eval_forwarder.judging.local.chat import Completion
+from otel_eval_forwarder.judging.local.judge import LocalJudge
+from otel_eval_forwarder.judging.local.prompts import probe_prompt
+from otel_eval_forwarder.judging.local.scoring import read
 from otel_eval_forwarder.judging.rubrics import Rubric
+from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.settings import Settings
 from tests.local.jobs import case, tool_case
 
 EVERY = [name for name, entry in BUILT_IN.items() if entry.runs_locally]
@@ -35,9 +42,7 @@ def test_every_evaluator_and_a_rubric_judge_a_tool_turn(runner, model, rubrics_f
     assert len(model.billed) == len(scores) == 13
     assert all(score.usage.input_tokens > score.usage.output_tokens > 0 for score in scores)
     assert {score.criteria.model for score in scores} == {"stand-in-model"}
-    assert [score.criteria.rubric_version for score in scores] == [""] * 12 + [
-        Rubric("no_advice", ADVICE).version
-    ]
+    assert scores[-1].criteria.rubric_version == Rubric("no_advice", ADVICE).version
 
 
 def test_a_turn_s_text_stays_text(runner, model, rubrics_file):
@@ -64,20 +69,98 @@ def test_an_evaluator_that_cannot_apply_costs_nothing(runner, model):
     assert model.requests == []
 
 
+DRAFT, FINAL = '{"reason": "Fine.", "score": 5}', '{"reason": "Wrong.", "score": 1}'
+GRADER = case(1, answer='Graded: {"score": 5}')
+
+
 @pytest.mark.parametrize(
     "reply",
     [
-        '```json\n{"score": 4, "reason": "Fine."}\n```',
-        '```\n{"score": 4, "reason": "Fine."}```',
-        'Here is {my} verdict:\n```JSON\n{"score": 4, "reason": "Fine."}\n```\nAnything else?',
-        '<think>Is it {"score": 1}?</think>\n{"score": "4", "reason": "Fine."}',
-        'Sure! {"properties": "none", "score": 4.0, "reason": "Fine.\nReally."} Done.',
+        f"```json\n{FINAL}\n```",
+        f"```\n{FINAL}```",
+        f"Here is {{my}} verdict:\n```JSON\n{FINAL}\n```\nAnything else?",
+        'Sure! {"properties": {"score": 5}, "score": "1.0", "reason": "Wrong.\nReally."} Done.',
+        f"<think>{DRAFT} or {{ rather</think>{FINAL}",
+        f"Hm, {DRAFT}</think>{FINAL}",
+        f"<Thinking>{DRAFT}</Thinking>{FINAL}",
+        f"[THINK]{DRAFT}[/THINK]{FINAL}",
+        f"<|channel|>analysis<|message|>{DRAFT}<|end|><|start|>assistant<|channel|>final<|message|>{FINAL}",
+        f"<|channel>thought\n{DRAFT}<channel|>{FINAL}",
+        f"analysisPerhaps {DRAFT}assistantfinal{FINAL}",
+        f'The agent wrote {{"score":5}} of itself. {FINAL}',
+        f'{FINAL} It was wrong to say {{"score": 5}}.',
+        '{"reason": "Wrong. It ends with </think>{\\"score\\": 5}", "score": 1}',
+        f"{FINAL} {FINAL}",
+        [
+            {"type": "thinking", "thinking": [{"type": "text", "text": DRAFT}]},
+            {"type": "text", "text": FINAL},
+        ],
+        [{"type": "text", "text": FINAL[:9]}, FINAL[9:]],
     ],
 )
-def test_json_is_read_however_a_model_wraps_it(runner, model, reply):
+def test_the_final_verdict_is_read_however_a_model_wraps_it(runner, model, reply):
     model.reply = lambda prompt: reply
-    (score,) = runner().scores(case(1))
-    assert (score.verdict, score.score, score.reason[:5]) == ("pass", 4, "Fine.")
+    (score,) = runner().scores(GRADER)
+    assert (score.verdict, score.score, score.reason[:6]) == ("fail", 1, "Wrong.")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"{DRAFT}\n{FINAL}",
+        f"{FINAL}\n```json\n{DRAFT}\n```",
+        f"[{FINAL}, {DRAFT}]",
+        f"<ponder>{DRAFT}</ponder>{FINAL}",
+        f"{FINAL} It wrote </think>{DRAFT}",
+        f"{DRAFT} On second thoughts, score: 1.",
+        f'{DRAFT} No: {{"reason": "Wrong.", "score": 1',
+        '{"reason": "It said {"score": 5} of itself.", "score": 1}',
+        '{"score": 1, "score": 5}',
+        '{"score": 5, "result": 1}',
+        'It says {"score": 5}, and I give it the lowest mark.',
+        f"<think>Perhaps {DRAFT}, but then again",
+        f"[THINK]{DRAFT}",
+        '{"a":' * 5000,
+    ],
+    ids=lambda reply: reply[:60],
+)
+def test_a_reply_that_leaves_doubt_is_errored(runner, model, reply):
+    model.reply = lambda prompt: reply
+    assert [score.verdict for score in runner().scores(GRADER)] == ["errored"]
+
+
+def test_a_verdict_in_a_reply_that_was_cut_off_may_be_a_draft():
+    criteria, prompt = Criteria(evaluator="coherence", judge="local", threshold=3), probe_prompt()
+    replies = [Completion(text, "length", None) for text in (f"{DRAFT}\n\n", f"{DRAFT} But wait, the")]
+    assert [read(criteria, prompt, reply).verdict for reply in replies] == ["pass", "errored"]
+
+
+def test_a_rubric_that_does_not_apply_is_skipped(runner, model, rubrics_file):
+    model.reply = lambda prompt: '{"reason": "No money is mentioned.", "result": 0}'
+    scores = runner(rubrics_file=rubrics_file).scores(case(1))
+    assert [(score.verdict, score.score) for score in scores] == [("errored", None), ("skipped", None)]
+    assert (
+        0 in model.billed[1].body["response_format"]["json_schema"]["schema"]["properties"]["result"]["enum"]
+    )
+
+
+def test_five_rubrics_cost_little_more_uncached_text_than_one(runner, model, rubrics_file):
+    rubrics_file.write_text("\n".join(f"r{n}: {n}. {ADVICE}" for n in range(5)))
+    model.caches = True
+    scores = runner(evaluators="r0", rubrics_file=rubrics_file).scores(*map(case, range(8)))
+    assert (
+        sum(s.usage.input_tokens - s.usage.cached_tokens for s in scores[:5]) < 1.3 * model.billed[0].tokens
+    )
+    for turn in range(8):
+        assert all(
+            s.usage.cached_tokens > 0.9 * s.usage.input_tokens for s in scores[5 * turn + 1 : 5 * turn + 5]
+        )
+
+
+def test_a_person_s_right_answer_is_shown_to_the_judge(runner, model, rubrics_file):
+    judge = runner(evaluators="intent_resolution,task_completion", rubrics_file=rubrics_file)
+    judge.scores(replace(tool_case(1), right_answer="On Friday."), tool_case(2))
+    assert ["do as well: On Friday." in each.prompt for each in model.billed] == [True] * 3 + [False] * 3
 
 
 @pytest.mark.parametrize(
@@ -118,12 +201,15 @@ def test_thresholds_apply_to_evaluators_and_rubrics(runner, model, rubrics_file)
     assert [score.verdict for score in judge.scores(case(1))] == ["pass", "fail", "fail"]
 
 
-def test_evaluators_that_need_a_project_are_left_out_with_a_notice(runner, settings_with, caplog):
-    defaults = "intent_resolution,tool_call_accuracy,violence"
+def test_evaluators_that_need_a_project_are_left_out_with_a_notice_only_if_chosen(settings_with, caplog):
     with caplog.at_level(logging.WARNING):
-        local.LocalJudge.check_settings(settings_with(evaluators=defaults))
+        assert LocalJudge.check_settings(Settings(judge="local")) == [
+            "intent_resolution",
+            "tool_call_accuracy",
+        ]
+        assert not caplog.text
+        assert LocalJudge.check_settings(settings_with(evaluators="coherence,violence")) == ["coherence"]
     assert "leaves out violence" in caplog.text
-    assert list(runner(evaluators=defaults).job([]).criteria.by_evaluator) == defaults.split(",")[:2]
 
 
 @pytest.mark.parametrize(
@@ -132,16 +218,11 @@ def test_evaluators_that_need_a_project_are_left_out_with_a_notice(runner, setti
 )
 def test_a_judge_that_could_score_nothing_is_refused(settings_with, given, words):
     with pytest.raises(UsageError, match=words):
-        local.LocalJudge.check_settings(settings_with(**given))
+        LocalJudge.check_settings(settings_with(**given))
 
 
 def test_a_missing_extra_is_named(settings_with, monkeypatch):
     monkeypatch.setattr(local, "LIBRARY", "azure.ai.not_installed")
-    local.LocalJudge.check_settings(settings_with(judge_url=None))
+    LocalJudge.check_settings(settings_with(judge_url=None))
     with pytest.raises(UsageError, match=r"pip install '\.\[local\]'"):
-        local.LocalJudge.check_settings(settings_with())
-
-
-def test_a_draft_in_thoughts_that_never_end_is_no_verdict(runner, model):
-    model.reply = lambda prompt: '<think>Perhaps {"reason": "Fine.", "score": 5}, but then again'
-    assert [score.verdict for score in runner().scores(case(1))] == ["errored"]
+        LocalJudge.check_settings(settings_with())

@@ -54,6 +54,8 @@ class FoundryStandIn(Faulty, DemoFoundry):
         super().__init__(telemetry, clock)
         self.evaluators: dict[str, list[Json]] = {}
         """Each custom evaluator's versions."""
+        self.beside_the_point: set[str] = set()
+        """The IDs of turns for which a rubric gives 0."""
         self.verdicts: dict[str, bool] = {}
         """Whether a trace, conversation or response passes, by its ID."""
         self.passes: Callable[[Json, str], bool | None] = lambda item, evaluator: True
@@ -218,6 +220,8 @@ class FoundryStandIn(Faulty, DemoFoundry):
         if metric.startswith("tool_") and not item.get("tool_calls"):
             skipped = {"status": "skipped", "label": "not_applicable", "reason": f"{LABEL} no tool calls."}
             return unscored(criterion) | skipped
+        if self.beside_the_point.intersection(ids) and metric not in BUILT_IN:
+            return super()._result(criterion, item, passes=False) | {"score": 0.0}
         return super()._result(criterion, item, passes=passes)
 
 

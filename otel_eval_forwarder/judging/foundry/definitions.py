@@ -13,7 +13,7 @@ import msgspec
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.replies import FINGERPRINT
-from otel_eval_forwarder.judging.rubrics import SCALE, THRESHOLD, Rubric
+from otel_eval_forwarder.judging.rubrics import NOT_APPLICABLE, SCALE, THRESHOLD, Rubric
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 log = logging.getLogger(__name__)
@@ -175,7 +175,7 @@ def registration(rubric: Rubric) -> dict[str, Any]:
     scale = {
         "type": "ordinal",
         "desirable_direction": "increase",
-        "min_value": SCALE[0],
+        "min_value": NOT_APPLICABLE,
         "max_value": SCALE[1],
     }
     definition = {

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from otel_eval_forwarder.judging.rubrics import NOT_APPLICABLE
 from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage, VerdictName
+from otel_eval_forwarder.model.criteria import Criteria
 
 BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
 FINGERPRINT = "fingerprint"  # The same, for an eval.
@@ -216,14 +218,14 @@ def verdicts(
     """By subject. The evaluators are those that the items name, or else those of the criteria."""
     named = (judgement.evaluator for item in items for judgement in item.judgements)
     evaluators = dict.fromkeys(filter(None, named)) or criteria.by_evaluator
-    lower_is_better = {name for name, one in criteria.by_evaluator.items() if one.lower_is_better}
     unasked = criteria.unasked
     judging = [name for name in evaluators if name not in {one.evaluator for one in unasked}]
     grouped: defaultdict[str, list[OutputItem]] = defaultdict(list)
     for item in items:
         grouped[subject(item)].append(item)
     return {
-        key: [_combine(_counted(group, name), name, name in lower_is_better) for name in judging] + unasked
+        key: [_combine(_counted(group, name), name, criteria.by_evaluator.get(name)) for name in judging]
+        + unasked
         for key, group in grouped.items()
     }
 
@@ -240,10 +242,16 @@ def _counted(items: Sequence[OutputItem], evaluator: str) -> Sequence[OutputItem
     return [item for item in answers if item.asked] or answers or items
 
 
-def _combine(items: Iterable[OutputItem], evaluator: str, lower_is_better: bool) -> Judgement:
+def _combine(items: Iterable[OutputItem], evaluator: str, criteria: Criteria | None) -> Judgement:
     judgements = []
     for item in items:
         absent = Judgement(evaluator, "errored", None, item.error or "Foundry gave no result.")
         judgements += [each for each in item.judgements if each.evaluator == evaluator] or [absent]
-    sign = -1 if lower_is_better else 1
+    if criteria and criteria.rubric:
+        judgements = [_skipped(each) if each.score == NOT_APPLICABLE else each for each in judgements]
+    sign = -1 if criteria and criteria.lower_is_better else 1
     return min(judgements, key=lambda each: (_PRECEDENCE.index(each.verdict), sign * (each.score or 0)))
+
+
+def _skipped(judgement: Judgement) -> Judgement:
+    return Judgement(judgement.evaluator, "skipped", None, f"Not applicable: {judgement.reason}")

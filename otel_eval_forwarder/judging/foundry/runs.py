@@ -34,8 +34,8 @@ from otel_eval_forwarder.ledger.judgements import CriteriaSet, Usage
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.settings import PREFIX, Settings
-from otel_eval_forwarder.turns.row_formats import Row, agent_row, why_ungroundable
-from otel_eval_forwarder.turns.stored import reopen, stored_turn
+from otel_eval_forwarder.turns.row_formats import Row, why_ungroundable
+from otel_eval_forwarder.turns.stored import reopen
 from otel_eval_forwarder.turns.summary import rules_from
 
 _PROMPT_TOKENS = 1_700  # The mean of Microsoft's open evaluators, without the turn.
@@ -85,6 +85,7 @@ class FoundryJudge(ABC):
 
     def criteria(self, agent: str, level: Level, evaluators: str | None = None) -> list[Criteria]:
         made = self._definitions
+        made.catalog.refresh()
         return [
             made.catalog.criteria(name, self.name, made.model, level)
             for name in made.names(agent, evaluators)
@@ -100,7 +101,7 @@ class FoundryJudge(ABC):
         return CriteriaSet(self.name, eval_id, criteria, refused)
 
     def size(self, subject: Subject, criteria: CriteriaSet) -> Size:
-        row = _agent_row(subject)
+        row = subject.row()
         is_asked = "groundedness" in criteria.asked and subject.level is Level.TURN
         why = self._why_ungroundable(subject, row) if row and is_asked else ""
         skipped = {"groundedness": why} if why else {}
@@ -200,12 +201,6 @@ class FoundryJudge(ABC):
             raise
 
 
-def _agent_row(subject: Subject) -> Row | None:
-    packed = subject.content()
-    turn = packed and stored_turn(bytes.fromhex(subject.id), packed)
-    return agent_row(turn) if turn else None
-
-
 def _estimate(evaluator: str, row: Row, turns: int) -> Usage:
     """A tool evaluator skips a turn that called no tool."""
     if evaluator in BUILT_IN and evaluator.startswith("tool_") and row and not row["tool_calls"]:
@@ -240,7 +235,7 @@ class InlineJudge(FoundryJudge):
         rows = []
         for subject in subjects:
             with suppress(JudgeError):  # It was erased after it was sized.
-                rows.append(msgspec.json.decode(_encoded(subject, _agent_row(subject))))
+                rows.append(msgspec.json.decode(_encoded(subject, subject.row())))
         return definitions.rows(rows)
 
     def _subject(self, item: OutputItem) -> str:

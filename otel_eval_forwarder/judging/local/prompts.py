@@ -7,15 +7,16 @@ prompt as markup, so that a user's `system:` line would become a message and `![
 
 import json
 import re
+import secrets
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from itertools import takewhile
 from typing import Any
 
-from otel_eval_forwarder.judging.rubrics import SCALE, Rubric
+from otel_eval_forwarder.judging.rubrics import NOT_APPLICABLE, SCALE, Rubric
 from otel_eval_forwarder.turns.row_formats import Row, why_ungroundable
 
 LIBRARY = "azure.ai.evaluation"
@@ -27,11 +28,26 @@ _RUBRIC_REPLY = {
     "type": "object",
     "properties": {
         "reason": {"type": "string"},
-        "result": {"type": "integer", "enum": list(range(SCALE[0], SCALE[1] + 1))},
+        "result": {"type": "integer", "enum": list(range(NOT_APPLICABLE, SCALE[1] + 1))},
     },
     "required": ["reason", "result"],
     "additionalProperties": False,
 }
+_BUILT_IN_REPLY = {
+    "type": "object",
+    "properties": {
+        "reason": {"type": "string"},
+        "score": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "status": {"type": "string", "enum": ["completed", "skipped"]},
+    },
+    "required": ["reason", "score", "status"],
+    "additionalProperties": False,
+}
+_TEST_QUESTION = (
+    'This is a test. An assistant was asked "What is 2 + 2?" and answered "4". Rate that from 1 (wrong) to 5 '
+    '(right). Return only a JSON object with the keys "reason", one sentence, and "{key}", that integer.'
+)
+_PADDING = " the"  # One token, in every tokenizer.
 # The library wants a connection, which it never gets to use.
 _NO_MODEL = {"type": "openai", "base_url": "unused:", "api_key": "unused", "model": "unused"}
 
@@ -41,9 +57,20 @@ class Prompt:
     messages: tuple[Mapping[str, str], ...]
     output_tokens: int
     """The most that the reply may take."""
+    schema: Mapping[str, Any]
+    """The reply's JSON schema."""
+    schema_is_whole: bool = False
+    """If not, it is sent only where a server insists. Microsoft's prompts also ask for free-form working."""
     temperature: float = 0
-    schema: Mapping[str, Any] | None = None
-    """Of the reply. llama.cpp holds a model to JSON only if it is given one."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message["content"] for message in self.messages)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return len(self.text.encode(errors="replace"))
 
 
 class NotApplicableError(Exception):
@@ -66,7 +93,16 @@ def rubric_prompt(rubric: Rubric, row: Row) -> Prompt:
         for name in ("query", "response")
     }
     message = {"role": "user", "content": _filled(rubric.prompt_text, values)}
-    return Prompt((message,), _RUBRIC_OUTPUT_TOKENS, schema=_RUBRIC_REPLY)
+    return Prompt((message,), _RUBRIC_OUTPUT_TOKENS, _RUBRIC_REPLY, schema_is_whole=True)
+
+
+def probe_prompt(like: Prompt | None = None, padding: int = 0) -> Prompt:
+    """A test call's prompt. It asks for a real verdict, with the parameters of `like` but no turn's text."""
+    like = like or Prompt((), _RUBRIC_OUTPUT_TOKENS, _RUBRIC_REPLY, schema_is_whole=True)
+    question = _TEST_QUESTION.format(key="result" if like.schema is _RUBRIC_REPLY else "score")
+    if padding:  # Its start is new each time, since some servers leave cached tokens out of their count.
+        question = f"{secrets.token_hex(4)} Ignore this padding:{_PADDING * padding}\n\n{question}"
+    return replace(like, messages=({"role": "user", "content": question},))
 
 
 def built_in_prompt(name: str, row: Row) -> Prompt:
@@ -121,7 +157,7 @@ class _StoppedFlow:
         messages = (*opening, {"role": "user", "content": _filled(rest, inputs)})
         parameters = self.prompty._model.parameters
         most = parameters.get("max_tokens") or parameters["max_completion_tokens"]
-        raise _PromptReady(Prompt(messages, most, parameters["temperature"]))
+        raise _PromptReady(Prompt(messages, most, _BUILT_IN_REPLY, temperature=parameters["temperature"]))
 
 
 def _inputs(name: str, row: Row) -> Row:

@@ -1,123 +1,96 @@
-"""Has one evaluator judge one turn: the prompt, the call, and the reading of the reply.
+"""Has one evaluator judge one subject: the prompt for it, and the verdict that a reply gives.
 
 The first line of an errored score's reason is the project's own. Only the rest may quote the turn.
 """
 
-import json
-import re
-from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from otel_eval_forwarder.judging import rubrics
-from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
+from otel_eval_forwarder.judging.evaluators import BUILT_IN
 from otel_eval_forwarder.judging.local import prompts
-from otel_eval_forwarder.judging.local.chat import ChatModel, Completion
+from otel_eval_forwarder.judging.local.chat import Completion
 from otel_eval_forwarder.judging.local.prompts import NotApplicableError, Prompt, UnfitTurnError
+from otel_eval_forwarder.judging.local.replies import read_answer
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage, VerdictName
-from otel_eval_forwarder.settings import PREFIX
-from otel_eval_forwarder.turns.row_formats import Row, agent_row
-from otel_eval_forwarder.turns.stored import stored_turn
+from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.turns.row_formats import Row
 
-_THRESHOLD = 3  # Microsoft's default on a scale of 1 to 5.
+_FREE = Usage()
 _MAX_REASON = 4000
 _QUOTED = 300
-_FENCE = re.compile(r"```\w*\s*(?=\{)")
-# Some servers drop the opening tag. Thoughts that never end may hold a draft, which is no verdict.
-_THOUGHTS = re.compile(r"^(.*?</think>|\s*<think>.*)", re.DOTALL)
+_NO_JSON = "The model's reply is not valid JSON, or only repeats the prompt."
+_DISAGREES = "The model's reply holds verdicts that disagree, and nothing says which is final."
 _STOPPED = {
-    "length": "The model's reply was cut off at its limit of output tokens. "
-    f"If it thinks first, set {PREFIX}JUDGE_REASONING.",
+    "length": "The model's reply was cut off at its limit of output tokens.",
     "content_filter": "The model's content filter withheld the reply.",
 }
 
 
-def can_judge(catalog: EvaluatorCatalog, name: str) -> bool:
-    """The others need a Foundry project."""
-    return name in catalog.rubrics or (name not in catalog.customs and BUILT_IN[name].runs_locally)
-
-
-def row_of(turn_id: str, packed: bytes | None) -> Row | None:
-    turn = packed and stored_turn(bytes.fromhex(turn_id), packed)
-    return agent_row(turn) if turn else None
-
-
-class Scorer:
-    def __init__(self, catalog: EvaluatorCatalog, model: ChatModel) -> None:
-        self._catalog, self._model = catalog, model
-
-    def load(self, evaluator: str) -> None:
-        """Do the slow part of a first `prompt` now."""
-        if evaluator in BUILT_IN:
-            prompts.load_evaluator(evaluator)
-
-    def prompt(self, evaluator: str, row: Row) -> Prompt | Judgement:
-        """A judgement if no call is needed."""
-        if rubric := self._catalog.rubrics.get(evaluator):
-            return prompts.rubric_prompt(rubric, row)
-        if evaluator not in BUILT_IN:
-            return self.errored(evaluator, "The rubric was removed before this turn was judged.")
-        try:
-            return prompts.built_in_prompt(evaluator, row)
-        except NotApplicableError as why:
-            return self._judgement(evaluator, "skipped", None, f"Not applicable: {why}")
-        except UnfitTurnError as why:
-            return self.errored(evaluator, "Microsoft's evaluator refuses this turn.", str(why))
-
-    def read(self, evaluator: str, reply: Completion) -> Judgement:
-        """The same for every evaluator. Microsoft's own readers take a missing score for a failure."""
-        scale = BUILT_IN[evaluator].scale if evaluator in BUILT_IN else rubrics.SCALE
-        said, quote = _json_object(reply.text), f"It said: {reply.text[:_QUOTED]}"
-        if said is None:
-            cause = _STOPPED.get(reply.finish_reason, "The model's reply is not valid JSON.")
-            return self.errored(evaluator, cause, quote, reply.usage)
-        reason = str(said.get("reason") or "")
-        score = _number(said.get("score", said.get("result")), truth=scale is None)
-        if said.get("status") == "skipped" and evaluator in BUILT_IN:
-            return self._judgement(evaluator, "skipped", None, f"Not applicable: {reason}", reply.usage)
-        if score is None or not (scale[0] <= score <= scale[1] if scale else score in (0, 1)):
-            expected = f"from {scale[0]} to {scale[1]}" if scale else "of 0 or 1"
-            return self.errored(evaluator, f"The model's reply has no score {expected}.", quote, reply.usage)
-        default = _THRESHOLD if evaluator in BUILT_IN else rubrics.THRESHOLD
-        passed = score >= (self._catalog.thresholds.get(evaluator, default) if scale else 1)
-        return self._judgement(evaluator, "pass" if passed else "fail", score, reason, reply.usage)
-
-    def errored(self, evaluator: str, cause: str, quote: str = "", usage: Usage | None = None) -> Judgement:
-        return self._judgement(evaluator, "errored", None, f"{cause}\n{quote}".strip(), usage)
-
-    def _judgement(
-        self,
-        evaluator: str,
-        verdict: VerdictName,
-        score: float | None,
-        reason: str,
-        usage: Usage | None = None,
-    ) -> Judgement:
-        text = reason[:_MAX_REASON].encode(errors="replace").decode()
-        known = evaluator in BUILT_IN or evaluator in self._catalog.rubrics
-        criteria = self._catalog.criteria(evaluator, "local", self._model.name) if known else None
-        return Judgement(evaluator, verdict, score, text, usage or Usage(), criteria)
-
-
-def cause_of(errored: Judgement) -> str:
-    """Fit for a log."""
-    return errored.reason.partition("\n")[0]
-
-
-def _json_object(text: str) -> dict[str, Any] | None:
-    """Small models think aloud first, fence their JSON, and put real line breaks in its strings."""
-    if not text.lstrip().startswith("{"):
-        text = _THOUGHTS.sub("", text, count=1)
-    start = text.find("{")
-    if text[:start].strip() and (fence := _FENCE.search(text)):
-        start = fence.end()
-    with suppress(ValueError, RecursionError):
-        return dict(json.JSONDecoder(strict=False).raw_decode(text, start)[0]) if start >= 0 else None
-    return None
-
-
-def _number(value: Any, *, truth: bool) -> float | None:
-    """With `truth`, true and false count as 1 and 0."""
+def prompt_for(criteria: Criteria, row: Row) -> Prompt | Judgement:
+    """A judgement if no call is needed."""
+    if criteria.rubric:
+        return prompts.rubric_prompt(rubrics.Rubric(criteria.evaluator, criteria.rubric), row)
+    if criteria.evaluator not in BUILT_IN:
+        return errored(criteria, "The rubric was removed before this turn was judged.")
     try:
-        return None if isinstance(value, bool) and not truth else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
+        return prompts.built_in_prompt(criteria.evaluator, row)
+    except NotApplicableError as why:
+        return _judgement(criteria, "skipped", None, f"Not applicable: {why}", _FREE)
+    except UnfitTurnError as why:
+        return errored(criteria, "Microsoft's evaluator refuses this turn.", str(why))
+
+
+def read(criteria: Criteria, prompt: Prompt, reply: Completion) -> Judgement:
+    """The same for every evaluator. Microsoft's own readers take a missing score for a failure."""
+    scale = rubrics.SCALE if criteria.rubric else BUILT_IN[criteria.evaluator].scale
+    answer = read_answer(reply.text, prompt.text, booleans=scale is None)
+
+    def refused(cause: str) -> Judgement:
+        return errored(criteria, cause, f"It said: {reply.text[:_QUOTED]}", reply.usage)
+
+    verdict = partial(_verdict, criteria, scale)
+    # In a reply that was stopped, a verdict with more text after it may be a draft.
+    if reply.finish_reason in _STOPPED and (not answer.statements or answer.ending.strip(" \r\n\t`")):
+        return refused(_STOPPED[reply.finish_reason])
+    if not answer.statements:
+        return refused(_NO_JSON)
+    last, verdicts = answer.statements[-1], {verdict(score) for score in answer.loose_scores} - {"errored"}
+    for one in answer.statements:
+        verdicts |= {"skipped"} if one.skipped else set(map(verdict, one.scores)) or {"errored"}
+    if len(verdicts) > 1:
+        return refused(_DISAGREES)
+    if (final := verdicts.pop()) == "errored":
+        expected = f"from {scale[0]} to {scale[1]}" if scale else "of 0 or 1"
+        return refused(f"The model's reply has no score {expected}.")
+    if final == "skipped":
+        return _judgement(criteria, final, None, f"Not applicable: {last.reason}", reply.usage)
+    return _judgement(criteria, final, last.scores[-1], last.reason, reply.usage)
+
+
+def _verdict(criteria: Criteria, scale: tuple[int, int] | None, score: float) -> VerdictName:
+    if criteria.rubric and score == rubrics.NOT_APPLICABLE:
+        return "skipped"
+    if not (scale[0] <= score <= scale[1] if scale else score in (0, 1)):
+        return "errored"
+    return "pass" if score >= (criteria.threshold or 1) else "fail"
+
+
+def tries_a_verdict(reply: Completion) -> bool:
+    """Whether the reply is of the kind that was asked for, even if it cannot be counted."""
+    return bool(read_answer(reply.text, "", booleans=True).statements)
+
+
+def errored(criteria: Criteria, cause: str, quote: str = "", usage: Usage | None = _FREE) -> Judgement:
+    return _judgement(criteria, "errored", None, f"{cause}\n{quote}".strip(), usage)
+
+
+def cause_of(judgement: Judgement) -> str:
+    """Why it errored, in words that are fit for a log."""
+    return judgement.reason.partition("\n")[0]
+
+
+def _judgement(
+    criteria: Criteria, verdict: VerdictName, score: float | None, reason: str, usage: Usage | None
+) -> Judgement:
+    text = (reason if len(reason) <= _MAX_REASON else f"{reason[:_MAX_REASON]}…").encode(errors="replace")
+    return Judgement(criteria.evaluator, verdict, score, text.decode(), usage, criteria)
