@@ -67,8 +67,8 @@ def test_the_budget_sets_spending_against_the_limits(ledger, serve):
     view = admin.get("/api/budget").json
     assert view["limits"] == {"traces": 0, "tokens": 9000}
     assert view["days"][-2:] == [
-        {"day": "2026-02-28", "traces": 2, "tokens": 2000, "cost": None, "dry_run": 0},
-        {"day": "2026-03-01", "traces": 3, "tokens": 3000, "cost": None, "dry_run": 0},
+        {"day": "2026-02-28", "traces": 2, "tokens": 2000, "cached_tokens": 0, "cost": None, "dry_run": 0},
+        {"day": "2026-03-01", "traces": 3, "tokens": 3000, "cached_tokens": 0, "cost": None, "dry_run": 0},
     ]
     assert [tuple(row.values())[:4] for row in view["agents"]["rows"]] == [
         ("shop", 3, 0, 3000),
