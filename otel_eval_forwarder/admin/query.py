@@ -43,6 +43,8 @@ class Query(msgspec.Struct, frozen=True):
     until: str = ""
     find: str = ""
     evaluator: str = ""
+    label: str = ""
+    value: str = ""
     search: str = ""
     single: bool = False
     details: bool = False
@@ -154,6 +156,7 @@ class PageRequest:
             search=query.search,
             finding=finding,
             single=query.single,
+            label=(query.label, query.value) if query.label else None,
         )
         return Listing(found.rows, query.page, found.total > query.page * _FAILURES_PER_PAGE, found.total)
 

@@ -142,8 +142,8 @@ class LabelView(msgspec.Struct, frozen=True):
     label: str
     slices: Listing[Report]
     """The commonest values."""
-    differs: bool
-    """Whether some value's pass rate is clearly below another's."""
+    lower: list[str]
+    """Those of them whose pass rate is clearly below another's."""
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
@@ -248,19 +248,19 @@ def agent_view(request: PageRequest) -> AgentView:
 def _label_view(request: PageRequest, scope: Scope, name: str, label: str) -> LabelView:
     found = reports(request.db, scope, request.now, name_of=lambda _: name, label=label)
     listed = page_of(found, 1, _VALUES)
-    rated = [rate for report in listed.rows for rate in report.rates if rate.current]
-    differs = any(
-        one.evaluator == other.evaluator and one.high is not None and one.high < (other.low or 0)
-        for one, other in permutations(rated, 2)
-    )
-    return LabelView(label, listed, differs)
+    rated = [(report.value or "", rate) for report in listed.rows for rate in report.rates if rate.current]
+    lower = {
+        value
+        for (value, one), (_, other) in permutations(rated, 2)
+        if one.evaluator == other.evaluator and one.high is not None and one.high < (other.low or 0)
+    }
+    return LabelView(label, listed, sorted(lower))
 
 
 def comparison_view(request: PageRequest) -> ComparisonView:
     db, query = request.db, request.query
-    _agent_keys(
-        request, named_version(db, request.agent)[0]
-    )  # A name that is not stored is "not found" here too.
+    name, _ = named_version(db, request.agent)
+    _agent_keys(request, name)  # A name that is not stored is "not found" here too.
     found = compare(db, request.agent, label=query.by, old=query.old or None, new=query.new or None)
     scope = Scope(agents=_agent_keys(request, found.agent))
     seen = sum(traffic(db, scope).values(), Traffic())

@@ -11,6 +11,8 @@ from tests.results.history import HOUR, NOON, NOW, SPAN_ID, Chosen, add_round, e
 
 PRICES = {"input_price": 2.5, "output_price": 10, "daily_cost_limit": 5}
 ARABIC = "مرحبا، الطقس مشمس في Cairo اليوم!"
+PATH = r"C:\Users\u123456"
+JAPANESE = "吾輩はcatである、名前は12まだ無い。" * 15_000
 LABEL = "exchange rate"
 EVALUATOR = "intent_resolution"
 SUSPECT = {"reason": "suspect", "stands_for": 2, "suspicion": Suspicion(score=0.9, causes=["answer_words"])}
@@ -66,6 +68,19 @@ def _tools():
     return recorded(pick, [text("user", pick.text)], outputs, failed_tool="book_flight")
 
 
+def _awkward():
+    pick = Chosen({EVALUATOR: "pass"}, "diverse", text="Open this")
+    picture = {"type": "blob", "modality": "image", "mime_type": "image/png", "content": "AAAA"}
+    returned = {"open": {"isError": True, "path": PATH}, "read": JAPANESE}
+    calls = [{"type": "tool_call", "id": name, "name": name} for name in returned]
+    results = [
+        {"type": "tool_call_response", "id": name, "response": each} for name, each in returned.items()
+    ]
+    request = {"role": "user", "parts": [*text("user", pick.text)["parts"], picture]}
+    outputs = [{"role": "assistant", "parts": calls}, {"role": "tool", "parts": results}]
+    return recorded(pick, [request], [*outputs, text("assistant", "Done.")])
+
+
 def _crashed():
     pick = Chosen(text="Close my account", state="expired", note="It waited too long.")
     return recorded(pick, [text("user", pick.text)], [], error="The model is overloaded")
@@ -76,7 +91,7 @@ def _exchanges(verdict, **more):
     return [Chosen({EVALUATOR: verdict}, "diverse", text=one, **more) for one in asked * 3]
 
 
-LONG, TOOLS, CRASHED = _long(), _tools(), _crashed()
+LONG, TOOLS, AWKWARD, CRASHED = _long(), _tools(), _awkward(), _crashed()
 SOUND = _exchanges("pass", answer="Here is today's rate.")
 BROKEN = _exchanges("fail", answer="I can't help with that.", reason="It gives no rate.", decision=SUSPECT)
 PAGES = (
@@ -114,7 +129,7 @@ def tell(ledger):
         version, theme = ("2", BROKEN) if broken else ("1", SOUND)
         theme = theme[hour % 3 * 4 :][:4]
         baseline = [Chosen({EVALUATOR: "pass", "tool_call_accuracy": "pass"}) for _ in range(4)]
-        chosen = [*theme, *baseline, *([LONG, TOOLS, CRASHED] if hour == 5 else [])]
+        chosen = [*theme, *baseline, *([LONG, TOOLS, AWKWARD, CRASHED] if hour == 5 else [])]
         add_round(ledger, chosen, agent=f"bank:{version}", start=start, refused={"truncated": 4})
         quoted = 0 if broken else None
         members += [_member(p, version, start, failed=broken, counted=broken, quoted=quoted) for p in theme]

@@ -97,7 +97,7 @@ def tour(page, admin, agent, text):
 
 def test_users_text_stays_text_and_fits_a_phone(page, admin):
     page.set_viewport_size({"width": 320, "height": 640})
-    for _ in tour(page, admin, ODD_AGENT, ODD.text[:30]):
+    for _ in tour(page, admin, ODD_AGENT, ODD.text[-30:]):
         assert page.locator("#planted, script, a[href^=javascript i]").count() == 0
         assert ODD_AGENT in page.inner_text("main")
         assert page.evaluate("document.documentElement.scrollWidth") == 320
@@ -186,6 +186,17 @@ def test_each_result_stands_with_its_call_and_a_failed_call_is_marked(page, admi
     assert all(words in cairo for words in ("Cairo", story.ARABIC))
     assert all(words in booking for words in ("book_flight", "failed", "No seats are left"))
     assert page.locator(".call.failed").count() == 1
+
+
+def test_a_path_an_error_a_picture_and_a_huge_line_are_shown_as_they_are(page, admin):
+    page.goto(admin.url("/trace", id=story.AWKWARD.trace_id))
+    assert story.PATH in page.inner_text(".call.failed")
+    assert page.get_by_text("[A picture, image/png: not shown]").is_visible()
+    assert len(page.inner_text("main")) < 5000  # Nothing more is laid out while it is folded.
+    page.get_by_text("Show all of it").click()
+    assert page.locator(".unfolded").text_content().strip() == story.JAPANESE
+    assert len(page.inner_text(".unfolded")) < len(story.JAPANESE) / 4
+    assert page.locator(".unfolded").bounding_box()["height"] < page.viewport_size["height"]
 
 
 def test_arabic_reads_from_the_right_and_a_reason_keeps_its_lines(page, admin):
