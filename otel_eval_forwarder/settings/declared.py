@@ -413,7 +413,7 @@ class RelaySettings(Group):
     """Relay"""
 
     relay_endpoint: str | None = setting(
-        None, "An `http://` or `https://` OTLP back end that gets every export unchanged."
+        None, "An `http://` or `https://` OTLP back end that gets every export, after masking."
     )
     relay_protocol: Annotated[Literal["grpc", "http/protobuf"], AnyCase] = setting(
         "http/protobuf", "How it is reached."
