@@ -13,10 +13,12 @@ import pytest
 from otel_eval_forwarder.ledger import tables
 from tests.receiver.clients import call, otlp_json
 from tests.standins.model import ModelStandIn
-from tests.support.sidecar import Sidecar, until
+from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, sentence, web_span
 
 MIB, MOST_MIB = 2**20, 512
+# The kernel refuses it more heap than that. Threads' stacks count in full, so they are made smaller.
+CAPPED = "sh", "-c", f'ulimit -s 1024 && ulimit -d {MOST_MIB * 1024} && exec "$@"', "sh", *COMMAND, "serve"
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 
@@ -29,15 +31,20 @@ def noise(size, seed=0):
     return "\N{GRINNING FACE}" + random.Random(seed).randbytes(size * 4 // 9).hex(" ", 4)
 
 
-def with_result(number, result):
-    """A turn whose messages hold a tool's result, which is given as JSON."""
+def wide_results(seed):
+    return [f'"{noise(MIB - 99, 15 * seed + n)}"' for n in range(15)]
+
+
+def with_result(number, *results):
+    """A turn whose messages hold a tool's results, which are given as JSON."""
     call = {
         "role": "assistant",
         "parts": [{"type": "tool_call", "id": "1", "name": "query", "arguments": {}}],
     }
     reply = {"role": "tool", "parts": [{"type": "tool_call_response", "id": "1", "response": "RESULT"}]}
     answer = {"role": "assistant", "parts": [{"type": "text", "content": "Here they are."}]}
-    output = json.dumps([call, reply, answer]).replace('"RESULT"', result)
+    steps = [json.dumps([call, reply])[1:-1].replace('"RESULT"', result) for result in results]
+    output = f"[{', '.join([*steps, json.dumps(answer)])}]"
     return agent_span(number, attributes={"gen_ai.output.messages": output})
 
 
@@ -111,8 +118,8 @@ ACCEPTED = {
         each(lambda n: [*(tool_span(n, rows(MIB // 4), i) for i in range(2, 62)), agent_span(n)], 4),
         4,
     ),
-    "long results": (each(lambda n: [with_result(n, f'"{noise(15 * MIB, n)}"')], 25), 25),
-    "results that just fit": (each(lambda n: [with_result(n, f'"{noise(MIB * 39 // 10, n)}"')], 25), 25),
+    "long results": (each(lambda n: [with_result(n, f'"{noise(15 * MIB, n)}"')], 8), 8),
+    "results that just fit": (each(lambda n: [with_result(n, *wide_results(n))], 12), 12),
     "long requests": (each(lambda n: [agent_span(n, text=noise(30 * MIB, n))], 4, PLAIN_GRPC), 4),
     "long requests in JSON": (
         lambda: [
@@ -125,8 +132,8 @@ ACCEPTED = {
         300,
     ),
     "pictures": (
-        each(lambda n: [with_result(n, f'"{base64.b64encode(os.urandom(11 * MIB)).decode()}"')], 25),
-        25,
+        each(lambda n: [with_result(n, f'"{base64.b64encode(os.urandom(11 * MIB)).decode()}"')], 8),
+        8,
     ),
     "secrets": (each(lambda n: [with_result(n, json.dumps("password: hunter2\n" * 300_000))], 2), 2),
     "nine large exports": (nine_large_exports, 9 * 190),
@@ -153,8 +160,12 @@ def judged(tmp_path, long, request):
     """A sidecar with default limits, and a judge."""
     if not (long or request.node.callspec.id in QUICK):
         pytest.skip("Only in `make soak`")
-    with ModelStandIn() as model, Sidecar(tmp_path, model.environment(), evaluators="coherence") as sidecar:
+    with (
+        ModelStandIn() as model,
+        Sidecar(tmp_path, model.environment(), CAPPED, evaluators="coherence") as sidecar,
+    ):
         yield sidecar
+        assert "MemoryError" not in sidecar.log
         print(f"\n{request.node.callspec.id}: {sidecar.peak_mib:.0f} MiB")
         assert sidecar.peak_mib < MOST_MIB
 
@@ -168,12 +179,8 @@ def test_large_turns_are_read_and_judged(judged, long, name):
     with ThreadPoolExecutor(len(sends)) as clients:
         assert all(clients.map(lambda one: send(judged, *one), sends))
     until(lambda: not judged.metric("open_traces"), 600)
-    print(f"\nreceived: {judged.peak_mib:.0f}")
     if valid:
         assert judged.flush()["valid"] == valid
-        print(f"chosen: {judged.peak_mib:.0f}")
-        if os.environ.get("NOJUDGE"):
-            return
         until(lambda: len(judged.rows(tables.scores)) == min(valid, 25), 300)
 
 

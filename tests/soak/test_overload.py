@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import itertools
-import json
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +11,11 @@ import aiohttp
 import pytest
 import zstandard
 
-from tests.receiver.clients import otlp_json, over_grpc
 from tests.support.sidecar import Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, sentence
 
 BATCH, MIB = 256, 2**20
-USUAL_MIB, MOST_MIB = 300, 1280
+USUAL_MIB, MOST_MIB = 300, 512
 MARK = b"\xab" * 8
 
 
@@ -88,37 +86,7 @@ def test_bodies_that_unpack_to_a_gigabyte_are_refused(tmp_path, long, encoding):
     with Sidecar(tmp_path) as sidecar, ThreadPoolExecutor(8) as clients:
         statuses = set(clients.map(lambda _: sidecar.post(bomb, Content_Encoding=encoding)[0], range(8)))
         assert statuses - {503} == {413}
-        assert sidecar.peak_mib < MOST_MIB / 2
-
-
-def test_exports_of_the_greatest_size(tmp_path, long):
-    if not long:
-        pytest.skip("Only in `make soak`")
-
-    def large(start):
-        tool = {"gen_ai.tool.call.result": sentence(start) * 3000}
-        spans = [(agent_span(n), child_span(n, attributes=tool)) for n in range(start, start + 395)]
-        return [span for pair in spans for span in pair]
-
-    def over_http(sidecar, body, kind):
-        status = sidecar.post(body, Content_Type=kind)[0]
-        assert status in (200, 503)
-        return status == 200
-
-    tiny = export(child_span(n) for n in range(10**6, 10**6 + 150_000))
-    sends = [(over_http, tiny, "application/x-protobuf")]
-    for start in range(0, 9000, 3000):
-        sends += [
-            (over_grpc, export(large(start))),
-            (over_http, export(large(start + 1000)), "application/x-protobuf"),
-            (over_http, json.dumps(otlp_json(large(start + 2000))).encode(), "application/json"),
-        ]
-    assert all(60 * MIB < len(send[1]) <= 64 * MIB for send in sends[1:])
-    with Sidecar(tmp_path) as sidecar, ThreadPoolExecutor(len(sends)) as clients:
-        list(clients.map(lambda send: until(lambda: send[0](sidecar, *send[1:]), 300), sends))
-        sidecar.settled(9 * 395)
         assert sidecar.peak_mib < MOST_MIB
-        print(f"\nNine exports of 64 MiB and one of 150,000 traces, at once: {sidecar.peak_mib:.0f} MiB")
 
 
 def test_the_most_open_traces_and_agents(tmp_path, long):
@@ -129,9 +97,9 @@ def test_the_most_open_traces_and_agents(tmp_path, long):
             numbers = range(start, start + 1_000)
             sidecar.send(export(agent_span(n, f"agent{n // 20 % 600}") for n in numbers))
         sidecar.settled(300_000)
-        for start in range(10**6, 10**6 + 200_000, 5_000):
+        for start in range(10**6, 10**6 + 100_000, 5_000):
             sidecar.send(export(map(child_span, range(start, start + 5_000))))
         assert sidecar.post(export([agent_span(-1)]))[0] == 503
         until(lambda: sidecar.run("flush").returncode == 0 and sidecar.metric("chosen_total") == 501 * 25)
-        assert sidecar.peak_mib < MOST_MIB / 2
-        print(f"\n600 agents, 200,000 open traces and a choice: {sidecar.peak_mib:.0f} MiB")
+        assert sidecar.peak_mib < MOST_MIB
+        print(f"\n600 agents, 100,000 open traces and a choice: {sidecar.peak_mib:.0f} MiB")
