@@ -14,7 +14,9 @@ from typing import Literal, Protocol
 
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
+from otel_eval_forwarder.memory import turn_for
 from otel_eval_forwarder.model.criteria import Criteria, Level
+from otel_eval_forwarder.otlp.bundles import unpacked_size
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.row_formats import Row, agent_row
 from otel_eval_forwarder.turns.stored import stored_turn
@@ -97,10 +99,12 @@ class Subject:
 
     def row(self) -> Row | None:
         """What a judge that is handed the subject gets to see. None if its content is gone."""
-        packed = self.content()
-        if not (turn := packed and stored_turn(bytes.fromhex(self.id), packed)):
+        if not (packed := self.content()):
             return None
-        row = agent_row(turn)
+        with turn_for(unpacked_size(packed)):
+            if not (turn := stored_turn(bytes.fromhex(self.id), packed)):
+                return None
+            row = agent_row(turn)
         if self.right_answer:  # Microsoft's evaluators have no input for it, but most read the request.
             row["query"][-1]["content"].append(
                 {"type": "text", "text": _RIGHT_ANSWER.format(self.right_answer)}
