@@ -36,6 +36,8 @@ class Case:
     diverse: int = 0
     """Further picks in each window. Up to half of them find a failure, while any is left."""
     errored: float = 0
+    withheld: float = 0
+    """The share of the baseline's failures that the judge errors on."""
     skipped: float = 0
     daily_limit: int | None = None
     """For this agent's baseline alone."""
@@ -52,6 +54,7 @@ CASES = {
     "one window holds 92%, and is worse": Case(SPIKE, np.where(DAY == 14, 0.5, 0.95)),
     "30% errored": Case(UNEVEN, 0.8, errored=0.3),
     "70% errored": Case(UNEVEN, 0.8, errored=0.7),
+    "the judge errors on most failures": Case(UNEVEN, 0.6, withheld=0.9),
     "half skipped": Case(UNEVEN, 0.8, skipped=0.5),
     "a binding limit, worse evenings": Case(UNEVEN + 200, np.where(DAY >= 14, 0.6, 0.95), daily_limit=60),
     "a limit that leaves windows out": Case(EVEN, 0.8, daily_limit=20),
@@ -112,7 +115,9 @@ def coverage(case, trials):
     failed = judged - skipped - passed
     others = np.minimum(case.diverse, valid - drawn)
     found = np.maximum(np.minimum(bad - failed, others // 2), others - good + passed)
-    strata = np.stack([valid, passed, failed, skipped, drawn - judged, others - found, found], axis=-1)
+    withheld = rng.binomial(failed, case.withheld) if case.withheld else 0
+    failed, errored = failed - withheld, drawn - judged + withheld
+    strata = np.stack([valid, passed, failed, skipped, errored, others - found, found], axis=-1)
     estimates = [Sums(*day).estimate(case.traffic.sum()) for day in stratum_sums(strata).sum(1).tolist()]
     rate, low, high = np.array([(one.rate, one.low, one.high) for one in estimates]).T
     truth = good.sum(1) / (valid - skippable).sum(1)

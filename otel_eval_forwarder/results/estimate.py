@@ -44,6 +44,14 @@ class Observed:
         high = float(betaincinv(hits + against, misses + towards, 1 - tail)) if misses else 1.0
         return Estimate(self.rate, low, high, self.size)
 
+    def between(self, unknown: float) -> Estimate:
+        """The rate with limits that hold whichever way a further share of the sample would have gone."""
+        least, size = self.rate * (1 - unknown), self.size / (1 - unknown) if unknown < 1 else self.size
+        worst, best = Observed(least, size), Observed(min(1, least + unknown), size)
+        return Estimate(
+            self.rate, min(self.rate, worst.estimate().low), max(self.rate, best.estimate().high), self.size
+        )
+
 
 def observed(passing: float, failing: float, squares: float) -> Observed | None:
     """A rate from the weights of the picks that passed and failed, and the sum of their squares."""

@@ -6,7 +6,8 @@ Each selection is a stratum, weighed apart for each set of criteria:
   that were judged share the valid turns equally, and other picks weigh nothing.
 - If all its valid turns were judged, each pick stands for itself, however it was picked.
 - A pick that the application sampled also stands for the turns that were dropped there.
-- A skipped pick keeps its weight out of the rate. An errored one leaves its weight to the others.
+- A skipped pick keeps its weight out of the rate. An errored one leaves its weight to the others, and
+  widens the interval to what the rate would be if such turns all passed or all failed.
 
 The sums are taken in the database, so a month of picks never passes through the interpreter that the
 receiver runs on. Only the judge's verdicts count: people mostly review failures, and would flatter a rate.
@@ -65,6 +66,9 @@ class Sums(NamedTuple):
     """The passes and fails that have a weight."""
     skipped: float = 0
     errored: float = 0
+    errored_turns: float = 0
+    decided_turns: float = 0
+    """The turns that the errored picks were drawn for, and those that the passes and fails were."""
     numbers: float = 0
     points: float = 0
     """The baseline's scores: how many there are, and their sum."""
@@ -108,11 +112,15 @@ class Sums(NamedTuple):
         passed, failed = self.certain_passed, self.certain_failed
         sampled = observed(self.passing - passed, self.failing - failed, self.squares - passed - failed)
         if not sampled or not passed + failed:
-            return whole.estimate()
-        doubtful = 1 - (passed + failed) / (self.passing + self.failing) * min(1, self.covered / (turns or 1))
-        part = sampled.estimate()
+            return whole.between(self._errored_share(0))
+        drawn_for = self.decided_turns + self.errored_turns
+        doubtful = 1 - (passed + failed) / drawn_for * min(1, self.covered / (turns or 1))
+        part = sampled.between(self._errored_share(passed + failed))
         low, high = (whole.rate + doubtful * (end - part.rate) for end in (part.low, part.high))
         return Estimate(whole.rate, max(0, low), min(1, high), whole.size)
+
+    def _errored_share(self, certain: float) -> float:
+        return self.errored_turns / (self.errored_turns + max(0, self.decided_turns - certain) or 1)
 
 
 class Group(NamedTuple):
@@ -139,12 +147,12 @@ def judged_picks(scope: Scope, *, mixed: bool = False) -> Select[Any]:
 def judged_by_all(scope: Scope, criteria_ids: Collection[str]) -> Select[Any]:
     """Like `judged_picks`, with one verdict for each pick: whether it passed all these criteria that applied.
 
-    A pick that lacks one of the verdicts counts as errored even if another failed it, since keeping only the
-    failures among such picks would lower the rate.
+    A pick that lacks a score is left out, and one with an error is errored, even if another score fails it.
+    Keeping only the failures among such picks would lower the rate.
     """
     verdict = all_verdicts.c.judge_verdict
     joint = case(
-        (func.count().filter(verdict != Verdict.ERRORED) < len(criteria_ids), Verdict.ERRORED.value),
+        (func.count().filter(verdict == Verdict.ERRORED) > 0, Verdict.ERRORED.value),
         (func.count().filter(verdict == Verdict.FAIL) > 0, Verdict.FAIL.value),
         (func.count().filter(verdict == Verdict.PASS) > 0, Verdict.PASS.value),
         else_=Verdict.SKIPPED.value,
@@ -155,6 +163,7 @@ def judged_by_all(scope: Scope, criteria_ids: Collection[str]) -> Select[Any]:
         .select_from(PICKED.join(all_verdicts, all_verdicts.c.turn_id == picks.c.turn_id))
         .where(all_verdicts.c.criteria_id.in_(criteria_ids), *scope.conditions())
         .group_by(picks.c.turn_id, selections.c.id)
+        .having(func.count() == len(criteria_ids))
     )
 
 
@@ -186,20 +195,20 @@ def presumed(judged: Select[Any], failing: Label) -> Select[Any]:
 
 
 def weighted(judged: Select[Any]) -> Subquery:
-    """The rows of `judged_picks`, each with its `weight`."""
+    """The rows of `judged_picks`, each with its `weight`, and in `drawn_for` its weight had none errored."""
     c = judged.subquery().c
     has_verdict, baseline = c.verdict != Verdict.ERRORED, c.kind == Kind.BASELINE
-    known, drawn = (
+    known, drawn, decided = (
         func.count().filter(test).over(partition_by=(c.selection_id, c.criteria_id))
-        for test in (has_verdict, has_verdict & baseline)
+        for test in (has_verdict, baseline, has_verdict & baseline)
     )
-    share = case(
-        (~has_verdict | (c.valid <= 0), 0.0),
-        (known >= c.valid, 1.0),
-        (baseline, cast(c.valid, Double) / cast(drawn, Double)),
-        else_=0.0,
-    )
-    return select(*c, (share * c.upstream).label("weight")).subquery("weighted")
+
+    def weight(among: ColumnElement[int]) -> ColumnElement[float]:
+        each = cast(c.valid, Double) / cast(among, Double)
+        return c.upstream * case((c.valid <= 0, 0.0), (known >= c.valid, 1.0), (baseline, each), else_=0.0)
+
+    own = case((has_verdict, weight(decided)), else_=0.0)
+    return select(*c, own.label("weight"), weight(drawn).label("drawn_for")).subquery("weighted")
 
 
 def may_weigh(judged: Select[Any], scope: Scope) -> Select[Any]:
@@ -305,6 +314,8 @@ def sum_columns(rows: Subquery) -> list[ColumnElement[Any]]:
         count.filter(weighs, decided),
         count.filter(weighs, skipped),
         count.filter(baseline, errored),
+        func.sum(c.drawn_for).filter(errored),
+        func.sum(c.drawn_for).filter(decided),
         func.count(c.score).filter(baseline, decided),
         func.sum(c.score).filter(baseline, decided),
         count.filter(diverse, passed),

@@ -92,6 +92,12 @@ def test_the_interval_leaves_out_what_the_known_verdicts_rule_out(ledger):
     assert (rate.pass_rate, rate.low, rate.high, rate.exact) == (0.8, 0.8, 0.84, False)
 
 
+def test_the_interval_allows_for_a_judge_that_errors_on_the_bad_answers(ledger):
+    add_round(ledger, many(125, "pass") + many(75, "errored"), valid=4000)
+    rate = only_rate(ledger)
+    assert rate.low < 125 / 200 < rate.pass_rate == rate.high == 1
+
+
 def test_turns_that_the_application_sampled_weigh_what_they_stand_for(ledger):
     add_round(ledger, many(10, "pass"), valid=10)
     busy = [label("", "", 10, weight=90, valid_weight=90)]
