@@ -18,7 +18,7 @@ def test_a_change_of_criteria_is_marked_and_nothing_of_the_earlier_ones_is_carri
     assert "Is it short?" in earlier
 
 
-def test_a_label_whose_values_differ_is_shown_open_and_can_be_compared(ledger, serve):
+def test_a_label_whose_values_differ_is_marked_and_can_be_compared(ledger, serve):
     small = "<i>small</i>"
     chosen = many(30, "pass", labels={"model": "big"}) + many(10, "fail", labels={"model": small})
     labels = [
@@ -33,7 +33,7 @@ def test_a_label_whose_values_differ_is_shown_open_and_can_be_compared(ledger, s
         admin.get("/compare", agent="shop", by="model").text,
     )
     for words in (
-        "pass rates differ",
+        "passes less often",
         "by=model",
         "1,000 turns came, of about 4,000",
         "pass every evaluator",
