@@ -12,7 +12,10 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.criteria import use_criteria
 from otel_eval_forwarder.ledger.database import Ledger
+from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.model.labels import Figures
 from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.settings import Settings
@@ -20,7 +23,7 @@ from tests.admin.server import serving
 from tests.results.history import HOUR, NOON, export_request
 
 AGENTS = 200
-EVALUATORS = ("intent_resolution", "tool_call_accuracy", "violence")
+CRITERIA = [Criteria(evaluator=name, judge="traces") for name in ("coherence", "relevance", "violence")]
 TEXT = "My parcel was due on Tuesday, and the tracking page has not changed since. " * 3
 
 
@@ -29,6 +32,9 @@ def rows_of_selection(agent, start, picks, rng):
     window = {"window_start": start, "window_end": end, "chosen_at": end, "closes_window": True}
     counts = {"received": 520, "valid": 500, "eligible": 300, "unanswered": 10, "chosen": picks, "limited": 1}
     yield tables.selections, {"id": selection_id, "agent": agent, "source": "serve"} | window | counts
+    figures = Figures(turns=510, weight=510, valid=500, valid_weight=500, unanswered=10)._asdict()
+    for name, value in (("", ""), ("model", "small")):
+        yield tables.label_counts, {"selection_id": selection_id, "name": name, "value": value} | figures
     for outcome in ("no_response", "truncated"):
         refusal = {"outcome": outcome, "traces": 10, "example": rng.randbytes(16).hex()}
         refusal |= {"hint_code": "", "hint_detail": ""}
@@ -49,13 +55,17 @@ def rows_of_selection(agent, start, picks, rng):
         yield tables.jobs, trace | done | {"changed_at": end, "batch_key": selection_id}
         content = pack(export_request(trace["turn_id"], agent, TEXT, TEXT))
         yield tables.contents, trace | {"size": len(content), "user_text": TEXT, "content": content}
-        for name in EVALUATORS:
-            score = {"evaluator": name, "verdict": "pass" if rng.random() < 0.9 else "fail", "score": 4}
+        for criteria in CRITERIA:
+            score = {"evaluator": criteria.evaluator, "criteria_id": criteria.id, "score": 4}
+            score["verdict"] = "pass" if rng.random() < 0.9 else "fail"
             yield tables.scores, trace | score | {"reason": TEXT, "scored_at": end}
 
 
 def fill(ledger, days, daily_limit):
     rng, each = random.Random(1), daily_limit / 24 / AGENTS
+    with ledger.write() as db:
+        for agent in range(AGENTS):
+            use_criteria(db, f"agent-{agent}", CRITERIA, 0)
     for day in range(24 * days, 0, -24):
         rows = defaultdict(list)
         for start in range(NOON - day * HOUR, NOON - (day - 24) * HOUR, HOUR):
@@ -93,6 +103,7 @@ def measure(admin, days, clock):
         ("/", {}),
         ("/agent", {"agent": "agent-7"}),
         ("/agent", {"agent": "agent-7", "search": "parcel"}),
+        ("/queue", {"agent": "agent-7"}),
         ("/budget", {}),
     ):
         # A parameter that differs each time keeps an earlier reply from being reused.

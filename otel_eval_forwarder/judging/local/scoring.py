@@ -13,6 +13,7 @@ from otel_eval_forwarder.judging.local.prompts import NotApplicableError, Prompt
 from otel_eval_forwarder.judging.local.replies import read_answer
 from otel_eval_forwarder.ledger.judgements import Judgement, Usage, VerdictName
 from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.model.text import shortened
 from otel_eval_forwarder.turns.row_formats import Row
 
 _FREE = Usage()
@@ -92,5 +93,5 @@ def cause_of(judgement: Judgement) -> str:
 def _judgement(
     criteria: Criteria, verdict: VerdictName, score: float | None, reason: str, usage: Usage | None
 ) -> Judgement:
-    text = (reason if len(reason) <= _MAX_REASON else f"{reason[:_MAX_REASON]}…").encode(errors="replace")
+    text = shortened(reason, _MAX_REASON).encode(errors="replace")
     return Judgement(criteria.evaluator, verdict, score, text.decode(), usage, criteria)
