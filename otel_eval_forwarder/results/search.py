@@ -16,7 +16,7 @@ from otel_eval_forwarder.results.scores import Score, scores_of
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
 
-MAX_SEARCHED = 5000  # A search reads each pick's content, which takes a millisecond or two.
+MAX_SEARCHED = 5000  # A search reads each pick's content, on the thread that serves all pages.
 _OTHER_PICKS = 8  # A short list is also compared with this many of its agents' picks, to find their template.
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from otel_eval_forwarder.judging.rubrics import NOT_APPLICABLE
 from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage, VerdictName
 from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.model.text import shortened
 
 BATCH_KEY = "batch_key"  # The metadata by which a run is found again.
 FINGERPRINT = "fingerprint"  # The same, for an eval.
@@ -188,7 +189,7 @@ def _objects(value: Any) -> list[Mapping[str, Any]]:
 
 def _text(value: Any) -> str:
     """Fit for any database: no NUL and no lone surrogate."""
-    text = value.strip()[:_TEXT_CHARACTERS] if isinstance(value, str) else ""
+    text = shortened(value.strip(), _TEXT_CHARACTERS) if isinstance(value, str) else ""
     return text.replace("\0", " ").encode(errors="replace").decode()
 
 
