@@ -196,6 +196,12 @@ def _conclude(outcome: _Outcome, summaries: Sequence[_Summary], fail_under: floa
         raise ForwarderError(f"Every judgement of {', '.join(unknown)} errored, so there is no pass rate.")
     if unrated and fail_under is not None:
         raise ForwarderError("Every judgement was skipped, so there is no pass rate.")
+    for s in summaries if fail_under is not None else ():
+        unjudged = s.errored + len(outcome.missing)
+        if s.pass_rate is not None and s.passed / (s.passed + s.failed + unjudged) < (fail_under or 0):
+            raise ForwarderError(
+                f"{s.evaluator} has no verdict on {unjudged:,}, and may be under {percent(fail_under)}."
+            )
 
 
 evaluate = typer.Typer(

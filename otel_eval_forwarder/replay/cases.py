@@ -24,8 +24,8 @@ from otel_eval_forwarder.turns.values import UnreadableError
 MAX_CASES = 5_000  # Far more than a regression set needs, and as many as a replay can hold in memory.
 
 _EXPECTED = 'Each line should be a request, a row like {"query": "..."}, or a row that `export` wrote.'
-# White space, the byte order marks of joined files, commas between rows, and comment lines.
-_BETWEEN_ROWS = re.compile(r"(?:[\s\ufeff,]+|(?:#+(?=\s|$)|//).*)*")
+# White space, the byte order marks of joined files, commas between rows, comments and code fences.
+_BETWEEN_ROWS = re.compile(r"(?:[\s\ufeff,]+|(?:#+(?=\s|$)|//|```).*)*")
 _JSON_ROW = re.compile(r"""\{|\[\s*[{\]"]|"(?:[^"\\\n]|\\.)*"[ \t,]*$""", re.MULTILINE)
 _TABLE_HEADER = re.compile(r"""(?:.*[,;\t])?"?query"?(?:[,;\t].*)?""", re.IGNORECASE)
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
@@ -151,7 +151,7 @@ def _case(value: object, place: str) -> Case:
         place=place,
         trace_id=str(row.get("trace_id") or _request_hash(turn)),
         span_id=str(row.get("span_id", "")),
-        agent=str(row.get("agent", "")),
+        agent=str(row.get("agent", "")).strip(),
         level=Level.CONVERSATION if row.get("level") == Level.CONVERSATION else Level.TURN,
         turn=turn,
         right_answer=_text(row.get("ground_truth", "")),

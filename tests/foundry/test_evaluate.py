@@ -266,11 +266,19 @@ def test_a_wrong_call_says_how_to_mend_it(command, arguments, message):
     [
         ([A], [], [], "0.75", 0),
         ([A], [], [], "76%", 3),
-        ([], [A, B], [], "1", 0),
+        ([], [A, B], [], "0.5", 0),
+        ([], [A], [B], "0.6", 1),
         ([], IDS, [], "0", 1),
         ([], [], IDS, "0", 1),
     ],
-    ids=["at the rate", "under it", "errors are not failures", "all errored", "none found"],
+    ids=[
+        "at the rate",
+        "under it",
+        "errors are not failures",
+        "they could hide some",
+        "all errored",
+        "none found",
+    ],
 )
 def test_fail_under_sets_the_exit_status(evaluate, foundry, failed, errored, missing, rate, status):
     foundry.verdicts, foundry.errored, foundry.missing = dict.fromkeys(failed, False), {*errored}, {*missing}

@@ -30,8 +30,7 @@ def recorded(*answers):
 
 
 def about_turns(model):
-    """The judge's prompts, without its test calls."""
-    return [r.prompt for r in model.billed if any(sentence(n) in r.prompt for n in range(9))]
+    return [request.prompt for request in model.judged]
 
 
 class Endpoint(StandIn):
@@ -159,7 +158,7 @@ def test_a_real_agent_s_tool_calls_reach_the_judge(replay, model):
     "content",
     [
         'Où est mon colis ?\n{"query": "Cancel it."}\n'.encode(),
-        '\ufeffOù est mon colis ?\r\n\r\n\ufeff{"Query": "Cancel it."}'.encode(),
+        '\ufeff```jsonl\r\nOù est mon colis ?\r\n```\r\n\ufeff{"Query": "Cancel it."}'.encode(),
         'Où est mon colis ?\r\n{"query": "Cancel it."}\r\n'.encode("utf-16"),
         json.dumps(["Où est mon colis ?", {"query": "Cancel it."}, "Cancel it."], indent=2).encode(),
     ],
