@@ -26,7 +26,7 @@ trial: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
-	status=0; for name in scoreboard failures findings redaction throughput; do \
+	status=0; for name in scoreboard failures findings conversations redaction throughput; do \
 		$(BIN)/python -m benchmarks.$$name --corpora "$(CORPORA)" || status=1; \
 	done; exit $$status
 

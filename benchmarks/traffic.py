@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -97,21 +98,42 @@ def encode(timed: Iterable[tuple[Request, float]], agent: str = "support", child
     return _export(span for one, end in timed for span in _spans(one, end, agent, children))
 
 
+@dataclass(frozen=True)
+class Episode:
+    """A recorded conversation."""
+
+    system: list[Message]
+    exchanges: list[list[Message]]
+    """Each request that the agent answered, with its response."""
+    succeeded: bool
+
+
+def load_tau_bench(corpora: Path) -> dict[str, Episode]:
+    """By conversation ID."""
+    episodes = {}
+    for episode in json.loads(gzip.decompress((corpora / "tau-bench-airline.json.gz").read_bytes())):
+        messages = [_recorded(turn) for turn in episode["traj"]]
+        asks = [place for place, message in enumerate(messages) if message["role"] == "user"]
+        exchanges = [messages[ask:end] for ask, end in pairwise([*asks, len(messages)]) if end > ask + 1]
+        name = f"task-{episode['task_id']}-trial-{episode['trial']}"
+        episodes[name] = Episode(messages[: asks[0]], exchanges, episode["reward"] == 1)
+    return episodes
+
+
 def encode_tau_bench(corpora: Path, count: int, end: float) -> bytes:
     """The first so many recorded conversations, with a trace for each turn that the agent answered."""
     rng = random.Random(0)
     spans = []
-    for episode in json.loads(gzip.decompress((corpora / "tau-bench-airline.json.gz").read_bytes()))[:count]:
-        messages = [_recorded(turn) for turn in episode["traj"]]
-        asks = [place for place, message in enumerate(messages) if message["role"] == "user"]
-        for ask, following in zip(asks, [*asks[1:], len(messages)], strict=True):
-            if answer := messages[ask + 1 : following]:
-                attributes = _identity("airline") | {
-                    "gen_ai.conversation.id": f"task-{episode['task_id']}-trial-{episode['trial']}",
-                    "gen_ai.input.messages": messages[: ask + 1],
-                    "gen_ai.output.messages": answer,
-                }
-                spans.append(_span(rng.randbytes(16), 0, "invoke_agent airline", end, attributes))
+    for name, episode in list(load_tau_bench(corpora).items())[:count]:
+        history = episode.system
+        for ask, *answer in episode.exchanges:
+            attributes = _identity("airline") | {
+                "gen_ai.conversation.id": name,
+                "gen_ai.input.messages": [*history, ask],
+                "gen_ai.output.messages": answer,
+            }
+            spans.append(_span(rng.randbytes(16), 0, "invoke_agent airline", end, attributes))
+            history = [*history, ask, *answer]
     return _export(spans)
 
 

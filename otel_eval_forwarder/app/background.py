@@ -114,6 +114,8 @@ class Background:
         )
         yield Step("publish", chooser.publish, leader_only=False)
         yield Step("choose", chooser.merge)
+        if runtime.settings.conversation_budget:
+            yield Step("conversations", chooser.conversations.step, _POLL_SECONDS)
         yield Step(
             "learn", lambda: self._intake.use_models(trainer.models()), _POLL_SECONDS, leader_only=False
         )

@@ -18,6 +18,7 @@ from otel_eval_forwarder.cli.output import (
 )
 from otel_eval_forwarder.cli.results import SinceOption, UntilOption
 from otel_eval_forwarder.errors import UsageError
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.results.formatting import FIGURES, counted, figure, percent, points
 from otel_eval_forwarder.settings import Settings
@@ -104,7 +105,7 @@ def _judge_again(settings: Settings, scope: "Scope", found: "Comparison") -> Non
             values, known = (found.old_version, found.new_version), stored_criteria(db)
             lacking = to_judge_again(db, scope, found.label, values, found.criteria_ids)
         for wanted in (known[id_].criteria for id_ in found.criteria_ids):
-            own = command.criteria(found.agent, found.level, wanted.evaluator)
+            own = command.criteria(found.agent, wanted.level, wanted.evaluator)
             if [each.id for each in own] != [wanted.id]:
                 raise UsageError(
                     f"The sidecar judges {wanted.evaluator} by {wanted.description}, and these settings by "
@@ -133,7 +134,7 @@ def print_comparison(found: "Comparison") -> None:
             ("Pass rate", f"Old: {old}", f"New: {new}", "Points", "Interval"),
             (
                 (
-                    change.evaluator,
+                    change.evaluator if change.level is Level.TURN else f"{change.evaluator} (conversations)",
                     f"{percent(change.old)} of {change.old_n:,}",
                     f"{percent(change.new)} of {change.new_n:,}",
                     points(change.difference),

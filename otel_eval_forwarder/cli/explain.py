@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 def explain(
     trace_id: Annotated[
-        str, typer.Argument(help="32 hex digits, or a `traceparent` value. A turn's own ID works too.")
+        str,
+        typer.Argument(
+            help="32 hex digits, or a `traceparent` value. A turn's or a conversation's ID works too."
+        ),
     ],
     nearest_text: Annotated[
         bool,
@@ -49,9 +52,11 @@ def explain(
 
 
 def _lines(found: "Explanation", *, nearest_text: bool, details: bool) -> Iterator[tuple[str, str | None]]:
-    yield "Trace", found.trace_id
+    yield "Trace" if found.level == "turn" else "Conversation", found.trace_id
     yield "Span", found.span_id
     yield "Turn ID", found.turn_id if found.turn_id != found.trace_id else None
+    yield "Turns", ", ".join(found.turns)
+    yield "Part of", found.conversation and f"conversation {found.conversation}"
     yield "Agent", found.agent
     yield "Outcome", found.outcome
     yield "Fix", found.hint
@@ -89,7 +94,7 @@ def _details(found: "Explanation") -> Iterator[tuple[str, str]]:
     if found.junk is not None:
         yield "Junk", "it looks like junk" if found.junk else "no"
     if found.stands_for:
-        yield "Stands for", f"about {counted(found.stands_for, 'valid turn')}"
+        yield "Stands for", f"about {counted(found.stands_for, f'valid {found.level}')}"
 
 
 def score_line(score: "Score") -> str:

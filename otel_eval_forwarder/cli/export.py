@@ -86,6 +86,7 @@ def export(
                 finding=finding,
                 reviewed=reviewed,
             )
+            others = 0 if level or finding else len(matching(db, replace(scope, level=Level.CONVERSATION)))
         if limit and len(turn_ids) > limit:
             turn_ids = most_diverse_picks(ledger, turn_ids, limit)
         for row in bar.track(
@@ -93,6 +94,8 @@ def export(
         ):
             print_json(row)
             written += 1
+    if others:
+        note(f"`--level conversation` exports whole conversations: {others:,} are picked.")
     if not turn_ids:
         note("No stored pick matches. `results` shows which agents and evaluators have any.")
     else:

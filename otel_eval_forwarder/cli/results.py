@@ -108,12 +108,10 @@ def results(
     stored unless told, and works while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.results.failures import failures
     from otel_eval_forwarder.results.findings import by_kind, findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import reports, without_version
     from otel_eval_forwarder.results.review_queue import reviewed_rates
-    from otel_eval_forwarder.results.reviews import agreement
     from otel_eval_forwarder.results.scope import parse_range
     from otel_eval_forwarder.results.scores import stored_evaluator
     from otel_eval_forwarder.results.traffic import traffic
@@ -151,16 +149,13 @@ def results(
             print_reports(shown, details=details)
             _print_reviewed_rates(
                 [
-                    (one.agent, rate)
+                    (one.agent if one.level is Level.TURN else f"{one.agent} (conversations)", rate)
                     for one, own in zip(shown, scopes, strict=True)
                     for rate in reviewed_rates(db, own)
                     if evaluator in (None, rate.evaluator)
                 ]
             )
-            print_agreement([a for a in agreement(db, scope) if evaluator in (None, a.evaluator)])
-            print_failures(
-                "Latest failures", failures(db, scope, most=failing, evaluator=evaluator, search=search)
-            )
+            _print_picks(db, scope, evaluator, failing, search)
         _print_feedback(db, scope, json=json)
         troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, now).stopped
         open_findings = by_kind(findings(db, scope.agents))
@@ -237,12 +232,14 @@ def print_reports(found: Sequence["Report"], *, details: bool = False) -> None:
     for place, report in enumerate(one for one in found if one.rates):
         turns, joint = report.all_turns, report.all_evaluators
         refused = f", {turns.refused:,} refused ({percent(turns.refused_share)})" if turns.refused else ""
+        of_turns = report.level is Level.TURN
+        valid = counted(turns.valid, "valid turn" if of_turns else "whole conversation")
+        unanswered = f", {percent(turns.unanswered_share)} of turns unanswered" if of_turns else ""
         typer.echo("\n" * bool(place), nl=False)
         print_table(
             _COLUMNS,
             ((name, *_cells(rate)) for name, rate in _named_rates(report)),
-            title=f"{report.agent}: {counted(turns.valid, f'valid {report.level}')}{refused}, "
-            f"{percent(turns.unanswered_share)} of {report.level}s unanswered",
+            title=f"{report.agent}: {valid}{refused}{unanswered}",
         )
         if joint and joint.change is not None:
             _say(
@@ -264,7 +261,11 @@ def print_slices(found: Sequence["Report"], *, details: bool) -> None:
             for value, one in zip(values, some, strict=True)
             for row, (name, rate) in enumerate(_named_rates(one))
         ]:
-            print_table((label, *_COLUMNS), rows, f"{agent} by {label}")
+            print_table(
+                (label, *_COLUMNS),
+                rows,
+                f"{agent}{'' if level is Level.TURN else ', whole conversations,'} by {label}",
+            )
             typer.echo()
         known = [name for name in FIGURES if any(getattr(one.all_turns, name) is not None for one in some)]
         print_table(
@@ -307,7 +308,8 @@ def _print_notes(found: Sequence["Report"], *, details: bool) -> None:
                     "They are unusual on purpose, so that is not representative."
                 )
         if turns.refused:
-            _say(f"{where}{turns.refused:,} refused, which no rate covers. The dashboard gives the fix.")
+            lost = "refused" if one.level is Level.TURN else "lost a turn"
+            _say(f"{where}{turns.refused:,} {lost}, which no rate covers. The dashboard gives the fix.")
         if turns.stands_for:
             _say(
                 f"{where}{turns.turns:,} came of about {turns.stands_for:,}: the application sampled its "
@@ -348,7 +350,19 @@ def _print_reviewed_rates(rows: Sequence[tuple[str, "ReviewedRate"]]) -> None:
         )
 
 
-def print_agreement(rows: Sequence["Agreement"]) -> None:
+def _print_picks(db: "Connection", scope: "Scope", evaluator: str | None, failing: int, search: str) -> None:
+    """The reviews and the latest failures of turns, and then those of conversations."""
+    from otel_eval_forwarder.results.failures import failures
+    from otel_eval_forwarder.results.reviews import agreement
+
+    for own in (replace(scope, level=level) for level in Level):
+        print_agreement([a for a in agreement(db, own) if evaluator in (None, a.evaluator)], own.level)
+        failed = failures(db, own, most=failing, evaluator=evaluator, search=search)
+        print_failures("Latest failures", failed, own.level)
+
+
+def print_agreement(rows: Sequence["Agreement"], level: Level = Level.TURN) -> None:
+    whose = "" if level is Level.TURN else " of conversations"
     if rows:
         typer.echo()
         print_table(
@@ -362,14 +376,14 @@ def print_agreement(rows: Sequence["Agreement"]) -> None:
                 )
                 for row in rows
             ),
-            title="All reviews, random or not",
+            title=f"All reviews{whose}, random or not",
         )
 
 
-def print_failures(title: str, failed: "Failures") -> None:
+def print_failures(title: str, failed: "Failures", level: Level = Level.TURN) -> None:
     turns = [list(some) for _, some in groupby(failed.rows, lambda failure: failure.turn_id)]
     if turns:
-        typer.secho(f"\n{title} ({len(turns):,} of {counted(failed.total, 'turn')})", bold=True)
+        typer.secho(f"\n{title} ({len(turns):,} of {counted(failed.total, level)})", bold=True)
     for some in turns:
         first = some[0]
         span = "" if first.turn_id == first.trace_id else f" span {first.span_id}"

@@ -11,6 +11,7 @@ from otel_eval_forwarder.cli.export import RowFormat
 from otel_eval_forwarder.cli.output import JsonOption, note, start
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.files import FORMATS
+from otel_eval_forwarder.model.criteria import Level
 
 
 def sample(
@@ -51,6 +52,12 @@ def sample(
     findings: Annotated[
         bool, typer.Option("--findings", help="Print the kinds of request that fail, in place of the picks.")
     ] = False,
+    conversations: Annotated[
+        bool,
+        typer.Option(
+            "--conversations", help="Pick whole conversations in place of turns. --budget counts them."
+        ),
+    ] = False,
 ) -> None:
     """Print the turns that would be chosen from files of traces.
 
@@ -66,13 +73,16 @@ def sample(
         raise UsageError("--findings needs verdicts: add --judge or --verdicts FILE.")
     if findings and (every or row_format):
         raise UsageError("--findings prints in place of the turns, so it does not go with --all or --format.")
+    level = Level.CONVERSATION if conversations else Level.TURN
+    if conversations and settings.conversation_budget:
+        settings = settings.for_conversations
     if budget is not None:
         settings = settings.model_copy(update={"budget": budget, "agent_budgets": {}})
     from otel_eval_forwarder.cli.sampled import SampleRun, judging_scorer, print_turns, scorer_from
 
-    known = scorer_from(verdicts) if verdicts else None
-    with judging_scorer(settings) if judge else nullcontext(known) as scorer:
-        run = SampleRun(files, settings, window_seconds, scorer)
+    known = scorer_from(verdicts, level) if verdicts else None
+    with judging_scorer(settings, level) if judge else nullcontext(known) as scorer:
+        run = SampleRun(files, settings, window_seconds, scorer, level)
         if findings:
             run.print_findings(as_json=as_json)
         elif row_format:
@@ -81,7 +91,13 @@ def sample(
             scores = run.scores if scorer else None
             masked = run.masked_in if settings.redacting else None
             print_turns(
-                run.selections, as_json=as_json, every=every, details=details, scores=scores, masked=masked
+                run.selections,
+                as_json=as_json,
+                every=every,
+                details=details,
+                scores=scores,
+                masked=masked,
+                level=level,
             )
         sys.stdout.flush()
         for line in run.notes():

@@ -16,7 +16,7 @@ from otel_eval_forwarder.files.loader import read_files
 from otel_eval_forwarder.files.verdicts import KnownVerdict, VerdictFile
 from otel_eval_forwarder.intake.limits import TraceCollector
 from otel_eval_forwarder.ledger.judgements import Judgement
-from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.model.outcomes import VALID, Outcome
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
@@ -26,19 +26,26 @@ from otel_eval_forwarder.redaction.placeholders import masked_in
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget import ONE_OFF_HINT
+from otel_eval_forwarder.selection.conversations import conversations_among
 from otel_eval_forwarder.selection.offline import Sampled, SampledWindow, Scores, Turns
 from otel_eval_forwarder.settings import Settings
 from otel_eval_forwarder.turns.summary import Summary, rules_from
+
+_NO_CONVERSATIONS = (
+    "No turn has a conversation ID. Set gen_ai.conversation.id or session.id on the agent's spans."
+)
 
 Scorer = Callable[[Sequence[SampledWindow], Turns], Scores]
 """Gives the scores of one window's picks."""
 
 
-def scorer_from(path: Path) -> Scorer:
+def scorer_from(path: Path, level: Level) -> Scorer:
     known = VerdictFile(path)
 
     def score(given: KnownVerdict) -> tuple[Criteria, Judgement]:
-        criteria = Criteria(evaluator=given.evaluator, judge="file", rubric_version=given.criteria_id)
+        criteria = Criteria(
+            evaluator=given.evaluator, judge="file", level=level, rubric_version=given.criteria_id
+        )
         return criteria, Judgement(given.evaluator, "pass" if given.passed else "fail", None, given.reason)
 
     def look_up(sampled: Sequence[SampledWindow], _: Turns) -> Scores:
@@ -49,13 +56,13 @@ def scorer_from(path: Path) -> Scorer:
 
 
 @contextmanager
-def judging_scorer(settings: Settings) -> Iterator[Scorer]:
+def judging_scorer(settings: Settings, level: Level) -> Iterator[Scorer]:
     """Print within it: if the judge fails, that is raised on leaving, and what was paid for is not lost."""
     from otel_eval_forwarder.app.judging import open_command
     from otel_eval_forwarder.judging.judge import Subject
 
     def subject(summary: Summary, packed: bytes) -> Subject:
-        return Subject(summary.turn_id.hex(), summary.agent, lambda: packed, summary.trace_id.hex())
+        return Subject(summary.turn_id.hex(), summary.agent, lambda: packed, summary.trace_id.hex(), level)
 
     def judge(sampled: Sequence[SampledWindow], turns: Turns) -> Scores:
         subjects = [subject(*turns[pick.summary.turn_id]) for one in sampled for pick in one.picks]
@@ -82,16 +89,25 @@ def _gather(files: Sequence[Path], settings: Settings) -> Mapping[bytes, bytes]:
 
 class SampleRun:
     def __init__(
-        self, files: Sequence[Path], settings: Settings, window_seconds: int | None, scorer: Scorer | None
+        self,
+        files: Sequence[Path],
+        settings: Settings,
+        window_seconds: int | None,
+        scorer: Scorer | None,
+        level: Level,
     ) -> None:
         bundles = _gather(files, settings)
         with progress() as bar:
             task = bar.add_task("Sampling", total=len(bundles))
             self._turns = offline.read(bundles, rules_from(settings), lambda done: bar.advance(task, done))
-        self._settings, self._scored = settings, scorer is not None
+        if level is Level.CONVERSATION:
+            self._turns = conversations_among(self._turns, settings)
+            if not self._turns:
+                raise ForwarderError(_NO_CONVERSATIONS)
+        self._settings, self._scored, self._level = settings, scorer is not None, level
         self.selections: list[SampledWindow] = []
         self.scores: dict[bytes, Sequence[tuple[Criteria, Judgement]]] = {}
-        sampler = offline.OfflineSampler(self._turns, settings)
+        sampler = offline.OfflineSampler(self._turns, settings, level)
         self.ledger = sampler.ledger
         for sampled in sampler.windows(window_seconds):
             self.selections += sampled
@@ -101,13 +117,14 @@ class SampleRun:
                     sampler.learn(one, self.scores)
 
     def masked_in(self, turn_id: bytes) -> dict[str, int]:
-        return masked_in(unpack(self._turns[turn_id][1]))
+        return masked_in(unpack(packed)) if (packed := self._turns[turn_id][1]) else {}
 
     def print_rows(self, row_format: RowFormat) -> None:
         from otel_eval_forwarder.results.dataset import exported
+        from otel_eval_forwarder.results.scope import Scope
 
         turn_ids = [pick.summary.turn_id.hex() for one in self.selections for pick in one.picks]
-        for row in exported(self.ledger, turn_ids, row_format):
+        for row in exported(self.ledger, turn_ids, row_format, Scope(level=self._level)):
             print_json(row)
 
     def print_findings(self, *, as_json: bool) -> None:
@@ -118,7 +135,7 @@ class SampleRun:
         print_current(self.ledger, json=as_json)
 
     def notes(self) -> Iterator[str]:
-        yield from summary_lines(self.selections)
+        yield from summary_lines(self.selections, self._level)
         picks = [pick.summary for one in self.selections for pick in one.picks]
         if self._scored:
             verdicts = [{one.verdict for _, one in self.scores.get(pick.turn_id, ())} for pick in picks]
@@ -139,11 +156,13 @@ def print_turns(
     details: bool = False,
     scores: Scores | None = None,
     masked: Callable[[bytes], Mapping[str, int]] | None = None,
+    level: Level = Level.TURN,
 ) -> None:
     """`masked` counts what redaction found in a turn, given its ID."""
     shown = [(one, turn) for one in selections for turn in (one.turns if every else one.picks)]
     rows = (
         _row(one, turn)
+        | ({} if level is Level.TURN else {"level": level, "conversation_id": turn.summary.conversation_id})
         | ({} if scores is None else {"scores": _scores(scores, turn.summary.turn_id)})
         | ({"masked": masked(turn.summary.turn_id)} if masked else {})
         for one, turn in shown
@@ -154,6 +173,8 @@ def print_turns(
     elif shown:
         optional = {
             "Span ID": any(turn.summary.many_turns for _, turn in shown),
+            "Trace ID": level is Level.TURN,
+            "Conversation": level is Level.CONVERSATION,
             "Details": details,
             "Scores": scores is not None,
             "Masked": masked is not None,
@@ -161,6 +182,7 @@ def print_turns(
         headers = [
             "Trace ID",
             "Span ID",
+            "Conversation",
             "Agent",
             "Chosen",
             "Why",
@@ -213,6 +235,7 @@ def _cells(row: Mapping[str, Any]) -> dict[str, object]:
     return {
         "Trace ID": row["trace_id"],
         "Span ID": row["span_id"],
+        "Conversation": row.get("conversation_id"),
         "Agent": row["agent"],
         "Chosen": row["chosen"] or "no",
         "Why": f"{row['reason']}: {', '.join(row['causes'])}" if row["causes"] else row["reason"],
@@ -230,12 +253,12 @@ def _score(score: Mapping[str, Any]) -> str:
     return f"{score['evaluator']} {score['verdict']}{number}{reason}"
 
 
-def summary_lines(selections: Sequence[SampledWindow]) -> Iterator[str]:
+def summary_lines(selections: Sequence[SampledWindow], level: Level = Level.TURN) -> Iterator[str]:
     turns = [turn for selection in selections for turn in selection.turns]
     dispositions = [turn.disposition for turn in turns]
     refused = Counter((one.outcome, one.hint) for one in dispositions if one.outcome not in VALID)
     chosen = sum(len(selection.picks) for selection in selections)
-    yield f"Chose {chosen} of {len(turns)} turns; {len(turns) - refused.total()} were valid."
+    yield f"Chose {chosen} of {len(turns)} {level}s; {len(turns) - refused.total()} were valid."
     for (outcome, hint), count in refused.most_common():
         yield f"{count} {outcome}: {hint}"
     if one_offs := sum(1 for turn in turns if turn.decision and turn.decision.reason == Reason.ONE_OFF):

@@ -18,6 +18,7 @@ from otel_eval_forwarder.erasure.targets import PurgeTarget, TargetFilter
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.pools import Owner
 from otel_eval_forwarder.ledger import erasures, learning
+from otel_eval_forwarder.ledger.conversations import conversations_of
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import (
     CLOCK_SKEW_SECONDS,
@@ -153,6 +154,7 @@ class LedgerEraser:
         return TargetFilter(erasure, known_keys(self._settings, self._ledger), rules_from(self._settings))
 
     def _erase(self, db: Connection, matches: TargetFilter, owners: Sequence[Owner]) -> Erased:
+        owners = [*owners, *conversations_of(db, owners)]
         turn_ids = {owner.turn_id for owner in owners}
         learning.erase(db, lambda turn: turn.turn_id in turn_ids or matches.learned(turn))
         return erase_turns(db, owners, self._clock(), delivering=self._settings.judge_kind.reads_insights)

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from otel_eval_forwarder.errors import ForwarderError, StoreUnavailableError
 from otel_eval_forwarder.intake import view
+from otel_eval_forwarder.intake.conversations import DrawnTurn
 from otel_eval_forwarder.intake.feedback import FeedbackReader, TurnRequest
 from otel_eval_forwarder.intake.file import IntakeFile
 from otel_eval_forwarder.intake.held import RequestedTurn
@@ -68,8 +69,12 @@ class Intake:
 
     @property
     def size(self) -> int:
-        """The stored bytes of open traces and candidates."""
-        return self._pipeline.open.size + self._pipeline.candidates.size
+        """The stored bytes of open traces, candidates and conversations' turns."""
+        return self._pipeline.open.size + self._pipeline.candidates.size + self.drawn_bytes
+
+    @property
+    def drawn_bytes(self) -> int:
+        return self._pipeline.drawn.size
 
     def unready_reason(self) -> str | None:
         """Why an agent's export would be refused just now. Takes no lock."""
@@ -155,6 +160,23 @@ class Intake:
     def drop_shortlist(self, shortlist: Shortlist) -> None:
         with self._changing() as pipeline:
             pipeline.candidates.delete_shortlist(shortlist)
+
+    def drawn_turns(self, most_bytes: int) -> dict[int, DrawnTurn]:
+        """The oldest turns of conversations that the ledger does not have yet, by their places."""
+        with self._changing() as pipeline:
+            return pipeline.drawn.oldest(most_bytes)
+
+    def drop_drawn_turns(self, places: list[int]) -> None:
+        with self._changing() as pipeline:
+            pipeline.drawn.delete(places)
+
+    def use_halvings(self, halvings: Mapping[str, int]) -> None:
+        self._pipeline.drawn.halvings = halvings
+
+    def oldest_arrival(self) -> float:
+        """The elapsed time at which the open trace that has been quiet for longest was last heard of."""
+        with self._locked():
+            return min((trace.last_seen for trace in self._pipeline.open.waiting.values()), default=math.inf)
 
     def request(self, turn_or_trace_id: bytes) -> bytes:
         """Ask for a turn, or for all of a trace's. Returns the trace's ID."""

@@ -120,6 +120,13 @@ CREATE TABLE requests (
 
 
 _FORMAT_3 = """
+CREATE TABLE drawn_turns (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, turn_id BLOB NOT NULL, trace_id BLOB NOT NULL, agent TEXT NOT NULL,
+    conversation_id TEXT NOT NULL, user_id TEXT NOT NULL, subject_id BLOB NOT NULL, halvings INTEGER NOT NULL,
+    started_at REAL NOT NULL, settled_at REAL NOT NULL, labels TEXT NOT NULL, replaces BLOB NOT NULL,
+    obstacle TEXT NOT NULL, content BLOB NOT NULL
+);
+
 ALTER TABLE dispositions RENAME TO old_dispositions;
 CREATE TABLE dispositions (
     id INTEGER PRIMARY KEY, agent TEXT NOT NULL, outcome TEXT NOT NULL, reason TEXT NOT NULL,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from otel_eval_forwarder.intake.conversations import DrawnTurns
 from otel_eval_forwarder.intake.decisions import Decisions, History, SettledTurn
 from otel_eval_forwarder.intake.feedback import FeedbackReader, TurnRequest
 from otel_eval_forwarder.intake.file import IntakeFile
@@ -93,6 +94,7 @@ class Pipeline:
         self.tallies = OpenTallies(file, settings.window_seconds)
         self.candidates = Candidates(file, settings, self.tallies.pooled_agents())
         self.requests, self.held = PendingRequests(file, settings), HeldTurns(file, settings)
+        self.drawn = DrawnTurns(file, settings)
         self._purged = self.decisions.traces_with(Reason.PURGED)
         """No more of these traces is stored or delivered."""
 
@@ -252,7 +254,9 @@ class Pipeline:
             one for one, bundle in self.held.turns() if one.trace_id in named or erasure.turn(one, bundle)
         ]
         self.held.delete([owner.turn_id for owner in held])
-        found = held + self.candidates.erase(erasure, named, self._clock.now())
+        found = (
+            held + self.drawn.erase(erasure, named) + self.candidates.erase(erasure, named, self._clock.now())
+        )
         self.decisions.set_reason(were_open.union(owner.turn_id for owner in found), Reason.PURGED)
         return named.union(owner.trace_id for owner in found)
 
@@ -293,6 +297,10 @@ class Pipeline:
         self._decide(readings, histories, now)
         self._metrics.late_traces.inc(sum(bool(readings[trace_id].late) for trace_id in histories))
         self._hold(readings, now)
+        if self._settings.conversation_budget:
+            self.drawn.add(
+                (read for found in readings.values() for read in (*found.new, *found.confirmed)), now
+            )
 
     def _decide(
         self, readings: Mapping[bytes, TraceReading], histories: Mapping[bytes, History], now: float

@@ -135,6 +135,17 @@ def combine(tallies: Iterable[Tally]) -> list[Tally]:
     return list(combined.values())
 
 
+def scaled(
+    tallies: Iterable[Tally], labels: Iterable[LabelCount], factor: int
+) -> tuple[list[Tally], list[LabelCount]]:
+    """The counts of the subjects of which one in `factor` was drawn and counted."""
+    more = [{(one.name, one.value): Figures._make(n * factor for n in figures_in(one))} for one in labels]
+    totals = combine(tallies)
+    for tally in totals:
+        tally.traces *= factor
+    return totals, [record for one in more for record in as_records(one)]
+
+
 def count(tallies: Iterable[Tally], outcomes: Container[str]) -> int:
     return sum(one.traces for one in tallies if one.outcome in outcomes)
 

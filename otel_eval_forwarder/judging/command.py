@@ -60,11 +60,11 @@ class Command:
     def criteria(
         self, agent: str, level: Level = Level.TURN, evaluators: str | None = None
     ) -> list[Criteria]:
-        return self.judges.current.criteria(agent, level, evaluators)
+        return self.judges.for_level(level).criteria(agent, level, evaluators)
 
     def ceiling(self, subjects: Sequence[Subject]) -> tuple[int, Usage | None]:
         """The most judgements that these subjects need, and the most tokens if those can be known."""
-        bounds = [self.judges.current.most_tokens(subject) for subject in subjects]
+        bounds = [self.judges.for_level(subject.level).most_tokens(subject) for subject in subjects]
         if None in bounds:
             return sum(len(self.criteria(s.agent, s.level, s.evaluators)) for s in subjects), None
         calls = [call for some in bounds for call in some or ()]

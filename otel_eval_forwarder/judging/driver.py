@@ -41,6 +41,7 @@ from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
 from otel_eval_forwarder.ledger.judges import FAILURES_IN_A_ROW, Stage
 from otel_eval_forwarder.ledger.states import JobState, Note, NoteCode, in_words
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.retry import RetryGate
 from otel_eval_forwarder.selection.budget import ration
 from otel_eval_forwarder.selection.limits import Account
@@ -154,8 +155,8 @@ class Driver:
         for group in self._plan(only)[:_BATCHES_A_STEP]:
             self._send(group)
 
-    def _may_send(self, db: Connection) -> bool:
-        judge = self._judges.current
+    def _may_send(self, db: Connection, level: Level = Level.TURN) -> bool:
+        judge = self._judges.for_level(level)
         if self._stopping.is_set() or any(
             self._gates[judge.name, s].closed for s in (Stage.SEND, Stage.SCORE)
         ):
@@ -210,6 +211,10 @@ class Driver:
         if not (subjects := self._owner.subjects(ids)):
             return
         level, evaluators = subjects[0].level, subjects[0].evaluators
+        judge = self._judges.for_level(level)
+        with self._ledger.read() as db:
+            if not self._may_send(db, level):
+                return
         if not judge.criteria(group.agent, level, evaluators):
             with self._ledger.write() as db:
                 now = self._clock()
@@ -242,7 +247,11 @@ class Driver:
     ) -> None:
         """Begin one run, for some of the group's first `planned` jobs."""
         with self._ledger.write() as db:
-            batch = self._claim(db, group, sized, criteria, planned) if self._may_send(db) else None
+            batch = (
+                self._claim(db, group, sized, criteria, planned)
+                if self._may_send(db, criteria.level)
+                else None
+            )
             if batch and criteria.skipped and not criteria.asked:
                 ending = Ending(dict.fromkeys(batch.estimates, criteria.unasked), turns=0)
                 self._record(db, batch, Report(Usage(), ending), self._clock())
@@ -258,7 +267,7 @@ class Driver:
     ) -> dict[Subject, Size]:
         """As many subjects as one request holds. The job of one that can never be sent ends here."""
         fitting: dict[Subject, Size] = {}
-        left = self._judges.current.capacity.request_bytes
+        left = self._judges.for_level(criteria.level).capacity.request_bytes
         for subject in subjects:
             if size := self._size(group, subject, criteria):
                 if fitting and size.request_bytes > left:
@@ -275,11 +284,13 @@ class Driver:
             if len(self._sizes) >= _REMEMBERED_SIZES:
                 self._sizes.clear()
             try:
-                size = self._sizes[subject.id, criteria.id] = self._judges.current.size(subject, criteria)
+                size = self._sizes[subject.id, criteria.id] = self._judges.for_level(subject.level).size(
+                    subject, criteria
+                )
                 return size
             except JudgeError as error:
                 state, why = JobState.FAILED, str(error)
-        self._owner.say(logging.WARNING, f"Turn {subject.id} is not judged. {why}")
+        self._owner.say(logging.WARNING, f"{subject.level.capitalize()} {subject.id} is not judged. {why}")
         with self._ledger.write() as db:
             now = self._clock()
             jobs.move(db, jobs.in_group(group, now, [subject.id]), state, in_words(why), now)
@@ -294,7 +305,7 @@ class Driver:
         planned: int,
     ) -> Batch | None:
         """Whatever was planned, the limits and the jobs are read again under the lock."""
-        judge, now = self._judges.current, self._clock()
+        judge, now = self._judges.for_level(criteria.level), self._clock()
         account, measured = Account(db, self._settings, now), spending.measured(db, criteria.id)
         due = set(jobs.members(db, group, now, min(planned, self._turns_to_send(account)[0])))
         taken: dict[Subject, Usage] = {}
@@ -332,7 +343,7 @@ class Driver:
         return batch
 
     def _submit(self, batch: Batch, submission: Submission) -> None:
-        judge = self._judges.current
+        judge = self._judges.for_level(batch.criteria.level)
         if self._clock() > (batch.created_at + batch.unclear_until) / 2:
             return  # This process stalled. Another may take the batch over before a request would land.
         try:
@@ -344,7 +355,7 @@ class Driver:
             return
         self._most = min(_EVERY_JOB, _GROWTH * self._most)
         self._metrics.runs.labels("created").inc()
-        created = f"created run {run.run_id!r} for {batch.size} {batch.kind} turns"
+        created = f"created run {run.run_id!r} for {batch.size} {batch.kind} {batch.criteria.level}s"
         self._owner.say(logging.INFO, f"Agent {batch.agent!r}: {created}.")
         with self._ledger.write() as db:
             now = self._clock()
@@ -403,7 +414,7 @@ class Driver:
     def _follow(self, group: Sequence[Batch]) -> None:
         first = group[0]
         try:
-            judge = self._judges.named(first.criteria.judge)
+            judge = self._judges.named(first.criteria.judge, first.criteria.level)
         except UsageError as error:
             note = f"The `{first.criteria.judge}` judge began this run, and can no longer follow it. {error}"
             for batch in group:

@@ -10,7 +10,13 @@ from typing import Any, Literal
 import msgspec
 
 from otel_eval_forwarder.errors import UsageError
-from otel_eval_forwarder.judging.rubrics import SCALE, THRESHOLD, Rubric, load_rubrics
+from otel_eval_forwarder.judging.rubrics import (
+    LOCAL_CONVERSATION_CRITERIA,
+    SCALE,
+    THRESHOLD,
+    Rubric,
+    load_rubrics,
+)
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.settings import PREFIX, Settings, agent_names
 
@@ -108,12 +114,15 @@ class EvaluatorCatalog:
     def used(self) -> set[str]:
         """Every evaluator that judges some agent's turns."""
         agents = ("", *self._settings.agent_evaluators)
-        return {name for agent in agents for name in self.names(agent)} | self.rubrics.keys()
+        return {name for agent in agents for name in self.names(agent)} | set(self.rubrics_of(Level.TURN))
 
     @property
     def lower_is_better(self) -> set[str]:
         entries: dict[str, BuiltIn | Custom] = {**BUILT_IN, **self.customs}
         return {name for name, entry in entries.items() if entry.lower_is_better}
+
+    def rubrics_of(self, level: Level) -> list[str]:
+        return [name for name, rubric in self.rubrics.items() if rubric.level is level]
 
     def version(self, name: str) -> str:
         """Empty unless it is a rubric."""
@@ -122,6 +131,8 @@ class EvaluatorCatalog:
     def criteria(self, name: str, judge: str, model: str, level: Level = Level.TURN) -> Criteria:
         """What these settings make of an evaluator. It needs neither a ledger nor the judge."""
         custom, rubric = self.customs.get(name), self.rubrics.get(name)
+        if judge == "local" and level is Level.CONVERSATION and not rubric:
+            rubric = Rubric(name, LOCAL_CONVERSATION_CRITERIA[name], level=level)
         has_scale = rubric or (not custom and BUILT_IN[name].scale)
         declared = custom and hashlib.sha256(msgspec.json.encode(custom, order="sorted")).hexdigest()[:8]
         return Criteria(
@@ -129,7 +140,7 @@ class EvaluatorCatalog:
             judge=judge,
             model=model,
             level=level,
-            rubric_version=declared or self.version(name),
+            rubric_version=declared or (rubric.version if rubric else ""),
             rubric=rubric.criterion if rubric else "",
             threshold=self.thresholds.get(name, THRESHOLD if has_scale else None),
             lower_is_better=name in self.lower_is_better,
@@ -149,14 +160,13 @@ class EvaluatorCatalog:
         else:
             variable, typed = f"{PREFIX}EVALUATORS", settings.evaluators
         names = [self._known(variable, name) for name in typed]
-        is_for_this_agent = own is not None if chosen is None else not agent
+        is_for_this_agent = own is not None and not whole if chosen is None else not agent
         if not is_for_this_agent:  # A list for many agents does not override a rubric's `agents`.
             names = [n for n in names if n not in self.rubrics or self.rubrics[n].applies_to(agent)]
         suitable = [name for name, each in BUILT_IN.items() if each.conversations or not whole]
-        if not whole:
-            suitable += self.rubrics
-        if not whole and chosen is None:
-            names += [name for name, rubric in self.rubrics.items() if rubric.applies_to(agent)]
+        suitable += (rubrics := self.rubrics_of(Level.CONVERSATION if whole else Level.TURN))
+        if chosen is None:
+            names += [name for name in rubrics if self.rubrics[name].applies_to(agent)]
         for name in names:
             if name not in suitable and name not in self.customs:
                 raise UsageError(
@@ -206,6 +216,7 @@ def _valid_rubrics(settings: Settings) -> dict[str, Rubric]:
     catalog = EvaluatorCatalog(settings)
     for agent in ("", *settings.agent_evaluators):
         catalog.names(agent)
+        catalog.names(agent, whole=True)
     return catalog.rubrics
 
 

@@ -18,7 +18,7 @@ from otel_eval_forwarder.memory import turn_for
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.otlp.bundles import unpacked_size
 from otel_eval_forwarder.settings import Settings
-from otel_eval_forwarder.turns.row_formats import Row, agent_row
+from otel_eval_forwarder.turns.row_formats import Row, agent_row, conversation_row
 from otel_eval_forwarder.turns.stored import stored_turn
 
 REMOVED = "Its content was removed before it could be judged."
@@ -104,6 +104,8 @@ class Subject:
         with turn_for(unpacked_size(packed)):
             if not (turn := stored_turn(bytes.fromhex(self.id), packed)):
                 return None
+            if self.level is Level.CONVERSATION:
+                return conversation_row(turn)
             row = agent_row(turn)
         if self.right_answer:  # Microsoft's evaluators have no input for it, but most read the request.
             row["query"][-1]["content"].append(

@@ -10,6 +10,7 @@ from otel_eval_forwarder.judging.judge import Check, Judge
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.redaction_key import redaction_for
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ _CLASSES = {
     "traces": "foundry.runs:TraceJudge",
     "inline": "foundry.runs:InlineJudge",
     "local": "local.judge:LocalJudge",
+    "conversations": "foundry.runs:ConversationJudge",
 }
 
 
@@ -51,12 +53,18 @@ class Judges:
     def current(self) -> Judge:
         return self.named(self._current)
 
+    def for_level(self, level: Level) -> Judge:
+        """The judge that takes new jobs of this level."""
+        return self.named(self._current, level)
+
     def use(self, judge: Judge) -> None:
         """Have this judge take new jobs, whatever the settings name."""
         self._opened[judge.name], self._current = judge, judge.name
 
-    def named(self, name: str) -> Judge:
+    def named(self, name: str, level: Level = Level.TURN) -> Judge:
         """Raises UsageError if the judge lacks a setting."""
+        if level is Level.CONVERSATION and name in ("traces", "inline"):
+            name = "conversations"
         if name not in self._opened:
             self._opened[name] = _class(name)(self)
         return self._opened[name]

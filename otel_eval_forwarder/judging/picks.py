@@ -75,7 +75,9 @@ class Picks:
         score_picks(db, scored, self._judges.redaction, now)
         advice = sorted(set(filter(None, ending.advice.values())))
         problem = " ".join([ending.note, *advice] if len(scored) < len(members) else advice)
-        outcome = f"run {batch.run_id or batch.key!r} scored {len(scored)} of {batch.size} turns"
+        outcome = (
+            f"run {batch.run_id or batch.key!r} scored {len(scored)} of {batch.size} {batch.criteria.level}s"
+        )
         if members:
             self.say(
                 logging.WARNING if problem else logging.INFO, f"Agent {batch.agent!r}: {outcome}. {problem}"

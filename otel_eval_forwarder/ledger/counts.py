@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, and_, exists, func, select
 from otel_eval_forwarder.intake.tallies import combine, count, figures_in
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.tables import label_counts, pick_labels, picks, refusals, selections
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import MAX_VALUES, OTHER_VALUES, Figures, Label
 from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Shortlist, Tally
@@ -110,6 +111,7 @@ def _bounded(labels: Iterable[LabelCount]) -> dict[str, dict[str, Figures]]:
 def _since(shortlist: Shortlist) -> ColumnElement[bool]:
     return and_(
         selections.c.agent == shortlist.agent,
+        selections.c.level == Level.TURN,
         selections.c.window_end > shortlist.window_start,
     )
 

@@ -8,6 +8,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, exists, func, select
 
 from otel_eval_forwarder.intake.pools import Owner
+from otel_eval_forwarder.ledger.conversations import erase_conversations
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.findings import erase_labels
 from otel_eval_forwarder.ledger.jobs import move, noted
@@ -17,6 +18,7 @@ from otel_eval_forwarder.ledger.tables import (
     batches,
     calls,
     contents,
+    conversation_turns,
     erasure_reports,
     erasures,
     jobs,
@@ -25,8 +27,10 @@ from otel_eval_forwarder.ledger.tables import (
     picks,
     reviews,
     scores,
+    selections,
     shortlists,
 )
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.otlp.bundles import unpack
 from otel_eval_forwarder.settings import JUDGE_KINDS
 from otel_eval_forwarder.state import chunks
@@ -130,9 +134,9 @@ _SLICE = 8  # Turns in memory at once.
 
 
 def stored_turns(ledger: Ledger, since: float = 0, until: float = math.inf) -> Iterator[tuple[Owner, bytes]]:
-    """Each offer and pick of that time, with its bundle if it has one. No transaction stays open.
+    """Each offer, conversation's turn and pick of that time, with its bundle if it has one.
 
-    Offers come first, so that one that is picked meanwhile is still seen.
+    No transaction stays open. Picks come last, so that a turn that is picked meanwhile is still seen.
     """
     offered = (
         select(*offers.c["turn_id", "conversation_id", "user_id", "content"], shortlists.c.agent)
@@ -148,14 +152,17 @@ def stored_turns(ledger: Ledger, since: float = 0, until: float = math.inf) -> I
         .outerjoin_from(picks, contents, contents.c.turn_id == picks.c.turn_id)
         .where(picks.c.chosen_at.between(since, until))
     )
-    for query, key in ((offered, offers.c.turn_id), (picked, picks.c.turn_id)):
+    turn = conversation_turns.c
+    drawn = select(*turn["turn_id", "conversation_id", "user_id", "content", "agent", "trace_id"])
+    drawn = drawn.where(turn.settled_at.between(since, until))
+    for query, key in ((offered, offers.c.turn_id), (drawn, turn.turn_id), (picked, picks.c.turn_id)):
         with ledger.read(overdue=True) as db:
             turn_ids = db.scalars(query.with_only_columns(key)).all()
         for some in chunks(turn_ids, _SLICE):
             with ledger.read(overdue=True) as db:
                 rows = db.execute(query.where(key.in_(some))).all()
-            for turn, conversation_id, user_id, content, agent, *trace in rows:
-                turn_id, bundle = bytes.fromhex(turn), unpack(content) if content else b""
+            for hex_id, conversation_id, user_id, content, agent, *trace in rows:
+                turn_id, bundle = bytes.fromhex(hex_id), unpack(content) if content else b""
                 trace_id = bytes.fromhex(trace[0]) if trace else trace_id_of(turn_id, bundle)
                 yield Owner(turn_id, trace_id, agent or "", conversation_id, user_id), bundle
 
@@ -167,16 +174,24 @@ def erase_turns(db: Connection, owners: Collection[Owner], now: float, *, delive
         for table in (offers, contents):
             held = db.scalars(select(table.c.turn_id).where(table.c.turn_id.in_(some)))
             erased.with_content.update(trace_ids[turn_id] for turn_id in held)
+        drawn = (conversation_turns.c.turn_id.in_(some), conversation_turns.c.content.is_not(None))
+        erased.with_content.update(db.scalars(select(conversation_turns.c.trace_id).where(*drawn)))
         theirs = picks.c.turn_id.in_(some)
-        query = select(picks, jobs.c.state, *batches.c["judge", "criteria", "run_id", "report_url"])
+        query = select(
+            picks, selections.c.level, jobs.c.state, *batches.c["judge", "criteria", "run_id", "report_url"]
+        )
         runs = picks.join(jobs, PICK_JOB).outerjoin(batches, batches.c.key == jobs.c.batch_key)
-        for pick in db.execute(query.select_from(runs).where(theirs)):
+        for pick in db.execute(
+            query.select_from(runs).where(theirs, selections.c.id == picks.c.selection_id)
+        ):
             _note_copies(erased, pick, delivering=delivering)
         db.execute(offers.delete().where(offers.c.turn_id.in_(some)))
         erase_text(db, some)
         unsent = jobs.c.turn_id.in_(some) & jobs.c.state.in_(UNSENT)
         move(db, unsent, JobState.EXPIRED, Note(NoteCode.PURGED), now)
         db.execute(picks.update().where(theirs).values(conversation_id="", user_id=""))
+    for some in chunks(list(trace_ids)):
+        erase_conversations(db, some)
     erase_labels(db)
     return erased
 
@@ -200,6 +215,11 @@ def _note_copies(erased: Erased, pick: Row[*tuple[Any, ...]], *, delivering: boo
     if pick.judge:
         run = (pick.criteria.get("eval_id", ""), pick.run_id or "", pick.report_url or "")
         erased.runs.add(JudgedRun(pick.judge, *run, pick.trace_id))
-    if JUDGE_KINDS[pick.judge].reads_insights if pick.judge else delivering and pick.state != JobState.CHOSEN:
+    is_turn = pick.level == Level.TURN
+    if (
+        JUDGE_KINDS[pick.judge].reads_insights
+        if pick.judge
+        else delivering and is_turn and pick.state != JobState.CHOSEN
+    ):
         ids = bytes.fromhex(pick.trace_id), bytes.fromhex(pick.agent_span_id)
         erased.delivered.add(own_trace_id(*ids).hex() if pick.many_turns else pick.trace_id)

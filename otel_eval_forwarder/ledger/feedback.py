@@ -10,6 +10,7 @@ from otel_eval_forwarder.intake.tallies import as_records, has_labels
 from otel_eval_forwarder.ledger.counts import take_back
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.tables import feedback, selections, unmet_requests
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import EVERY_TURN, Figures, Labels
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 
@@ -36,6 +37,7 @@ def count_feedback(db: Connection, agent: str) -> None:
     c = feedback.c
     recorded = exists().where(
         selections.c.agent == agent,
+        selections.c.level == Level.TURN,
         selections.c.received > 0,
         selections.c.window_end > c.at,
         selections.c.chosen_at >= c.at,

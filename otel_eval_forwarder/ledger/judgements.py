@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
-from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.redaction import Redaction
 
 VerdictName = Literal["pass", "fail", "skipped", "errored"]
@@ -65,6 +65,10 @@ class CriteriaSet:
     """Why the judge would not take some evaluators. It gives each subject an `errored` score for these."""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """Why some evaluators do not apply to this run's subjects. They are not asked, and give `skipped`."""
+
+    @property
+    def level(self) -> Level:
+        return next((criteria.level for criteria in self.by_evaluator.values()), Level.TURN)
 
     @property
     def asked(self) -> list[str]:

@@ -9,6 +9,7 @@ from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import examples, memories, reference_samples
 from otel_eval_forwarder.ledger.verdicts import verdicts
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
 from otel_eval_forwarder.sampling.choice import Choice
 from otel_eval_forwarder.sampling.farthest_first import forget
@@ -19,12 +20,19 @@ from otel_eval_forwarder.turns.agents import split_version
 REFERENCE_TURNS = 2048
 """Kept of each agent's newest samples: enough to size a kind of request that is 1% of the traffic."""
 
+_OF_CONVERSATIONS = " [conversations]"
+
 # A skipped or errored score says nothing of the turn.
 _JUDGED = examples.join(
     verdicts,
     (verdicts.c.turn_id == examples.c.turn_id) & verdicts.c.verdict.in_([Verdict.PASS, Verdict.FAIL]),
 )
 _FAILED = case((verdicts.c.verdict == Verdict.FAIL, 1.0), else_=0.0)
+
+
+def sampler_key(agent: str, level: Level) -> str:
+    """The key of what is learned from an agent's subjects of one level. It reads as a family of its own."""
+    return agent if level is Level.TURN else agent + _OF_CONVERSATIONS
 
 
 def memory_of(db: Connection, agent: str) -> bytes:
@@ -118,5 +126,11 @@ def erase(db: Connection, erased: Callable[[Candidate], bool]) -> None:
 
 def erase_agents(db: Connection, covers: Callable[[str], bool]) -> None:
     for table in (memories, examples, reference_samples):
-        for some in chunks(list(filter(covers, db.scalars(select(table.c.agent).distinct())))):
+        for some in chunks(
+            [
+                key
+                for key in db.scalars(select(table.c.agent).distinct())
+                if covers(key.removesuffix(_OF_CONVERSATIONS))
+            ]
+        ):
             db.execute(table.delete().where(table.c.agent.in_(some)))

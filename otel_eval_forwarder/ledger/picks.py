@@ -115,7 +115,9 @@ def worth_reading(db: Connection, trace_ids: Sequence[str]) -> list[str]:
 def windows_with_picks(db: Connection, agent: str) -> list[tuple[int, int]]:
     """The windows that have real picks for this agent."""
     real = exists().where(picks.c.selection_id == selections.c.id, REAL)
-    query = select(*selections.c["window_start", "window_end"]).where(selections.c.agent == agent, real)
+    query = select(*selections.c["window_start", "window_end"]).where(
+        selections.c.agent == agent, selections.c.level == Level.TURN, real
+    )
     return [(start, end) for start, end in db.execute(query.distinct())]
 
 

@@ -3,6 +3,7 @@
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, or_, select
 
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.conversations import prune_conversations
 from otel_eval_forwarder.ledger.database import Ledger, insert
 from otel_eval_forwarder.ledger.erasures import KEPT_DAYS, erase_text, prune_erasures
 from otel_eval_forwarder.ledger.findings import prune_findings
@@ -77,6 +78,7 @@ def prune(ledger: Ledger, settings: Settings, now: float) -> bool:
         first_day = min(before, now - _SPENDING_DAYS * DAY_SECONDS) // DAY_SECONDS
         db.execute(tables.spending.delete().where(tables.spending.c.day < first_day))
         _commands(db, now, accounts_before)
+        prune_conversations(db, settings, now)
         prune_findings(db, before)
         prune_erasures(db, min(before, now - KEPT_DAYS * DAY_SECONDS))
     if any(deleted):
@@ -93,6 +95,7 @@ def _picks(db: Connection, before: float, now: float) -> int:
     old = select(picks.c.turn_id).where(picks.c.chosen_at < before, _FINISHED)
     turn_ids = db.scalars(old.limit(_SLICE)).all()
     for some in chunks(turn_ids):
+        db.execute(tables.conversation_turns.delete().where(tables.conversation_turns.c.subject_id.in_(some)))
         sent = select(picks.c.turn_id, literal(now)).where(picks.c.turn_id.in_(some), REAL)
         db.execute(insert(db, evaluated).from_select(["turn_id", "at"], sent).on_conflict_do_nothing())
         db.execute(jobs.delete().where(OF_PICKS, jobs.c.turn_id.in_(some)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select, tuple_
 
+from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.criteria import adopt_incomplete, register_criteria
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.judgements import Judgement, Scored
@@ -75,7 +76,9 @@ def quotable(db: Connection, turn_ids: Sequence[str]) -> dict[str, str]:
 def unannounced(db: Connection, most: int) -> Sequence[Row[Any]]:
     """Scores that have not been sent as events, each with what an event says of its pick."""
     about = picks.c["trace_id", "agent", "kind", "agent_span_id", "conversation_id"]
-    query = select(scores, *about).where(picks.c.turn_id == scores.c.turn_id, ~scores.c.announced)
+    query = select(scores, *about, tables.criteria.c.level).where(
+        picks.c.turn_id == scores.c.turn_id, ~scores.c.announced, tables.criteria.c.id == scores.c.criteria_id
+    )
     return db.execute(query.limit(most)).all()
 
 

@@ -16,6 +16,7 @@ from otel_eval_forwarder.ledger.picks import REAL, REQUESTED, requested
 from otel_eval_forwarder.ledger.spending import spend
 from otel_eval_forwarder.ledger.states import NO_NOTE, JobState, Note, NoteCode
 from otel_eval_forwarder.ledger.tables import batches, contents, jobs, picks, selections
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
@@ -53,10 +54,17 @@ class Selection:
     closes_window: bool = False
     limited: int = 0
     labels: Sequence[LabelCount] = ()
+    level: Level = Level.TURN
 
 
 def chosen_in(
-    db: Connection, window: Window, agent: str | None = None, *, source: str = SERVE, dry_run: bool
+    db: Connection,
+    window: Window,
+    agent: str | None = None,
+    *,
+    source: str = SERVE,
+    dry_run: bool,
+    level: Level = Level.TURN,
 ) -> Counter[str]:
     """Each agent's picks in the window so far. A dry run's cost a real run nothing.
 
@@ -68,6 +76,7 @@ def chosen_in(
         selections.c.window_start < window.end,
         _of(window) | (selections.c.chosen_at >= window.start),
         selections.c.source == source,
+        selections.c.level == level,
         true() if agent is None else selections.c.agent == agent,
         true() if dry_run else ~selections.c.dry_run,
     )
@@ -81,9 +90,11 @@ def chosen_since(db: Connection, since: float) -> tuple[int, int]:
     return int(chosen), int(limited)
 
 
-def valid_in(db: Connection, window: Window) -> Counter[str]:
+def valid_in(db: Connection, window: Window, level: Level) -> Counter[str]:
     """Each agent's valid turns in the window's selections so far."""
-    query = select(selections.c.agent, func.sum(selections.c.valid)).where(_of(window))
+    query = select(selections.c.agent, func.sum(selections.c.valid)).where(
+        _of(window), selections.c.level == level
+    )
     return Counter({agent: int(valid) for agent, valid in db.execute(query.group_by(selections.c.agent))})
 
 
@@ -109,6 +120,7 @@ def record_selection(db: Connection, selection: Selection, *, now: float, dry_ru
         selections.insert().values(
             id=selection_id,
             agent=selection.agent,
+            level=selection.level,
             source=selection.source,
             dry_run=dry_run,
             window_start=selection.window.start,
@@ -212,6 +224,8 @@ def _record_picks(
     for pick in selection.picks:
         summary, kind = pick.summary, pick.decision.kind
         real_state = JobState.DELIVERED if pick.delivered and not summary.many_turns else JobState.CHOSEN
+        if selection.level is Level.CONVERSATION:  # Every judge is handed it, so it is never delivered.
+            real_state = JobState.WAITING
         rows.append(
             {
                 "turn_id": summary.turn_id.hex(),

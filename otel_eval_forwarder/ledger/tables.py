@@ -227,6 +227,63 @@ contents = Table(
     Column("content", PackedBundle, nullable=False),
 )
 
+# Each drawn conversation, under the hash that is its subject's ID.
+conversations = Table(
+    "conversations",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("agent", Text, nullable=False),  # This and the next two are its latest turn's.
+    Column("family", Text, nullable=False),
+    Column("labels", Text, nullable=False),
+    Column("depth", Integer, nullable=False),  # How many halvings of the draw it outlasts.
+    Column("halvings", Integer, nullable=False),  # The most that were in force while it went on.
+    Column("first_at", Double, nullable=False),
+    Column("last_at", Double, nullable=False),  # When its latest turn settled.
+    Column("turns", Integer, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("obstacle", Text, nullable=False),  # The `Hint` that says why its turns are not kept, if so.
+    Index("conversations_by_state", "state", "last_at"),
+)
+
+# The turns of open conversations. Those of a picked one stay, without their content.
+conversation_turns = Table(
+    "conversation_turns",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("subject_id", Text, nullable=False, index=True),
+    Column("trace_id", Text, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("conversation_id", Text, nullable=False),
+    Column("user_id", Text, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("settled_at", Double, nullable=False),
+    Column("gap", Integer, nullable=False, default=0),  # The turns before it that were given up.
+    Column("obstacle", Text, nullable=False),  # The `Hint` that says why it came without content, if so.
+    Column("size", Integer, nullable=False),
+    Column("content", PackedBundle),
+)
+
+# How often the draw of an agent's conversations is halved. No row means that all are drawn.
+conversation_draws = Table(
+    "conversation_draws",
+    metadata,
+    Column("family", Text, primary_key=True),
+    Column("halvings", Integer, nullable=False),
+    Column("earlier", Integer, nullable=False),  # The halvings before the draw was last widened.
+    Column("earlier_until", Double, nullable=False),
+)
+
+# How far each replica has handed over its conversations' turns.
+conversation_feeds = Table(
+    "conversation_feeds",
+    metadata,
+    Column("replica", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("complete_to", Double, nullable=False, default=0),
+    Column("busy", Boolean, nullable=False),  # Whether it then held traces or turns.
+)
+
 # What each UTC day has sent. A dry run keeps its own account, so it paces like a real one.
 spending = Table(
     "spending",

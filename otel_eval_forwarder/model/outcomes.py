@@ -63,6 +63,10 @@ class Hint(StrEnum):
     """The turn has no answer but did not crash, so it is no part of the unanswered share."""
     CRASHED = "crashed"
     """The detail is the error's type, which groups unanswered turns."""
+    LOST_TURN = "lost_turn"
+    EXCLUDED_TURN = "excluded_turn"
+    RESUMED = "resumed"
+    """These three are about a whole conversation."""
 
 
 _WORDS = {

@@ -72,6 +72,8 @@ _BASELINE_SECONDS = 7 * DAY_SECONDS  # How long an undecided version may take ot
 _JUDGED_AGAIN = 500  # Picks of each side at a time, which is enough for most conclusions.
 _FEW_VERDICTS = 200  # On fewer, it cannot yet be told that more would not help.
 
+_OF_CONVERSATIONS = " on whole conversations"
+
 Conclusion = Literal["worse", "better", "no_worse", "undecided"]
 
 
@@ -133,6 +135,7 @@ class _Side:
     """The sums if the baseline picks with no verdict all went against the new side."""
     other_criteria: bool = False
     """Whether only other criteria have judged its baseline."""
+    level: Level = Level.TURN
 
     @property
     def answered(self) -> float:
@@ -161,8 +164,8 @@ class _Side:
             yield f"No verdict has come for {counted(self.unjudged, 'baseline pick')} of {self.name}."
         if self.turns.refused:
             yield (
-                f"No judge could be given {percent(self.turns.refused_share)} of the turns of {self.name}, "
-                "which were refused."
+                f"No judge could be given {percent(self.turns.refused_share)} of the {self.level}s of "
+                f"{self.name}, which were refused."
             )
         if self.turns.counted.unanswered:
             yield f"{percent(1 - self.answered)} of the turns of {self.name} were unanswered."
@@ -204,20 +207,20 @@ def compare(
         raise UsageError(f"A comparison by {label} covers all versions, so name the agent as {agent!r}.")
     values = by_value(db, scope, label)
     old, new = _pair(agent, label, values, old, new)
-    level, known = scope.level, stored_criteria(db)
-    keys = [key for key, value in slices(db, scope, label) if value == new]
-    ids = (
-        current_ids(db, {agent: keys}, level)[agent]
-        or current_ids(db, {agent: scope.agents or ()}, level)[agent]
-    )
-    criteria = sorted((known[id_].criteria for id_ in ids), key=lambda each: each.evaluator)
-
-    sides = _sides(db, scope, label, {value: values[value] for value in (old, new)}, criteria)
+    sides: dict[str, tuple[_Side, _Side]] = {}
+    ids, only_old, only_new = list[str](), list[_Kind](), list[_Kind]()
+    scopes, left_out = _levels(db, scope, label, values, (old, new))
+    for own, counts in scopes.items():
+        criteria = _criteria(db, agent, own, label, new)
+        sides |= (pairs := _sides(db, own, label, {value: counts[value] for value in (old, new)}, criteria))
+        judged = zip(criteria, pairs.values(), strict=True)
+        shared = [each.id for each, pair in judged if not any(side.other_criteria for side in pair)]
+        alone = _failed_alone(db, agent, own, label, (old, new), shared)
+        only_old, only_new = only_old + alone[0], only_new + alone[1]
+        ids = sorted([*ids, *(each.id for each in criteria)])
     tests = _rate_tests(sides, margin)
     figures = changes(values[old], values[new])
     unanswered = next((one for one in figures if one.figure == "unanswered_share"), None)
-    shared = [each.id for each in criteria if not any(side.other_criteria for side in sides[each.evaluator])]
-    only_old, only_new = _failed_alone(db, agent, scope, label, (old, new), shared)
     broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
     conclusion = _conclude(tests, unanswered, broken_kind=bool(broken))
     more = _more_verdicts(tests, old, new) if conclusion == "undecided" else {}
@@ -225,14 +228,14 @@ def compare(
     wording = _Wording(agent, label, old, new, margin, conclusion, tests, unanswered, broken, only_new, more)
     return Comparison(
         agent=agent,
-        level=level,
+        level=scope.level,
         label=label,
         old_version=old,
         new_version=new,
         conclusion=conclusion,
         sentence=wording.text(quote=True),
         alert_text=wording.text(quote=False),
-        missing=list(dict.fromkeys(gap for test in tests for gap in test.gaps)),
+        missing=[*dict.fromkeys(gap for test in tests for gap in test.gaps), *left_out],
         pass_rates=[test.change for test in tests if test.change],
         unanswered=unanswered,
         changed=[one for one in figures if one.clear],
@@ -262,8 +265,9 @@ def to_judge_again(
     query = (
         select(picks.c.selection_id, picks.c.turn_id, criteria_table.c.id)
         .select_from(stored.join(criteria_table, criteria_table.c.id.in_(ids)))
+        .where(criteria_table.c.level == selections.c.level)
         .where(picks.c.kind == Kind.BASELINE, jobs.c.state.not_in((*UNFINISHED, JobState.DRY_RUN)))
-        .where(~has_verdict, *scope.conditions())
+        .where(~has_verdict, *replace(scope, both_levels=True).conditions())
         .order_by(selections.c.chosen_at.desc(), picks.c.selection_id)
     )
     found: dict[str, list[str]] = {}
@@ -365,7 +369,16 @@ def _rate_test(evaluator: str, old: _Side, new: _Side, tests: int, margin: float
     sizes = int(old.judged.n), int(new.judged.n)
     return _RateTest(
         evaluator,
-        Change.of("pass_rate", before.rate, after.rate, sizes, (low, high), worse or better, evaluator),
+        Change.of(
+            "pass_rate",
+            before.rate,
+            after.rate,
+            sizes,
+            (low, high),
+            worse or better,
+            evaluator.removesuffix(_OF_CONVERSATIONS),
+            new.level,
+        ),
         worse,
         better,
         no_worse,
@@ -459,6 +472,34 @@ def _pair(
     return old, new
 
 
+def _levels(
+    db: Connection, scope: Scope, label: str, values: Mapping[str, Slice], pair: tuple[str, str]
+) -> tuple[dict[Scope, Mapping[str, Slice]], list[str]]:
+    """The scopes to test, each with its slices, and a sentence if conversations are left out.
+
+    Whole conversations are tested beside the turns where both values have some. No test mixes the two.
+    """
+    whole = replace(scope, level=Level.CONVERSATION)
+    counts = values if whole == scope else by_value(db, whole, label)
+    lacking = [value for value in pair if value not in counts]
+    if not lacking:
+        return {scope: values, whole: counts}, []
+    told = (
+        f"Whole conversations are not compared, since none of {_called(label, lacking[0])} has been sampled."
+    )
+    return {scope: values}, [told] if len(lacking) == 1 else []
+
+
+def _criteria(db: Connection, agent: str, scope: Scope, label: str, new: str) -> list[Criteria]:
+    """The criteria that the new value is judged by, or else the agent."""
+    keys, known = [key for key, value in slices(db, scope, label) if value == new], stored_criteria(db)
+    ids = (
+        current_ids(db, {agent: keys}, scope.level)[agent]
+        or current_ids(db, {agent: scope.agents or ()}, scope.level)[agent]
+    )
+    return sorted((known[id_].criteria for id_ in ids), key=lambda each: each.evaluator)
+
+
 def _sides(
     db: Connection, scope: Scope, label: str, values: Mapping[str, Slice], criteria: Sequence[Criteria]
 ) -> dict[str, tuple[_Side, _Side]]:
@@ -483,9 +524,11 @@ def _sides(
             unjudged=max(0, int(wanted.errored - own.errored)),
             presumed=worst.get((value, id_)) if wanted.errored else None,
             other_criteria=most > 0 and not own.drawn,
+            level=scope.level,
         )
 
-    return {each.evaluator: (side(old, each.id), side(new, each.id)) for each in criteria}
+    of_level = "" if scope.level is Level.TURN else _OF_CONVERSATIONS
+    return {each.evaluator + of_level: (side(old, each.id), side(new, each.id)) for each in criteria}
 
 
 def _failed_alone(
@@ -572,7 +615,8 @@ class _Wording:
 
 
 def _passes(change: Change) -> str:
-    return f"passes {change.evaluator} on {percent(change.new)} of turns, against {percent(change.old)}"
+    new, old = percent(change.new), percent(change.old)
+    return f"passes {change.evaluator} on {new} of {change.level}s, against {old}"
 
 
 def _fails(kind: _Kind, quote: bool) -> str:

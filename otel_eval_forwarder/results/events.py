@@ -15,6 +15,7 @@ from otel_eval_forwarder import __version__
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.scores import mark_announced, unannounced
 from otel_eval_forwarder.ledger.states import Verdict
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.relay.queue import SCORES, Queue
 from otel_eval_forwarder.settings import agent_names
 
@@ -49,7 +50,8 @@ def _export(rows: Sequence[Row[Any]]) -> bytes:
 
 
 def _event(row: Row[Any]) -> LogRecord:
-    errored = row.verdict == Verdict.ERRORED
+    """A conversation's score belongs to no span, so that no back end counts it as a turn's."""
+    errored, of_turn = row.verdict == Verdict.ERRORED, row.level == Level.TURN
     attributes = {
         "gen_ai.evaluation.name": row.evaluator,
         "gen_ai.evaluation.score.value": row.score,
@@ -60,14 +62,15 @@ def _event(row: Row[Any]) -> LogRecord:
         "gen_ai.conversation.id": row.conversation_id,
         "eval_forwarder.agent": row.agent,
         "eval_forwarder.kind": row.kind,
+        "eval_forwarder.level": None if of_turn else row.level,
     }
     return LogRecord(
         event_name=EVENT_NAME,
         time_unix_nano=int(row.scored_at * 1e9),
         observed_time_unix_nano=int(row.scored_at * 1e9),
         severity_number=SEVERITY_NUMBER_INFO,
-        trace_id=bytes.fromhex(row.trace_id),
-        span_id=bytes.fromhex(row.agent_span_id),
+        trace_id=bytes.fromhex(row.trace_id) if of_turn else b"",
+        span_id=bytes.fromhex(row.agent_span_id) if of_turn else b"",
         attributes=_attributes(attributes),
     )
 

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, Row, select
 
 from otel_eval_forwarder.intake.view import CANDIDATE, PUBLISHED, LocalDecision, find_decisions
 from otel_eval_forwarder.judging.foundry import identifiers
+from otel_eval_forwarder.ledger.conversations import State
 from otel_eval_forwarder.ledger.overdue import oldest_shown
 from otel_eval_forwarder.ledger.selections import SERVE
 from otel_eval_forwarder.ledger.states import Note
@@ -21,6 +22,8 @@ from otel_eval_forwarder.ledger.tables import (
     PICK_JOB,
     batches,
     contents,
+    conversation_turns,
+    conversations,
     decisions,
     evaluated,
     jobs,
@@ -29,6 +32,7 @@ from otel_eval_forwarder.ledger.tables import (
     selections,
 )
 from otel_eval_forwarder.ledger.texts import redaction_of
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.results.scope import NotFoundError, moment
@@ -37,14 +41,19 @@ from otel_eval_forwarder.results.traffic import REFUSED
 from otel_eval_forwarder.sampling import reasons
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.settings import Settings
+from otel_eval_forwarder.turns.agents import as_label
+from otel_eval_forwarder.turns.conversations import refused, subject_id
 from otel_eval_forwarder.turns.hints import hint_text
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
+from otel_eval_forwarder.turns.summary import Summary
 
-_EVALUATED = "evaluated"
+_EVALUATED, _OPEN, _IN_CONVERSATION = "evaluated", "open", "in_conversation"
 _REASONS = {reason.value: reason.text for reason in Reason} | {
     CANDIDATE: "It is a candidate in the open window. Picks are made when that closes, or on `flush`.",
     PUBLISHED: "It was shortlisted, and the choice among the shortlisted is not recorded yet.",
+    _IN_CONVERSATION: "It was not picked by itself. It is known here as a turn of its conversation.",
+    _OPEN: "It can be picked once it has been quiet for long enough, and its window has closed.",
     _EVALUATED: "It was sent by `evaluate`, or as a pick that is now past retention. It is not picked again.",
 }
 _MEANINGS = {outcome.value: outcome.meaning for outcome in Outcome}
@@ -53,6 +62,7 @@ _PICKED_AS = {
     Reason.SUSPECT.value: "Chosen as a suspect",
     Reason.REQUESTED.value: "Chosen on request",
 }
+_MEMBER = conversation_turns.c
 _WINDOW = (selections.c.agent, selections.c.window_start, selections.c.window_end)
 
 
@@ -62,6 +72,13 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     trace_id: str
     span_id: str | None = None
     turn_id: str
+    level: Level = Level.TURN
+    """A conversation has its own ID, a hash, as its `trace_id` and its `turn_id`."""
+    conversation_id: str | None = None
+    conversation: str | None = None
+    """For a turn: the ID of the conversation that it is in, if that is picked or still open."""
+    turns: list[str] = msgspec.field(default_factory=list)
+    """For a conversation: the IDs of its turns."""
     agent: str | None = None
     outcome: str | None = None
     hint: str | None = None
@@ -95,7 +112,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
         if self.chosen:
             reason = Reason.BASELINE if self.chosen == "baseline" else self.reason
             return _PICKED_AS.get(reason or "", "Chosen as a diverse pick")
-        if self.reason in (CANDIDATE, PUBLISHED):
+        if self.reason in (CANDIDATE, PUBLISHED, _OPEN):
             return "Not decided yet"
         if self.reason == _EVALUATED:
             return "Already judged"
@@ -106,7 +123,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
 
 def turns_of(db: Connection, settings: Settings, pasted: str) -> list[str]:
     """The IDs of a trace's known turns, earliest first. The ID of a later turn gives that one alone."""
-    given = identifiers.trace_id(pasted)
+    given = _subject_named(db, pasted)
     local = [one.turn_id.hex() for one in find_decisions(settings.state_dir, bytes.fromhex(given))]
     return list(dict.fromkeys([*local, *picks_of(db, given)])) or [given]
 
@@ -118,13 +135,14 @@ def picks_of(db: Connection, trace_id: str) -> list[str]:
 
 def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explanation, Turn | None]:
     """Explain the turn with that ID, or a trace's first known one. Also gives its content, if stored."""
-    turn_id = identifiers.trace_id(pasted)
+    turn_id = _subject_named(db, pasted)
     if turn_id not in (turn_ids := turns_of(db, settings, turn_id)):
         turn_id = turn_ids[0]
     decided = find_decisions(settings.state_dir, bytes.fromhex(turn_id))
     local = next((one for one in decided if one.turn_id.hex() == turn_id), None)
     known = (_from_intake(db, local) if local else {}) | (_as_pick(db, turn_id) or _as_candidate(db, turn_id))
     known = known or _as_evaluated(db, turn_id) or _as_example(db, turn_id)
+    known = _as_conversation(db, turn_id, known) or known or _as_member(db, turn_id)
     if not known:
         raise NotFoundError(_unknown(settings, turn_id))
     code = known.get("reason") or known["outcome"]
@@ -138,7 +156,37 @@ def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explan
     ):
         content = redaction_of(db.dialect).stored(local.content)
     turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
-    return Explanation(turn_id=turn_id, user_text=turn.user_text if turn else None, **defaults | known), turn
+    defaults["conversation"] = db.scalar(select(_MEMBER.subject_id).where(_MEMBER.turn_id == turn_id))
+    opening = next((m.text for m in turn.messages if m.role == "user"), None) if turn else None
+    user_text = turn.user_text if turn and known.get("level") != Level.CONVERSATION else opening
+    return Explanation(turn_id=turn_id, user_text=user_text, **defaults | known), turn
+
+
+def _subject_named(db: Connection, pasted: str) -> str:
+    """The ID of a trace or a turn, or of the conversation that the application calls so."""
+    hashed = subject_id(as_label(pasted.strip())).hex()
+    return db.scalar(select(conversations.c.id).where(conversations.c.id == hashed)) or identifiers.trace_id(
+        pasted
+    )
+
+
+def _as_conversation(db: Connection, id_: str, known: dict[str, Any]) -> dict[str, Any]:
+    """What is `known` of it as a pick or a candidate, with what is known of it as a conversation."""
+    row = db.execute(select(conversations).where(conversations.c.id == id_)).first()
+    if not row and known.get("level") != Level.CONVERSATION:
+        return {}
+    if row and not known:
+        why = refused(b"", row.agent, (), Hint(row.obstacle)) if row.obstacle else None
+        reason = Reason.REDUNDANT if row.state == State.ENDED else _OPEN
+        known = {"agent": row.agent} | (_outcome(why) if why else {"reason": reason})
+    turns = select(_MEMBER.turn_id).where(_MEMBER.subject_id == id_).order_by(_MEMBER.started_at)
+    return known | {"level": Level.CONVERSATION, "span_id": None, "turns": list(db.scalars(turns))}
+
+
+def _as_member(db: Connection, turn_id: str) -> dict[str, Any]:
+    """A conversation's page links to its turns, which another replica may have received."""
+    row = db.execute(select(_MEMBER.trace_id, _MEMBER.agent).where(_MEMBER.turn_id == turn_id)).first()
+    return {**row._asdict(), "reason": _IN_CONVERSATION} if row else {}
 
 
 def _unknown(settings: Settings, trace_id: str) -> str:
@@ -154,7 +202,12 @@ def _unknown(settings: Settings, trace_id: str) -> str:
 def _from_intake(db: Connection, local: LocalDecision) -> dict[str, Any]:
     at = local.decided_at
     during = (selections.c.window_end > at, selections.c.window_start <= at, selections.c.chosen_at >= at)
-    query = select(*_WINDOW).where(selections.c.agent == local.agent, selections.c.source == SERVE, *during)
+    query = select(*_WINDOW).where(
+        selections.c.agent == local.agent,
+        selections.c.source == SERVE,
+        selections.c.level == Level.TURN,
+        *during,
+    )
     selection = db.execute(query.limit(1)).first()
     return {
         "trace_id": local.trace_id.hex(),
@@ -168,7 +221,7 @@ def _from_intake(db: Connection, local: LocalDecision) -> dict[str, Any]:
     }
 
 
-def _outcome(stored: LocalDecision | Row[*tuple[Any, ...]]) -> dict[str, Any]:
+def _outcome(stored: LocalDecision | Summary | Row[*tuple[Any, ...]]) -> dict[str, Any]:
     hint = hint_text(stored.outcome, stored.hint_code, stored.hint_detail)
     return {"outcome": stored.outcome, "hint": hint or None, "hint_code": stored.hint_code or None}
 
@@ -185,7 +238,7 @@ def _as_copy(db: Connection, original: str) -> dict[str, Any]:
 
 def _as_pick(db: Connection, turn_id: str) -> dict[str, Any]:
     row = db.execute(
-        select(picks, *jobs.c["state", "note_code", "note_detail"], *_WINDOW[1:])
+        select(picks, *jobs.c["state", "note_code", "note_detail"], selections.c.level, *_WINDOW[1:])
         .add_columns(batches.c.judge, batches.c.run_id, batches.c.report_url)
         .join_from(picks, selections, selections.c.id == picks.c.selection_id)
         .join(jobs, PICK_JOB)
@@ -198,6 +251,8 @@ def _as_pick(db: Connection, turn_id: str) -> dict[str, Any]:
     return _decided(db, row.decision, row) | {
         "trace_id": row.trace_id,
         "span_id": row.agent_span_id or None,
+        "level": Level(row.level),
+        "conversation_id": row.conversation_id or None,
         "state": row.state,
         "note": Note(row.note_code, row.note_detail).text or None,
         "judge": row.judge if scores else None,

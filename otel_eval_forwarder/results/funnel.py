@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -161,7 +162,8 @@ def refused(db: Connection, scope: Scope, current: Iterable[OpenTally] = ()) -> 
 
 
 def setbacks(db: Connection, scope: Scope) -> list[Setback]:
-    """Why picks have no score, the commonest cause first."""
+    """Why picks of either level have no score, the commonest cause first."""
+    scope = replace(scope, both_levels=True)
     troubled = or_(jobs.c.state.in_(_LOST), and_(jobs.c.state.in_(UNFINISHED), jobs.c.note_code != ""))
     why = jobs.c["note_code", "note_detail"]
     lost = db.execute(

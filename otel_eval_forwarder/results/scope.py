@@ -44,6 +44,8 @@ class Scope:
     picked: bool = False
     """Only the selections that made a pick."""
     level: Level = Level.TURN
+    both_levels: bool = False
+    """For lists and for spending. No rate may be taken over both."""
 
     def conditions(self) -> list[ColumnElement[bool]]:
         """The conditions that the scope puts on the table of selections."""
@@ -59,13 +61,15 @@ class Scope:
             found.append(selections.c.chosen > 0)
         if self.by_start:
             found.append(selections.c.window_start >= since)
-        found.append(selections.c.level == self.level)
+        if not self.both_levels:
+            found.append(selections.c.level == self.level)
         if self.agents is not None:
             found.append(selections.c.agent.in_(self.agents))
         return found
 
 
 EVERYTHING = Scope()
+BOTH_LEVELS = Scope(both_levels=True)
 
 
 def parse_time(text: str, now: float) -> float:

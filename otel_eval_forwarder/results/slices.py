@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Double, Subquery, case, cast, 
 
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.tables import label_counts, selections
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import ENVIRONMENT, EVERY_TURN, MODEL, TOOL, VERSION, Figures
 from otel_eval_forwarder.results.estimate import Observed, difference, standard_errors
 from otel_eval_forwarder.results.scope import Scope, keys_called, stored_agents
@@ -67,6 +68,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     high: float
     clear: bool
     """Whether it is beyond doubt, and large enough to matter."""
+    level: Level = Level.TURN
 
     @classmethod
     def of(
@@ -78,10 +80,13 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
         limits: tuple[float, float],
         clear: bool,
         evaluator: str | None = None,
+        level: Level = Level.TURN,
     ) -> "Change":
         (old_n, new_n), (low, high) = sizes, limits
         ends = {"old": old, "new": new, "difference": new - old, "low": low, "high": high}
-        return cls(figure=figure, evaluator=evaluator, old_n=old_n, new_n=new_n, clear=clear, **ends)
+        return cls(
+            figure=figure, evaluator=evaluator, old_n=old_n, new_n=new_n, clear=clear, level=level, **ends
+        )
 
 
 class Slice(NamedTuple):

@@ -1,6 +1,7 @@
 """What was spent, and on what: by day, agent and evaluator, for each failure, and over the month."""
 
 import calendar
+from dataclasses import replace
 from datetime import date
 
 import msgspec
@@ -104,7 +105,8 @@ def month(db: Connection, settings: Settings, now: float) -> Month:
 
 
 def by_agent(db: Connection, settings: Settings, scope: Scope) -> list[AgentSpending]:
-    """The largest first."""
+    """The largest first. Conversations count too."""
+    scope = replace(scope, both_levels=True)
     agent, used = selections.c.agent, _tokens_by_agent(db, scope)
     failing = (
         select(agent, func.count(scores.c.turn_id.distinct()))
@@ -129,6 +131,7 @@ def by_agent(db: Connection, settings: Settings, scope: Scope) -> list[AgentSpen
 
 def by_evaluator(db: Connection, settings: Settings, scope: Scope) -> list[EvaluatorSpending]:
     """The largest first. They add up to the agents' tokens."""
+    scope = replace(scope, both_levels=True)
     query = (
         select(scores.c.evaluator, func.sum(scores.c.input_tokens), func.sum(scores.c.output_tokens))
         .select_from(PICKED.join(scores, scores.c.turn_id == picks.c.turn_id))

@@ -10,8 +10,9 @@ that rule depends on which turns are in the start and not on their order.
 """
 
 import heapq
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 from xxhash import xxh3_64_intdigest, xxh64_digest
 
@@ -19,7 +20,7 @@ from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, Decision, Poo
 from otel_eval_forwarder.sampling.aggregation import aggregate, chunks
 from otel_eval_forwarder.sampling.farthest_first import Ranking, recall, remember
 from otel_eval_forwarder.sampling.learner import Labelled
-from otel_eval_forwarder.sampling.reasons import Reason
+from otel_eval_forwarder.sampling.reasons import Feature, Reason
 from otel_eval_forwarder.sampling.suspects import Suspects
 from otel_eval_forwarder.sampling.vocabulary import Vocabulary
 from otel_eval_forwarder.turns.summary import Summary
@@ -121,6 +122,19 @@ class _Picks(dict[int, Decision]):
             else:
                 break
 
+    def take_flagged(self, signs: Mapping[bytes, Sequence[str]], places: int) -> None:
+        """Add candidates that show signs of trouble. The signs take turns, so that none is crowded out."""
+        ranking, limit = self._ranking, len(self) + places
+        candidates = ranking.turns[: len(ranking.available)]
+        flagged = {index: own for index, turn in enumerate(candidates) if (own := signs.get(turn.turn_id))}
+        most_first = sorted(flagged, key=lambda index: -len(flagged[index]))
+        queues = ([index for index in most_first if sign in flagged[index]] for sign in reversed(Feature))
+        for index in chain.from_iterable(zip_longest(*queues)):
+            if index is not None and len(self) < limit and ranking.available[index]:
+                self[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")
+                self[index].suspicion.causes.extend(flagged[index])
+                ranking.take(index)
+
     def spread(self, places: int, *, only_new: bool = False) -> None:
         for index, reason in self._ranking.farthest(places, only_new=only_new):
             self[index] = _decision(self._ranking, index, reason, "diverse")
@@ -146,13 +160,15 @@ def choose(
     undecided: bool = False,
     earlier: int = 0,
     cut_by: Reason | None = None,
+    signs: Mapping[bytes, Sequence[str]] | None = None,
 ) -> Choice:
     """`memory` is that of the agent's last choice, or empty. The order of the shortlists does not matter.
 
     `labelled` are the agent's judged turns, newest first, and `traffic` is a sample of its earlier turns.
     `requested` turns are bought already, so only the baseline may draw them. `undecided` says that a
     comparison of versions waits for more of the baseline. `earlier` is how many picks the same window has
-    had, and `cut_by` is the limit that made the quota smaller than the budget.
+    had, and `cut_by` is the limit that made the quota smaller than the budget. `signs` are the plain
+    signs of trouble that some conversations show.
     """
     # In the order of the draw the baseline comes first, and ties fall at random.
     everyone = lowest((candidate for shortlist in shortlists for candidate in shortlist.candidates), seed)
@@ -176,7 +192,10 @@ def choose(
     ranking.rule_out(picked)
     picks = _Picks(ranking)
     picks.draw(range(drawn), drawn)
-    if (most := quota.suspects(suspect_share)) and ranking.available.any():
+    if signs and suspect_share:
+        picks.take_flagged(signs, quota.diverse - quota.diverse // 4)
+    most = min(quota.suspects(suspect_share), quota.diverse - (len(picks) - drawn))
+    if most and ranking.available.any():
         suspects = Suspects(candidates, labelled, [*reference.turns, *traffic])
         for index, suspicion in suspects.likeliest(most, drawn, ranking.available, ranking.repeats):
             picks[index] = _decision(ranking, index, Reason.SUSPECT, "diverse")

@@ -95,6 +95,7 @@ class Pool:
             self.valid += 1
             drawn = draw(summary.turn_id, self._seed)
             unusualness, score = (-1, 0) if duplicates[index] else (batch.unusualness[index], scores[index])
+            score += len(summary.signs)
             contends = unusualness >= 0 if free > 0 else self._passes(unusualness + drawn % 1024 / 2**20)
             free -= contends
             if contends or drawn <= sampled_to or (score > 0 and _rank(score) <= self._screened.limit):

@@ -26,6 +26,10 @@ class Feature(StrEnum):
     ECHO = "echo"
     RECHECK = "recheck"
     STALE = "stale"
+    # The signs of a whole conversation, the strongest last.
+    VERY_LONG = "very_long"
+    FAILED_TURN = "failed_turn"
+    THUMBS_DOWN = "thumbs_down"
 
     @property
     def text(self) -> str:
@@ -51,6 +55,9 @@ _FEATURE_TEXTS = {
     Feature.ECHO: "answers that repeat as much of their request have failed",
     Feature.RECHECK: "requests like it have failed, and it may show whether that is fixed",
     Feature.STALE: "many requests are like it, and few of them have been judged lately",
+    Feature.THUMBS_DOWN: "its user gave a thumbs-down",
+    Feature.FAILED_TURN: "one of its turns failed or went unanswered",
+    Feature.VERY_LONG: "it is much longer than the agent's other conversations",
 }
 
 

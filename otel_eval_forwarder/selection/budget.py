@@ -14,6 +14,7 @@ from otel_eval_forwarder.ledger.jobs import JobGroup
 from otel_eval_forwarder.ledger.selections import REQUEST, chosen_in, seen_before, valid_in
 from otel_eval_forwarder.ledger.shortlists import Waiting
 from otel_eval_forwarder.ledger.states import Kind
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.sampling.choice import Quota, split_budget
 from otel_eval_forwarder.sampling.reasons import Reason
@@ -125,10 +126,15 @@ class Grant:
 
 
 def grants(
-    db: Connection, settings: Settings, window: Window, waiting: Mapping[str, Waiting], now: float
+    db: Connection,
+    settings: Settings,
+    window: Window,
+    waiting: Mapping[str, Waiting],
+    now: float,
+    level: Level = Level.TURN,
 ) -> dict[str, Grant]:
-    spent = chosen_in(db, window, dry_run=not settings.sending)
-    valid = valid_in(db, window) + Counter({agent: one.valid for agent, one in waiting.items()})
+    spent = chosen_in(db, window, dry_run=not settings.sending, level=level)
+    valid = valid_in(db, window, level) + Counter({agent: one.valid for agent, one in waiting.items()})
     known = seen_before(db, window, [agent for agent, turns in valid.items() if turns == 1])
     one_offs = held_back(valid, known, spent, settings)
     wanted = {}

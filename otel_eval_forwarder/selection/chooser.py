@@ -19,6 +19,7 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.model.windows import Clock, Window
 from otel_eval_forwarder.records.v1.shortlist_pb2 import Shortlist
 from otel_eval_forwarder.relay.queue import Queue
+from otel_eval_forwarder.selection.conversations import ConversationChooser, ConversationFeed
 from otel_eval_forwarder.selection.limits import Account
 from otel_eval_forwarder.selection.merge import Merger
 from otel_eval_forwarder.selection.requests import Reply, RequestForwarder
@@ -62,6 +63,10 @@ class Chooser:
             settings, ledger, metrics, replica=intake.replica, clock=clock.now, stopping=stopping
         )
         self._requests = RequestForwarder(settings, intake, ledger, metrics, clock.now)
+        self._feed = ConversationFeed(settings, intake, ledger, clock)
+        self.conversations = ConversationChooser(
+            settings, ledger, metrics, replica=intake.replica, clock=clock, stopping=stopping
+        )
         self.eraser = ReplicaEraser(settings, intake, queue, ledger, clock.now)
         # Keeps a purge apart from content that is on its way from the intake to the ledger, or to a pick.
         self._lock = threading.Lock()
@@ -70,6 +75,7 @@ class Chooser:
         with self._lock:
             self.eraser.catch_up()
             self._requests.forward()
+            self._feed.publish()
             while shortlist := self._intake.oldest_shortlist():
                 self._bring_back(shortlist)
                 while some := self._intake.candidates_of(shortlist, _SLICE_BYTES):
@@ -96,10 +102,12 @@ class Chooser:
         self.publish()
         if self.lease.held:
             self.merge()
+            self.conversations.step()
 
     def poll(self) -> None:
         if self.lease.poll():
             self._intake.close_window(flushed=True)
+            self._feed.hurry()
 
     def flush(self) -> Flushed:
         intake, clock = self._intake, self._clock
@@ -109,6 +117,8 @@ class Chooser:
             if not (intake.open_traces or self._ledger.shared) or self._stopping.wait(_TICK_SECONDS):
                 break
         _run(intake.settle_early(Urgency.FINISHED_TURNS, quiet_since=asked_at), until=self._stopping.is_set)
+        self.conversations.ask_for_flush()
+        self._feed.hurry()
         self.lease.ask_for_flush()
         valid = intake.close_window(flushed=True)
         self.step()
@@ -152,7 +162,9 @@ class Chooser:
             intake.close_window(flushed=False)
         drained = self.eraser.caught_up.is_set() and drain()
         if in_fleet:
+            self._feed.hurry()
             self.publish()
+            self._feed.leave()
             self.lease.release()
         return in_time and drained
 

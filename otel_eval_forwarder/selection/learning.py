@@ -50,6 +50,7 @@ def select(
     requested: Collection[bytes] = (),
     earlier: int = 0,
     cut_by: Reason | None = None,
+    signs: Mapping[bytes, Sequence[str]] | None = None,
 ) -> Choice:
     """`choose` under the settings, for `serve` and the offline commands alike."""
     return choose(
@@ -66,6 +67,7 @@ def select(
         undecided=past.undecided,
         earlier=earlier,
         cut_by=cut_by,
+        signs=signs,
     )
 
 

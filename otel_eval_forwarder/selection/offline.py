@@ -10,10 +10,10 @@ from otel_eval_forwarder.intake.tallies import Disposition, count_turns
 from otel_eval_forwarder.ledger.criteria import use_criteria
 from otel_eval_forwarder.ledger.database import MemoryLedger
 from otel_eval_forwarder.ledger.judgements import Judgement
-from otel_eval_forwarder.ledger.learning import record_choice
+from otel_eval_forwarder.ledger.learning import record_choice, sampler_key
 from otel_eval_forwarder.ledger.scores import store_scores
 from otel_eval_forwarder.ledger.selections import SERVE, Pick, Selection, record_selection, seen_before
-from otel_eval_forwarder.model.criteria import Criteria
+from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.model.outcomes import VALID
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.otlp.bundles import pack, unpack
@@ -82,8 +82,8 @@ def read(bundles: Mapping[bytes, bytes], rules: Rules, advance: Callable[[int], 
 class OfflineSampler:
     """Does what `serve` does, window by window. Its `ledger` holds the picks, for results to be read from."""
 
-    def __init__(self, turns: Turns, settings: Settings) -> None:
-        self.ledger = MemoryLedger()
+    def __init__(self, turns: Turns, settings: Settings, level: Level = Level.TURN) -> None:
+        self.ledger, self._level = MemoryLedger(), level
         self._turns, self._settings, self._pools = turns, settings, Pools(settings)
         self._trainer = Trainer(settings, self.ledger)
         self._criteria: defaultdict[str, dict[str, Criteria]] = defaultdict(dict)
@@ -106,7 +106,7 @@ class OfflineSampler:
         current = self._criteria[split_version(sampled.agent)[0]]
         current.update((criteria.evaluator, criteria) for _, criteria, _ in rows)
         with self.ledger.write() as db:
-            use_criteria(db, sampled.agent, current.values(), sampled.window.end)
+            use_criteria(db, sampled.agent, current.values(), sampled.window.end, self._level)
             store_scores(db, rows, sampled.window.end)
 
     def _sample(self, window: Window, summaries: Sequence[Summary]) -> list[SampledWindow]:
@@ -137,15 +137,16 @@ class OfflineSampler:
         *,
         one_off: bool,
     ) -> SampledWindow:
-        settings = self._settings
+        settings, key = self._settings, sampler_key(agent, self._level)
         with self.ledger.read() as db:
-            past = experience(db, agent)
+            past = experience(db, key)
         choice = select(
             settings,
             [self._pools.sampler.drain(agent)],
             past,
             Quota(0, 0) if one_off else split_budget(settings.budget_for(agent), settings.baseline_share),
             cut_by=Reason.ONE_OFF if one_off else None,
+            signs={t: signs for t in dispositions if (signs := self._turns[t][0].signs)},
         )
         decisions = {decision.turn_id: decision for decision in choice.decisions}
         picks = dict.fromkeys(pick.turn_id for pick in choice.picked)
@@ -161,8 +162,10 @@ class OfflineSampler:
         ]
         tallies, labels = count_turns((d, self._turns[t][0]) for t, d in dispositions.items())
         made = [Pick(decisions[turn_id], *self._turns[turn_id]) for turn_id in picks]
-        selection = Selection(agent, SERVE, window, tallies, [], made, closes_window=True, labels=labels)
+        selection = Selection(
+            agent, SERVE, window, tallies, [], made, closes_window=True, labels=labels, level=self._level
+        )
         with self.ledger.write() as db:
             selection_id = record_selection(db, selection, now=window.end, dry_run=False, replica="")
-            record_choice(db, agent, selection_id, choice, window.end)
+            record_choice(db, key, selection_id, choice, window.end)
         return SampledWindow(agent, window, tallies, turns, labels)

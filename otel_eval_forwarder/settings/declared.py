@@ -75,6 +75,9 @@ class ReadingSettings(Group):
         "How long a trace that lacks its agent span or root may be quiet before it is read as it is.",
         gt=0,
     )
+    conversation_idle_seconds: float = setting(
+        1800, "How long a conversation must be quiet to have ended.", gt=0, le=7 * 86_400
+    )
     model_calls_as_turns: bool = setting(
         False,
         "Also sample model calls that have no agent or workflow span above them. They may be a judge's own "
@@ -108,6 +111,9 @@ class SpendingSettings(Group):
 
     window_seconds: int = setting(3600, "The length of a window. Picks are made at its end.", ge=1, le=86_400)
     budget: int = setting(25, "Turns to judge for each agent and window.", ge=0, le=10_000)
+    conversation_budget: int = setting(
+        0, "Whole conversations to judge for each agent and window, beside the turns.", ge=0, le=10_000
+    )
     agent_budgets: Annotated[dict[str, Annotated[int, Field(ge=0, le=10_000)]], Table] = setting(
         {}, "`AGENT=BUDGET` pairs that override the budget. A name without a version covers every version."
     )
@@ -180,7 +186,8 @@ class RequestSettings(Group):
     )
     max_hold_bytes: ByteSize = setting(
         "256MiB",
-        "Stored spans of those turns, and of a day's crashed ones. Past it, the oldest go early.",
+        "Stored spans of those turns, and of a day's crashed ones. Past it, the oldest go early. Open "
+        "conversations may take as much again.",
         gt=0,
     )
 
@@ -229,7 +236,7 @@ class JudgingSettings(Group):
         min_length=1,
     )
     conversation_evaluators: Items = setting(
-        "coherence,task_completion", "The evaluators for `evaluate conversations`.", min_length=1
+        "coherence,task_completion", "The evaluators for whole conversations.", min_length=1
     )
     agent_evaluators: Annotated[dict[str, str], Table] = setting(
         {}, "An agent's own list: `AGENT=coherence+fluency` pairs."
@@ -526,6 +533,13 @@ class Settings(
     @property
     def content_days(self) -> float:
         return min(self.content_retention_days or self.retention_days, self.retention_days)
+
+    @property
+    def for_conversations(self) -> "Settings":
+        """These settings with the conversations' budget. An agent whose own budget is 0 gets none."""
+        budget = self.conversation_budget
+        own = {agent: turns and budget for agent, turns in self.agent_budgets.items()}
+        return self.model_copy(update={"budget": budget, "agent_budgets": own})
 
     def budget_for(self, agent: str) -> int:
         return next(

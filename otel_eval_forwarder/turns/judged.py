@@ -12,7 +12,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, TypeGuard
 
 import msgspec
@@ -30,7 +30,7 @@ from otel_eval_forwarder.turns.messages import (
     Turn,
     calls_in,
 )
-from otel_eval_forwarder.turns.values import as_text
+from otel_eval_forwarder.turns.values import MAX_CONTENT, as_text
 
 _INFERRED = "Its definition was not recorded. These parameters are those that it was called with."
 
@@ -200,6 +200,35 @@ def shortened(turn: Turn, limit: int) -> tuple[Turn, list[str]]:
     return replace(fitted, passages=tuple(passage.text for passage in passages)), list(
         dict.fromkeys(left_out)
     )
+
+
+def without_middle(
+    exchanges: Sequence[Sequence[Message]], texts: Sequence[str], limit: int = MAX_CONTENT
+) -> tuple[list[list[Message]], list[str]]:
+    """Fit a conversation's exchanges beside these texts, so that `shortened` need drop none of its start.
+
+    Exchanges from the middle become empty. Also gives what else was left out, in words.
+    """
+    left_out: list[str] = []
+    beside = _size([Message.of("system", [Text(text)]) for text in texts])
+    room = max(limit // 4, limit - beside - 4 * _NOTICE_BYTES)
+    kept = [_without_media(exchange, left_out) for exchange in exchanges]
+    if sum(map(_size, kept)) > room:
+        whole = [message for exchange in kept for message in exchange]
+        cut = iter(shorter := _cut_to_fit(whole, room, least=4 * _SHORTEST_DATA, texts=False))
+        left_out += ["the ends of long tool data"] if shorter != whole else []
+        kept = [list(islice(cut, len(exchange))) for exchange in kept]
+    if sum(map(_size, kept)) > room and any(_size(exchange) > room // 3 for exchange in kept):
+        left_out.append("parts of long texts")
+        kept = [
+            one if _size(one) <= room // 3 else _cut_to_fit(one, room // 3, least=0, texts=True)
+            for one in kept
+        ]
+    ends_first = sorted(range(len(kept)), key=lambda place: min(place, len(kept) - 1 - place))
+    fitting = bisect_left(list(accumulate(_size(kept[place]) for place in ends_first)), room + 1)
+    for place in ends_first[max(3, fitting) :]:
+        kept[place] = []
+    return kept, list(dict.fromkeys(left_out))
 
 
 def notice(left_out: Sequence[str]) -> str:

@@ -310,11 +310,13 @@ def _is_cut_off(turn: Turn, turn_spans: TurnSpans, work: list[Span]) -> bool:
 
 
 def _repetition(turn: Turn) -> float:
-    """The Jaccard similarity of the words of the request and the previous one."""
     previous = next((m.text for m in reversed(turn.history) if m.role == "user" and m.text), "")
-    if not previous:
-        return 0.0
-    now, before = (set(_WORD.findall(t[:_EARLIER_CHARACTERS].lower())) for t in (turn.user_text, previous))
+    return similarity(previous, turn.user_text) if previous else 0.0
+
+
+def similarity(previous: str, request: str) -> float:
+    """The Jaccard similarity of two requests' words."""
+    now, before = (set(_WORD.findall(t[:_EARLIER_CHARACTERS].lower())) for t in (request, previous))
     return len(now & before) / len(now | before) if before else 0.0
 
 

@@ -61,6 +61,12 @@ def agent_row(turn: Turn, limit: int = MAX_CONTENT) -> Row:
     }
 
 
+def conversation_row(whole: Turn) -> Row:
+    """A whole conversation, as Foundry's evaluators of conversations read it."""
+    row = agent_row(whole)
+    return {"messages": row["query"] + row["response"], "tool_definitions": row["tool_definitions"]}
+
+
 def why_ungroundable(row: Row) -> str:
     """Why groundedness cannot judge an `agent_row`, or empty if it can."""
     answered = {message.get("tool_call_id") for message in row["response"]}

@@ -120,8 +120,13 @@ def stored_turn(turn_id: bytes, packed: bytes) -> Turn | None:
         return reopen(turn_id, unpack(packed), model_calls=True).turn()
 
 
-def write_turn(turn: Turn, trace_id: bytes, agent: str, at: float = 0) -> bytes:
-    """A bundle, not yet packed, that reads back as this turn of this agent. `at` is its time."""
+def write_turn(
+    turn: Turn, trace_id: bytes, agent: str, at: float = 0, more: Iterable[tuple[str, str]] = ()
+) -> bytes:
+    """A bundle, not yet packed, that reads back as this turn of this agent, at that time.
+
+    `more` are further attributes, whose names may repeat.
+    """
     response = recorded(turn.response)
     if turn.reply and turn.reply not in response[-1:]:
         response.append(turn.reply)
@@ -140,7 +145,9 @@ def write_turn(turn: Turn, trace_id: bytes, agent: str, at: float = 0) -> bytes:
         name=f"{INVOKE_AGENT} {agent}",
         start_time_unix_nano=int(at * 1e9),
         end_time_unix_nano=int(at * 1e9),
-        attributes=[KeyValue(key=key, value=AnyValue(string_value=text)) for key, text in attributes.items()],
+        attributes=[
+            KeyValue(key=key, value=AnyValue(string_value=text)) for key, text in (*attributes.items(), *more)
+        ],
         status=Status(code=Status.STATUS_CODE_ERROR, message=turn.error) if turn.error else None,
     )
     bundle = Bundle()

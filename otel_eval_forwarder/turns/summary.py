@@ -99,6 +99,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """Whether the turn's trace is known to hold other turns."""
     needs_copy: bool = False
     """Whether a trace run could score the turn only from a copy that the sidecar delivers."""
+    signs: tuple[str, ...] = ()
+    """Of a whole conversation: what plainly suggests that it went wrong, as values of `Feature`."""
 
     @property
     def hint(self) -> str:

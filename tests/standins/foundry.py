@@ -213,11 +213,11 @@ class FoundryStandIn(Faulty, DemoFoundry):
         passes = self.passes(item, criterion["name"]) if told is None else told
         if passes is None or self.errored.intersection(ids):
             return _errored(criterion, "told to fail.")
-        if entry.needs_model and not (item.get("query") or item.get("response")):
+        if entry.needs_model and not (item.get("query") or item.get("response") or item.get("messages")):
             return unscored(criterion) | {"reason": f"{LABEL} the agent span has no messages."}
         if problem := _problem(metric, entry, _inputs(criterion, item), item):
             return _errored(criterion, problem)
-        if metric.startswith("tool_") and not item.get("tool_calls"):
+        if metric.startswith("tool_") and not (item.get("tool_calls") or item.get("messages")):
             skipped = {"status": "skipped", "label": "not_applicable", "reason": f"{LABEL} no tool calls."}
             return unscored(criterion) | skipped
         if self.beside_the_point.intersection(ids) and metric not in BUILT_IN:

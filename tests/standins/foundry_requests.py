@@ -62,6 +62,7 @@ class _Evaluator(_Strict):
     name: str
     categories: list[str]
     definition: _Prompt
+    supported_evaluation_levels: tuple[Literal["turn", "conversation"]] = ("turn",)
 
 
 class _Eval(_Strict):

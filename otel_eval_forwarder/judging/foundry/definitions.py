@@ -14,6 +14,7 @@ from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.judging.evaluators import BUILT_IN, EvaluatorCatalog
 from otel_eval_forwarder.judging.foundry.replies import FINGERPRINT
 from otel_eval_forwarder.judging.rubrics import NOT_APPLICABLE, SCALE, THRESHOLD, Rubric
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.settings import PREFIX, Settings
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,14 @@ _ROW_SCHEMA = {
         },
     },
     "required": ["query", "response"],
+}
+_CONVERSATION_SCHEMA = {
+    "type": "object",
+    "properties": {
+        **{name: {"type": "string"} for name in ("turn_id", "trace_id")},
+        **{name: {"type": "array"} for name in ("messages", "tool_definitions")},
+    },
+    "required": ["messages"],
 }
 # A row's context has the tools' results, so the response is the answer alone.
 _GROUNDEDNESS_OF_A_ROW = {
@@ -50,6 +59,12 @@ class Material(StrEnum):
     ROWS = "rows"
     RESPONSES = "responses"
     CONVERSATIONS = "conversations"
+    CONVERSATION_ROWS = "conversation rows"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is whole conversations."""
+        return self in (Material.CONVERSATIONS, Material.CONVERSATION_ROWS)
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,8 @@ class Definitions:
         """Raises UsageError. A model is asked for only where runs will be created."""
         used = self.catalog.used
         self.of(sorted(used))
+        if self._settings.conversation_budget:
+            self.of(self.catalog.names(whole=True))
         for name in sorted(self.catalog.customs.keys() - used - set(self.catalog.names(whole=True))):
             log.warning("The custom evaluator %r is in no list. Add it to %sEVALUATORS.", name, PREFIX)
         for name, custom in self.catalog.customs.items():
@@ -84,7 +101,7 @@ class Definitions:
                 )
 
     def names(self, agent: str = "", chosen: str | None = None) -> tuple[str, ...]:
-        return self.catalog.names(agent, chosen, whole=self._material is Material.CONVERSATIONS)
+        return self.catalog.names(agent, chosen, whole=self._material.is_whole)
 
     def registered_name(self, name: str) -> str:
         """What the project calls that evaluator."""
@@ -107,6 +124,8 @@ class Definitions:
     def _source(self) -> dict[str, Any]:
         if self._material is Material.ROWS:
             return {"type": "custom", "item_schema": _ROW_SCHEMA}
+        if self._material is Material.CONVERSATION_ROWS:
+            return {"type": "custom", "item_schema": _CONVERSATION_SCHEMA}
         scenario = "responses" if self._material is Material.RESPONSES else "traces"
         return {"type": "azure_ai_source", "scenario": scenario}
 
@@ -131,8 +150,9 @@ class Definitions:
         if custom:
             return custom.data_mapping
         inputs = built_in.inputs if built_in else _RUBRIC_INPUTS
-        if self._material is Material.CONVERSATIONS:
-            inputs = ("messages",)
+        if self._material.is_whole:
+            has_tools = self._material is Material.CONVERSATION_ROWS and "tool_definitions" in inputs
+            inputs = ("messages", "tool_definitions") if has_tools else ("messages",)
         if self._material is Material.ROWS and name == "groundedness":
             return _GROUNDEDNESS_OF_A_ROW
         suffix = "_text" if self._material is Material.ROWS and built_in and built_in.text_only else ""
@@ -171,7 +191,7 @@ class Definitions:
 def registration(rubric: Rubric) -> dict[str, Any]:
     """The body that makes a rubric a prompt evaluator of the project."""
     parameters = {"deployment_name": {"type": "string"}, "threshold": {"type": "number"}}
-    inputs = {field: {"anyOf": [{"type": "string"}, {"type": "array"}]} for field in _RUBRIC_INPUTS}
+    inputs = {field: {"anyOf": [{"type": "string"}, {"type": "array"}]} for field in rubric.inputs}
     scale = {
         "type": "ordinal",
         "desirable_direction": "increase",
@@ -185,7 +205,8 @@ def registration(rubric: Rubric) -> dict[str, Any]:
         "data_schema": {"type": "object", "properties": inputs, "required": list(inputs)},
         "metrics": {"custom_prompt": scale},
     }
-    return {"name": _versioned(rubric), "categories": ["quality"], "definition": definition}
+    levels = {} if rubric.level is Level.TURN else {"supported_evaluation_levels": [rubric.level.value]}
+    return {"name": _versioned(rubric), "categories": ["quality"], "definition": definition, **levels}
 
 
 def _versioned(rubric: Rubric) -> str:
@@ -217,7 +238,7 @@ class Source:
 
     def request(self, name: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         """The body that creates its run."""
-        level = {"evaluation_level": "conversation"} if self.material is Material.CONVERSATIONS else {}
+        level = {"evaluation_level": "conversation"} if self.material.is_whole else {}
         fitted = {key: value[:512] for key, value in metadata.items()}
         return {"name": name[:200], "metadata": fitted, "data_source": self.data, **level}
 
@@ -271,9 +292,9 @@ def responses(ids: Sequence[str]) -> Source:
     return Source(Material.RESPONSES, data, tuple(ids))
 
 
-def rows(items: Sequence[Mapping[str, Any]]) -> Source:
+def rows(items: Sequence[Mapping[str, Any]], material: Material = Material.ROWS) -> Source:
     content = {"type": "file_content", "content": [{"item": item} for item in items]}
-    return Source(Material.ROWS, {"type": "jsonl", "source": content})
+    return Source(material, {"type": "jsonl", "source": content})
 
 
 def _trace_source(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -203,6 +203,8 @@ class FoundryJudge(ABC):
 
 def _estimate(evaluator: str, row: Row, turns: int) -> Usage:
     """A tool evaluator skips a turn that called no tool."""
+    if "messages" in row:
+        return Usage(_PROMPT_TOKENS + len(msgspec.json.encode(row)) // BYTES_A_TOKEN, REPLY_TOKENS)
     if evaluator in BUILT_IN and evaluator.startswith("tool_") and row and not row["tool_calls"]:
         return Usage()
     inputs = BUILT_IN[evaluator].inputs if evaluator in BUILT_IN else ("query", "response")
@@ -236,7 +238,7 @@ class InlineJudge(FoundryJudge):
         for subject in subjects:
             with suppress(JudgeError):  # It was erased after it was sized.
                 rows.append(msgspec.json.decode(_encoded(subject, subject.row())))
-        return definitions.rows(rows)
+        return definitions.rows(rows, self.material)
 
     def _subject(self, item: OutputItem) -> str:
         return item.turn_id
@@ -245,12 +247,18 @@ class InlineJudge(FoundryJudge):
         return subject.id
 
 
+class ConversationJudge(InlineJudge):
+    """For either of Foundry's judges, since Application Insights may hold only some of a conversation."""
+
+    material = Material.CONVERSATION_ROWS
+
+
 def _encoded(subject: Subject, row: Row | None) -> bytes:
     """A row as JSON, which also turns a tool's NaN into the null that a request can carry."""
     if row is None:
         raise JudgeError(Cause.REJECTED, REMOVED)
-    own = {"turn_id": subject.id, "trace_id": subject.trace_id, "answer": row["response"][-1:]}
-    encoded = msgspec.json.encode(own | row)
+    answer = {"answer": row["response"][-1:]} if subject.level is Level.TURN else {}
+    encoded = msgspec.json.encode({"turn_id": subject.id, "trace_id": subject.trace_id} | answer | row)
     if len(encoded) > MAX_ROW_BYTES:
         raise JudgeError(Cause.REJECTED, "Even shortened, it is over Foundry's limit of 2 MB for a row.")
     return encoded

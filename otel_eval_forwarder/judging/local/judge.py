@@ -30,7 +30,7 @@ from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.context import usable_context
 from otel_eval_forwarder.judging.local.prompts import LIBRARY, Prompt
 from otel_eval_forwarder.judging.local.scoring import cause_of, errored, prompt_for
-from otel_eval_forwarder.judging.rubrics import Rubric
+from otel_eval_forwarder.judging.rubrics import LOCAL_CONVERSATION_CRITERIA, Rubric
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
 from otel_eval_forwarder.model.criteria import Criteria, Level
@@ -71,6 +71,12 @@ class LocalJudge:
         lists += [catalog.names()] if "evaluators" in settings.model_fields_set else []
         if left_out := sorted({name for names in lists for name in names if not _can_judge(catalog, name)}):
             log.warning("The local judge leaves out %s, for want of a Foundry project.", ", ".join(left_out))
+        whole = catalog.names(whole=True) if settings.conversation_budget else ()
+        if unable := [name for name in whole if not _can_judge(catalog, name, Level.CONVERSATION)]:
+            raise UsageError(
+                f"{PREFIX}CONVERSATION_EVALUATORS: the local judge cannot run {', '.join(unable)} on a "
+                f"conversation. It runs rubrics, and these: {', '.join(LOCAL_CONVERSATION_CRITERIA)}."
+            )
         if settings.judge_url and not settings.dry_run:
             _connect(settings)
         return [
@@ -89,7 +95,8 @@ class LocalJudge:
 
     def criteria(self, agent: str, level: Level, evaluators: str | None = None) -> list[Criteria]:
         self._catalog.refresh()
-        names = (name for name in self._catalog.names(agent, evaluators) if _can_judge(self._catalog, name))
+        listed = self._catalog.names(agent, evaluators, whole=level is Level.CONVERSATION)
+        names = (name for name in listed if _can_judge(self._catalog, name, level))
         return [self._catalog.criteria(name, self.name, self._model.name, level) for name in names]
 
     def most_tokens(self, subject: Subject) -> list[Usage]:
@@ -149,7 +156,11 @@ class LocalJudge:
         name = criteria.evaluator
         if not criteria.complete and (name in BUILT_IN or name in self._catalog.rubrics):
             return self._catalog.criteria(name, self.name, self._model.name, criteria.level)
-        version = Rubric(name, criteria.rubric).version if criteria.rubric else criteria.rubric_version
+        version = (
+            Rubric(name, criteria.rubric, level=criteria.level).version
+            if criteria.rubric
+            else criteria.rubric_version
+        )
         return replace(criteria, model=self._model.name, rubric_version=version)
 
     def _ending(
@@ -177,8 +188,10 @@ def _connect(settings: Settings) -> ChatModel:
     return ChatModel(settings)
 
 
-def _can_judge(catalog: EvaluatorCatalog, name: str) -> bool:
+def _can_judge(catalog: EvaluatorCatalog, name: str, level: Level = Level.TURN) -> bool:
     """The others need a Foundry project."""
+    if level is Level.CONVERSATION and name not in catalog.customs:
+        return name in catalog.rubrics or name in LOCAL_CONVERSATION_CRITERIA
     return name in catalog.rubrics or (name not in catalog.customs and BUILT_IN[name].runs_locally)
 
 

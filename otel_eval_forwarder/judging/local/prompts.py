@@ -88,10 +88,7 @@ class _PromptReady(Exception):  # noqa: N818 (It carries a result.)
 
 def rubric_prompt(rubric: Rubric, row: Row) -> Prompt:
     # In JSON, `<\/` reads as `</`, but cannot close the prompt's own tags.
-    values = {
-        name: json.dumps(row[name], ensure_ascii=False).replace("</", "<\\/")
-        for name in ("query", "response")
-    }
+    values = {name: json.dumps(row[name], ensure_ascii=False).replace("</", "<\\/") for name in rubric.inputs}
     message = {"role": "user", "content": _filled(rubric.prompt_text, values)}
     return Prompt((message,), _RUBRIC_OUTPUT_TOKENS, _RUBRIC_REPLY, schema_is_whole=True)
 

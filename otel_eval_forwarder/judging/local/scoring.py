@@ -30,7 +30,9 @@ _STOPPED = {
 def prompt_for(criteria: Criteria, row: Row) -> Prompt | Judgement:
     """A judgement if no call is needed."""
     if criteria.rubric:
-        return prompts.rubric_prompt(rubrics.Rubric(criteria.evaluator, criteria.rubric), row)
+        return prompts.rubric_prompt(
+            rubrics.Rubric(criteria.evaluator, criteria.rubric, level=criteria.level), row
+        )
     if criteria.evaluator not in BUILT_IN:
         return errored(criteria, "The rubric was removed before this turn was judged.")
     try:

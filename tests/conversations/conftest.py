@@ -1,0 +1,3 @@
+from tests.judging.conftest import foundry, start
+
+__all__ = ["foundry", "start"]
