@@ -69,20 +69,25 @@ class StoredTurn(msgspec.Struct, frozen=True, gc=False):
     def turn(self) -> Turn | None:
         return full_turn(self.trace, self.turns[0]) if self.turns else None
 
-    def has_context_in_place(self) -> bool:
-        """Whether the agent spans' messages, as they were sent, hold the passages and tools' results.
+    def has_passages_in_place(self) -> bool:
+        """Whether the agent spans' messages, as they were sent, hold every passage."""
+        turn, said = self.turn(), "\n".join(message.text for message in self._in_place())
+        return turn is not None and not not_in(said, turn.passages)
 
-        System messages don't count, since groundedness drops them.
-        """
+    def has_context_in_place(self) -> bool:
+        """Whether those messages give groundedness its context, though it drops system messages."""
+        turn, sent = self.turn(), self._in_place()
+        said = "\n".join(message.text for message in sent if message.role != "system")
+        if turn is None or not_in(said, turn.passages) or len(results_in(sent)) < len(turn.results):
+            return False
+        return bool(turn.passages or results_in(sent)) or brings_material(turn.user_text)
+
+    def _in_place(self) -> list[Message]:
         sent: list[Message] = []
         for span in self.trace.agents:
             with suppress(UnreadableError):
                 sent += [m for some, in_place in (span.inputs(), span.outputs()) if in_place for m in some]
-        said = "\n".join(message.text for message in sent if message.role != "system")
-        turn = self.turn()
-        if turn is None or not_in(said, turn.passages) or len(results_in(sent)) < len(turn.results):
-            return False
-        return bool(turn.passages or results_in(sent)) or brings_material(turn.user_text)
+        return sent
 
 
 def trace_id_of(turn_id: bytes, bundle: bytes) -> bytes:

@@ -102,3 +102,10 @@ def test_a_turn_that_no_evaluator_can_see_the_context_of_needs_no_run(sidecar, f
     sidecar.restart(judge=judge, evaluators="groundedness")
     assert send_turns(sidecar, passage) == [{"groundedness": "skipped"}]
     assert (foundry.runs, sidecar.states, sidecar.spent.traces) == ([], {"scored": 1}, 0)
+
+
+def test_a_trace_run_s_rubric_skips_a_turn_whose_passages_foundry_cannot_read(sidecar, foundry, tmp_path):
+    (rubrics := tmp_path / "rubrics.yaml").write_text("faithful: The answer keeps to the passages.")
+    sidecar.restart(judge="traces", evaluators="groundedness", rubrics_file=rubrics)
+    assert send_turns(sidecar, "We open at nine.") == [{"groundedness": "skipped", "faithful": "skipped"}]
+    assert foundry.runs == []

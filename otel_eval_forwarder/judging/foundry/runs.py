@@ -101,10 +101,8 @@ class FoundryJudge(ABC):
         return CriteriaSet(self.name, eval_id, criteria, refused)
 
     def size(self, subject: Subject, criteria: CriteriaSet) -> Size:
-        row = subject.row()
-        is_asked = "groundedness" in criteria.asked and subject.level is Level.TURN
-        why = self._why_ungroundable(subject, row) if row and is_asked else ""
-        skipped = {"groundedness": why} if why else {}
+        row, is_turn = subject.row(), subject.level is Level.TURN
+        skipped = self._lacking_evidence(subject, row, criteria.asked) if row and is_turn else {}
         offered = (name for name in criteria.asked if name not in skipped)
         return Size(
             self._request_bytes(subject, row),
@@ -112,8 +110,10 @@ class FoundryJudge(ABC):
             skipped,
         )
 
-    def _why_ungroundable(self, subject: Subject, row: Row) -> str:
-        return why_ungroundable(row)
+    def _lacking_evidence(self, subject: Subject, row: Row, asked: Sequence[str]) -> dict[str, str]:
+        """Why some of these evaluators would judge the turn without the evidence that they need."""
+        why = why_ungroundable(row) if "groundedness" in asked else ""
+        return {"groundedness": why} if why else {}
 
     def without(self, criteria: CriteriaSet, skipped: Mapping[str, str]) -> CriteriaSet:
         names = [name for name in criteria.asked if name not in skipped]
@@ -285,16 +285,21 @@ class TraceJudge(FoundryJudge):
     def _request_bytes(self, subject: Subject, row: Row | None) -> int:
         return 0
 
-    def _why_ungroundable(self, subject: Subject, row: Row) -> str:
+    def _lacking_evidence(self, subject: Subject, row: Row, asked: Sequence[str]) -> dict[str, str]:
         """Without a delivered copy, Foundry sees only the messages on the application's own agent span."""
-        settings, packed = self._settings, subject.content()
-        if (why := why_ungroundable(row)) or not packed:
-            return why
+        settings, skipped = self._settings, super()._lacking_evidence(subject, row, asked)
+        rubrics = [name for name in asked if name in self._definitions.catalog.rubrics]
+        if not (rubrics or "groundedness" in asked) or not (packed := subject.content()):
+            return skipped
         stored = reopen(bytes.fromhex(subject.id), unpack(packed), model_calls=True)
-        is_as_sent = settings.deliver == "off" or (
-            settings.deliver_only_repairs and not stored.summary(rules_from(settings)).needs_copy
-        )
-        return _CONTEXT_ELSEWHERE if is_as_sent and not stored.has_context_in_place() else ""
+        if settings.deliver != "off" and (
+            not settings.deliver_only_repairs or stored.summary(rules_from(settings)).needs_copy
+        ):
+            return skipped
+        blind = [] if stored.has_passages_in_place() else rubrics
+        if "groundedness" in asked and not stored.has_context_in_place():
+            blind = [*blind, "groundedness"]
+        return dict.fromkeys(blind, _CONTEXT_ELSEWHERE) | skipped
 
     def _source(self, subjects: Sequence[Subject]) -> definitions.Source:
         ages = [self._clock() - subject.started_at for subject in subjects]
