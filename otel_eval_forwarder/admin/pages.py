@@ -23,12 +23,13 @@ from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.judging.evaluators import rubrics_problem
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger, storable
+from otel_eval_forwarder.ledger.findings import dismiss
 from otel_eval_forwarder.ledger.judges import current_fault
 from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.results import dataset, reviews
-from otel_eval_forwarder.results.findings import dismiss_kind, finding_by_id
-from otel_eval_forwarder.results.scope import EVERYTHING, moment
+from otel_eval_forwarder.results.findings import finding_by_id
+from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, moment
 from otel_eval_forwarder.settings import Settings
 
 T = TypeVar("T")
@@ -138,15 +139,20 @@ class Pages:
         if row_format not in _ROW_FORMATS:
             raise UsageError(f"The formats are {', '.join(_ROW_FORMATS)}.")
         finding_id, turn_ids = await asyncio.to_thread(self._examples, storable(request.query.get("id", "")))
+        rows = dataset.exported(self.ledger, turn_ids, row_format)
+        if not (row := await asyncio.to_thread(next, rows, None)):
+            raise NotFoundError(
+                "None of this finding's examples is left: they were purged, or have aged out."
+            )
         reply = web.StreamResponse()
         reply.content_type = "application/jsonl"
         reply.headers[hdrs.CONTENT_DISPOSITION] = (
             f'attachment; filename="finding-{finding_id}-{row_format}.jsonl"'
         )
         await reply.prepare(request)
-        rows = dataset.exported(self.ledger, turn_ids, row_format)
-        while row := await asyncio.to_thread(next, rows, None):
+        while row:
             await reply.write(msgspec.json.encode(row) + b"\n")
+            row = await asyncio.to_thread(next, rows, None)
         return reply
 
     def _examples(self, given: str) -> tuple[str, list[str]]:
@@ -276,4 +282,4 @@ class Forms:
             spending.resume(db, self.clock(), discard=False)
 
     def _dismiss(self, db: Connection, form: _DismissalForm) -> None:
-        dismiss_kind(db, form.id, self.clock() if form.dismissed else None)
+        dismiss(db, finding_by_id(db, form.id).id, self.clock() if form.dismissed else None)

@@ -8,7 +8,7 @@ import typer
 
 from otel_eval_forwarder.cli.output import JsonOption, note, open_report, plain, print_json, start
 from otel_eval_forwarder.cli.results import AgentOption, print_failures, print_field
-from otel_eval_forwarder.results.formatting import when
+from otel_eval_forwarder.results.formatting import percent, when
 
 if TYPE_CHECKING:
     from otel_eval_forwarder.ledger.database import Ledger
@@ -30,15 +30,17 @@ def findings(
     restore: Annotated[str | None, typer.Option(metavar="ID", help="Take a dismissal back.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Show the kinds of request that fail.
+    """Show what is broken, and why.
 
-    Those that hurt the most traffic come first, and unanswered turns are grouped by their error. A finding
-    keeps its ID, and closes when its kind passes again. Works while `serve` runs.
+    A finding is a kind of request, a cause such as a model or a tool's error, or an error that leaves turns
+    unanswered. Those that hurt the most traffic come first. A finding keeps its ID, and closes when its turns
+    pass again. --json has the examples in full, to hand to a coding agent. Works while `serve` runs.
     """
     settings = start()
+    from otel_eval_forwarder.ledger.findings import dismiss as set_dismissal
     from otel_eval_forwarder.results.assessment import assess
     from otel_eval_forwarder.results.failures import failures
-    from otel_eval_forwarder.results.findings import dismiss_kind, finding_by_id
+    from otel_eval_forwarder.results.findings import finding_by_id
     from otel_eval_forwarder.results.scope import EVERYTHING, narrowed
 
     with open_report(settings) as ledger:
@@ -47,7 +49,7 @@ def findings(
         ]:
             with ledger.write() as db:
                 for given, at in changes:
-                    dismiss_kind(db, given, at)
+                    set_dismissal(db, finding_by_id(db, given).id, at)
                 changed = [finding_by_id(db, given) for given, _ in changes]
             print_findings(changed, json=json)
             return
@@ -65,35 +67,51 @@ def print_current(
 ) -> None:
     """A ledger's findings, or why it has none."""
     from otel_eval_forwarder.results.findings import findings as listed
-    from otel_eval_forwarder.results.findings import why_none
+    from otel_eval_forwarder.results.findings import in_full, why_none
 
     with ledger.read() as db:
-        found = listed(db, agents, every=every)
-        print_findings(found, json=json)
+        found = [in_full(db, one) for one in listed(db, agents, every=every)]
         if not found:
             note(why_none(db, agents))
+    print_findings(found, json=json)
 
 
 def print_findings(found: Sequence["Finding"], *, json: bool = False) -> None:
-    from otel_eval_forwarder.results.findings import by_kind
-
-    for place, finding in enumerate(found if json else by_kind(found)):
+    for place, finding in enumerate(found):
         if json:
             print_json(finding)
-            continue
-        state = "" if finding.state == "open" else f" ({finding.state})"
-        title = plain(f"{finding.agent}: {finding.label}{state}")
-        typer.secho(f"\n{title}" if place else title, bold=True)
-        typer.echo(f"  {plain(finding.facts)}")
-        version = f" in version {finding.version}" if finding.version else ""
-        print_field("ID", finding.id)
-        print_field(
-            "Seen", f"first {when(finding.first_seen)} UTC{version}, last {when(finding.last_seen)} UTC"
+        else:
+            state = "" if finding.state == "open" else f" ({finding.state})"
+            title = plain(f"{finding.agent}: {finding.label}{state}")
+            typer.secho(f"\n{title}" if place else title, bold=True)
+            _print_body(finding)
+
+
+def _print_body(finding: "Finding") -> None:
+    from otel_eval_forwarder.results.titles import without_template
+
+    typer.echo(f"  {plain(finding.facts)}")
+    version = f" in version {finding.version}" if finding.version else ""
+    print_field("ID", finding.id)
+    print_field("Seen", f"first {when(finding.first_seen)} UTC{version}, last {when(finding.last_seen)} UTC")
+    print_field("Closed", finding.why_closed.text if finding.why_closed else "")
+    if len(finding.versions) > 1:
+        counts = (
+            f"{v.version or 'none'} failed {v.failed} of {v.failed + v.passed}" for v in finding.versions
         )
-        print_field("Also", ", ".join(f"fails {name}" for name in finding.also_fails))
-        print_field("Tools", ", ".join(finding.tools))
-        for example in finding.examples:
-            print_field("Example", f"{example.trace_id} {example.user_text}", 160)
-            print_field("Reason", example.reason, 240)
-        if not finding.examples:
-            print_field("Example", " ".join(finding.trace_ids[:2]))
+        print_field("Version", "; ".join(counts))
+    print_field("Also", ", ".join(f"fails {name}" for name in finding.also_fails))
+    print_field("Cause", finding.cause or "")
+    print_field("Tools", ", ".join(finding.tools))
+    if finding.reason:
+        print_field("Judge", f"{finding.reason} ({percent(finding.reason_share)} of its reasons are alike)")
+    requests = without_template([example.user_text for example in finding.examples])
+    for example, request in zip(finding.examples, requests, strict=True):
+        print_field("Example", f"{example.trace_id} {request}", 200)
+        print_field("After", (example.earlier_requests or [""])[-1], 160)
+        for call in (call for call in example.tool_calls or () if call.failed):
+            print_field("Error", f"{call.name}: {call.result}", 160)
+        print_field("Answer", example.answer or "", 160)
+        print_field("Reason", "" if example.reason == finding.reason else example.reason, 240)
+    if not finding.examples:
+        print_field("Example", " ".join(finding.trace_ids[:2]))

@@ -108,7 +108,7 @@ def results(
     stored unless told, and works while `serve` runs.
     """
     settings = start()
-    from otel_eval_forwarder.results.findings import by_kind, findings
+    from otel_eval_forwarder.results.findings import findings
     from otel_eval_forwarder.results.funnel import funnel, progress, setbacks
     from otel_eval_forwarder.results.rates import reports, without_version
     from otel_eval_forwarder.results.review_queue import reviewed_rates
@@ -158,7 +158,7 @@ def results(
             _print_picks(db, scope, evaluator, failing, search)
         _print_feedback(db, scope, json=json)
         troubles, stopped = setbacks(db, scope)[:_SETBACKS], today(db, settings, now).stopped
-        open_findings = by_kind(findings(db, scope.agents))
+        open_findings = findings(db, scope.agents)
     scored = {one.agent for one in found if one.rates}
     if not json and len({without_version(name) for name in scored}) < len(scored):
         note("`--total` adds up an agent's versions, and `--by version` sets them side by side.")

@@ -23,6 +23,7 @@ from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
 from otel_eval_forwarder.records.v1.sampling_pb2 import Decision
 from otel_eval_forwarder.redaction import open_redaction
 from otel_eval_forwarder.redaction.placeholders import masked_in
+from otel_eval_forwarder.results.assessment import assess
 from otel_eval_forwarder.sampling.reasons import Reason, explanation
 from otel_eval_forwarder.selection import offline
 from otel_eval_forwarder.selection.budget import ONE_OFF_HINT
@@ -115,6 +116,7 @@ class SampleRun:
                 self.scores |= scorer(sampled, self._turns)
                 for one in sampled:
                     sampler.learn(one, self.scores)
+                assess(self.ledger, sampled[0].window.end)
 
     def masked_in(self, turn_id: bytes) -> dict[str, int]:
         return masked_in(unpack(packed)) if (packed := self._turns[turn_id][1]) else {}
@@ -129,9 +131,7 @@ class SampleRun:
 
     def print_findings(self, *, as_json: bool) -> None:
         from otel_eval_forwarder.cli.findings import print_current
-        from otel_eval_forwarder.results.assessment import assess
 
-        assess(self.ledger, max((one.window.end for one in self.selections), default=0))
         print_current(self.ledger, json=as_json)
 
     def notes(self) -> Iterator[str]:

@@ -44,10 +44,6 @@ def raise_alerts(db: Connection, current: Sequence[Alert], now: float) -> None:
         db.execute(new.on_conflict_do_update(index_elements=["key"], set_=lasting))
 
 
-def alerted_findings(db: Connection) -> set[str]:
-    return set(db.scalars(select(alerts.c.finding_id).where(alerts.c.finding_id.is_not(None))))
-
-
 def waiting_alerts(db: Connection) -> int:
     return db.scalar(select(func.count()).where(alerts.c.due_at.is_not(None))) or 0
 

@@ -1,17 +1,19 @@
 """Keeps each agent's findings from one assessment to the next."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, exists, func, select
+from sqlalchemy import Connection, exists, select
 
 from otel_eval_forwarder.ledger.database import insert, storable
 from otel_eval_forwarder.ledger.tables import assessments, contents, finding_turns, findings
+from otel_eval_forwarder.model.criteria import Level
+from otel_eval_forwarder.model.findings import Cause, Closing
 
 
-@dataclass(frozen=True, kw_only=True)
-class Member:
+class Member(NamedTuple):
     """A row of `finding_turns`."""
 
     turn_id: str
@@ -21,69 +23,84 @@ class Member:
     failed: bool = True
     counted: bool = True
     quoted: int | None = None
+    typicality: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class FindingRecord:
-    """A finding as one assessment sees it."""
+    """A row of `findings` with its members, oldest first."""
 
     id: str
     agent: str
+    level: Level
     evaluator: str | None
-    label: str
-    tools: Sequence[str] = ()
-    version: str
     first_seen: float
     last_seen: float
-    failed: int
+    also_fails: Sequence[str] = ()
+    cause: Cause | None = None
+    record: bytes = b""
+    causes: Sequence[Cause] = ()
+    label: str = ""
+    reason: str = ""
+    reason_turn_id: str = ""
+    reason_share: float = 0
+    tools: Sequence[str] = ()
+    version: str = ""
+    failed: int = 0
     judged: int = 0
     others_failure_rate: float | None = None
-    traffic_share: float
-    hurt_per_day: float
-    is_open: bool = True
-    members: Sequence[Member]
+    traffic_share: float = 0
+    hurt_per_day: float = 0
+    closing: Closing | None = None
+    dismissed_at: float | None = None
+    members: Sequence[Member] = ()
 
 
-def save_findings(
-    db: Connection, agent: str, found: Sequence[FindingRecord], horizon: float, now: float
-) -> None:
-    """Closes the agent's others. The assessment saw no turn from before `horizon`, so those are kept."""
-    unsupported = (findings.c.agent == agent, findings.c.id.not_in([one.id for one in found]))
-    db.execute(findings.update().where(*unsupported, findings.c.closed_at.is_(None)).values(closed_at=now))
-    for one in found:
-        _save(db, one, horizon, now)
+_COLUMNS = [field.name for field in fields(FindingRecord) if field.name != "members"]
 
 
-def _save(db: Connection, found: FindingRecord, horizon: float, now: float) -> None:
-    values: dict[str, Any] = asdict(found) | {"label": storable(found.label)}
-    members, is_open = values.pop("members"), values.pop("is_open")
-    before = db.execute(select(findings).where(findings.c.id == found.id)).first()
-    own, recent = finding_turns.c.finding_id == found.id, finding_turns.c.at >= horizon
-    db.execute(finding_turns.delete().where(own, recent if found.evaluator else own))
-    if before is None or (is_open and before.closed_at):
-        values |= {"opened_at": now, "closed_at": None}
-        db.execute(finding_turns.update().where(own).values(counted=False))
-    else:
-        values |= {"opened_at": before.opened_at, "closed_at": before.closed_at}
-        if before.first_seen < (horizon if found.evaluator else found.first_seen):
-            values |= {"first_seen": before.first_seen, "version": before.version}
-    db.execute(finding_turns.update().where(own).values(quoted=None))
-    older = select(func.count().filter(finding_turns.c.failed), func.count()).where(
-        own, finding_turns.c.counted
-    )
-    failed, judged = db.execute(older).one()
-    values |= {"failed": found.failed + failed, "judged": found.judged + judged}
-    values["closed_at"] = None if is_open else values["closed_at"] or now
-    db.execute(insert(db, findings).values(values).on_conflict_do_update(index_elements=["id"], set_=values))
-    db.execute(insert(db, finding_turns).values(finding_id=found.id).on_conflict_do_nothing(), members)
+def load_findings(db: Connection, agent: str, level: Level) -> list[FindingRecord]:
+    """The oldest first."""
+    own = (findings.c.agent == agent, findings.c.level == level)
+    members = defaultdict(list)
+    query = select(finding_turns.c.finding_id, *finding_turns.c[Member._fields])
+    query = query.where(finding_turns.c.finding_id == findings.c.id, *own)
+    for finding_id, *member in db.execute(query.order_by(finding_turns.c.at, finding_turns.c.turn_id)):
+        members[finding_id].append(Member(*member))
+    found = []
+    for row in db.execute(select(findings).where(*own).order_by(findings.c.opened_at, findings.c.id)):
+        values: dict[str, Any] = {name: getattr(row, name) for name in _COLUMNS} | {
+            "level": level,
+            "cause": row.cause and tuple(row.cause),
+            "causes": [*map(tuple, row.causes)],
+            "closing": row.closing and Closing(row.closing),
+        }
+        found.append(FindingRecord(**values, members=members[row.id]))
+    return found
 
 
-def save_assessment(
-    db: Connection, agent: str, basis: str, now: float, worse_version: str | None, undecided: bool
-) -> None:
-    values = {"basis": basis, "worse_version": worse_version, "undecided": undecided, "at": now}
+def save_finding(db: Connection, found: FindingRecord, now: float) -> None:
+    """A dismissal is a person's, so it is left as it stands."""
+    values = {name: getattr(found, name) for name in _COLUMNS if name != "dismissed_at"}
+    values |= {"label": storable(found.label), "reason": storable(found.reason)}
+    closed_at = db.scalar(select(findings.c.closed_at).where(findings.c.id == found.id))
+    values["closed_at"] = (closed_at or now) if found.closing else None
+    add = insert(db, findings).values(**values, opened_at=now)
+    db.execute(add.on_conflict_do_update(index_elements=["id"], set_=values))
+    db.execute(finding_turns.delete().where(finding_turns.c.finding_id == found.id))
+    if rows := [member._asdict() for member in found.members]:
+        db.execute(insert(db, finding_turns).values(finding_id=found.id).on_conflict_do_nothing(), rows)
+
+
+def save_assessment(db: Connection, agent: str, basis: str, now: float) -> None:
+    values = {"basis": basis, "at": now}
     change = insert(db, assessments).values(agent=agent, **values)
     db.execute(change.on_conflict_do_update(index_elements=["agent"], set_=values))
+
+
+def save_standing(db: Connection, agent: str, worse_version: str | None, *, undecided: bool) -> None:
+    own = assessments.update().where(assessments.c.agent == agent)
+    db.execute(own.values(worse_version=worse_version, undecided=undecided))
 
 
 def is_undecided(db: Connection, agent: str) -> bool:
@@ -98,12 +115,14 @@ def dismiss(db: Connection, finding_id: str, now: float | None) -> None:
 
 
 def erase_labels(db: Connection) -> None:
-    """Those made from a turn whose content is gone. The next assessment makes them from what is left."""
+    """Erase what findings quote of turns whose content is gone. The next assessment quotes others."""
+    unsourced = ~exists().where(contents.c.turn_id == findings.c.reason_turn_id)
+    db.execute(findings.update().where(findings.c.reason != "", unsourced).values(reason=""))
     gone = ~exists().where(contents.c.turn_id == finding_turns.c.turn_id)
     affected = select(finding_turns.c.finding_id).where(finding_turns.c.quoted.is_not(None), gone)
     agents = select(findings.c.agent).where(findings.c.id.in_(affected))
     db.execute(assessments.update().where(assessments.c.agent.in_(agents)).values(basis=""))
-    db.execute(findings.update().where(findings.c.id.in_(affected)).values(label="", tools=[]))
+    db.execute(findings.update().where(findings.c.id.in_(affected)).values(label=""))
     db.execute(finding_turns.update().where(finding_turns.c.quoted.is_not(None), gone).values(quoted=None))
 
 

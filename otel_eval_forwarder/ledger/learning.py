@@ -7,7 +7,7 @@ from sqlalchemy import Connection, case, func, select
 
 from otel_eval_forwarder.ledger.database import insert
 from otel_eval_forwarder.ledger.states import Verdict
-from otel_eval_forwarder.ledger.tables import examples, memories, reference_samples
+from otel_eval_forwarder.ledger.tables import examples, findings, memories, reference_samples, selections
 from otel_eval_forwarder.ledger.verdicts import verdicts
 from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
@@ -116,7 +116,12 @@ def erase(db: Connection, erased: Callable[[Candidate], bool]) -> None:
         kept = [turn for turn in sample.turns if not erased(turn)]
         return ReferenceSample(valid=sample.valid, turns=kept).SerializeToString()
 
-    for table, rewrite in ((memories, lambda record: forget(record, erased)), (reference_samples, thinned)):
+    rewrites = {
+        memories: lambda record: forget(record, erased),
+        reference_samples: thinned,
+        findings: thinned,
+    }
+    for table, rewrite in rewrites.items():
         (key,) = table.primary_key
         for value in db.scalars(select(key)).all():
             record = db.execute(select(table.c.record).where(key == value)).scalar_one()
@@ -134,3 +139,6 @@ def erase_agents(db: Connection, covers: Callable[[str], bool]) -> None:
             ]
         ):
             db.execute(table.delete().where(table.c.agent.in_(some)))
+    keys = db.scalars(select(selections.c.agent).distinct())
+    for some in chunks(list({split_version(key)[0] for key in keys if covers(key)})):
+        db.execute(findings.update().where(findings.c.agent.in_(some)).values(record=b""))

@@ -463,14 +463,22 @@ reviews = Table(
 )
 
 
-# A kind of request that fails, or an error that leaves turns unanswered.
+# A kind of request or a cause that fails, or an error that leaves turns unanswered.
 findings = Table(
     "findings",
     metadata,
     Column("id", Text, primary_key=True),
     Column("agent", Text, nullable=False, index=True),  # Its key without the version.
     Column("evaluator", Text),  # Null for unanswered turns.
+    Column("also_fails", JSON, nullable=False),  # Other evaluators.
+    Column("level", Text, nullable=False),
+    Column("cause", JSON(none_as_null=True)),  # What its turns share, if they are no kind of request.
+    Column("record", LargeBinary, nullable=False),  # A ReferenceSample of a kind's exemplars.
+    Column("causes", JSON, nullable=False),  # What explains its failures.
     Column("label", UserText, nullable=False),  # Users' words, or the error's type. Empty once erased.
+    Column("reason", UserText, nullable=False),  # A sentence of the judge's, from the next column's turn.
+    Column("reason_turn_id", Text, nullable=False),
+    Column("reason_share", Double, nullable=False),
     Column("tools", JSON, nullable=False),
     Column("version", Text, nullable=False),
     Column("first_seen", Double, nullable=False),
@@ -482,6 +490,7 @@ findings = Table(
     Column("hurt_per_day", Double, nullable=False),
     Column("opened_at", Double, nullable=False),
     Column("closed_at", Double),
+    Column("closing", Text),
     Column("dismissed_at", Double),
 )
 
@@ -495,8 +504,9 @@ finding_turns = Table(
     Column("version", Text, nullable=False),
     Column("at", Double, nullable=False),
     Column("failed", Boolean, nullable=False),
-    Column("counted", Boolean, nullable=False),  # False for those from before it began.
-    Column("quoted", Integer),  # Its place among the examples that the label was made from.
+    Column("counted", Boolean, nullable=False),  # False outside the time and the versions in which it failed.
+    Column("quoted", Integer),  # Null unless the label quotes it.
+    Column("typicality", Double, nullable=False),
 )
 
 # When each agent's findings were last made, and from what.

@@ -24,7 +24,6 @@ from otel_eval_forwarder.http_client import HttpClient, NoReplyError
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.alerts import (
     Alert,
-    alerted_findings,
     claim_alert,
     raise_alerts,
     set_due,
@@ -42,7 +41,7 @@ from otel_eval_forwarder.results.assessment import assess, change_mark
 from otel_eval_forwarder.results.comparison import compare, worse_versions
 from otel_eval_forwarder.results.estimate import Observed, difference
 from otel_eval_forwarder.results.failures import safety_failures
-from otel_eval_forwarder.results.findings import by_kind, findings
+from otel_eval_forwarder.results.findings import findings
 from otel_eval_forwarder.results.formatting import counted, percent
 from otel_eval_forwarder.results.scope import NotFoundError, Scope
 from otel_eval_forwarder.results.traffic import Traffic, traffic
@@ -81,9 +80,7 @@ def _stopped(db: Connection, settings: Settings, now: float) -> list[Alert]:
 
 
 def _findings(db: Connection) -> Iterator[Alert]:
-    """One for each kind of request. The finding that was told of first goes on speaking for it."""
-    alerted = alerted_findings(db)
-    for one in by_kind(sorted(findings(db), key=lambda one: one.id not in alerted)):
+    for one in findings(db):
         if one.evaluator:  # Unanswered turns are told of when they jump.
             began = f" It began in version {one.version}." if one.version else ""
             title = f"{one.agent} fails a kind of request"

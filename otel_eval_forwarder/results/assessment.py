@@ -4,40 +4,49 @@ An agent's `basis` sums up what they were made from. Whoever sees that it has ch
 again, and stores the result only if nobody else has done so meanwhile.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from sqlalchemy import Connection, func, select
 from xxhash import xxh3_64_hexdigest
 
-from otel_eval_forwarder.ledger.counts import pick_label
 from otel_eval_forwarder.ledger.database import Ledger
-from otel_eval_forwarder.ledger.findings import FindingRecord, erase_labels, save_assessment, save_findings
-from otel_eval_forwarder.ledger.learning import reference_samples_of
+from otel_eval_forwarder.ledger.findings import (
+    erase_labels,
+    load_findings,
+    save_assessment,
+    save_finding,
+    save_standing,
+)
+from otel_eval_forwarder.ledger.learning import REFERENCE_TURNS
 from otel_eval_forwarder.ledger.states import JobState, Verdict
 from otel_eval_forwarder.ledger.tables import (
     assessments,
     contents,
+    erasures,
     examples,
     finding_turns,
     findings,
     jobs,
     label_counts,
+    pick_labels,
     picks,
+    reference_samples,
     refusals,
     reviews,
     selections,
 )
 from otel_eval_forwarder.ledger.verdicts import verdicts
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
 from otel_eval_forwarder.model.windows import DAY_SECONDS
-from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
+from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate, ReferenceSample
 from otel_eval_forwarder.results.comparison import standing
-from otel_eval_forwarder.results.grouping import Evidence, Judged, Known, TrafficSample, Unanswered, find
-from otel_eval_forwarder.results.scope import Scope
+from otel_eval_forwarder.results.lifecycle import Evidence, Judged, TrafficSample, Unanswered, follow
+from otel_eval_forwarder.results.scope import PICKED, Scope
 from otel_eval_forwarder.results.traffic import CRASH_ERROR, REFUSED, Traffic, traffic
 from otel_eval_forwarder.sampling.reasons import Reason
 from otel_eval_forwarder.turns.agents import split_version
@@ -45,6 +54,7 @@ from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
 
 _SUSPECTED = (Reason.SUSPECT, Reason.REQUESTED)
+_LAST_PURGE = select(func.max(erasures.c.at))
 
 
 def assess(
@@ -89,38 +99,70 @@ def _bases(db: Connection) -> dict[str, tuple[list[str], str]]:
 
 
 def _assess(ledger: Ledger, agent: str, keys: list[str], basis: str, stored: str | None, now: float) -> None:
+    changed = []
     with ledger.read() as db:
-        evidence, known = _evidence(db, agent, keys), _known(db, agent)
-    horizon = min((turn.at for turn in evidence.judged), default=math.inf)
-    found: list[FindingRecord] = []
-    if evidence.unanswered or any(any(turn.failed.values()) for turn in evidence.judged):
-        found = find(evidence, partial(_conversation, ledger), known)
+        purged = db.scalar(_LAST_PURGE)
+        levels = db.scalars(select(selections.c.level).where(selections.c.agent.in_(keys)).distinct()).all()
+    for level in map(Level, levels):
+        with ledger.read() as db:
+            known = load_findings(db, agent, level)
+            evidence = _evidence(ledger, db, agent, Scope(agents=tuple(keys), level=level))
+        changed += [one for one in follow(evidence, known) if one not in known]
     with ledger.write() as db:
-        if db.scalar(select(assessments.c.basis).where(assessments.c.agent == agent)) != stored:
+        current = db.scalar(select(assessments.c.basis).where(assessments.c.agent == agent))
+        if (current, db.scalar(_LAST_PURGE)) != (stored, purged):
             return
-        save_findings(db, agent, found, horizon, now)
-        save_assessment(db, agent, basis, now, *standing(db, agent, keys))
-        if found:
-            erase_labels(db)  # A purge may have come since they were made.
+        for one in changed:
+            save_finding(db, one, now)
+        save_assessment(db, agent, basis, now)
+        if changed:
+            erase_labels(db)  # Retention may have taken a quoted turn meanwhile.
+    with ledger.read() as db:
+        worse_version, undecided = standing(db, agent, keys)
+    with ledger.write() as db:
+        save_standing(db, agent, worse_version, undecided=undecided)
 
 
-def _evidence(db: Connection, agent: str, keys: list[str]) -> Evidence:
-    samples = reference_samples_of(db, keys)
-    windows = select(selections.c.id, selections.c.window_end)
-    ends = dict(db.execute(windows.where(selections.c.id.in_([s[0] for s in samples]))).all())
-    latest = db.scalar(select(func.max(selections.c.window_end)).where(selections.c.agent.in_(keys)))
-    day = Scope(since=(latest or 0) - DAY_SECONDS, agents=tuple(keys))
+def _evidence(ledger: Ledger, db: Connection, agent: str, scope: Scope) -> Evidence:
+    latest = db.scalar(select(func.max(selections.c.window_end)).where(*scope.conditions()))
+    day = replace(scope, since=(latest or 0) - DAY_SECONDS)
+    own = PICKED.join(verdicts, verdicts.c.turn_id == picks.c.turn_id)
+    members = select(finding_turns.c.turn_id).where(
+        finding_turns.c.finding_id == findings.c.id, findings.c.agent == agent
+    )
+    recent = select(examples.c.turn_id).where(examples.c.turn_id == picks.c.turn_id).exists()
+    query = select(*verdicts.c["evaluator", "turn_id", "verdict", "judge_verdict"]).select_from(own)
+    query = query.where(*scope.conditions(), verdicts.c.verdict.in_((Verdict.PASS, Verdict.FAIL)))
+    failed, overturned = defaultdict[str, dict[str, bool]](dict), set()
+    for evaluator, turn_id, verdict, judges in db.execute(query.where(recent | picks.c.turn_id.in_(members))):
+        failed[evaluator][turn_id] = verdict == Verdict.FAIL
+        if (judges, verdict) == (Verdict.FAIL, Verdict.PASS):
+            overturned.add((evaluator, turn_id))
     return Evidence(
         agent=agent,
-        judged=_judged(db, keys),
-        traffic=[
-            TrafficSample(agent=key, end=ends[id_], valid=sample.valid, turns=sample.turns)
-            for id_, key, _, sample in samples
-            if id_ in ends
-        ],
+        level=scope.level,
+        judged=[turn for turn in _picks(db, scope) if any(turn.turn_id in some for some in failed.values())],
+        failed=dict(failed),
+        overturned=overturned,
+        traffic=_traffic_samples(db, scope),
         unanswered=_unanswered(db, day),
         turns=sum(traffic(db, day).values(), Traffic()).turns,
+        read=partial(_content, ledger),
+        reasons=partial(_reasons, ledger),
     )
+
+
+def _traffic_samples(db: Connection, scope: Scope) -> list[TrafficSample]:
+    """The newest over all of the agent's versions, up to the number of turns that one version keeps."""
+    query = select(selections.c.window_end, reference_samples.c.record).where(
+        reference_samples.c.selection_id == selections.c.id, *scope.conditions()
+    )
+    samples, turns = [], 0
+    for end, record in db.execute(query.order_by(selections.c.window_end.desc(), selections.c.agent)).all():
+        if turns < REFERENCE_TURNS and (sample := ReferenceSample.FromString(record)).turns:
+            samples.append(TrafficSample(end, sample.valid, sample.turns))
+            turns += len(sample.turns)
+    return samples
 
 
 def _unanswered(db: Connection, scope: Scope) -> list[Unanswered]:
@@ -153,51 +195,44 @@ def _unanswered(db: Connection, scope: Scope) -> list[Unanswered]:
     ]
 
 
-def _judged(db: Connection, keys: list[str]) -> list[Judged]:
-    own = (examples.c.turn_id == picks.c.turn_id) & picks.c.agent.in_(keys)
-    failed: defaultdict[str, dict[str, bool]] = defaultdict(dict)
-    for turn_id, evaluator, verdict in db.execute(
-        select(verdicts.c.turn_id, verdicts.c.evaluator, verdicts.c.verdict)
-        .select_from(picks.join(examples, own).join(verdicts, verdicts.c.turn_id == picks.c.turn_id))
-        .where(verdicts.c.verdict.in_((Verdict.PASS, Verdict.FAIL)))
+def _picks(db: Connection, scope: Scope) -> list[Judged]:
+    """The picks that the sampler still learns from, oldest first."""
+    own = PICKED.join(examples, examples.c.turn_id == picks.c.turn_id)
+    labels = defaultdict(list)
+    labelled = own.join(pick_labels, pick_labels.c.turn_id == picks.c.turn_id)
+    for turn_id, name, value in db.execute(
+        select(pick_labels).select_from(labelled).where(*scope.conditions())
     ):
-        failed[turn_id][evaluator] = verdict == Verdict.FAIL
-    about = (picks.c[name] for name in ("turn_id", "trace_id", "agent", "ended_at", "reason"))
+        labels[turn_id].append((name, value))
+    query = select(*picks.c["turn_id", "trace_id", "agent", "ended_at", "reason"], examples.c.record)
+    query = query.select_from(own).where(*scope.conditions()).order_by(picks.c.ended_at, picks.c.turn_id)
     return [
         Judged(
             turn_id=row.turn_id,
             trace_id=row.trace_id,
-            agent=row.agent,
-            service_version=row.version,
+            version=split_version(row.agent)[1] or dict(labels[row.turn_id]).get(VERSION, ""),
             at=row.ended_at,
             candidate=Candidate.FromString(row.record),
             suspected=row.reason in _SUSPECTED,
-            failed=failed[row.turn_id],
+            labels=tuple(labels[row.turn_id]),
         )
-        for row in db.execute(
-            select(*about, pick_label(VERSION).label("version"), examples.c.record).join_from(
-                picks, examples, own
-            )
-        )
-        if row.turn_id in failed
+        for row in db.execute(query)
     ]
 
 
-def _known(db: Connection, agent: str) -> list[Known]:
-    """The oldest first, so that it keeps its identity if two grow together."""
-    failing = defaultdict(set)
-    for finding_id, evaluator, turn_id in db.execute(
-        select(findings.c.id, findings.c.evaluator, finding_turns.c.turn_id)
-        .join_from(findings, finding_turns, finding_turns.c.finding_id == findings.c.id)
-        .where(findings.c.agent == agent, findings.c.evaluator.is_not(None))
-        .where(finding_turns.c.counted, finding_turns.c.failed)
-        .order_by(findings.c.opened_at, findings.c.id)
-    ):
-        failing[finding_id, evaluator].add(turn_id)
-    return [Known(*key, frozenset(turn_ids)) for key, turn_ids in failing.items()]
-
-
-def _conversation(ledger: Ledger, turn_id: str) -> Turn | None:
+def _content(ledger: Ledger, turn_id: str) -> Turn | None:
     with ledger.read() as db:
         content = db.scalar(select(contents.c.content).where(contents.c.turn_id == turn_id))
     return stored_turn(bytes.fromhex(turn_id), content) if content else None
+
+
+def _reasons(ledger: Ledger, evaluator: str, turn_ids: Sequence[str]) -> dict[str, str]:
+    """The judge's reasons for the verdicts that stand, in the order of the IDs."""
+    query = select(verdicts.c.turn_id, verdicts.c.reason).where(
+        verdicts.c.turn_id.in_(turn_ids),
+        verdicts.c.evaluator == evaluator,
+        verdicts.c.verdict == verdicts.c.judge_verdict,
+    )
+    with ledger.read() as db:
+        found = dict(db.execute(query).all())
+    return {turn_id: found[turn_id] for turn_id in turn_ids if found.get(turn_id)}

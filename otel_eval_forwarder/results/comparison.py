@@ -36,6 +36,7 @@ from otel_eval_forwarder.ledger.tables import (
 from otel_eval_forwarder.ledger.tables import criteria as criteria_table
 from otel_eval_forwarder.ledger.verdicts import all_verdicts
 from otel_eval_forwarder.model.criteria import Criteria, Level
+from otel_eval_forwarder.model.findings import Closing
 from otel_eval_forwarder.model.labels import OTHER_VALUES, VERSION
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.estimate import Estimate, Observed, join, sequential, size_to_decide
@@ -222,10 +223,13 @@ def compare(
     figures = changes(values[old], values[new])
     unanswered = next((one for one in figures if one.figure == "unanswered_share"), None)
     broken = [kind for kind in only_new if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_new)]
+    fixed = [kind for kind in only_old if fisher(kind.other, kind.own) <= FISHER_LEVEL / len(only_old)]
     conclusion = _conclude(tests, unanswered, broken_kind=bool(broken))
     more = _more_verdicts(tests, old, new) if conclusion == "undecided" else {}
     again = to_judge_again(db, scope, label, (old, new), ids) if conclusion == "undecided" else {}
-    wording = _Wording(agent, label, old, new, margin, conclusion, tests, unanswered, broken, only_new, more)
+    wording = _Wording(
+        agent, label, old, new, margin, conclusion, tests, unanswered, broken, fixed, only_new, more
+    )
     return Comparison(
         agent=agent,
         level=scope.level,
@@ -535,7 +539,12 @@ def _failed_alone(
     db: Connection, agent: str, scope: Scope, label: str, values: tuple[str, str], ids: Collection[str]
 ) -> tuple[list[_Kind], list[_Kind]]:
     """The kinds of request that only the old side fails under these criteria, and only the new one."""
-    kinds = [one for one in findings(db, [agent], every=True) if one.evaluator and one.state != "dismissed"]
+    kinds = [
+        one
+        for one in findings(db, [agent], every=True)
+        if one.evaluator and one.state != "dismissed" and one.why_closed is not Closing.WITHDRAWN
+        if label not in one.labels
+    ]
     members = PICKED.join(finding_turns, finding_turns.c.turn_id == picks.c.turn_id)
     source, value = with_label(
         members.join(all_verdicts, all_verdicts.c.turn_id == picks.c.turn_id), picks, label
@@ -550,12 +559,24 @@ def _failed_alone(
     rows = db.execute(query.where(all_verdicts.c.criteria_id.in_(ids), *scope.conditions())) if kinds else ()
     counts = Counter({tuple(row[:-1]): row[-1] for row in rows})
 
-    def verdicts(kind: Finding, value: str) -> Verdicts:
-        return Verdicts(*(counts[kind.id, kind.evaluator, value, v] for v in (Verdict.PASS, Verdict.FAIL)))
+    def counted_by(kind: Finding, evaluator: str | None, sides: tuple[str, str]) -> _Kind:
+        """The finding takes this comparison's counts, so that the two never differ."""
+        own, other = (
+            Verdicts(*(counts[kind.id, evaluator, side, v] for v in (Verdict.PASS, Verdict.FAIL)))
+            for side in sides
+        )
+        also = tuple(name for name in (kind.evaluator, *kind.also_fails) if name and name != evaluator)
+        changes = {"evaluator": evaluator, "also_fails": also, "failed": own.failed, "judged": own.total}
+        return _Kind(msgspec.structs.replace(kind, **changes), own, other)
 
     def alone(own: str, other: str) -> list[_Kind]:
-        pairs = (_Kind(kind, verdicts(kind, own), verdicts(kind, other)) for kind in kinds)
-        return [kind for kind in pairs if fails_alone(kind.own, kind.other)]
+        found: dict[str, _Kind] = {}
+        for kind in kinds:
+            for evaluator in (kind.evaluator, *kind.also_fails):
+                one = counted_by(kind, evaluator, (own, other))
+                if fails_alone(one.own, one.other):
+                    found.setdefault(kind.id, one)
+        return list(found.values())
 
     return alone(*values), alone(*reversed(values))
 
@@ -573,6 +594,7 @@ class _Wording:
     tests: Sequence[_RateTest]
     unanswered: Change | None
     broken: Sequence[_Kind]
+    fixed: Sequence[_Kind]
     only_new: Sequence[_Kind]
     more: Mapping[str, int]
 
@@ -580,9 +602,10 @@ class _Wording:
         word = "in" if self.label == VERSION else "with"
         sides = f"{word} {_called(self.label, self.new)} than {word} {_called(self.label, self.old)}"
         doubts = [f"It {_fails(kind, quote)}, which is too few to tell." for kind in self.only_new[:1]]
+        fixes = [_fixed(kind, quote) for kind in self.fixed[:3]]
         if self.conclusion == "worse":
             causes = [_fails(kind, quote) for kind in self.broken[:1]] + self._causes(worse=True)
-            return f"{self.agent} is worse {sides}: it {'; it '.join(causes)}."
+            return " ".join([f"{self.agent} is worse {sides}: it {'; it '.join(causes)}.", *fixes])
         if self.conclusion == "better":
             told = [f"{self.agent} is better {sides}: it {'; it '.join(self._causes(worse=False))}."]
         elif self.conclusion == "no_worse":
@@ -592,7 +615,7 @@ class _Wording:
             obstacles = dict.fromkeys(gap for test in self.tests for gap in test.obstacles)
             opening = "Too much is missing" if obstacles else "It is too early"
             told = [f"{opening} to tell whether {self.agent} is worse {sides}.", *obstacles, *self._so_far()]
-        return " ".join(told + doubts)
+        return " ".join(told + doubts + fixes)
 
     def _causes(self, *, worse: bool) -> list[str]:
         causes = [_passes(t.change) for t in self.tests if t.change and (t.worse if worse else t.better)]
@@ -617,6 +640,15 @@ class _Wording:
 def _passes(change: Change) -> str:
     new, old = percent(change.new), percent(change.old)
     return f"passes {change.evaluator} on {new} of {change.level}s, against {old}"
+
+
+def _fixed(kind: _Kind, quote: bool) -> str:
+    finding, old, new = kind
+    name = f"the kind “{finding.label}”" if quote else "one kind of request"
+    return (
+        f"It fixed {name}: {new.failed:,} of {new.total:,} fail {finding.evaluator}, "
+        f"against {old.failed:,} of {old.total:,}."
+    )
 
 
 def _fails(kind: _Kind, quote: bool) -> str:

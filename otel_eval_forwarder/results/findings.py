@@ -1,20 +1,22 @@
 """The findings that are stored: what is broken, for whom, since when, and whether it still is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 from sqlalchemy import Connection, Row, func, select
 
-from otel_eval_forwarder.ledger.findings import dismiss
-from otel_eval_forwarder.ledger.tables import contents, finding_turns, picks, refusals, scores, selections
+from otel_eval_forwarder.ledger.tables import contents, finding_turns, picks, refusals, selections
 from otel_eval_forwarder.ledger.tables import findings as stored
-from otel_eval_forwarder.ledger.verdicts import verdicts
+from otel_eval_forwarder.ledger.verdicts import latest_verdicts, verdicts
+from otel_eval_forwarder.model.criteria import Level
+from otel_eval_forwarder.model.findings import Closing, cause_text, is_label
 from otel_eval_forwarder.model.outcomes import Hint, Outcome
+from otel_eval_forwarder.model.text import shortened
 from otel_eval_forwarder.results.formatting import counted, percent
-from otel_eval_forwarder.results.grouping import NO_ERROR
+from otel_eval_forwarder.results.lifecycle import NO_ERROR
 from otel_eval_forwarder.results.scope import (
     NotFoundError,
     Scope,
@@ -25,32 +27,63 @@ from otel_eval_forwarder.results.scope import (
 )
 from otel_eval_forwarder.results.traffic import CRASH_ERROR, REFUSED
 from otel_eval_forwarder.turns.agents import split_version
+from otel_eval_forwarder.turns.stored import stored_turn
 
 State = Literal["open", "closed", "dismissed"]
 
 ERASED = "(its examples' words are no longer stored)"
 MOST_IDS, MOST_EXAMPLES = 100, 3  # In one row. `export --finding` has them all.
+_TEXT, _TOOL_TEXT, _MOST_CALLS = 4000, 1000, 20  # The most of an example that is shown in full.
 _PAST = stored.c.closed_at.is_not(None) | stored.c.dismissed_at.is_not(None)
 
 
-class Example(msgspec.Struct, frozen=True):
+class ToolUse(msgspec.Struct, frozen=True):
+    name: str
+    arguments: str
+    result: str
+    failed: bool
+
+
+class Example(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The fields after `reason` are filled in by `in_full`. Long texts are shortened."""
+
     trace_id: str
     turn_id: str
     user_text: str
     reason: str
+    earlier_requests: list[str] | None = None
+    tool_calls: list[ToolUse] | None = None
+    answer: str | None = None
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class VersionVerdicts(msgspec.Struct, frozen=True):
+    version: str
+    passed: int
+    failed: int
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     agent: str
     """Its key without the version."""
+    level: str
     evaluator: str | None
     """None for unanswered turns, whose label is their error's type."""
+    also_fails: tuple[str, ...]
+    """Further evaluators. The counts are those of the first."""
     label: str
     state: State
+    why_closed: Closing | None
+    cause: str | None
+    """What sets its failures apart from the turns that pass, in words."""
+    labels: dict[str, str]
+    """The labels among those causes."""
+    reason: str | None
+    """The sentence of the judge's that its reasons echo most."""
+    reason_share: float | None
     failed: int
     judged: int
-    """The turns of its kind since it began."""
+    """Its turns in the time and the versions in which it failed."""
     others_failure_rate: float | None
     traffic_share: float
     hurt_per_day: float
@@ -58,6 +91,8 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tools: list[str]
     version: str
     """In which it began. Empty if the agent names none."""
+    versions: list[VersionVerdicts]
+    """Oldest first. A version that fails it has only the turns that `judged` counts."""
     first_seen: datetime
     last_seen: datetime
     closed_at: datetime | None
@@ -65,14 +100,6 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Of its failing examples, the latest first."""
     examples: list[Example]
     """The most typical."""
-    also_fails: tuple[str, ...] = ()
-    """Only from `by_kind`: the evaluators whose findings on the same requests it stands for."""
-
-    def same_kind(self, other: "Finding") -> bool:
-        """Several evaluators often fail one kind of request, and each has a finding for it."""
-        fewer, more = sorted((self.trace_ids, other.trace_ids), key=len)
-        judged = self.agent == other.agent and None not in (self.evaluator, other.evaluator)
-        return judged and self.evaluator != other.evaluator and 2 * len({*fewer} & {*more}) > len(fewer)
 
     @property
     def facts(self) -> str:
@@ -93,12 +120,6 @@ class CoursePeriod(msgspec.Struct, frozen=True):
 
     start: datetime
     end: datetime
-    passed: int
-    failed: int
-
-
-class VersionVerdicts(msgspec.Struct, frozen=True):
-    version: str
     passed: int
     failed: int
 
@@ -130,35 +151,13 @@ def why_none(db: Connection, agents: Sequence[str] | None = None) -> str:
     )
 
 
-def by_kind(found: Iterable[Finding]) -> list[Finding]:
-    """One for each kind of request and state: the first, which names the others' evaluators."""
-    kinds: list[list[Finding]] = []
-    for one in found:
-        if alike := next((k for k in kinds if k[0].state == one.state and k[0].same_kind(one)), None):
-            alike.append(one)
-        else:
-            kinds.append([one])
-    return [
-        msgspec.structs.replace(first, also_fails=tuple(filter(None, (one.evaluator for one in others))))
-        for first, *others in kinds
-    ]
-
-
-def dismiss_kind(db: Connection, finding_id: str, now: float | None) -> None:
-    """With the other evaluators' findings on the same requests. None takes a dismissal back."""
-    finding = finding_by_id(db, finding_id)
-    for one in (finding, *filter(finding.same_kind, findings(db, [finding.agent], every=True))):
-        dismiss(db, one.id, now)
-
-
 def open_totals(db: Connection) -> tuple[Counter[str], defaultdict[str, float]]:
-    """Each agent's kinds of request that fail, and their share. Evaluators overlap, so the largest stands."""
-    query = select(stored.c.agent, func.count(), func.sum(stored.c.traffic_share))
-    query = query.where(~_PAST, stored.c.evaluator.is_not(None)).group_by(stored.c.agent, stored.c.evaluator)
+    """For each agent, how many of its findings on judged turns are open, and their share of its traffic."""
+    share = func.sum(stored.c.traffic_share).filter(stored.c.level == Level.TURN)
+    query = select(stored.c.agent, func.count(), share).where(~_PAST, stored.c.evaluator.is_not(None))
     counts, shares = Counter[str](), defaultdict[str, float](float)
-    for agent, count, share in db.execute(query):
-        counts[agent] += count
-        shares[agent] = max(shares[agent], min(1, share))
+    for agent, count, total in db.execute(query.group_by(stored.c.agent)):
+        counts[agent], shares[agent] = count, min(1, total or 0)
     return counts, shares
 
 
@@ -203,33 +202,75 @@ def _periods(rows: Sequence[tuple[int, bool, int]], window_seconds: int) -> list
     ]
 
 
-def by_version(db: Connection, finding_id: str) -> list[VersionVerdicts]:
-    """The verdicts on its kind of request, oldest version first."""
-    query = select(finding_turns.c.version, finding_turns.c.failed).where(
-        finding_turns.c.finding_id == finding_id
+def in_full(db: Connection, finding: Finding) -> Finding:
+    """The finding with all that its examples asked, called and answered. That is too slow for a list page."""
+    return msgspec.structs.replace(finding, examples=[_in_full(db, one) for one in finding.examples])
+
+
+def _in_full(db: Connection, example: Example) -> Example:
+    content = db.scalar(select(contents.c.content).where(contents.c.turn_id == example.turn_id))
+    if not (turn := content and stored_turn(bytes.fromhex(example.turn_id), content)):
+        return example
+
+    def text(value: object) -> str:
+        return shortened(value if isinstance(value, str) else msgspec.json.encode(value).decode(), _TOOL_TEXT)
+
+    results, calls = {result.id: result for result in turn.results}, []
+    for call in turn.calls[:_MOST_CALLS]:
+        result = results.get(call.id)
+        outcome = text(result.error or result.response) if result else ""
+        calls.append(ToolUse(call.name, text(call.arguments), outcome, bool(result and result.failed)))
+    earlier = [text(message.text) for message in turn.history if message.role == "user" and message.text]
+    return msgspec.structs.replace(
+        example,
+        user_text=shortened(turn.user_text, _TEXT),
+        earlier_requests=earlier[-_MOST_CALLS:],
+        tool_calls=calls,
+        answer=shortened(turn.answer, _TEXT),
     )
-    counts = Counter(map(tuple, db.execute(query.order_by(finding_turns.c.at))))
-    versions = dict.fromkeys(version for version, _ in counts)
-    return [VersionVerdicts(version, counts[version, False], counts[version, True]) for version in versions]
+
+
+def _versions(db: Connection, finding_id: str) -> list[VersionVerdicts]:
+    keys = finding_turns.c["version", "counted", "failed"]
+    query = select(*keys, func.count()).where(finding_turns.c.finding_id == finding_id).group_by(*keys)
+    counts = Counter({row[:3]: row[3] for row in db.execute(query.order_by(func.min(finding_turns.c.at)))})
+    failing = {version for version, counted, _ in counts if counted}
+    return [
+        VersionVerdicts(version, *(counts[version, version in failing, failed] for failed in (False, True)))
+        for version in dict.fromkeys(version for version, *_ in counts)
+    ]
 
 
 def _finding(db: Connection, row: Row[Any]) -> Finding:
     own = (finding_turns.c.finding_id == row.id, finding_turns.c.counted, finding_turns.c.failed)
     latest = select(finding_turns.c.trace_id).where(*own).order_by(finding_turns.c.at.desc()).limit(MOST_IDS)
-    typical = (
-        select(finding_turns.c.trace_id, finding_turns.c.turn_id, contents.c.user_text, scores.c.reason)
-        .join_from(finding_turns, contents, contents.c.turn_id == finding_turns.c.turn_id)
-        .join(scores, (scores.c.turn_id == finding_turns.c.turn_id) & (scores.c.evaluator == row.evaluator))
-        .where(*own, finding_turns.c.quoted.is_not(None))
-        .order_by(finding_turns.c.quoted)
-        .limit(MOST_EXAMPLES)
+    judged = (latest_verdicts.c.turn_id == contents.c.turn_id) & (
+        latest_verdicts.c.evaluator == row.evaluator
     )
+    typical = (
+        select(*finding_turns.c["trace_id", "turn_id"], contents.c.user_text, latest_verdicts.c.reason)
+        .join_from(finding_turns, contents, contents.c.turn_id == finding_turns.c.turn_id)
+        .join(latest_verdicts, judged)
+        .where(*own)
+        .order_by(finding_turns.c.typicality.desc(), finding_turns.c.at.desc(), finding_turns.c.turn_id)
+        .limit(10 * MOST_EXAMPLES)
+    )
+    examples = [Example(**example._asdict()) for example in db.execute(typical)]
+    first = {example.user_text: example for example in reversed(examples)}
+    causes = [(name, value) for name, value in row.causes]
     return Finding(
         id=row.id,
         agent=row.agent,
+        level=row.level,
         evaluator=row.evaluator,
+        also_fails=tuple(row.also_fails),
         label=row.label or ERASED,
         state="dismissed" if row.dismissed_at else "closed" if row.closed_at else "open",
+        why_closed=Closing(row.closing) if row.closing else None,
+        cause="; ".join(map(cause_text, causes)) or None,
+        labels=dict(filter(is_label, causes)),
+        reason=row.reason or None,
+        reason_share=row.reason_share if row.reason else None,
         failed=row.failed,
         judged=row.judged,
         others_failure_rate=row.others_failure_rate,
@@ -237,9 +278,10 @@ def _finding(db: Connection, row: Row[Any]) -> Finding:
         hurt_per_day=row.hurt_per_day,
         tools=row.tools,
         version=row.version,
+        versions=_versions(db, row.id) if row.evaluator else [],
         first_seen=moment(row.first_seen),
         last_seen=moment(row.last_seen),
         closed_at=moment(row.closed_at) if row.closed_at else None,
         trace_ids=list(dict.fromkeys(db.scalars(latest))),
-        examples=[Example(*example) for example in db.execute(typical)],
+        examples=sorted(examples, key=lambda one: first[one.user_text] is not one)[:MOST_EXAMPLES],
     )

@@ -1,601 +1,389 @@
-"""One agent's findings, from its judged turns, a sample of its traffic and its unanswered turns."""
+"""Finds the groups of an agent's turns that fail clearly more often than its others.
+
+A group is a *kind* of request, or the turns that share a *cause*, such as a model or a tool's error.
+
+Kinds are proposed by clustering the judged turns on their requests, answers and tools. Each is then defined
+by some example requests, its *exemplars*, so that who belongs to it never depends on the answer. Last, every
+group must pass one test, in which the failures that other groups explain count for nothing.
+"""
 
 import math
-import re
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import compress, islice
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array, hstack
-from xxhash import xxh3_64_hexdigest
+from scipy.cluster.hierarchy import linkage
+from scipy.sparse import csr_array
+from scipy.spatial.distance import squareform
+from scipy.special import xlogy
 
-from otel_eval_forwarder.ledger.findings import FindingRecord, Member
+from otel_eval_forwarder.model.findings import ANSWER, Cause, is_answer
+from otel_eval_forwarder.model.labels import TOOL
 from otel_eval_forwarder.records.v1.sampling_pb2 import Candidate
-from otel_eval_forwarder.sampling.hashes import Flags, Floats, HashRows, Indices
-from otel_eval_forwarder.sampling.tokens import words_by_hash
-from otel_eval_forwarder.turns.agents import split_version
-from otel_eval_forwarder.turns.messages import Turn
-from otel_eval_forwarder.turns.summary import Summary
+from otel_eval_forwarder.sampling.hashes import Flags, Floats, HashRows, Indices, pack_hashes
 
-# What findings are made from.
-
-NO_ERROR = "no error recorded"  # The label of unanswered turns that have none.
-
-Conversation = Turn | Summary
-"""Either has a pick's request, answer and tools."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Judged:
-    turn_id: str
-    trace_id: str
-    agent: str
-    service_version: str
-    at: float
-    candidate: Candidate
-    suspected: bool
-    """Whether it was picked because it was likely to fail."""
-    failed: Mapping[str, bool]
-    """By evaluator, of those that passed or failed it."""
-    reasons: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def version(self) -> str:
-        return split_version(self.agent)[1] or self.service_version
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrafficSample:
-    """A uniform draw from the `valid` turns that an agent had in a window."""
-
-    agent: str
-    end: float
-    valid: int
-    turns: Sequence[Candidate]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Unanswered:
-    """Turns that ended with one type of error, or with none."""
-
-    version: str
-    error: str
-    at: float
-    turns: int
-    example: str
-    """A trace ID."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """Of one agent, over its versions."""
-
-    agent: str
-    judged: Sequence[Judged]
-    traffic: Sequence[TrafficSample]
-    unanswered: Sequence[Unanswered]
-    turns: int
-    """All those of its latest 24 hours, which is also the time that `unanswered` covers."""
-
-
-@dataclass(frozen=True)
-class Known:
-    """A group that was found before."""
-
-    id: str
-    evaluator: str
-    failing: frozenset[str]
-    """Turn IDs."""
-
-
-# How alike turns are: the cosine of their IDF-weighted words, less what any two of the agent's share.
-
-_REQUEST = 1 / 3  # Of a turn's weight. The rest is the answer's and the tools', which say more of a failure.
-_MOST_WORDS = 30  # A phrase in a script without spaces takes one for each character.
-
-
-@dataclass(frozen=True)
-class Profile:
-    """How like some examples each turn is, where 1 is as alike as they are and 0 is like any turn."""
-
-    judged: Floats
-    """An example's figure leaves that example out."""
-    traffic: Floats
-
-
-class Similarity:
-    def __init__(self, vectors: csr_array, judged: int) -> None:
-        """The rows are the judged turns, and then the traffic."""
-        self._judged = judged
-        centre = (vectors[judged:] if vectors.shape[0] > judged else vectors).mean(axis=0)
-        self._usual = vectors @ centre - centre @ centre / 2
-        self._vectors = vectors
-        self._rows: dict[int, Floats] = {}
-
-    def to(self, turn: int) -> Floats:
-        """Of every row to one judged turn."""
-        if turn not in self._rows:
-            products = self._vectors @ self._vectors[[turn]].toarray()[0]
-            self._rows[turn] = (products - self._usual - self._usual[turn]).astype(np.float32)
-        return self._rows[turn]
-
-    def profile(self, examples: Indices) -> Profile:
-        """Takes two examples or more."""
-        total = np.sum([self.to(turn) for turn in examples], axis=0)
-        mean = total / len(examples)
-        mean[examples] = (total[examples] - [self.to(turn)[turn] for turn in examples]) / (len(examples) - 1)
-        cohesion = np.median(mean[examples])
-        scaled = mean / cohesion if cohesion > 0 else np.zeros_like(mean)
-        return Profile(scaled[: self._judged], scaled[self._judged :])
-
-
-@dataclass(frozen=True)
-class Similarities:
-    turns: Similarity
-    requests: Similarity
-
-
-def similarities(turns: Sequence[Candidate], judged: int) -> Similarities:
-    """The judged turns come first, and then the traffic."""
-    requests = _vectors(HashRows.unpack([turn.words for turn in turns]))
-    responses = _vectors(
-        HashRows.unpack([turn.answer + np.array(turn.path.tools, "<u4").tobytes() for turn in turns])
-    )
-    both = hstack([requests * _REQUEST**0.5, responses * (1 - _REQUEST) ** 0.5], format="csr")
-    return Similarities(Similarity(both, judged), Similarity(requests, judged))
-
-
-def distinctive(some: Sequence[bytes], others: Sequence[bytes]) -> dict[int, float]:
-    """The words that a quarter of some texts share and that the others seldom have, the best first.
-
-    A word's score is the share of the texts that repeat it, times the log of its lift over the others.
-    """
-    words, counts = np.unique(HashRows.unpack(some).hashes, return_counts=True)
-    elsewhere = np.sort(HashRows.unpack(others).hashes)
-    usual = (elsewhere.searchsorted(words, "right") - elsewhere.searchsorted(words) + 1) / (len(others) + 1)
-    share = (counts - 1) / max(1, len(some) - 1)
-    scores = np.where(share >= 0.25, share * np.log(np.maximum(share / usual, 1)), 0)
-    best = np.argsort(-scores, kind="stable")[:_MOST_WORDS]
-    return {int(words[i]): float(scores[i]) for i in best if scores[i] > scores[best[0]] / 6}
-
-
-def _vectors(rows: HashRows) -> csr_array:
-    """Of unit length."""
-    _, columns, counts = np.unique(rows.hashes, return_inverse=True, return_counts=True)
-    weights = np.log(rows.count / counts)[columns]
-    weights /= np.sqrt(np.maximum(rows.sum(weights**2), 1e-9))[rows.owners]
-    return csr_array((weights, columns, rows.bounds()), shape=(rows.count, max(1, len(counts))))
-
-
-# Tells groups of failures from chance.
-#
-# A group grows from one failure. The turn most like the failures so far is added next, and only then is its
-# verdict looked at. If failures fall at random, the likelihood ratio of those verdicts is a martingale, so it
-# seldom grows large however the sampler chose the turns, and wherever the growth stops.
-
-_FALSE_ALARMS = 0.02  # The most to expect of one agent's stored verdicts by one evaluator.
-_SEVERITIES = np.array([0.5, 0.75, 0.95])[:, None]  # How much of what passes elsewhere may fail in a group.
 LEAST_FAILURES = 4
-_PATIENCE = 6  # Growth stops when the log of the ratio is this far below its peak.
-_NEAR = 0.5  # Of the similarity at which the failures so far joined. A turn below that is of another kind.
-_LEAST_SIMILARITY = 0.04  # Turns of one topic have 0.1 to 0.4. Far below that, they share no subject.
-_PRIOR_PICKS = 5  # How many verdicts it takes to show that suspects fail more often than other picks.
+
+# Evidence is the log of a likelihood ratio. These bars were set by simulation, in benchmarks/.
+_PROPOSED, _FOUND = 5.0, 6.5
+_FOUND_AMONG_EQUALS = 2.5  # Suspects fail more often by design, so some evidence must not rest on that.
+_DATING = 2.0  # The price of saying that a group failed only for a time.
+_SEVERITIES = np.array([0.5, 0.75, 0.95])[:, None]  # How much of what passes elsewhere may fail in a group.
+_LEAST_OTHERS = 50  # A group is compared with the turns of its own time, and with at least so many.
+
+_RESPONSE = 0.3  # The part of the answer and the tools in the similarity by which turns are clustered.
+_LARGEST_KIND = 0.5  # Of the judged turns.
+_VAGUE = 0.05  # Requests of one topic have a cosine of 0.1 to 0.8. Those with less than this are no kind.
+_APART = 0.95  # Two kinds are apart if one's own pairs are more alike than mixed pairs as often as this.
+_MOST_EXEMPLARS = 64
+
+# These are shares of how alike a kind's own turns are.
+_LEAST_MEMBER, _MOST_MEMBER = 0.4, 0.75  # A kind ends between these, where the turns leave the widest gap.
+_EXEMPLAR, _RELATED = 0.75, 0.25  # A further exemplar is this alike in all, and this alike in its request.
+_ANSWERED_ALIKE = 0.7  # Related requests whose answers are this alike are phrasings of one kind.
+_UNRELATED = 0.1  # Requests that are less alike share no subject, whatever their answers.
 
 
-@dataclass(frozen=True)
-class Verdicts:
-    """One evaluator's, over an agent's judged turns in the order of time."""
+class Verdicts(NamedTuple):
+    """One evaluator's verdicts on an agent's judged turns, which are in the order of time."""
 
     judged: Flags
     failed: Flags
     suspected: Flags
 
-    def rates(self, among: Flags) -> Floats:
-        """Each turn's chance of failing by chance, going by these turns that were picked the same way."""
-        plain, suspects = among & self.judged & ~self.suspected, among & self.judged & self.suspected
-        usual = (self.failed[plain].sum() + 1) / (plain.sum() + 2)
-        raised = (self.failed[suspects].sum() + _PRIOR_PICKS * usual) / (suspects.sum() + _PRIOR_PICKS)
-        rates: Floats = np.where(self.suspected, max(usual, raised), usual)
-        return rates
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    members: Flags
+    """Over the judged turns and then the traffic."""
+    cause: Cause | None = None
+    exemplars: Sequence[Candidate] = ()
+    rivals: int = 1
+    """How many values of its cause were tried, each of which might have failed by chance."""
 
 
-def new_groups(similarity: Similarity, verdicts: Verdicts, free: Flags) -> list[Indices]:
-    """The failures of each group among the turns that are `free`.
+@dataclass(frozen=True, eq=False)
+class Outbreak:
+    """A group, with the judged turns of the time in which it failed."""
 
-    Groups are first grown against the rate of the picks that were not suspects. Each is then held to the
-    rates of the turns in none of them, so that one broken topic does not hide another, and suspects that
-    fail whatever they ask make no group.
-    """
-    needed = np.log(max(1, verdicts.failed.sum()) / _FALSE_ALARMS)
-    free = free & verdicts.judged
-    usual = verdicts.rates(free & ~verdicts.suspected)
-    grown, settled = [], np.zeros_like(free)
-    for seed in np.flatnonzero(free & verdicts.failed):
-        if not settled[seed]:
-            grown.append(_grow(similarity, verdicts.failed, usual, free, int(seed)))
-            evidence, path = grown[-1]
-            settled[path] |= evidence > 3 * needed  # Growing from each of these would find the same group.
-    paths = []
-    for evidence, path in sorted(grown, key=lambda one: -one[0]):
-        if evidence >= needed and free[path].mean() > 0.5:
-            paths.append(path[free[path]])
-            free[paths[-1]] = False
-    found = []
-    for path in paths:
-        # A rise in all of the agent's failures is no group, so the rate since the first must be passed too.
-        rates = np.maximum(verdicts.rates(free), verdicts.rates(free & (np.arange(len(free)) >= path.min())))
-        failures = path[verdicts.failed[path]]
-        tested = path[1:]
-        if len(failures) >= LEAST_FAILURES and _evidence(verdicts.failed[tested], rates[tested]) >= needed:
-            found.append(failures)
-    return found
+    group: Group
+    turns: Flags
+    others: Flags
 
 
-def _grow(
-    similarity: Similarity, failed: Flags, rates: Floats, free: Flags, seed: int
-) -> tuple[float, Indices]:
-    """The turns from the seed on, in the order that they joined, up to where the evidence is greatest."""
-    left = free & (np.arange(len(free)) > seed)
-    total = similarity.to(seed)[: len(free)].copy()
-    path, joined_at = [seed], list[float]()
-    best, length = 0.0, 1
-    while left.any():
-        turn = int(np.where(left, total, -np.inf).argmax())
-        nearness = total[turn] / (len(joined_at) + 1)
-        if nearness <= (max(_LEAST_SIMILARITY, _NEAR * np.mean(joined_at or 0))):
-            break
-        left[turn] = False
-        path.append(turn)
-        if failed[turn]:
-            joined_at.append(nearness)
-            total += similarity.to(turn)[: len(free)]
-        evidence = _evidence(failed[path[1:]], rates[path[1:]])
-        if evidence > best:
-            best, length = evidence, len(path)
-        elif evidence < best - _PATIENCE:
-            break
-    return best, np.array(path[:length])
+class Turns:
+    """An agent's judged turns and a sample of its traffic, as vectors of IDF-weighted words."""
+
+    def __init__(self, turns: Sequence[Candidate], causes: Sequence[Sequence[Cause]], judged: int) -> None:
+        """The first `judged` are the judged turns, oldest first. `causes` has each turn's."""
+        self.all, self.judged = turns, judged
+        rows: defaultdict[Cause, list[int]] = defaultdict(list)
+        for row, own in enumerate(causes):
+            for cause in own:
+                rows[cause].append(row)
+        self._rows_with = dict(rows)
+        self._words = _Words([turn.words + turn.follows for turn in turns])
+        self._words.weights *= _opening_shares(self._words, turns)
+        self._requests = self._request_vectors(turns)
+        responses = [turn.answer + pack_hashes(turn.path.tools) for turn in turns]
+        self._responses = _unit(_Words(responses).vectors(responses))
+
+    def of_cause(self, cause: Cause) -> Group:
+        members = np.zeros(len(self.all), bool)
+        members[self._rows_with.get(cause, [])] = True
+        return Group(members, cause)
+
+    def causes_in(self, some: Flags) -> list[Group]:
+        """The causes that enough of these judged turns have to make a finding."""
+        rows = set(np.flatnonzero(some).tolist())
+        shared = [cause for cause, own in self._rows_with.items() if len(rows & {*own}) >= LEAST_FAILURES]
+        rivals = Counter(name for name, _ in shared)
+        return [replace(self.of_cause(cause), rivals=rivals[cause[0]]) for cause in sorted(shared)]
+
+    def of_kind(self, exemplars: Sequence[Candidate]) -> Group:
+        """The turns whose requests are about as like the exemplars as those are like each other."""
+        if not exemplars:
+            return Group(np.zeros(len(self.all), bool))
+        own = self._request_vectors(exemplars)
+        among = (own @ own.T).toarray()
+        cohesion = np.median((among.sum(axis=1) - 1) / (len(among) - 1)) if len(among) > 1 else 1
+        likeness = self._requests @ own.mean(axis=0)
+        # An exemplar is not measured against itself, or any turn would prove to be of its own kind.
+        wordings = {(one.wording, one.follows) for one in exemplars}
+        itself = np.array([(turn.wording, turn.follows) in wordings for turn in self.all], bool)
+        if len(exemplars) > 1:
+            likeness[itself] = (likeness[itself] * len(exemplars) - 1) / (len(exemplars) - 1)
+        scaled = _scaled(likeness, float(cohesion))
+        steps = np.sort(np.r_[_LEAST_MEMBER, _MOST_MEMBER, scaled.clip(_LEAST_MEMBER, _MOST_MEMBER)])
+        return Group(scaled > steps[np.diff(steps).argmax()], None, exemplars)
+
+    def kind_of(self, failures: Indices) -> Group:
+        """The kind that these judged turns show. Turns much like them in every way join its exemplars."""
+        distinct = self._distinct(failures)
+        seeds = distinct if len(distinct) > 1 else failures
+        requests = _likeness(self._requests, seeds)
+        both = (1 - _RESPONSE) * requests + _RESPONSE * _likeness(self._responses, seeds)
+        alike = _scaled(both, float(np.median(both[seeds]))) >= _EXEMPLAR
+        alike &= requests >= _RELATED * np.median(requests[seeds])
+        # An erasure takes the failures' own records, and the look-alikes then go on defining the kind.
+        alike[failures] = False
+        rows = [*distinct[-_MOST_EXEMPLARS // 2 :], *self._distinct(np.flatnonzero(alike))]
+        return self.of_kind([_request_only(self.all[row]) for row in rows[:_MOST_EXEMPLARS]])
+
+    def typicality(self, rows: Indices) -> Floats:
+        """How like the others of these judged turns each one's request is."""
+        alike: Floats = self._requests[rows] @ _centre(self._requests[rows])
+        return alike
+
+    def telling_words(self, rows: Indices) -> dict[int, float]:
+        """By hash, how much each word marks the requests of these judged turns."""
+        centre = _centre(self._requests[rows])
+        return {int(self._words.hashes[place]): float(centre[place]) for place in centre[:-1].nonzero()[0]}
+
+    @cached_property
+    def similarities(self) -> tuple[Floats, Floats]:
+        """Between all judged turns: of their requests, and of their answers and tools."""
+        requests, responses = self._requests[: self.judged], self._responses[: self.judged]
+        return (requests @ requests.T).toarray(), (responses @ responses.T).toarray()
+
+    @cached_property
+    def merges(self) -> list[tuple[int, int]]:
+        """The steps of clustering by average linkage. The nth makes the cluster `judged + n`."""
+        requests, responses = self.similarities
+        distances = (1 - (1 - _RESPONSE) * requests - _RESPONSE * responses).clip(min=0)
+        steps = linkage(squareform(distances, checks=False), "average")
+        return [(int(left), int(right)) for left, right, *_ in steps]
+
+    def _distinct(self, rows: Indices) -> Indices:
+        """The last of these turns with each wording."""
+        return np.array([*{(self.all[r].wording, self.all[r].follows): r for r in rows}.values()], np.intp)
+
+    def _request_vectors(self, turns: Sequence[Candidate]) -> csr_array:
+        """A request that says less than most is made up with the earlier ones that it follows up."""
+        own = self._words.vectors([turn.words for turn in turns])
+        earlier = _unit(self._words.vectors([turn.follows for turn in turns]))
+        lacking = (self._usual_weight - own.power(2).sum(axis=1)).clip(min=0)
+        return _unit(own + csr_array(earlier * np.sqrt(lacking, dtype=np.float32)[:, None]))
+
+    @cached_property
+    def _usual_weight(self) -> float:
+        openings = [turn.words for turn in self.all if not turn.follows] or [t.follows for t in self.all]
+        return float(np.median(self._words.vectors(openings or [b""]).power(2).sum(axis=1)))
 
 
-def _evidence(failed: Flags, rates: Floats) -> float:
-    """The log of how much likelier these verdicts are in a group than by chance."""
-    ratios = np.where(failed, 1 + _SEVERITIES * (1 - rates) / rates, 1 - _SEVERITIES)
-    return float(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(_SEVERITIES)))
+def _request_only(turn: Candidate) -> Candidate:
+    fields = ("turn_id", "words", "follows", "wording", "subjects")
+    return Candidate(**{name: getattr(turn, name) for name in fields})
 
 
-# The kinds of request that fail clearly more often than an agent's others, and whether they still do.
+class _Words:
+    """The words of some texts, each weighed by its rarity among them."""
 
-MOST_JUDGED, MOST_TRAFFIC = 1000, 2048  # The newest. They bound the work for one agent.
-_HALFWAY = 0.5  # A turn is of a kind if it is more like the kind's failures than like any turn.
-# The evidence that opens or closes a group. Four passes close one that always failed.
-_SWITCH = math.log(1000)
+    def __init__(self, texts: Sequence[bytes]) -> None:
+        self.hashes, counts = np.unique(HashRows.unpack(texts).hashes, return_counts=True)
+        # The last column is for the words that none of these texts has, which weigh nothing.
+        self.weights = np.r_[np.log((len(texts) + 1) / counts).clip(min=0), 0].astype(np.float32)
 
-
-@dataclass(frozen=True, kw_only=True)
-class FailureGroup:
-    id: str | None
-    """That of the known group which it continues."""
-    evaluator: str
-    is_open: bool
-    turns: Sequence[Judged]
-    """The judged turns of its kind since it began, oldest first."""
-    spared: Sequence[Judged]
-    """Those from before it began, and those of versions that pass it."""
-    typical: Sequence[Judged]
-    """Its failures, the most typical first."""
-    request_words: Mapping[int, float]
-    """How far each word, by its hash, sets its failures apart. The most distinctive comes first."""
-    answer_words: Mapping[int, float]
-    others_failure_rate: float
-    traffic_share: float
+    def vectors(self, texts: Sequence[bytes]) -> csr_array:
+        rows = HashRows.unpack(texts)
+        known = np.isin(rows.hashes, self.hashes)
+        columns = np.where(known, self.hashes.searchsorted(rows.hashes), len(self.hashes))
+        return csr_array((self.weights[columns], columns, rows.bounds()), (len(texts), len(self.weights)))
 
 
-def find_groups(
-    judged: Sequence[Judged], traffic: Sequence[TrafficSample], known: Sequence[Known] = ()
-) -> list[FailureGroup]:
-    """For one agent, over its versions. A known group that the verdicts no longer support is left out."""
-    judged = sorted(judged, key=lambda turn: (turn.at, turn.turn_id))[-MOST_JUDGED:]
-    evaluators = sorted({name for turn in judged for name, failed in turn.failed.items() if failed})
-    if not evaluators:
+def _opening_shares(words: _Words, turns: Sequence[Candidate]) -> Floats:
+    """For each word, from 0 to 1, how far it is used to open conversations. "Proceed" names no subject."""
+    opens = np.array([not turn.follows for turn in turns])
+    used = words.vectors([turn.words for turn in turns]) > 0
+    shares: Floats = (
+        (opens.astype(float) @ used + 1) / (opens.sum() / max(1, len(opens)) * used.sum(axis=0) + 1)
+    ).clip(max=1)
+    return shares
+
+
+def _unit(vectors: csr_array) -> csr_array:
+    return csr_array(vectors * (1 / np.sqrt(vectors.power(2).sum(axis=1).clip(min=1e-9)))[:, None])
+
+
+def _centre(vectors: csr_array) -> Floats:
+    centre: Floats = vectors.sum(axis=0) / max(1, vectors.shape[0])
+    return centre
+
+
+def _likeness(vectors: csr_array, rows: Indices) -> Floats:
+    """Each turn's mean similarity to these, itself left out."""
+    likeness: Floats = vectors @ vectors[rows].mean(axis=0)
+    likeness[rows] = (likeness[rows] * len(rows) - 1) / (len(rows) - 1)
+    return likeness
+
+
+def _scaled(likeness: Floats, cohesion: float) -> Floats:
+    """On a scale where 0 is the likeness of any turn, and 1 is that of the kind's own."""
+    usual = likeness.sum() / max(1, len(likeness))
+    scaled: Floats = (likeness - usual) / (cohesion - usual if cohesion > usual + _VAGUE else np.inf)
+    return scaled
+
+
+def outbreaks(turns: Turns, verdicts: Verdicts) -> list[Outbreak]:
+    """The groups that fail clearly more often than the other turns, or did so for a time."""
+    if verdicts.failed.sum() < LEAST_FAILURES:
         return []
-    agent = _Agent(judged, newest(traffic))
-    return [group for name in evaluators for group in agent.groups(name, known)]
+    kinds = _dated([turns.kind_of(failures) for failures in _clusters(turns, verdicts)], verdicts)
+    causes = _dated(turns.causes_in(verdicts.failed), verdicts)
+    # Of two that say the same, a kind says more than a cause, and any cause more than a shared answer.
+    kinds = _clear(kinds, [], verdicts)
+    told = np.any([np.zeros_like(verdicts.failed), *(one.turns for one in kinds)], axis=0)
+    causes = [one for one in causes if not restates(one.group, one.turns & verdicts.failed, told)]
+    causes = _clear([one for one in causes if is_clear(one, [], verdicts)], kinds, verdicts)
+    return causes + _clear(kinds, [one for one in causes if not is_answer(one.group.cause)], verdicts)
 
 
-def newest(traffic: Sequence[TrafficSample]) -> list[TrafficSample]:
-    kept, turns = [], 0
-    for sample in sorted(traffic, key=lambda sample: -sample.end):
-        if sample.turns and turns < MOST_TRAFFIC:
-            kept.append(sample)
-            turns += len(sample.turns)
-    return kept
+def restates(group: Group, failures: Flags, told: Flags) -> bool:
+    """Whether a group adds too little to those that have the `told` turns.
+
+    A tool or an answer mostly follows from what was asked, so it is held to the same share as a kind.
+    """
+    follows = not group.cause or group.cause[0] in (TOOL, ANSWER)
+    return share(failures, told) > (0.6 if follows else 0.9)
 
 
-class _Agent:
-    def __init__(self, judged: Sequence[Judged], traffic: Sequence[TrafficSample]) -> None:
-        self._judged = judged
-        self._versions = np.unique([turn.version for turn in judged], return_inverse=True)[1]
-        self._all = [
-            *(turn.candidate for turn in judged),
-            *(turn for sample in traffic for turn in sample.turns),
-        ]
-        self._similar = similarities(self._all, len(judged))
-        sizes = [len(sample.turns) for sample in traffic]
-        self._weights = np.repeat([sample.valid / len(sample.turns) for sample in traffic], sizes)
-        self._ends = np.repeat([sample.end for sample in traffic], sizes)
-
-    def groups(self, evaluator: str, known: Sequence[Known]) -> list[FailureGroup]:
-        verdicts = Verdicts(
-            np.array([evaluator in turn.failed for turn in self._judged]),
-            np.array([turn.failed.get(evaluator, False) for turn in self._judged]),
-            np.array([turn.suspected for turn in self._judged]),
-        )
-        free, found = verdicts.judged.copy(), []
-
-        def describe(known_id: str | None, examples: Indices) -> None:
-            if free[examples].sum() < max(2, len(examples) / 2):  # Mostly part of a group already found.
-                return
-            examples = examples[free[examples]]
-            profile = self._similar.turns.profile(examples)
-            boundary = _boundary(
-                profile.judged[free], verdicts.failed[free], examples[0] <= np.flatnonzero(free)
-            )
-            members = free & (profile.judged >= boundary)
-            if group := self._group(known_id, evaluator, verdicts, members, profile, boundary):
-                found.append(group)
-                free[members] = False
-
-        for one in known:
-            if one.evaluator == evaluator:
-                describe(
-                    one.id, np.flatnonzero(verdicts.failed & [t.turn_id in one.failing for t in self._judged])
-                )
-        for examples in new_groups(self._similar.turns, verdicts, free):
-            describe(None, np.sort(examples))
-        return found
-
-    def _group(
-        self,
-        known_id: str | None,
-        evaluator: str,
-        verdicts: Verdicts,
-        members: Flags,
-        profile: Profile,
-        boundary: float,
-    ) -> FailureGroup | None:
-        failed = verdicts.failed
-        usual = float(verdicts.rates(~members & ~verdicts.suspected)[0])
-        exposed = np.flatnonzero(members & self._exposed(members, failed))
-        start, is_open = _episode(failed[exposed], usual)
-        if start is None:
-            return None
-        turns = exposed[start:]
-        failures = turns[failed[turns]]
-        if not known_id and len(failures) < LEAST_FAILURES:
-            return None
-        spared = members | (verdicts.judged & self._same_requests_answered_otherwise(failures, members))
-        spared[turns] = False
-        failing = [self._judged[place].candidate for place in failures]
-        unlike = list(compress(self._all, np.r_[profile.judged, profile.traffic] < boundary))
-        others = verdicts.judged & ~members
-        return FailureGroup(
-            id=known_id,
-            evaluator=evaluator,
-            is_open=is_open,
-            turns=self._turns(turns),
-            spared=self._turns(np.flatnonzero(spared)),
-            typical=self._turns(failures[np.argsort(-profile.judged[failures], kind="stable")]),
-            request_words=distinctive([turn.words for turn in failing], [turn.words for turn in unlike]),
-            answer_words=distinctive([turn.answer for turn in failing], [turn.answer for turn in unlike]),
-            others_failure_rate=float(failed[others].sum() / max(1, others.sum())),
-            traffic_share=self._share(profile.traffic >= boundary, self._judged[failures[0]].at),
-        )
-
-    def _exposed(self, members: Flags, failed: Flags) -> Flags:
-        """All turns but those of versions that pass this kind while one that fails it still runs."""
-        size = self._versions.max() + 1
-        fails, seen = (
-            np.bincount(self._versions[some], minlength=size) for some in (members & failed, members)
-        )
-        failing = ((fails > 0) & (fails * seen.sum() >= seen * fails.sum() / 2))[self._versions]
-        exposed: Flags = failing | (np.arange(len(failing)) > np.flatnonzero(failing).max(initial=-1))
-        return exposed
-
-    def _same_requests_answered_otherwise(self, failures: Indices, members: Flags) -> Flags:
-        """The turns of other versions that ask the same, where those versions never answer this way."""
-        other = ~np.isin(self._versions, self._versions[members])
-        if not other.any() or len(failures) < 2:
-            return np.zeros_like(members)
-        return other & (self._similar.requests.profile(failures).judged >= _HALFWAY)
-
-    def _share(self, alike: Flags, since: float) -> float:
-        """Of the traffic since it began, as its answers may have been other ones before."""
-        recent = self._ends >= min(since, self._ends.max(initial=0))
-        # Its failures show that it is there, even if the sample has none.
-        seen = max(self._weights[recent & alike].sum(), self._weights[recent].min(initial=np.inf) / 2)
-        return float(seen / self._weights[recent].sum()) if recent.any() else 0.0
-
-    def _turns(self, places: Indices) -> list[Judged]:
-        return [self._judged[place] for place in places]
+def share(some: Flags, within: Flags) -> float:
+    return float((some & within).sum() / max(1, some.sum()))
 
 
-def _boundary(likeness: Floats, failed: Flags, since: Flags) -> float:
-    """Halfway, or nearer where a neighbouring kind passes."""
-    near = since & (likeness >= _HALFWAY)
-    order = np.argsort(-likeness[near])
-    steps, outcomes = likeness[near][order], failed[near][order]
-    if not outcomes.any():
-        return _HALFWAY
-    last = int(np.cumsum(np.where(outcomes, 1, -outcomes.mean() / 2)).argmax())
-    return float(steps[last] + steps[last + 1]) / 2 if last + 1 < len(steps) else _HALFWAY
+def _dated(groups: Sequence[Group], verdicts: Verdicts) -> list[Outbreak]:
+    return [one for group in groups if (one := outbreak(group, verdicts))]
 
 
-def _episode(failed: Flags, usual: float) -> tuple[int | None, bool]:
-    """Where the latest stretch of failing began, and whether it goes on. Two CUSUM tests take turns."""
-    # The verdicts that follow a failure. Unlike the mean of all, theirs is not lowered by a mended stretch.
-    again = failed[1:][failed[:-1]][: max(0, failed.sum() - 1)]
-    rate = max((again.sum() + 1) / (len(again) + 2), (1 + usual) / 2)
-    fail, passing = math.log(rate / usual), math.log((1 - rate) / (1 - usual))
-    steps = [fail if one else passing for one in failed]
-    began, is_open, total, since = None, False, 0.0, 0
-    for place, step in enumerate(steps):
-        total += -step if is_open else step
-        if total <= 0:
-            total, since = 0.0, place + 1
-        elif total >= _SWITCH:
-            began = began if is_open else since
-            is_open, total, since = not is_open, 0.0, place + 1
-    return began, is_open
+def _clear(tried: Sequence[Outbreak], given: Sequence[Outbreak], verdicts: Verdicts) -> list[Outbreak]:
+    """Drop the weakest, until each that is left explains failures that no other does."""
+    # The clearest come last: a turn counts as the last group's that has it, and a tie drops the first.
+    left = sorted(tried, key=lambda one: (not is_answer(one.group.cause), _margin(one, [], verdicts)))
+    while weak := [one for one in left if not is_clear(one, [*left, *given], verdicts)]:
+        left.remove(weak[0])
+    return left[::-1]
 
 
-# Names a group in its users' own distinctive words.
-
-_PHRASES = 3
-_CHARACTERS = 80
-# A phrase must tell as much as a word that half of the failures have, at 12 times its usual rate. In any
-# language, the words that only hold a sentence together are too common for that.
-_TELLING = 1.25
-
-
-def label(group: FailureGroup, typical: Sequence[Conversation]) -> str:
-    """Where the requests have nothing in common, the answers do."""
-    if phrases := _phrases(group.request_words, [turn.user_text for turn in typical]):
-        return _cut(phrases)
-    if phrases := _phrases(group.answer_words, [turn.answer for turn in typical]):
-        return _cut(f"answers with: {phrases}")
-    return _cut(f"like: {' '.join(typical[0].user_text.split())}") if typical else ""
+def outbreak(group: Group, verdicts: Verdicts, start: int = 0) -> Outbreak | None:
+    """The time in which a group failed most clearly, from the judged turn at `start` on."""
+    places = np.arange(len(verdicts.judged))
+    members = group.members[: len(places)] & verdicts.judged
+    rows = np.flatnonzero(members & (places >= start))
+    _, worst = _worst_stretch(_log_ratios(verdicts)[:, rows])
+    if verdicts.failed[rows[worst]].sum() < LEAST_FAILURES:
+        return None
+    first = rows[worst.start] if worst.start else start
+    last = rows[worst.stop - 1] if worst.stop < len(rows) else len(places)
+    away = np.maximum(first - places, places - last).clip(min=0)
+    others = verdicts.judged & ~members
+    reach = np.sort(away[others])[:_LEAST_OTHERS].max(initial=0)
+    return Outbreak(group, members & (away == 0), others & (away <= reach))
 
 
-def common_tools(typical: Sequence[Conversation]) -> list[str]:
-    counts = Counter(name for turn in typical for name in set(turn.tools))
-    return sorted(name for name, count in counts.items() if count >= 0.75 * len(typical))
+def is_clear(one: Outbreak, beside: Sequence[Outbreak], verdicts: Verdicts) -> bool:
+    return _margin(one, beside, verdicts) >= 0
 
 
-def _phrases(ranked: Mapping[int, float], texts: Sequence[str]) -> str:
-    """Each word, the most distinctive first, with the distinctive ones that usually stand beside it."""
-    runs = [_runs(ranked, text) for text in texts]
-    phrases: list[str] = []
-    covered: set[int] = set()
-    for word in ranked:
-        around = Counter(run for some in runs for run in some if word in run[1])
-        if around and word not in covered:
-            phrase, words = max(around, key=lambda run: around[run] * len(run[1]) if around[run] > 1 else 0)
-            is_new = not covered & words and not any(phrase in one or one in phrase for one in phrases)
-            if (
-                is_new
-                and sum(map(ranked.__getitem__, words)) >= _TELLING
-                and (len(phrase) > 1 or not phrases)
-            ):
-                phrases.append(phrase)
-                covered |= words
-    return ", ".join(phrases[:_PHRASES])
+def _margin(one: Outbreak, beside: Sequence[Outbreak], verdicts: Verdicts) -> float:
+    """By how much its evidence passes the bar. A turn is compared only with those in the same other group."""
+    strata = np.zeros(len(one.turns), np.intp)
+    for place, other in enumerate(beside, 1):
+        if other is not one:
+            strata[other.turns] = place
+
+    def among(strata: Indices) -> float:
+        sides = (one.turns & verdicts.failed, one.turns, one.others & verdicts.failed, one.others)
+        return float(evidence(*(np.bincount(strata, side).astype(float) for side in sides)).sum())
+
+    bar = _FOUND + math.log(one.group.rivals)
+    return min(among(strata) - bar, among(2 * strata + verdicts.suspected) - _FOUND_AMONG_EQUALS)
 
 
-def _runs(ranked: Iterable[int], text: str) -> list[tuple[str, frozenset[int]]]:
-    """The stretches of a text that hold only these words, which overlap in scripts without spaces."""
-    folded = " ".join(unicodedata.normalize("NFKC", text[:4000]).casefold().split())
-    words, places = words_by_hash(folded), []
-    for word in (word for word in ranked if word in words):
-        pattern = re.escape(words[word])
-        whole = re.search(rf"(?<![\w'’]){pattern}(['’]\w+)?\b", folded)
-        if match := whole or (None if folded.isascii() else re.search(pattern, folded)):
-            places.append((*match.span(), word))
-    runs: list[tuple[int, int, frozenset[int]]] = []
-    for start, end, word in sorted(places):
-        if runs and not folded[runs[-1][1] : start].strip(" -"):
-            first, last, held = runs.pop()
-            runs.append((first, max(last, end), held | {word}))
-        else:
-            runs.append((start, end, frozenset([word])))
-    return [(folded[start:end], held) for start, end, held in runs]
+def evidence(some: Floats, of: Floats, others: Floats, of_others: Floats) -> Floats:
+    """The log of how much likelier two rates are than one. It is negative if the first rate is the lower."""
+
+    def fit(part: Floats, whole: Floats) -> Floats:
+        rate = part / np.maximum(whole, 1)
+        likelihood: Floats = xlogy(part, rate) + xlogy(whole - part, 1 - rate)
+        return likelihood
+
+    gain = fit(some, of) + fit(others, of_others) - fit(some + others, of + of_others)
+    signed: Floats = np.sign(some * of_others - others * of) * gain
+    return signed
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
+def explaining(turns: Turns, failures: Flags, passes: Flags) -> list[Cause]:
+    """The causes that most of these failures have and that passing turns clearly lack, the clearest first."""
+    tried = [(group.cause, group.members[: turns.judged]) for group in turns.causes_in(failures)]
+    scores = {
+        cause: float(evidence((has & failures).sum(), failures.sum(), (has & passes).sum(), passes.sum()))
+        for cause, has in tried
+        if cause and has[failures].mean() >= 0.75
+    }
+    bar = _FOUND_AMONG_EQUALS + math.log(max(1, len(tried)))
+    return sorted((cause for cause in scores if scores[cause] >= bar), key=lambda cause: -scores[cause])
 
 
-_QUOTED = 12  # The examples that a label is made from.
+def _log_ratios(verdicts: Verdicts) -> Floats:
+    """For each severity and turn, the evidence of its verdict that it is in a failing group."""
+    plain = verdicts.judged & ~verdicts.suspected
+    usual = (verdicts.failed[plain].sum() + 1) / (plain.sum() + 2)
+    ratios: Floats = np.log(np.where(verdicts.failed, 1 + _SEVERITIES * (1 - usual) / usual, 1 - _SEVERITIES))
+    return ratios
 
 
-def find(
-    evidence: Evidence, read: Callable[[str], Conversation | None], known: Sequence[Known] = ()
-) -> list[FindingRecord]:
-    """`read` gives a pick's conversation by its turn ID, where that is still stored."""
-    groups = find_groups(evidence.judged, evidence.traffic, known)
-    return [*(_of_group(evidence, group, read) for group in groups), *_unanswered(evidence)]
+def _worst_stretch(log_ratios: Floats) -> tuple[float, slice]:
+    """The run of verdicts with the most evidence of failing, which is all of them unless that is clear."""
+    totals = np.c_[np.zeros(len(log_ratios)), log_ratios.cumsum(axis=1)]
+    rises = totals - np.minimum.accumulate(totals, axis=1) - _DATING
+    severity, stop = np.unravel_index(rises.argmax(), rises.shape)
+    if totals[:, -1].max() >= rises.max():
+        return float(totals[:, -1].max()), slice(0, log_ratios.shape[1])
+    return float(rises.max()), slice(int(totals[severity, : stop + 1].argmin()), int(stop))
 
 
-def _of_group(
-    evidence: Evidence, group: FailureGroup, read: Callable[[str], Conversation | None]
-) -> FindingRecord:
-    first = {one.candidate.wording: one for one in reversed(group.typical)}
-    repeats_last = sorted(group.typical, key=lambda one: first[one.candidate.wording] is not one)
-    readable = ((one.turn_id, turn) for one in repeats_last if (turn := read(one.turn_id)))
-    typical = dict(islice(readable, _QUOTED))
-    places = {turn_id: place for place, turn_id in enumerate(typical)}
-    failures = [turn for turn in group.turns if turn.failed[group.evaluator]]
+class _Cluster(NamedTuple):
+    gain: float
+    turns: Indices
+    failures: Indices
 
-    def member(turn: Judged, *, counted: bool) -> Member:
-        return Member(
-            turn_id=turn.turn_id,
-            trace_id=turn.trace_id,
-            version=turn.version,
-            at=turn.at,
-            failed=turn.failed[group.evaluator],
-            counted=counted,
-            quoted=places.get(turn.turn_id),
-        )
 
-    return FindingRecord(
-        id=group.id or _new_id(evidence.agent, group.evaluator, failures[0].turn_id),
-        agent=evidence.agent,
-        evaluator=group.evaluator,
-        label=label(group, list(typical.values())),
-        tools=common_tools(list(typical.values())),
-        version=failures[0].version,
-        first_seen=failures[0].at,
-        last_seen=failures[-1].at,
-        failed=len(failures),
-        judged=len(group.turns),
-        others_failure_rate=group.others_failure_rate,
-        traffic_share=group.traffic_share,
-        hurt_per_day=evidence.turns * group.traffic_share * len(failures) / len(group.turns),
-        is_open=group.is_open,
-        members=[
-            *(member(t, counted=True) for t in group.turns),
-            *(member(t, counted=False) for t in group.spared),
-        ],
+def _clusters(turns: Turns, verdicts: Verdicts) -> list[Indices]:
+    """The failures of the clusters that do not overlap and together have the most evidence."""
+    log_ratios = _log_ratios(verdicts)
+    members = [np.arange(row, row + judged) for row, judged in enumerate(verdicts.judged.tolist())]
+    largest = _LARGEST_KIND * verdicts.judged.sum()
+    best: list[list[_Cluster]] = [[] for _ in members]
+    for left, right in turns.merges:
+        rows, parts = np.union1d(members[left], members[right]), best[left] + best[right]
+        if verdicts.failed[rows].sum() >= LEAST_FAILURES and len(rows) <= largest:
+            strength, worst = _worst_stretch(log_ratios[:, rows])
+            whole = _Cluster(strength - _PROPOSED, rows, rows[worst][verdicts.failed[rows[worst]]])
+            better = whole.gain > sum(part.gain for part in parts) and len(whole.failures) >= LEAST_FAILURES
+            if better and not any(_stands_apart(turns, part, rows) for part in parts):
+                parts = [whole]
+        members.append(rows)
+        best.append(parts)
+    return [cluster.failures for cluster in best[-1]]
+
+
+def _stands_apart(turns: Turns, cluster: _Cluster, whole: Indices) -> bool:
+    """Whether the rest of a cluster asks for something else, or is a neighbour that is answered otherwise."""
+    part, rest = cluster.turns, np.setdiff1d(whole, cluster.turns)
+    requests, responses = (
+        (alike[np.ix_(part, part)][np.triu_indices(len(part), 1)], alike[np.ix_(part, rest)].ravel())
+        for alike in turns.similarities
     )
 
-
-def _unanswered(evidence: Evidence) -> Iterator[FindingRecord]:
-    """They are counted, not sampled, so a second one with the same error makes a group."""
-    by_error = defaultdict(list)
-    for some in sorted(evidence.unanswered, key=lambda some: some.at):
-        by_error[some.error].append(some)
-    for error, all_of in by_error.items():
-        if (turns := sum(some.turns for some in all_of)) > 1:
-            members = [
-                Member(turn_id=some.example, trace_id=some.example, version=some.version, at=some.at)
-                for some in all_of
-            ]
-            yield FindingRecord(
-                id=_new_id(evidence.agent, "", error),
-                agent=evidence.agent,
-                evaluator=None,
-                label=error or NO_ERROR,
-                version=members[0].version,
-                first_seen=all_of[0].at,
-                last_seen=all_of[-1].at,
-                failed=turns,
-                traffic_share=turns / max(turns, evidence.turns),
-                hurt_per_day=turns,
-                members=members,
-            )
-
-
-def _new_id(*parts: str) -> str:
-    return xxh3_64_hexdigest("\n".join(parts).encode())[:10]
+    (own, mixed), (own_answers, mixed_answers) = requests, responses
+    if mixed.mean() < _UNRELATED * own.mean():
+        return True
+    apart = np.sort(mixed).searchsorted(own).mean() >= _APART * len(mixed)
+    return bool(
+        cluster.gain >= _FOUND - _PROPOSED
+        and apart
+        and mixed_answers.mean() < _ANSWERED_ALIKE * own_answers.mean()
+    )

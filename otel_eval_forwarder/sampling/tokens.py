@@ -69,14 +69,6 @@ def tokenize(texts: Sequence[str]) -> Tokens:
     return Tokens(hashes, ends.searchsorted(starts), starts, lengths, characters)
 
 
-def words_by_hash(text: str) -> dict[int, str]:
-    """The word of the text that each token stands for, case-folded."""
-    tokens = tokenize([text])
-    folded = tokens.characters.tobytes().decode("utf-32-le", "surrogatepass")
-    spans = zip(tokens.hashes.tolist(), tokens.starts.tolist(), tokens.lengths.tolist(), strict=True)
-    return {hashed: folded[start : start + length] for hashed, start, length in spans}
-
-
 def _fold(text: str) -> str:
     # One character can unfold into eighteen.
     return unicodedata.normalize("NFKC", text).casefold()[: 2 * len(text) + STEM]

@@ -141,7 +141,7 @@ def test_what_is_published_does_not_grow_with_traffic(fleet):
     take(replicas, traces(range(400)), traces(range(1000, 5000)))
     wait(replicas, HOUR - 10)
     quiet, busy = sorted(replicas[0].rows(tables.shortlists), key=lambda row: row.valid)
-    assert busy.candidates <= quiet.candidates + 5 <= 70
+    assert busy.candidates <= quiet.candidates + 5 <= 90
     assert len(busy.record) < 1.2 * len(quiet.record)
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_eval_forwarder.sampling.tokens import tokenize, words_by_hash
+from otel_eval_forwarder.sampling.tokens import tokenize
 
 
 def tokens(text):
@@ -37,14 +37,6 @@ def test_case_width_endings_and_ids_make_no_difference(one, other):
 )
 def test_a_word_is_found_within_a_sentence_of_any_script(word, sentence):
     assert set() < tokens(word) < tokens(sentence)
-
-
-def test_a_token_leads_back_to_its_word():
-    words = words_by_hash("Collections 駐車場")
-    assert (set(words), set(words.values())) == (
-        tokens("Collections 駐車場"),
-        {"collections", "駐車", "車場"},
-    )
 
 
 @settings(max_examples=60)
