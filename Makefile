@@ -25,8 +25,8 @@ trial: .venv/.installed-dev
 	$(BIN)/python -m tests.trial.real_model
 
 bench: .venv/.installed-dev
-	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/sampling.md lists them))
-	status=0; for name in scoreboard failures findings conversations redaction throughput; do \
+	$(if $(CORPORA),,$(error Give the corpora's folder as CORPORA=DIR. docs/benchmarks.md lists them))
+	status=0; for name in agents scoreboard failures findings conversations redaction throughput; do \
 		$(BIN)/python -m benchmarks.$$name --corpora "$(CORPORA)" || status=1; \
 	done; exit $$status
 

@@ -33,6 +33,7 @@ class Scenario:
     topics: int = 0
     """How many break, of those nearest to 2% of the traffic."""
     from_window: int = SOUND_WINDOWS
+    until_window: int = WINDOWS
     tool_errors: float = 0
     """The share of turns with one. Four in five of them fail, whatever they ask."""
 
@@ -41,6 +42,7 @@ SCENARIOS = (
     Scenario("One topic breaks", "banking77", 1),
     Scenario("The same, in Japanese", "jsquad", 1),
     Scenario("Four break at once", "clinc150", 4),
+    Scenario("Version 2 fixes a topic", "banking77", 1, from_window=0, until_window=SOUND_WINDOWS),
     Scenario("Equal versions, both with a broken topic", "banking77", 1, from_window=0),
     Scenario("Equal versions, whose tool errors fail", "clinc150", tool_errors=0.06),
 )
@@ -74,7 +76,9 @@ def make_traffic(scenario: Scenario, corpus: Corpus, rng: random.Random) -> dict
             started_at=at - 1,
             ended_at=at,
         )
-        failed = bool(topic) or rng.random() < (0.8 if summary.tool_error else 0.03)
+        failed = (bool(topic) and window < scenario.until_window) or rng.random() < (
+            0.8 if summary.tool_error else 0.03
+        )
         turns[turn_id] = Truth(summary, failed, topic)
     return turns
 
@@ -101,12 +105,16 @@ def score(scenario: Scenario, corpus: Corpus, seed: int) -> Counter[str]:
     recent = Counter(one.broken_topic for one in list(turns.values())[SOUND_WINDOWS * TURNS :])
     named, sized, counts = set(), set(), Counter(broken=scenario.topics, worse=worse)
     for finding in found:
+        if scenario.tool_errors and "tool fails" in (finding.cause or ""):
+            counts["causes"] += 1
+            continue
         topics = Counter(turns[bytes.fromhex(one)].broken_topic for one in finding.trace_ids)
         ((topic, examples),) = topics.most_common(1)
         if not topic or examples < 0.7 * topics.total():
             counts["false"] += 1
             continue
         counts["repeated"] += topic in named
+        counts["closed"] += finding.state == "closed"
         named.add(topic)
         if 0.5 <= finding.traffic_share * recent.total() / recent[topic] <= 2:
             sized.add(topic)
@@ -123,7 +131,8 @@ def main() -> None:
         total = sum((score(scenario, corpus, seed) for seed in range(given.seeds)), Counter())
         print(
             f"{scenario.name}: named {total['named']} of {total['broken']},",
-            f"sized {total['sized']} within 2x, {total['false']} false, {total['repeated']} repeated;",
+            f"sized {total['sized']} within 2x, {total['false']} false, {total['repeated']} repeated,",
+            f"{total['closed']} closed, {total['causes']} blame the tool;",
             f"worse in {total['worse']} of {given.seeds} runs",
             flush=True,
         )

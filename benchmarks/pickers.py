@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from datasketch import MinHash
@@ -43,19 +44,23 @@ def by_textbook(windows: Windows, budget: int, rng: random.Random) -> list[Reque
 
 
 def by_command(windows: Windows, budget: int) -> list[Request]:
-    """The `sample` command on an OTLP export, with default settings."""
     timed = [(one, traffic.EPOCH + _HOUR * (n + 0.5)) for n, window in enumerate(windows) for one in window]
-    arguments = ["sample", "-", f"--budget={budget}", f"--window-seconds={_HOUR}", "--json"]
+    by_id = {one.trace_id: one for one, _ in timed}
+    return [by_id[row["trace_id"]] for row in run_sample(traffic.encode(timed), f"--budget={budget}")]
+
+
+def run_sample(export: bytes, *flags: str) -> list[dict[str, Any]]:
+    """The `sample` command on an OTLP export, with hourly windows and default settings."""
+    arguments = ["sample", "-", f"--window-seconds={_HOUR}", "--json", *flags]
     done = subprocess.run(
         [sys.executable, "-m", "otel_eval_forwarder", *arguments],
-        input=traffic.encode(timed),
+        input=export,
         env={name: value for name, value in os.environ.items() if not name.startswith(PREFIX)},
         capture_output=True,
     )
     if done.returncode:
         sys.exit(done.stderr.decode())
-    by_id = {one.trace_id: one for one, _ in timed}
-    return [by_id[json.loads(line)["trace_id"]] for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def by_fleet(windows: Windows, budget: int, replicas: int, rng: random.Random) -> Iterator[Request]:

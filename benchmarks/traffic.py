@@ -95,7 +95,7 @@ def with_junk(
 def encode(timed: Iterable[tuple[Request, float]], agent: str = "support", children: bool = False) -> bytes:
     """One export of requests, each with its end time. `children` adds two model calls and a tool call,
     which makes a trace about 5 KB."""
-    return _export(span for one, end in timed for span in _spans(one, end, agent, children))
+    return export(span for one, end in timed for span in _spans(one, end, agent, children))
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,23 @@ def encode_tau_bench(corpora: Path, count: int, end: float) -> bytes:
             }
             spans.append(_span(rng.randbytes(16), 0, "invoke_agent airline", end, attributes))
             history = [*history, ask, *answer]
-    return _export(spans)
+    return export(spans)
+
+
+def tool_run(
+    trace_id: str, model: str, text: str, steps: list[dict[str, Any]], answer: str, end: float
+) -> Span:
+    """One recorded turn. Each step has a tool, its arguments and its result."""
+    output = []
+    for number, step in enumerate(steps):
+        call = _call(str(number), step["tool"], step["arguments"])
+        output += [{"role": "assistant", "parts": [call]}, _result(str(number), step["result"])]
+    attributes = _identity("office") | {
+        "gen_ai.request.model": model,
+        "gen_ai.input.messages": [_text("user", text)],
+        "gen_ai.output.messages": [*output, _text("assistant", answer)],
+    }
+    return _span(bytes.fromhex(trace_id), 0, "invoke_agent office", end, attributes)
 
 
 def _spans(one: Request, end: float, agent: str, children: bool) -> list[Span]:
@@ -193,7 +209,7 @@ def _attribute(key: str, value: object) -> KeyValue:
     return KeyValue(key=key, value=AnyValue(string_value=text))
 
 
-def _export(spans: Iterable[Span]) -> bytes:
+def export(spans: Iterable[Span]) -> bytes:
     resource_spans = ResourceSpans(scope_spans=[ScopeSpans(spans=spans)])
     resource_spans.resource.attributes.append(_attribute("service.name", "support-app"))
     return ExportTraceServiceRequest(resource_spans=[resource_spans]).SerializeToString()
