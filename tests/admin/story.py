@@ -5,7 +5,14 @@ import json
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from otel_eval_forwarder.ledger.findings import FindingRecord, Member, save_assessment, save_findings
+from otel_eval_forwarder.ledger.findings import (
+    FindingRecord,
+    Member,
+    save_assessment,
+    save_finding,
+    save_standing,
+)
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.records.v1.sampling_pb2 import Suspicion
 from tests.results.history import HOUR, NOON, NOW, SPAN_ID, Chosen, add_round, export_request
 
@@ -110,12 +117,12 @@ PAGES = (
 
 def add_finding(ledger, agent, failed, members=None, **changes):
     members = members or [_member(pick, "", NOON, quoted=0) for pick in failed]
-    facts = {"id": "f1", "evaluator": "coherence", "label": LABEL, "version": ""} | changes
+    facts = {"id": "f1", "evaluator": "coherence", "label": LABEL, "level": Level.TURN} | changes
     sizes = {"failed": len(failed), "judged": len(failed), "traffic_share": 0.03, "hurt_per_day": 72}
     times = {"first_seen": NOON - 3 * HOUR, "last_seen": NOON}
     found = FindingRecord(agent=agent, members=members, others_failure_rate=0.02, **facts, **sizes, **times)
     with ledger.write() as db:
-        save_findings(db, agent, [found], 0, NOW)
+        save_finding(db, found, NOW)
 
 
 def _member(pick, version, at, **more):
@@ -135,4 +142,5 @@ def tell(ledger):
         members += [_member(p, version, start, failed=broken, counted=broken, quoted=quoted) for p in theme]
     add_finding(ledger, "bank", BROKEN, members, evaluator=EVALUATOR, version="2")
     with ledger.write() as db:
-        save_assessment(db, "bank", "basis", NOW, "2", False)
+        save_assessment(db, "bank", "basis", NOW)
+        save_standing(db, "bank", "2", undecided=False)

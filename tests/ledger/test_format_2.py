@@ -58,7 +58,11 @@ def test_scores_reviews_and_findings_are_kept_and_no_unfinished_pick_is_billed_a
     assert len(counts(old["results"])) == 6
     assert kept(counts(old["results"]), counts(rates)) == counts(old["results"])
     assert old["findings"]
-    assert {f["id"] for f in old["findings"]} <= {f["id"] for f in invoke(capfd, "findings", "--json").rows}
+    found = invoke(capfd, "findings", "--all", "--json").rows
+    assert {(f["id"], f["label"]) for f in found} == {(f["id"], f["label"]) for f in old["findings"]}
+    # Format 2 had a finding for each evaluator that fails a kind. The oldest now speaks for them all.
+    failing = [name for f in found if f["state"] == "open" for name in (f["evaluator"], *f["also_fails"])]
+    assert sorted(failing, key=str) == sorted((f["evaluator"] for f in old["findings"]), key=str)
 
     time.now = old["now"]
     foundry.evals.update(old["evals"])

@@ -84,7 +84,7 @@ def test_evaluators_that_fail_one_kind_make_one_message_with_the_label_if_asked(
     assert run(NOW + 60) == []
     listed = command("findings").out
     assert (listed.count("like it failed"), listed.count("Also:")) == (1, 1)
-    first, _ = command("findings", "--json").rows
+    (first,) = command("findings", "--json").rows
     command("findings", "--dismiss", first["id"])
     assert (command("findings", "--json").rows, run(NOW + 120)) == ([], [])
 

@@ -45,7 +45,7 @@ def test_a_kind_breaks_is_named_is_fixed_in_other_words_closes_and_opens_again(t
         release(1, [])
         (broken,) = release(2, ["open"])
         assert (topics_in([broken["label"]]), broken["version"]) == ({"noise"}, "2")
-        assert broken["reason"] == "It gives no help with the noise."
+        assert broken["reason"].endswith("It gives no help with the noise.")
         (fixed,) = release(3, ["closed"])
         assert "It fixed the kind" in sidecar.run("compare", "flats").stdout
         (again,) = release(4, ["open"])
