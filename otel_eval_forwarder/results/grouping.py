@@ -86,7 +86,9 @@ class Turns:
                 rows[cause].append(row)
         self._rows_with = dict(rows)
         self._words = _Words([turn.words + turn.follows for turn in turns])
-        self._words.weights *= _opening_shares(self._words, turns)
+        used = csr_array(self._words.vectors([turn.words for turn in turns]) > 0, dtype=np.float32)
+        opens = np.array([not turn.follows for turn in turns], np.float32)
+        self._words.weights *= _opening_shares(used, opens) / np.sqrt(_phrase_lengths(used))
         self._requests = self._request_vectors(turns)
         responses = [turn.answer + pack_hashes(turn.path.tools) for turn in turns]
         self._responses = _unit(_Words(responses).vectors(responses))
@@ -108,15 +110,15 @@ class Turns:
         if not exemplars:
             return Group(np.zeros(len(self.all), bool))
         own = self._request_vectors(exemplars)
-        among = (own @ own.T).toarray()
-        cohesion = np.median((among.sum(axis=1) - 1) / (len(among) - 1)) if len(among) > 1 else 1
-        likeness = self._requests @ own.mean(axis=0)
-        # An exemplar is not measured against itself, or any turn would prove to be of its own kind.
-        wordings = {(one.wording, one.follows) for one in exemplars}
-        itself = np.array([(turn.wording, turn.follows) in wordings for turn in self.all], bool)
-        if len(exemplars) > 1:
-            likeness[itself] = (likeness[itself] * len(exemplars) - 1) / (len(exemplars) - 1)
-        scaled = _scaled(likeness, float(cohesion))
+        centre, usual = _centre(own), _centre(self._requests)
+        likeness, among = self._requests @ (centre - usual), own @ (centre - usual)
+        if others := len(exemplars) - 1:
+            # An exemplar is not measured against itself, or any turn would prove to be of its own kind.
+            wordings = {(one.wording, one.follows) for one in exemplars}
+            itself = np.flatnonzero([(turn.wording, turn.follows) in wordings for turn in self.all])
+            likeness[itself] -= (1 - self._requests[itself] @ centre) / others
+            among -= (1 - own @ centre) / others
+        scaled = _scaled(likeness, float(np.median(among)))
         steps = np.sort(np.r_[_LEAST_MEMBER, _MOST_MEMBER, scaled.clip(_LEAST_MEMBER, _MOST_MEMBER)])
         return Group(scaled > steps[np.diff(steps).argmax()], None, exemplars)
 
@@ -194,14 +196,21 @@ class _Words:
         return csr_array((self.weights[columns], columns, rows.bounds()), (len(texts), len(self.weights)))
 
 
-def _opening_shares(words: _Words, turns: Sequence[Candidate]) -> Floats:
+def _opening_shares(used: csr_array, opens: Floats) -> Floats:
     """For each word, from 0 to 1, how far it is used to open conversations. "Proceed" names no subject."""
-    opens = np.array([not turn.follows for turn in turns])
-    used = words.vectors([turn.words for turn in turns]) > 0
-    shares: Floats = (
-        (opens.astype(float) @ used + 1) / (opens.sum() / max(1, len(opens)) * used.sum(axis=0) + 1)
-    ).clip(max=1)
+    expected = used.sum(axis=0) * opens.sum() / max(1, len(opens))
+    shares: Floats = ((opens @ used + 1) / (expected + 1)).clip(max=1)
     return shares
+
+
+def _phrase_lengths(used: csr_array) -> Floats:
+    """For each word, about how many nearly always come with it. A stock phrase then weighs as one word."""
+    counts = used.sum(axis=0)
+    common = np.flatnonzero(counts >= LEAST_FAILURES)
+    both = (used[:, common].T @ used[:, common]).tocoo()
+    words, others = common[both.row], common[both.col]
+    overlaps = both.data / (counts[words] + counts[others] - both.data + 1)
+    return np.bincount(words, overlaps**3, len(counts)).astype(float).clip(min=1)
 
 
 def _unit(vectors: csr_array) -> csr_array:

@@ -27,11 +27,12 @@ def title(turn: Turn, telling: Mapping[int, float], causes: Sequence[Cause], *, 
 
 
 def _gist(turn: Turn, telling: Mapping[int, float]) -> str:
-    """The user's line with the most telling words. That passes over a template, and a bare "yes, please"."""
+    """The user's first line that has enough telling words: not a template's, nor a bare "yes, please"."""
     said = [turn.user_text, *(message.text for message in turn.history[::-1] if message.role == "user")]
     pieces = [shortened(piece, _REQUEST) for text in said[:20] for piece in _pieces(text, _REQUEST)]
     weights = [sum(telling.get(word, 0) for word in words) for words in _words(pieces)]
-    return pieces[weights.index(max(weights))] if pieces else ""
+    enough = max(weights, default=0) / 2
+    return next((piece for piece, weight in zip(pieces, weights, strict=True) if weight >= enough), "")
 
 
 class CommonReason(NamedTuple):

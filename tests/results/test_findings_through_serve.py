@@ -18,7 +18,7 @@ WRONG = {2: "Sorry, that service is unavailable.", 4: "Please ask at the front d
 
 def test_a_kind_breaks_is_named_is_fixed_in_other_words_closes_and_opens_again(tmp_path):
     rng, numbers = random.Random(0), count()
-    settings = {"judge": "inline", "foundry_model": JUDGE_MODEL, "evaluators": "coherence", "budget": 40}
+    settings = {"judge": "inline", "foundry_model_name": JUDGE_MODEL, "evaluators": "coherence", "budget": 40}
     with FoundryStandIn() as foundry, Sidecar(tmp_path, foundry.environment(), **settings) as sidecar:
         foundry.flaw = lambda _, answer: (
             "It gives no help with the noise." if answer in WRONG.values() else ""
