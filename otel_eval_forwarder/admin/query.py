@@ -1,7 +1,7 @@
 """What a page was asked for: its parameters, its links, and what several views read for it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Generic, Self, TypeVar
@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.intake.view import OpenTally, open_tallies
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import VERSION
 from otel_eval_forwarder.model.windows import Window
 from otel_eval_forwarder.results import funnel
@@ -26,6 +27,7 @@ from otel_eval_forwarder.settings import Settings
 T = TypeVar("T")
 
 _FAILURES_PER_PAGE, _WINDOWS_PER_PAGE = 10, 12
+_BY_LEVEL = ("agent", "window", "queue")  # The pages that show either turns or whole conversations.
 _PageNumber = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 
 
@@ -33,6 +35,7 @@ class Query(msgspec.Struct, frozen=True):
     """The parameters of a page's address."""
 
     agent: str = ""
+    level: Level = Level.TURN
     id: str = ""
     start: str = ""
     end: str = ""
@@ -61,6 +64,10 @@ class Query(msgspec.Struct, frozen=True):
         if name == "window" and "start" not in given:  # A window may also be named by the range.
             ends = {"since": "start", "until": "end"}
             given = {ends.get(key, key): value for key, value in given.items()}
+        if name not in _BY_LEVEL:
+            given = {key: value for key, value in given.items() if key != "level"}
+        elif given.get("level", Level.TURN) not in list(Level):
+            raise UsageError("`level` is `turn` or `conversation`.")
         try:
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError:
@@ -108,7 +115,7 @@ class PageRequest:
 
     @property
     def scope(self) -> Scope:
-        return parse_range(self.query.since, self.query.until, self.now)
+        return replace(parse_range(self.query.since, self.query.until, self.now), level=self.query.level)
 
     @property
     def agent(self) -> str:
@@ -128,7 +135,7 @@ class PageRequest:
         """The open window's tallies, or none if that window lies outside the range."""
         scope, (start, end) = self.scope, self._window
         in_range = (scope.since or 0) < end and (scope.until is None or scope.until > start)
-        return self.open_tallies if in_range else []
+        return self.open_tallies if in_range and scope.level is Level.TURN else []
 
     def open_window(self, seen: Traffic) -> OpenWindow:
         return OpenWindow(moment(self._window.end), seen.received, seen.valid)
@@ -181,11 +188,12 @@ class Links:
 
     @property
     def kept(self) -> dict[str, str]:
-        """The range and the filter, which every link and form carries on."""
-        return _non_default({"since": self.query.since, "until": self.query.until, "find": self.query.find})
+        """The range, the filter and the level, which links and forms carry on."""
+        return _non_default({name: getattr(self.query, name) for name in ("since", "until", "find", "level")})
 
     def to(self, name: str, **parameters: object) -> str:
-        return _address(path_of(name), parameters | self.kept | parameters)
+        level = {} if name in _BY_LEVEL else {"level": Level.TURN}
+        return _address(path_of(name), parameters | self.kept | level | parameters)
 
     def here(self, **changes: object) -> str:
         return _address(path_of(self.name), asdict(self.query) | changes)

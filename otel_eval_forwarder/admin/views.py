@@ -12,6 +12,7 @@ from otel_eval_forwarder.admin.query import CoveredTimes, Listing, OpenWindow, P
 from otel_eval_forwarder.errors import UsageError
 from otel_eval_forwarder.ledger.states import Kind, Verdict
 from otel_eval_forwarder.metrics import Metrics
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.outcomes import Outcome
 from otel_eval_forwarder.receiver.protocols import Mismatch
 from otel_eval_forwarder.results import funnel, review_queue, spending
@@ -36,7 +37,16 @@ from otel_eval_forwarder.results.funnel import (
     Setback,
     WindowSummary,
 )
-from otel_eval_forwarder.results.rates import JointRate, Period, Rate, Report, history, rates, reports
+from otel_eval_forwarder.results.rates import (
+    JointRate,
+    Period,
+    Rate,
+    Report,
+    has_conversation_ids,
+    history,
+    rates,
+    reports,
+)
 from otel_eval_forwarder.results.review_queue import Question, ReviewedRate, place_in_queue, reviewed_rates
 from otel_eval_forwarder.results.reviews import Agreement, ListedReview, agreement, listed_reviews
 from otel_eval_forwarder.results.scope import (
@@ -188,6 +198,9 @@ class AgentView(msgspec.Struct, frozen=True, kw_only=True):
     setbacks: list[Setback]
     feedback: Feedback
     unmet_requests: list[UnmetRequests]
+    conversations: Report | None
+    """Beside the turns' figures, those of whole conversations."""
+    has_conversation_ids: bool
 
 
 class ComparisonView(msgspec.Struct, frozen=True):
@@ -214,10 +227,12 @@ def agent_view(request: PageRequest) -> AgentView:
     failing = request.failing(scope, evaluator)
     matches, scores, search = _search(request, scope, evaluator)
     total = next(iter(reports(db, scope, request.now, name_of=lambda _: name)), None)
+    settings, whole = request.settings, replace(scope, level=Level.CONVERSATION)
+    beside = [] if scope == whole else reports(db, whole, request.now, name_of=lambda _: name)
     return AgentView(
         agent=name,
         keys=list(keys),
-        budget=request.settings.budget_for(name),
+        budget=(settings if scope.level is Level.TURN else settings.for_conversations).budget_for(name),
         covered=request.covered_times(scope, current),
         findings=page_of(findings(db, keys), 1, _LEADING_FINDINGS),
         comparison=_latest_comparison(request, name),
@@ -239,7 +254,9 @@ def agent_view(request: PageRequest) -> AgentView:
         refusals=funnel.refused(db, scope, tallies),
         setbacks=funnel.setbacks(db, scope),
         feedback=total_feedback(db, scope),
-        unmet_requests=unmet(db, scope),
+        unmet_requests=unmet(db, scope) if scope != whole else [],
+        conversations=next(iter(beside), None),
+        has_conversation_ids=has_conversation_ids(db, keys),
     )
 
 
@@ -344,6 +361,7 @@ class AgentSummary(msgspec.Struct, frozen=True):
     agent: str
     funnel: Funnel
     rates: list[Rate]
+    conversation_rates: list[Rate]
 
 
 class Reception(msgspec.Struct, frozen=True):
@@ -391,9 +409,13 @@ def overview_view(request: PageRequest) -> Overview:
     filtered = replace(scope, agents=tuple(wanted)) if request.query.find else scope
     listed = page_of(wanted, request.query.page, _AGENTS_PER_PAGE)
     rated = defaultdict(list)
-    for rate in rates(db, replace(scope, agents=tuple(listed.rows))):
-        rated[rate.agent].append(rate)
-    summaries = [AgentSummary(a, funnel.funnel(seen[a], picked[a]), rated[a]) for a in listed.rows]
+    for level in Level:
+        for rate in rates(db, replace(scope, agents=tuple(listed.rows), level=level)):
+            rated[rate.agent, level].append(rate)
+    summaries = [
+        AgentSummary(a, funnel.funnel(seen[a], picked[a]), rated[a, Level.TURN], rated[a, Level.CONVERSATION])
+        for a in listed.rows
+    ]
     in_open_window = sum(current.values(), Traffic())
     worse = [
         name for name, version in worse_versions(db).items() if request.passes_filter(f"{name}:{version}")
@@ -494,7 +516,12 @@ class WindowView(msgspec.Struct, frozen=True, kw_only=True):
 
 def window_view(request: PageRequest) -> WindowView:
     db, query = request.db, request.query
-    scope = replace(parse_range(query.start, query.end, request.now), agents=(request.agent,), exact=True)
+    scope = replace(
+        parse_range(query.start, query.end, request.now),
+        agents=(request.agent,),
+        exact=True,
+        level=query.level,
+    )
     found = funnel.windows(db, scope, most=1)
     if not found:
         raise NotFoundError("No window of that agent starts and ends at those times. Its page lists them.")
@@ -529,6 +556,7 @@ class BlindPick(msgspec.Struct, frozen=True):
     place: str
     questions: list[Question]
     conversation: list[Line]
+    level: Level
 
 
 class QueueView(msgspec.Struct, frozen=True, kw_only=True):
@@ -574,7 +602,8 @@ def _with_next_pick(request: PageRequest, view: QueueView, waiting: list[str]) -
     pick = None
     if ahead:
         questions = review_queue.questions_about(db, ahead[0])
-        pick = BlindPick(ahead[0], place_in_queue(ahead[0]), questions, _turn(request, ahead[0]).conversation)
+        shown = _turn(request, ahead[0])
+        pick = BlindPick(ahead[0], place_in_queue(ahead[0]), questions, shown.conversation, shown.turn.level)
     last = [score for score in scores_of(db, [query.last])[query.last] if score.review]
     return msgspec.structs.replace(
         view, pick=pick, waiting=len(ahead), skipped=len(waiting) - len(ahead), last=last

@@ -142,11 +142,15 @@ def _announce(settings: Settings) -> None:
 def _spending(settings: Settings) -> str:
     budget = max([settings.budget, *settings.agent_budgets.values()])
     windows = math.ceil(DAY_SECONDS / settings.window_seconds)
-    each = min(settings.daily_limit, (budget + settings.request_budget) * windows)
+    each = min(
+        settings.daily_limit, (budget + settings.request_budget + settings.conversation_budget) * windows
+    )
     limits = (
         f"at most {settings.daily_limit} turns a day (UTC) in all, and {each} for one agent: up to {budget} "
         f"sampled and {settings.request_budget} requested in each window of {settings.window_seconds} s."
     )
+    if settings.conversation_budget:
+        limits += f" Each of up to {settings.conversation_budget} conversations in a window counts as a turn."
     if settings.daily_cost_limit is not None:
         limits += f" Spending stops at {settings.money(settings.daily_cost_limit)} a day."
     if settings.sending:

@@ -111,8 +111,9 @@ def _continue(row: dict[str, Any], turn: DrawnTurn, family: str, times: int) -> 
         if row["state"] == State.CLOSING or turn.settled_at <= row["last_at"]:
             return False
         row.update(_BLANK, obstacle=Hint.RESUMED)
-    if turn.settled_at >= row["last_at"]:
-        row.update(agent=turn.agent, family=family, labels=turn.labels, last_at=turn.settled_at)
+    if "agent" not in row or (turn.settled_at >= row["last_at"] and turn.obstacle != Hint.LOST_TURN):
+        row.update(agent=turn.agent, family=family, labels=turn.labels)
+    row["last_at"] = max(row["last_at"], turn.settled_at)
     row["halvings"] = max(row["halvings"], times)
     return not row["obstacle"]
 

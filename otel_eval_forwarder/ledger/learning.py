@@ -20,7 +20,7 @@ from otel_eval_forwarder.turns.agents import split_version
 REFERENCE_TURNS = 2048
 """Kept of each agent's newest samples: enough to size a kind of request that is 1% of the traffic."""
 
-_OF_CONVERSATIONS = " [conversations]"
+OF_CONVERSATIONS = " [conversations]"
 
 # A skipped or errored score says nothing of the turn.
 _JUDGED = examples.join(
@@ -32,7 +32,7 @@ _FAILED = case((verdicts.c.verdict == Verdict.FAIL, 1.0), else_=0.0)
 
 def sampler_key(agent: str, level: Level) -> str:
     """The key of what is learned from an agent's subjects of one level. It reads as a family of its own."""
-    return agent if level is Level.TURN else agent + _OF_CONVERSATIONS
+    return agent if level is Level.TURN else agent + OF_CONVERSATIONS
 
 
 def memory_of(db: Connection, agent: str) -> bytes:
@@ -135,7 +135,7 @@ def erase_agents(db: Connection, covers: Callable[[str], bool]) -> None:
             [
                 key
                 for key in db.scalars(select(table.c.agent).distinct())
-                if covers(key.removesuffix(_OF_CONVERSATIONS))
+                if covers(key.removesuffix(OF_CONVERSATIONS))
             ]
         ):
             db.execute(table.delete().where(table.c.agent.in_(some)))

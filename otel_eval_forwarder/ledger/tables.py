@@ -233,7 +233,7 @@ conversations = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("state", Text, nullable=False),
-    Column("agent", Text, nullable=False),  # This and the next two are its latest turn's.
+    Column("agent", Text, nullable=False),  # This and the next two are its latest readable turn's.
     Column("family", Text, nullable=False),
     Column("labels", Text, nullable=False),
     Column("depth", Integer, nullable=False),  # How many halvings of the draw it outlasts.

@@ -157,9 +157,7 @@ def explanation(db: Connection, settings: Settings, pasted: str) -> tuple[Explan
         content = redaction_of(db.dialect).stored(local.content)
     turn = stored_turn(bytes.fromhex(turn_id), content) if content else None
     defaults["conversation"] = db.scalar(select(_MEMBER.subject_id).where(_MEMBER.turn_id == turn_id))
-    opening = next((m.text for m in turn.messages if m.role == "user"), None) if turn else None
-    user_text = turn.user_text if turn and known.get("level") != Level.CONVERSATION else opening
-    return Explanation(turn_id=turn_id, user_text=user_text, **defaults | known), turn
+    return Explanation(turn_id=turn_id, user_text=turn.asked if turn else None, **defaults | known), turn
 
 
 def _subject_named(db: Connection, pasted: str) -> str:

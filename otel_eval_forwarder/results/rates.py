@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Select, func, select
+from sqlalchemy import ColumnElement, Connection, Select, exists, func, select
 
 from otel_eval_forwarder.ledger.criteria import StoredCriteria, stored_criteria
-from otel_eval_forwarder.ledger.tables import agent_criteria, selections
+from otel_eval_forwarder.ledger.tables import agent_criteria, picks, selections
 from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 from otel_eval_forwarder.results.estimate import Estimate, join
@@ -205,6 +205,11 @@ def history(db: Connection, agent: str, scope: Scope, window_seconds: int) -> li
         return Period(start, end, turns.counted.valid, turns.figures.unanswered_share, found.get((i, ""), []))
 
     return [period(i) for i in range(first // step, last // step + 1)]
+
+
+def has_conversation_ids(db: Connection, keys: Collection[str]) -> bool:
+    """Whether the turns of these agent keys carry conversation IDs, going by their picks."""
+    return bool(db.scalar(select(exists().where(picks.c.agent.in_(keys), picks.c.conversation_id != ""))))
 
 
 def current_ids(db: Connection, keys: Mapping[str, Collection[str]], level: Level) -> dict[str, list[str]]:

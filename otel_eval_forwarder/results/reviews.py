@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import msgspec
@@ -133,12 +133,12 @@ def import_reviews(
 
 
 def listed_reviews(db: Connection, scope: Scope) -> list[ListedReview]:
-    """The latest first, each beside the judge's latest verdict on the same question."""
+    """Those of both levels, the latest first, each beside the judge's latest verdict on its question."""
     view = all_verdicts.c
     rows = db.execute(
         select(*picks.c["trace_id", "agent_span_id", "agent"], all_verdicts)
         .select_from(PICKED.join(all_verdicts, view.turn_id == picks.c.turn_id))
-        .where(view.review_verdict.is_not(None), *scope.conditions())
+        .where(view.review_verdict.is_not(None), *replace(scope, both_levels=True).conditions())
         .order_by(view.reviewed_at.desc(), view.turn_id, view.evaluator, view.scored_at)
     )
     return [

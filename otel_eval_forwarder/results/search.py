@@ -60,14 +60,14 @@ def _requests(db: Connection, turn_ids: Collection[str]) -> dict[str, str]:
     found = {}
     for turn_id, start in db.execute(query).all():
         turn = _stored(db, turn_id) if len(start) > TITLE_CHARACTERS else None
-        found[turn_id] = both_ends(turn.user_text if turn else start)
+        found[turn_id] = both_ends(turn.asked if turn else start)
     return found
 
 
 def _searched_texts(db: Connection, turn_id: str, scores: Sequence[Score]) -> Iterator[tuple[str, str]]:
     if turn := _stored(db, turn_id):
-        yield "request", turn.user_text
-        yield "answer", turn.answer
+        yield "request", turn.asked
+        yield "answer", turn.answered
     yield from ((score.evaluator, score.reason) for score in scores)
 
 

@@ -31,6 +31,7 @@ from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.outcomes import VALID, Hint
 from otel_eval_forwarder.model.windows import Clock, Window
 from otel_eval_forwarder.records.v1.shortlist_pb2 import LabelCount, Tally
+from otel_eval_forwarder.sampling.choice import Quota
 from otel_eval_forwarder.sampling.pool import Entry
 from otel_eval_forwarder.sampling.reasons import Feature
 from otel_eval_forwarder.selection.budget import Grant, grants
@@ -101,7 +102,7 @@ def conversations_among(
         found[subject_id(name)] = (
             (_unjudged(subject_id(name), last, whole.obstacle), b"")
             if whole.obstacle
-            else (summarize(whole, last.agent, long_from[last.agent]), whole.content(last.agent))
+            else (summarize(whole, last.agent, long_from[last.agent]), whole.content())
         )
     return found
 
@@ -241,16 +242,16 @@ class ConversationChooser:
             signs.update((id_, summary.signs) for id_, summary in summaries.items() if summary.signs)
         with ledger.read() as db:
             past = experience(db, key)
-        pool = pools.sampler.drain(agent)
+        pool, quota = pools.sampler.drain(agent), _for_whole_ones(grant.quota, tallies)
         choice = select(
-            settings, [pool], past, grant.quota, earlier=grant.earlier, cut_by=grant.cut_by, signs=signs
+            settings, [pool], past, quota, earlier=grant.earlier, cut_by=grant.cut_by, signs=signs
         )
         picks = []
         for decision in (decision for decision in choice.decisions if decision.kind):
             whole = self._read(decision.turn_id.hex())
             if whole.obstacle:
                 return
-            picks.append(Pick(decision, whole.summary(agent), whole.content(agent)))
+            picks.append(Pick(decision, whole.summary(agent), whole.content()))
         tallies, labels = scaled(tallies, labels, 2 ** max(one.halvings for one in closing))
         selection = Selection(agent, SERVE, window, tallies, choice.decisions, picks, labels=labels)
         selection = replace(selection, limited=grant.limited, level=Level.CONVERSATION)
@@ -287,6 +288,13 @@ class ConversationChooser:
 
     def _read(self, id_: str) -> Conversation:
         return Conversation(conversations.members(self._ledger, id_), self._rules)
+
+
+def _for_whole_ones(quota: Quota, tallies: Sequence[Tally]) -> Quota:
+    """Conversations that lost a turn leave their share of the other places to the baseline."""
+    lost = sum(tally.traces for tally in tallies if tally.hint_code == Hint.LOST_TURN)
+    moved = round(quota.diverse * lost / (lost + count(tallies, VALID))) if lost and quota.baseline else 0
+    return Quota(quota.baseline + moved, quota.diverse - moved)
 
 
 def _drawn(closing: Sequence[Closing]) -> list[Closing]:

@@ -36,7 +36,7 @@ def experience(db: Connection, agent: str) -> Experience:
         learning.memory_of(db, agent),
         learning.labelled_of(db, split_version(agent)[0]),
         [turn for *_, sample in learning.reference_samples_of(db, [agent]) for turn in sample.turns],
-        is_undecided(db, split_version(agent)[0]),
+        is_undecided(db, split_version(agent.removesuffix(learning.OF_CONVERSATIONS))[0]),
     )
 
 

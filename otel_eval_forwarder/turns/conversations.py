@@ -30,6 +30,7 @@ from otel_eval_forwarder.turns.summary import Rules, Summary
 from otel_eval_forwarder.turns.values import MAX_CONTENT
 
 _READABLE = VALID | {Outcome.NO_RESPONSE, Outcome.MALFORMED_TOOL_CALL}
+_REMNANTS = (Hint.STILL_RUNNING, Hint.CALLER_MISSING, Hint.OVERFLOWED)
 _UNANSWERED = "[The agent gave no answer.{}]"
 _PAUSED = "[The agent stopped to wait for an approval or an outside tool.]"
 _GAP = "[The middle of this conversation is left out here, for its length: {} of the user's turns.]"
@@ -47,7 +48,9 @@ def subject_id(conversation_id: str) -> bytes:
 
 
 def is_in_conversation(turn: Summary) -> bool:
+    """A trace with no turn counts only if it is what is left of one."""
     is_turn = turn.agent_span_id and turn.outcome is not Outcome.NO_AGENT_SPAN
+    is_turn = is_turn or turn.hint_code in _REMNANTS
     return bool(turn.conversation_id and is_turn) and turn.hint_code != Hint.REPLAY
 
 
@@ -56,7 +59,8 @@ def obstacle(turn: Summary) -> Hint:
     if turn.outcome is Outcome.FILTERED:
         return Hint.EXCLUDED_TURN
     is_whole = turn.outcome in _READABLE or (turn.needs_copy and turn.hint_code != Hint.OVERFLOWED)
-    return Hint.NONE if is_whole else Hint.LOST_TURN
+    # Where the application samples its traces, nothing says that the other turns were kept.
+    return Hint.NONE if is_whole and turn.weight <= 1 else Hint.LOST_TURN
 
 
 def very_long(lengths: Sequence[int]) -> float:
@@ -164,12 +168,14 @@ class Conversation:
             agent_span_id=subject[:8],
         )
 
-    def content(self, agent: str) -> bytes:
+    def content(self) -> bytes:
         """Its packed bundle. It names every user, so that a purge of any of them finds it."""
         last = self._turns[-1]
         names = [("gen_ai.conversation.id", last.conversation_id)]
         names += [("user.id", user) for user in sorted(self._users)]
-        return pack(write_turn(self.whole(), subject_id(last.conversation_id), agent, last.ended_at, names))
+        return pack(
+            write_turn(self.whole(), subject_id(last.conversation_id), last.agent, last.ended_at, names)
+        )
 
     def whole(self) -> Turn:
         """Every message once, within the size that a judge is given."""
@@ -199,6 +205,7 @@ class Conversation:
             ),
             definitions=judgeable(everything).definitions,
             passages=tuple(self._passages),
+            is_whole=True,
         )
 
     def _read(self, member: Member, rules: Rules) -> None:

@@ -98,7 +98,7 @@ _TEXTS = {
     "it resumes.",
     Hint.CRASHED: "The agent failed with {} before it answered. Look at the error on its span.",
     Hint.LOST_TURN: "It lost a turn, so it was not judged. The turn was refused or purged, found no room "
-    f"within {PREFIX}MAX_HOLD_BYTES, or never arrived.",
+    f"within {PREFIX}MAX_HOLD_BYTES, or may have gone with a replica or the application's own sampling.",
     Hint.EXCLUDED_TURN: "A setting excludes one of its turns, or gives that turn's agent no budget.",
     Hint.RESUMED: "It went on after it had ended, and a conversation is counted and judged only once. If "
     f"users often pause for so long, raise {PREFIX}CONVERSATION_IDLE_SECONDS.",

@@ -95,6 +95,8 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     """Why the turn failed, if it did: the error's type and message."""
     passages: tuple[str, ...] = ()
     """What was retrieved for the request, or put into the model's prompt beside it. No tool's result."""
+    is_whole: bool = False
+    """Whether it stands for a whole conversation, whose earlier turns are its history."""
 
     @property
     def user_text(self) -> str:
@@ -103,6 +105,18 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     @property
     def answer(self) -> str:
         return self.reply.text if self.reply else ""
+
+    @property
+    def asked(self) -> str:
+        """The request, or all the requests of a whole conversation, one on each line."""
+        return self._said_by("user") if self.is_whole else self.user_text
+
+    @property
+    def answered(self) -> str:
+        return self._said_by("assistant") if self.is_whole else self.answer
+
+    def _said_by(self, role: str) -> str:
+        return "\n".join(message.text for message in self.messages if message.role == role and message.text)
 
     @property
     def calls(self) -> list[ToolCall]:

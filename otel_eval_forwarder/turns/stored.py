@@ -49,6 +49,8 @@ from otel_eval_forwarder.turns.summary import Rules, Summary
 from otel_eval_forwarder.turns.trace import Trace, load
 from otel_eval_forwarder.turns.values import UnreadableError, as_text
 
+_WHOLE = "eval_forwarder.whole_conversation"
+
 
 class StoredTurn(msgspec.Struct, frozen=True, gc=False):
     turn_id: bytes
@@ -67,7 +69,9 @@ class StoredTurn(msgspec.Struct, frozen=True, gc=False):
         )
 
     def turn(self) -> Turn | None:
-        return full_turn(self.trace, self.turns[0]) if self.turns else None
+        turn = full_turn(self.trace, self.turns[0]) if self.turns else None
+        is_whole = turn and self.turns[0].agents[0].text(_WHOLE)
+        return msgspec.structs.replace(turn, is_whole=True) if turn and is_whole else turn
 
     def has_passages_in_place(self) -> bool:
         """Whether the agent spans' messages, as they were sent, hold every passage."""
@@ -143,7 +147,7 @@ def write_turn(
         OUTPUT: written_messages(response),
         DEFINITIONS: as_text(turn.definitions),
         DOCUMENTS: as_text([{"content": passage} for passage in turn.passages]),
-    }
+    } | ({_WHOLE: "true"} if turn.is_whole else {})
     span = SentSpan(
         trace_id=trace_id,
         span_id=trace_id[:8],

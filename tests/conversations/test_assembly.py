@@ -22,7 +22,7 @@ def assembled(spans):
 
 def judged(spans):
     """What a judge is given, after the conversation has been stored."""
-    return conversation_row(stored_turn(subject_id("c"), assembled(spans).content("support")))
+    return conversation_row(stored_turn(subject_id("c"), assembled(spans).content()))
 
 
 def texts(row):

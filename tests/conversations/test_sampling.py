@@ -13,7 +13,7 @@ from otel_eval_forwarder.turns.conversations import subject_id
 from otel_eval_forwarder.turns.stored import stored_turn
 from tests.support.chats import chat, said, turn
 from tests.support.replica import DAY, HOUR, NEVER_CALLED
-from tests.support.traffic import export, trace_id
+from tests.support.traffic import child_span, export, trace_id
 
 IDLE = 1800
 
@@ -133,6 +133,27 @@ def test_one_that_lost_a_turn_is_counted_and_its_place_goes_to_another(sampler):
     run([one], HOUR)
     assert picked(one) == ["b", "c"]
     assert refusals(one) == {"lost_turn": 1}
+
+
+def test_what_is_left_of_a_turn_and_the_applications_sampling_both_mean_a_loss(sampler):
+    one = sampler(conversation_budget=10)
+    sampled = turn("sampled", 0)
+    sampled.trace_state = "ot=th:8"
+    orphan = child_span("rootless-1", attributes={"gen_ai.conversation.id": "rootless"})
+    one.take(export([sampled, turn("rootless", 0), orphan, *(turn(f"n{n}", 0) for n in range(14))]))
+    run([one], HOUR)
+    assert refusals(one) == {"lost_turn": 2}
+    assert [row.agent for row in selections(one)] == ["support"]
+    assert [pick.kind for pick in one.picks].count("baseline") >= 3
+
+
+def test_turns_that_only_a_trace_run_would_refuse_are_in_it(sampler):
+    one, spans = sampler(judge="traces"), chat("c")
+    for place, span in enumerate(spans, 1):
+        span.trace_id, span.span_id = spans[0].trace_id, bytes([place] * 8)
+    one.take(export(spans))
+    run([one], HOUR)
+    assert requests(one, "c") == ["c-0", "c-1", "c-2"]
 
 
 def test_an_excluded_turn_keeps_its_conversation_from_the_judge(sampler):
