@@ -29,7 +29,7 @@ from otel_eval_forwarder.metrics import Metrics
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.results import dataset, reviews
 from otel_eval_forwarder.results.findings import finding_by_id
-from otel_eval_forwarder.results.scope import EVERYTHING, NotFoundError, moment
+from otel_eval_forwarder.results.scope import NotFoundError, Scope, moment
 from otel_eval_forwarder.settings import Settings
 
 T = TypeVar("T")
@@ -138,8 +138,10 @@ class Pages:
         row_format = request.query.get("format", _ROW_FORMATS[0])
         if row_format not in _ROW_FORMATS:
             raise UsageError(f"The formats are {', '.join(_ROW_FORMATS)}.")
-        finding_id, turn_ids = await asyncio.to_thread(self._examples, storable(request.query.get("id", "")))
-        rows = dataset.exported(self.ledger, turn_ids, row_format)
+        finding_id, scope, turn_ids = await asyncio.to_thread(
+            self._examples, storable(request.query.get("id", ""))
+        )
+        rows = dataset.exported(self.ledger, turn_ids, row_format, scope)
         if not (row := await asyncio.to_thread(next, rows, None)):
             raise NotFoundError(
                 "None of this finding's examples is left: they were purged, or have aged out."
@@ -155,10 +157,11 @@ class Pages:
             row = await asyncio.to_thread(next, rows, None)
         return reply
 
-    def _examples(self, given: str) -> tuple[str, list[str]]:
+    def _examples(self, given: str) -> tuple[str, Scope, list[str]]:
         with self.ledger.read() as db:
-            finding_id = finding_by_id(db, given).id
-            return finding_id, dataset.matching(db, EVERYTHING, finding=finding_id)
+            finding = finding_by_id(db, given)
+            scope = Scope(level=finding.level)
+            return finding.id, scope, dataset.matching(db, scope, finding=finding.id)
 
 
 async def _drop_slash(request: web.Request) -> web.Response:

@@ -50,7 +50,6 @@ from otel_eval_forwarder.results.rates import (
 from otel_eval_forwarder.results.review_queue import Question, ReviewedRate, place_in_queue, reviewed_rates
 from otel_eval_forwarder.results.reviews import Agreement, ListedReview, agreement, listed_reviews
 from otel_eval_forwarder.results.scope import (
-    EVERYTHING,
     NotFoundError,
     Scope,
     keys_called,
@@ -119,7 +118,7 @@ def finding_view(request: PageRequest) -> FindingView:
             failing=Listing([], 1, False, 0),
             unanswered=Listing(examples, listed.page, listed.more, listed.total),
         )
-    failing = request.failing(EVERYTHING, finding.evaluator, finding.id)
+    failing = request.failing(Scope(level=finding.level), finding.evaluator, finding.id)
     return FindingView(
         finding=finding,
         course=course(db, finding.id, request.settings.window_seconds),

@@ -75,8 +75,10 @@ def export(
     scope, written = parse_range(since, until, time.time()), 0
     with open_report(settings) as ledger, progress() as bar:
         with ledger.read() as db:
+            if finding:
+                found = finding_by_id(db, finding)
+                finding, level = found.id, level or found.level
             scope = replace(narrowed(db, scope, agent or ()), level=level or Level.TURN)
-            finding = finding and finding_by_id(db, finding).id
             turn_ids = matching(
                 db,
                 scope,
@@ -86,7 +88,7 @@ def export(
                 finding=finding,
                 reviewed=reviewed,
             )
-            others = 0 if level or finding else len(matching(db, replace(scope, level=Level.CONVERSATION)))
+            others = 0 if level else len(matching(db, replace(scope, level=Level.CONVERSATION)))
         if limit and len(turn_ids) > limit:
             turn_ids = most_diverse_picks(ledger, turn_ids, limit)
         for row in bar.track(

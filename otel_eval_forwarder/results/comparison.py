@@ -654,7 +654,8 @@ def _fixed(kind: _Kind, quote: bool) -> str:
 def _fails(kind: _Kind, quote: bool) -> str:
     finding, new, old = kind
     name = f"the kind “{finding.label}”" if quote else "one kind"
+    subjects = "requests" if finding.level is Level.TURN else "conversations"
     return (
-        f"fails {finding.evaluator} on {new.failed:,} of {new.total:,} requests of {name} "
+        f"fails {finding.evaluator} on {new.failed:,} of {new.total:,} {subjects} of {name} "
         f"(about {percent(finding.traffic_share)} of traffic), against {old.failed:,} of {old.total:,}"
     )

@@ -66,7 +66,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     agent: str
     """Its key without the version."""
-    level: str
+    level: Level
     evaluator: str | None
     """None for unanswered turns, whose label is their error's type."""
     also_fails: tuple[str, ...]
@@ -108,8 +108,9 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
             return (
                 f"{counted(self.failed, 'turn')} unanswered, {percent(self.traffic_share)} of recent traffic."
             )
+        whole = "" if self.level is Level.TURN else " whole conversations"
         return (
-            f"{self.failed:,} of {self.judged:,} like it failed {self.evaluator}, against "
+            f"{self.failed:,} of {self.judged:,}{whole} like it failed {self.evaluator}, against "
             f"{percent(self.others_failure_rate)} of other picks. "
             f"It is about {percent(self.traffic_share)} of recent traffic."
         )
@@ -261,7 +262,7 @@ def _finding(db: Connection, row: Row[Any]) -> Finding:
     return Finding(
         id=row.id,
         agent=row.agent,
-        level=row.level,
+        level=Level(row.level),
         evaluator=row.evaluator,
         also_fails=tuple(row.also_fails),
         label=row.label or ERASED,

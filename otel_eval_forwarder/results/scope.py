@@ -69,7 +69,6 @@ class Scope:
 
 
 EVERYTHING = Scope()
-BOTH_LEVELS = Scope(both_levels=True)
 
 
 def parse_time(text: str, now: float) -> float:

@@ -29,6 +29,7 @@ def title(turn: Turn, telling: Mapping[int, float], causes: Sequence[Cause], *, 
 def _gist(turn: Turn, telling: Mapping[int, float]) -> str:
     """The user's first line that has enough telling words: not a template's, nor a bare "yes, please"."""
     said = [turn.user_text, *(message.text for message in turn.history[::-1] if message.role == "user")]
+    said = said[::-1] if turn.is_whole else said  # A conversation opens with what it is about.
     pieces = [shortened(piece, _REQUEST) for text in said[:20] for piece in _pieces(text, _REQUEST)]
     weights = [sum(telling.get(word, 0) for word in words) for words in _words(pieces)]
     enough = max(weights, default=0) / 2

@@ -12,7 +12,7 @@ from tests.admin.server import serving
 from tests.support.chats import chat, said, turn
 from tests.support.commands import invoke
 from tests.support.replica import HOUR
-from tests.support.traffic import export, trace_id
+from tests.support.traffic import WORDS, export, sentence, trace_id
 
 FAILING = subject_id("c0").hex()
 
@@ -118,6 +118,29 @@ def test_compare_calls_a_version_worse_whose_turns_pass_and_whose_conversations_
     assert found.conclusion == "worse"
     assert "task_completion on 0% of conversations, against 100%" in found.sentence
     assert [(one.level, one.new) for one in found.pass_rates] == [("turn", 1), ("conversation", 0)]
+
+
+def test_a_kind_of_conversation_that_fails_is_a_finding_of_its_own(start, foundry, capfd):
+    sidecar = start(
+        judge="inline", conversation_budget=60, budget=0, conversation_evaluators="task_completion"
+    )
+    foundry.passes = lambda item, _: "cancel" not in json.dumps(item["messages"])
+    thanks = [said("user", "Thanks, bye."), said("assistant", "Goodbye.")]
+    asks = [f"Please cancel my flight booking to {WORDS[n]}" if n < 10 else sentence(n) for n in range(60)]
+    chats = (
+        chat(f"c{n}", [[said("user", ask), said("assistant", sentence(-n))], thanks])
+        for n, ask in enumerate(asks)
+    )
+    window(sidecar, [span for spans in chats for span in spans])
+    (found,) = invoke(capfd, "findings", "--json").rows
+    assert (found["level"], found["failed"]) == ("conversation", 10)
+    assert "cancel my flight" in found["label"]
+    assert {row["level"] for row in invoke(capfd, "export", "--finding", found["id"]).rows} == {
+        "conversation"
+    }
+    with serving(sidecar.settings, sidecar.ledger, lambda: sidecar.time.now) as admin:
+        assert admin.get("/api/finding", id=found["id"]).json["failing"]["total"] == 10
+        assert admin.get("/dataset", id=found["id"]).text.count('"level":"conversation"') == 10
 
 
 def test_sample_picks_conversations_from_a_file(tmp_path, capfd):
