@@ -1,9 +1,7 @@
 """Notes on disk which trace is being read, so that one that kills the process cannot do so at every start."""
 
 import mmap
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from otel_eval_forwarder.state import private_file
 
@@ -12,8 +10,6 @@ _ID_BYTES = 16
 _NO_TRACE = bytes(_ID_BYTES)
 _REMEMBERED = 255  # With the trace in hand, the last deaths' traces fill one page.
 _MOST_DEATHS = 2  # One may be chance.
-
-T = TypeVar("T")
 
 
 class CrashLog:
@@ -33,12 +29,9 @@ class CrashLog:
         self.deadly = {one for one in set(deaths) - {_NO_TRACE} if deaths.count(one) >= _MOST_DEATHS}
         """The IDs of the traces that must not be read again."""
 
-    def noting(self, trace_id: bytes, read: Callable[[], T]) -> T:
+    def note(self, trace_id: bytes = _NO_TRACE) -> None:
+        """Note the trace that is about to be read, or that none is."""
         self._page[:_ID_BYTES] = trace_id
-        try:
-            return read()
-        finally:
-            self._page[:_ID_BYTES] = _NO_TRACE
 
     def close(self) -> None:
         self._page.close()

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import chain, islice
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -55,7 +54,7 @@ _OUTSIDE_ESCAPE = re.compile(
 )  # A place in a JSON string.
 
 
-class Load(NamedTuple):
+class Load(msgspec.Struct, frozen=True, gc=False):
     """What a trace has stored, or has room for."""
 
     items: int = 0
@@ -67,12 +66,12 @@ class Load(NamedTuple):
         values = values_in(fragment.bundle) if size > _UNCOUNTED_BYTES else 0
         return Load(self.items + fragment.items, size, self.values + values)
 
-    def share(self, settings: Settings, max_values: int = MAX_VALUES) -> float:
-        """The share of the nearest limit that it takes."""
-        return max(
-            self.items / settings.max_trace_spans,
-            self.size / settings.max_trace_bytes,
-            self.values / max_values,
+    def fits(self, settings: Settings, share: float = 1, max_values: int = MAX_VALUES) -> bool:
+        """Whether it is within that share of every limit."""
+        return (
+            self.items <= share * settings.max_trace_spans
+            and self.size <= share * settings.max_trace_bytes
+            and self.values <= share * max_values
         )
 
 
@@ -82,12 +81,12 @@ def within_limits(
     """What to keep of a fragment, for a trace that has already stored so much."""
     if len(fragment.bundle) > _LONGEST_VALUE:
         fragment = replace(fragment, bundle=_edited(fragment.bundle, _LONGEST_VALUE, _cut_longest))
-    if (whole := stored.plus(fragment)).share(settings) <= 1:
+    if (whole := stored.plus(fragment)).fits(settings):
         return fragment
     if whole.items <= settings.max_trace_spans:
         for lighter in _lighter(fragment):
             load = stored.plus(fragment := lighter)
-            if load.share(settings, _MAX_VALUES_ONCE_CUT if lighter.overflowed else MAX_VALUES) <= 1:
+            if load.fits(settings, 1, _MAX_VALUES_ONCE_CUT if lighter.overflowed else MAX_VALUES):
                 return lighter
     rejections.add(_passed_limit(stored.plus(fragment), settings), fragment.items)
     # For its agent spans alone, a trace has as much room again.
@@ -96,7 +95,7 @@ def within_limits(
         2 * settings.max_trace_bytes - stored.size,
         2 * MAX_VALUES - stored.values,
     )
-    if min(room) <= 0:
+    if min(room.items, room.size, room.values) <= 0:
         return None
     return Fragment.of(fragment.trace_id, _agent_spans(fragment.bundle, room).SerializeToString())
 

@@ -155,7 +155,7 @@ class OpenTraces:
 
     def is_crowded(self, trace: OpenTrace) -> bool:
         """Whether the trace is over halfway to a limit."""
-        return trace.load.share(self._settings) > 1 / 2
+        return not trace.load.fits(self._settings, 1 / 2)
 
     def take_out(self, traces: Collection[OpenTrace]) -> dict[bytes, bytes]:
         """Remove the traces' bundles from the disk. The caller must `put_back` or `close` each trace."""

@@ -276,10 +276,11 @@ class Pipeline:
                 readings[trace_id] = set_aside(trace, history)
                 self.open.close(trace, b"", now)
                 continue
-            read = partial(read_open_trace, trace, bundles[trace_id], history, rules, now_due)
-            found = readings[trace_id] = crashes.noting(
-                trace_id, partial(read, crowded=self.open.is_crowded(trace))
+            crashes.note(trace_id)
+            found = readings[trace_id] = read_open_trace(
+                trace, bundles[trace_id], history, rules, now_due, crowded=self.open.is_crowded(trace)
             )
+            crashes.note()
             if found.rest and not timed_out:
                 trace.has_history |= bool(found.new)
                 self.open.put_back(trace, found.rest, elapsed)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import accumulate
@@ -142,16 +143,20 @@ class _Walk:
 
     def _items(self, scope: ScopeGroup, item_type: type[Message]) -> None:
         items = scope.items
-        cursor = self._finder.cursor(b"".join(items[:]))
-        ends = accumulate(map(len, items))
-        with_sign = [index for index, end in enumerate(ends) if cursor.passes_sign(end)]
-        del cursor  # It holds a copy of every item.
-        for index in reversed(with_sign):
+        for index in reversed(self._with_sign(items[:])):
             if (masked := self._encoded(item := items[index], item_type)) is None:
                 self._rejections.add(_UNMASKABLE)
                 del scope.items[index]
             elif masked is not item:
                 scope.items[index] = masked
+
+    def _with_sign(self, items: list[bytes]) -> list[int]:
+        """The indices of the items that may hold something to mask, from one search of them all."""
+        cursor, ends, found = self._finder.cursor(b"".join(items)), list(accumulate(map(len, items))), []
+        while (index := bisect_right(ends, cursor.place)) < len(ends):
+            found.append(index)
+            cursor.passes_sign(ends[index])
+        return found
 
     def _encoded(self, data: bytes, kind: type[Message]) -> bytes | None:
         before = self.changes
