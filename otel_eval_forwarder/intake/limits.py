@@ -20,7 +20,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from otel_eval_forwarder.otlp.bundles import (
     Fragment,
     Rejections,
+    batches_in,
     digest,
+    encode,
     join,
     pack,
     set_utf8,
@@ -28,7 +30,7 @@ from otel_eval_forwarder.otlp.bundles import (
 )
 from otel_eval_forwarder.otlp.costs import values_in
 from otel_eval_forwarder.otlp.json_encoding import BAD_JSON, leading_value
-from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle
+from otel_eval_forwarder.records.v1.bundle_pb2 import Bundle, ResourceGroup, ScopeGroup
 from otel_eval_forwarder.settings import PREFIX, Settings
 from otel_eval_forwarder.turns.dialects import read_span
 from otel_eval_forwarder.turns.dialects.conventions import AGENT, TOOL, WORKFLOW
@@ -43,6 +45,7 @@ _UNCOUNTED_BYTES = (
 # In bytes. Even of the widest characters, it leaves more than a judge or Application Insights takes.
 _LONGEST_VALUE = 4 * MAX_CONTENT
 _CUT_LENGTHS = (2**18, 2**14, 2**10)  # The bytes that a value is cut to, until its trace fits.
+_WIDE, _WIDE_BYTES_A_VALUE = re.compile(rb"\xf0[\x80-\xbf]{3}|\\ud8"), 12
 _BARE_SPANS = 8  # Enough to say whose trace it was.
 _ATTRIBUTES = 128
 _ATTRIBUTE_BYTES = 512
@@ -64,6 +67,8 @@ class Load(msgspec.Struct, frozen=True, gc=False):
     def plus(self, fragment: Fragment) -> "Load":
         size = self.size + len(fragment.bundle)
         values = values_in(fragment.bundle) if size > _UNCOUNTED_BYTES else 0
+        if len(fragment.bundle) > _LONGEST_VALUE:
+            values += sum(_wide_values(item) for batch in batches_in(fragment.bundle) for item in batch.items)
         return Load(self.items + fragment.items, size, self.values + values)
 
     def fits(self, settings: Settings, share: float = 1, max_values: int = MAX_VALUES) -> bool:
@@ -73,6 +78,11 @@ class Load(msgspec.Struct, frozen=True, gc=False):
             and self.size <= share * settings.max_trace_bytes
             and self.values <= share * max_values
         )
+
+
+def _wide_values(item: bytes) -> int:
+    """One emoji makes Python keep a whole text at four bytes a character, which counts as values."""
+    return len(item) // _WIDE_BYTES_A_VALUE if len(item) > _LONGEST_VALUE and _WIDE.search(item) else 0
 
 
 def within_limits(
@@ -110,32 +120,38 @@ def _passed_limit(load: Load, settings: Settings) -> str:
 
 def _lighter(fragment: Fragment) -> Iterator[Fragment]:
     """Ever lighter forms of a fragment. One that has lost more than media counts as overflowed."""
-    bundle = _edited(fragment.bundle, _MEDIA_BYTES, lambda text, _: _MEDIA.sub(b"", text))
+    bundle = _edited(fragment.bundle, _MEDIA_BYTES, lambda _, text: _MEDIA.sub(b"", text))
     yield Fragment(fragment.trace_id, bundle, fragment.keys)
     for length in _CUT_LENGTHS:
         cut = _edited(bundle, length, partial(_cut, length)) + Bundle(overflowed=True).SerializeToString()
         yield Fragment(fragment.trace_id, cut, fragment.keys, overflowed=True)
 
 
-def _edited(content: bytes, least: int, edit: Callable[[bytes, bool], bytes]) -> bytes:
+def _edited(content: bytes, least: int, edit: Callable[[bool, bytes], bytes]) -> bytes:
     """Edit each text of over `least` bytes, and empty such binary values.
 
-    `edit` is also told whether the text is on a tool's span.
+    `edit` is first told whether the text is on a tool's span.
     """
-    bundle = Bundle.FromString(content)
-    for groups, kind in ((bundle.spans, Span), (bundle.logs, LogRecord)):
-        for group, scope in ((one, scope) for one in groups for scope in one.scopes):
-            for place, item in enumerate(scope.items):
-                if len(item) > least:
-                    is_tool = kind is Span and read_span(item, group, scope).kind is TOOL
-                    (record := kind.FromString(item)).DiscardUnknownFields()
-                    for value in _leaves(record):
-                        if len(value.bytes_value) > _MEDIA_BYTES:
-                            value.bytes_value = b""
-                        elif len(text := utf8_of(value)) > least:
-                            set_utf8(value, edit(text, is_tool))
-                    scope.items[place] = record.SerializeToString()
-    return bundle.SerializeToString()
+    batches = batches_in(content)
+    for batch in batches:
+        items, is_log = batch.items, batch.origin.is_log
+        origin = ResourceGroup(resource=batch.origin.resource), ScopeGroup(scope=batch.origin.scope)
+        for place in [place for place, item in enumerate(items) if len(item) > least]:
+            is_tool = not is_log and read_span(items[place], *origin).kind is TOOL
+            record = LogRecord.FromString(items[place]) if is_log else Span.FromString(items[place])
+            items[place] = b""  # One copy fewer is in memory.
+            items[place] = _edited_item(record, least, partial(edit, is_tool))
+    return encode(batches)
+
+
+def _edited_item(record: Span | LogRecord, least: int, edit: Callable[[bytes], bytes]) -> bytes:
+    record.DiscardUnknownFields()
+    for value in _leaves(record):
+        if len(value.bytes_value) > _MEDIA_BYTES:
+            value.bytes_value = b""
+        elif len(text := utf8_of(value)) > least:
+            set_utf8(value, edit(text))
+    return record.SerializeToString()
 
 
 def _leaves(record: Span | LogRecord) -> Iterator[AnyValue]:
@@ -150,15 +166,15 @@ def _leaves(record: Span | LogRecord) -> Iterator[AnyValue]:
         yield from within(value)
 
 
-def _cut_longest(text: bytes, is_tool: bool) -> bytes:
+def _cut_longest(is_tool: bool, text: bytes) -> bytes:
     """Base64 is cut first, which leaves the JSON around it valid even where that is quoted in a string."""
     text = _MEDIA.sub(
         lambda m: m[0] if len(m[0]) <= MAX_CONTENT else m[0][:MAX_CONTENT] + CUT_MARK.encode(), text
     )
-    return _cut(_LONGEST_VALUE, text, is_tool) if len(text) > _LONGEST_VALUE else text
+    return _cut(_LONGEST_VALUE, is_tool, text) if len(text) > _LONGEST_VALUE else text
 
 
-def _cut(length: int, text: bytes, is_tool: bool) -> bytes:
+def _cut(length: int, is_tool: bool, text: bytes) -> bytes:
     """Cut a text. In messages, which must stay JSON, cut each long string and each tool's long data."""
     if is_tool or not text[:64].lstrip().startswith((b"[", b"{")):
         return _both_ends(text, length)
@@ -219,7 +235,7 @@ def _agent_spans(content: bytes, room: Load) -> Bundle:
             attributes=_short(Resource.FromString(group.resource).attributes)
         ).SerializeToString()
         size -= len(resource) + len(scope.scope) + len(item)
-        values -= values_in(item)
+        values -= values_in(item) + _wide_values(item)
         if size > 0 and values > 0:
             outline.spans.add(resource=resource).scopes.add(scope=scope.scope, items=[item])
         elif (bare := bare + 1) <= _BARE_SPANS:
