@@ -77,7 +77,7 @@ def replay(
     junit: Annotated[Path | None, typer.Option(metavar="PATH", help="Write a JUnit report for CI.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Run cases against a candidate agent, and show what it fixed and broke.
+    """Show what a candidate agent fixes and breaks, on exported cases.
 
     The candidate's tools really run, and the judge is paid for. With no candidate, the recorded answers are
     judged again, which tries a new rubric or judge against the recorded verdicts and people's reviews.

@@ -71,7 +71,7 @@ def review(
     until: UntilOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Confirm or overturn the judge's verdict on a turn, or import or list such reviews.
+    """Give, import or list people's verdicts.
 
     The judge's verdict is kept. Findings, the sampler and `export` use yours, and reviewing again replaces
     it. Only the dashboard's Review page, which draws picks at random, gives the pass rate as people would
