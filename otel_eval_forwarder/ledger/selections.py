@@ -174,6 +174,10 @@ def _without_requested(
     """A requested turn that the baseline has drawn joins the selection, and so the pass rate."""
     bought = requested(db, [pick.summary.turn_id for pick in some], dry_run=dry_run)
     for decision in (pick.decision for pick in some if pick.summary.turn_id in bought):
+        before = select(picks.c.selection_id).where(picks.c.turn_id == decision.turn_id.hex())
+        db.execute(
+            selections.update().where(selections.c.id.in_(before)).values(chosen=selections.c.chosen - 1)
+        )
         db.execute(
             picks.update()
             .where(picks.c.turn_id == decision.turn_id.hex())

@@ -114,10 +114,8 @@ def by_agent(db: Connection, settings: Settings, scope: Scope) -> list[AgentSpen
         .where(scores.c.verdict == Verdict.FAIL, *scope.conditions())
     )
     failures = {name: int(count) for name, count in db.execute(failing.group_by(agent))}
-    # Not `selections.chosen`, in which a requested turn that the baseline then drew stands twice.
-    own = select(func.count()).where(picks.c.selection_id == selections.c.id).scalar_subquery()
-    dry = func.sum(case((selections.c.dry_run, own), else_=0))
-    query = select(agent, func.sum(own), dry, func.sum(selections.c.limited))
+    dry = func.sum(case((selections.c.dry_run, selections.c.chosen), else_=0))
+    query = select(agent, func.sum(selections.c.chosen), dry, func.sum(selections.c.limited))
     found = []
     for name, *counts in db.execute(query.where(*scope.conditions()).group_by(agent)):
         chosen, dry_run, limited = map(int, counts)

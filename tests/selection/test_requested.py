@@ -52,6 +52,7 @@ def test_the_baseline_is_the_same_with_requests_and_none_is_bought_twice(start, 
         sidecar.take(traces(range(40), end=sidecar.time.now))
         ask(sidecar, wanted)
         sidecar.close_window()
+        assert sum(selection.chosen for selection in sidecar.selections) == len(sidecar.picks)
         drawn.append({pick.turn_id for pick in sidecar.picks if pick.kind == "baseline"})
     assert drawn[0] == drawn[1]
     both = drawn[1] & {trace_id(number).hex() for number in range(20)}
