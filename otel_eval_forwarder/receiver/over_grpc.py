@@ -33,7 +33,7 @@ from otel_eval_forwarder.settings import Settings
 Context = grpc.aio.ServicerContext[Any, Any]
 
 # A message's size is unknown until it is read, so these bound the memory of reading.
-_QUICK_READS, _SLOW_READS = 2, 2
+_QUICK_READS, _SLOW_READS = 2, 1
 _SLOW_SECONDS = 0.5
 _UNASKED_BYTES = 2**17  # For each call that waits.
 _INNER_HOST = "127.0.0.1"

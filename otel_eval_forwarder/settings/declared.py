@@ -455,7 +455,7 @@ class StorageSettings(Group):
         ge=1,
     )
     max_request_bytes: ByteSize = setting(
-        "32MiB",
+        "24MiB",
         "One export, after decompression. Reading one takes up to eight times its size in memory.",
         gt=0,
         lt=2**31,

@@ -27,6 +27,11 @@ def on_disk(state):
     return any(SECRET.encode() in path.read_bytes() for path in state.iterdir())
 
 
+def test_a_receipt_says_where_postgresql_may_still_hold_the_text(replica, store_settings):
+    notes = " ".join(replica(**store_settings).purge("user", "u-1").notes)
+    assert ("dead rows" in notes and "write-ahead log" in notes) == bool(store_settings["database_url"])
+
+
 @pytest.mark.parametrize("kind", SUBJECTS)
 @pytest.mark.parametrize("stage", ["open", "pooled", "picked"])
 def test_no_copy_stays_on_disk_and_the_rest_is_untouched(replica, kind, stage):

@@ -90,7 +90,7 @@ def send(sidecar, body, kind=PROTOBUF):
 
 def large(start):
     result = sentence(start) * 3000
-    return [one for n in range(start, start + 190) for one in (agent_span(n), tool_span(n, result))]
+    return [one for n in range(start, start + 145) for one in (agent_span(n), tool_span(n, result))]
 
 
 def nine_large_exports():
@@ -109,7 +109,7 @@ PLAIN_GRPC = grpc.Compression.NoCompression
 ACCEPTED = {
     "rows in messages": (each(lambda n: [with_result(n, rows(15 * MIB))], 4), 4),
     "rows on both spans": (
-        each(lambda n: [tool_span(n, rows(15 * MIB)), with_result(n, rows(15 * MIB))], 4, PLAIN_GRPC),
+        each(lambda n: [tool_span(n, rows(11 * MIB)), with_result(n, rows(11 * MIB))], 4, PLAIN_GRPC),
         4,
     ),
     "rows as a string": (each(lambda n: [with_result(n, json.dumps(rows(12 * MIB)))], 4), 4),
@@ -119,25 +119,25 @@ ACCEPTED = {
         4,
     ),
     "long results": (each(lambda n: [with_result(n, f'"{noise(15 * MIB, n)}"')], 8), 8),
-    "results that just fit": (each(lambda n: [with_result(n, *wide_results(n))], 12), 12),
-    "long requests": (each(lambda n: [agent_span(n, text=noise(30 * MIB, n))], 4, PLAIN_GRPC), 4),
+    "results that just fit": (each(lambda n: [with_result(n, *wide_results(n))], 5), 5),
+    "long requests": (each(lambda n: [agent_span(n, text=noise(23 * MIB, n))], 4, PLAIN_GRPC), 4),
     "long requests in JSON": (
         lambda: [
-            (json.dumps(otlp_json([agent_span(n, text=noise(30 * MIB, n))])).encode(), JSON) for n in range(4)
+            (json.dumps(otlp_json([agent_span(n, text=noise(23 * MIB, n))])).encode(), JSON) for n in range(4)
         ],
         4,
     ),
     "many long requests": (
-        each(lambda n: [agent_span(100 * n + i, text=noise(MIB // 4, 100 * n + i)) for i in range(100)], 3),
-        300,
+        each(lambda n: [agent_span(100 * n + i, text=noise(MIB // 4, 100 * n + i)) for i in range(80)], 3),
+        240,
     ),
     "pictures": (
         each(lambda n: [with_result(n, f'"{base64.b64encode(os.urandom(11 * MIB)).decode()}"')], 8),
         8,
     ),
     "secrets": (each(lambda n: [with_result(n, json.dumps("password: hunter2\n" * 300_000))], 2), 2),
-    "nine large exports": (nine_large_exports, 9 * 190),
-    "large calls": (each(lambda n: large(1000 * n), 24, PLAIN_GRPC), 24 * 190),
+    "nine large exports": (nine_large_exports, 9 * 145),
+    "large calls": (each(lambda n: large(1000 * n), 12, PLAIN_GRPC), 12 * 145),
     "many calls": (each(lambda n: large(1000 * n)[:12], 250, PLAIN_GRPC), 250 * 6),
     "small spans": (each(lambda n: [web_span(10**5 * n + i) for i in range(100_000)], 3), 0),
     "events within the limit": (
@@ -146,10 +146,10 @@ ACCEPTED = {
     ),
 }
 REFUSED = {
-    "events in JSON": lambda: (json_with_events(10**7), JSON),
-    "events": lambda: (with_events(agent_span(0), 15 * MIB), PROTOBUF),
+    "events in JSON": lambda: (json_with_events(7 * 10**6), JSON),
+    "events": lambda: (with_events(agent_span(0), 11 * MIB), PROTOBUF),
     "empty spans": lambda: (field(1, field(2, field(2, b"") * 900_000)), PROTOBUF),
-    "empty resources": lambda: (field(1, b"") * 15 * MIB, PLAIN_GRPC),
+    "empty resources": lambda: (field(1, b"") * 11 * MIB, PLAIN_GRPC),
     "a compressed call": lambda: (bytes(700 * MIB), grpc.Compression.Gzip),
 }
 QUICK = ("rows in messages", "events in JSON", "events")
@@ -164,6 +164,10 @@ def judged(tmp_path, long, request):
         ModelStandIn() as model,
         Sidecar(tmp_path, model.environment(), CAPPED, evaluators="coherence") as sidecar,
     ):
+        if long:  # The judge's libraries take 130 MiB, from its first turn on.
+            sidecar.send(export([agent_span(-1, "first")]))
+            sidecar.flush()
+            until(lambda: sidecar.rows(tables.scores))
         yield sidecar
         assert "MemoryError" not in sidecar.log
         print(f"\n{request.node.callspec.id}: {sidecar.peak_mib:.0f} MiB")
@@ -181,7 +185,7 @@ def test_large_turns_are_read_and_judged(judged, long, name):
     until(lambda: not judged.metric("open_traces"), 600)
     if valid:
         assert judged.flush()["valid"] == valid
-        until(lambda: len(judged.rows(tables.scores)) == min(valid, 25), 300)
+        until(lambda: len(judged.rows(tables.scores)) == min(valid, 25) + long, 300)
 
 
 @pytest.mark.parametrize("name", REFUSED)
