@@ -29,7 +29,7 @@ def cause_text(cause: Cause) -> str:
         TOOL: f"the tool {value} is called",
         TOOL_ERROR: f"the tool {value} fails" if value else "a tool fails",
         CUT_OFF: "the answer is cut off",
-        ANSWER: "the answer is always the same",
+        ANSWER: "the same answer is given",
     }
     return texts.get(name, f"the {name} is {value}")
 

@@ -39,6 +39,7 @@ _LARGEST_KIND = 0.5  # Of the judged turns.
 _VAGUE = 0.05  # Requests of one topic have a cosine of 0.1 to 0.8. Those with less than this are no kind.
 _APART = 0.95  # Two kinds are apart if one's own pairs are more alike than mixed pairs as often as this.
 _MOST_EXEMPLARS = 64
+_PHRASE_WORDS = 600  # Stock phrases are sought among the commonest words only, which bounds the memory.
 
 # These are shares of how alike a kind's own turns are.
 _LEAST_MEMBER, _MOST_MEMBER = 0.4, 0.75  # A kind ends between these, where the turns leave the widest gap.
@@ -206,7 +207,8 @@ def _opening_shares(used: csr_array, opens: Floats) -> Floats:
 def _phrase_lengths(used: csr_array) -> Floats:
     """For each word, about how many nearly always come with it. A stock phrase then weighs as one word."""
     counts = used.sum(axis=0)
-    common = np.flatnonzero(counts >= LEAST_FAILURES)
+    common = np.argsort(-counts, kind="stable")[:_PHRASE_WORDS]
+    common = common[counts[common] >= LEAST_FAILURES]
     both = (used[:, common].T @ used[:, common]).tocoo()
     words, others = common[both.row], common[both.col]
     overlaps = both.data / (counts[words] + counts[others] - both.data + 1)

@@ -321,6 +321,7 @@ class _Agent:
             for one in history
             if one.turn_id in failed
         ]
+        members = _still_quoting(members, finding.members)
         view = self._verdicts[episode.evaluator][0]
         others = view.judged & ~self._members(group)
         of_traffic = self._traffic_share(group, failures[0].at) or finding.traffic_share
@@ -415,6 +416,16 @@ def _causes(judged: Sequence[Judged], traffic: Sequence[Candidate]) -> list[list
         *(causes_of(turn.candidate, tuple(one for one in turn.labels if one in tried)) for turn in judged),
         *(causes_of(turn, tuple(by_hash[one] for one in turn.causes if one in by_hash)) for turn in traffic),
     ]
+
+
+def _still_quoting(members: Sequence[Member], before: Sequence[Member]) -> list[Member]:
+    """A turn that the title quotes always stays a member, so that erasing it erases the title."""
+    quoted = {one.turn_id: one._replace(counted=False) for one in before if one.quoted is not None}
+    kept = [
+        one._replace(quoted=quoted.pop(one.turn_id).quoted) if one.turn_id in quoted else one
+        for one in members
+    ]
+    return sorted([*kept, *quoted.values()], key=lambda one: (one.at, one.turn_id))
 
 
 def _failing_versions(turns: Sequence[Member]) -> set[str]:

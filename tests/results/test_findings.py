@@ -101,7 +101,7 @@ def test_a_common_word_is_no_kind_and_an_example_is_not_repeated(shop, command):
         failing = [asking(t, "not", "fail", answer="Sorry, no.") for t in shop.rng.sample(list(TOPICS), 4)]
         shop.window(extra=[*sound, *failing, shop.turn("rates", "fail", text="why", answer="Sorry, no.")])
     (row,) = command("findings", "--json").rows
-    assert row["cause"] == "the answer is always the same"
+    assert row["cause"] == "the same answer is given"
     assert len({example["user_text"] for example in row["examples"]}) == 3
 
 
@@ -359,3 +359,17 @@ def test_a_dismissal_is_taken_back_though_nobody_reads_the_output(shop, command,
         with pytest.raises(BrokenPipeError):
             command("findings", "--restore", row["id"])
     assert [one["state"] for one in everything(command)] == ["open"]
+
+
+@sqlite_only
+def test_a_title_is_erased_with_its_turn_though_that_no_longer_counts(ledger, shop, command):
+    failing = shop.windows(3, ["rates"])
+    (row,) = everything(command)
+    (quoted,) = (one for one in failing if one.text == row["label"])
+    command("review", quoted.trace_id, "--verdict", "pass")
+    for _ in range(2):
+        shop.window(["rates"])
+        assert everything(command)[0]["label"] == quoted.text
+    command("purge", "--trace", quoted.trace_id)
+    with ledger.read() as db:
+        assert db.scalar(select(findings.c.label)) == ""

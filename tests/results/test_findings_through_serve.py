@@ -6,8 +6,10 @@ from itertools import count
 
 from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.turns.conversations import subject_id
 from tests.sampling.texts import answered, topics_in
 from tests.standins.foundry import FoundryStandIn
+from tests.support.chats import chat
 from tests.support.commands import invoke
 from tests.support.sidecar import Sidecar, fetch, until
 from tests.support.traffic import agent_span, export, trace_id
@@ -67,10 +69,14 @@ def findings_of(tmp_path, capfd, turns):
         messages = {"gen_ai.input.messages": json.dumps(asked), "gen_ai.output.messages": json.dumps(answer)}
         spans.append(agent_span(n, attributes=messages))
         verdicts.append(json.dumps({"trace_id": trace_id(n).hex(), "passed": passed}))
+    return sampled(tmp_path, capfd, spans, verdicts)
+
+
+def sampled(tmp_path, capfd, spans, verdicts, *more):
     (tmp_path / "traces").write_bytes(export(spans))
     (tmp_path / "verdicts").write_text("\n".join(verdicts))
     flags = ("--budget=200", "--findings", "--json", f"--verdicts={tmp_path / 'verdicts'}")
-    return invoke(capfd, "sample", tmp_path / "traces", *flags).rows
+    return invoke(capfd, "sample", tmp_path / "traces", *flags, *more).rows
 
 
 def test_a_follow_up_is_of_the_kind_that_it_follows_up(tmp_path, capfd):
@@ -101,3 +107,15 @@ def test_a_tools_error_is_named_and_shown_whatever_was_asked(tmp_path, capfd):
     assert (row["cause"], row["tools"], row["failed"]) == ("the tool calendar fails", ["calendar"], 10)
     (call,) = row["examples"][0]["tool_calls"]
     assert (call["failed"], "Token expired" in call["result"]) == (True, True)
+
+
+def test_conversations_have_findings_of_their_own(tmp_path, capfd):
+    rng, spans, verdicts = random.Random(0), [], []
+    thanks = [said("user", "Thank you, that is all."), said("assistant", "Goodbye.")]
+    for n, one in enumerate(answered(50, rng, SOUND) + answered(10, rng, ["noise"])):
+        spans += chat(
+            f"chat {n}", [[said("user", one["user_text"]), said("assistant", one["answer"])], thanks]
+        )
+        verdicts.append(json.dumps({"trace_id": subject_id(f"chat {n}").hex(), "passed": n < 50}))
+    (row,) = sampled(tmp_path, capfd, spans, verdicts, "--conversations")
+    assert (row["level"], topics_in([row["label"]])) == ("conversation", {"noise"})
