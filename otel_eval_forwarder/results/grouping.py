@@ -328,14 +328,13 @@ def evidence(some: Floats, of: Floats, others: Floats, of_others: Floats) -> Flo
 
 def explaining(turns: Turns, failures: Flags, passes: Flags) -> list[Cause]:
     """The causes that most of these failures have and that passing turns clearly lack, the clearest first."""
-    tried = [(group.cause, group.members[: turns.judged]) for group in turns.causes_in(failures)]
-    scores = {
-        cause: float(evidence((has & failures).sum(), failures.sum(), (has & passes).sum(), passes.sum()))
-        for cause, has in tried
-        if cause and has[failures].mean() >= 0.75
-    }
-    bar = _FOUND_AMONG_EQUALS + math.log(max(1, len(tried)))
-    return sorted((cause for cause in scores if scores[cause] >= bar), key=lambda cause: -scores[cause])
+    margins = {}
+    for group in turns.causes_in(failures):
+        has = group.members[: turns.judged]
+        if group.cause and share(failures, has) >= 0.75:
+            sides = ((has & failures).sum(), failures.sum(), (has & passes).sum(), passes.sum())
+            margins[group.cause] = float(evidence(*sides)) - _FOUND - math.log(group.rivals)
+    return sorted((cause for cause in margins if margins[cause] >= 0), key=lambda cause: -margins[cause])
 
 
 def _log_ratios(verdicts: Verdicts) -> Floats:

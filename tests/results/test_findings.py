@@ -373,3 +373,12 @@ def test_a_title_is_erased_with_its_turn_though_that_no_longer_counts(ledger, sh
     command("purge", "--trace", quoted.trace_id)
     with ledger.read() as db:
         assert db.scalar(select(findings.c.label)) == ""
+
+
+@sqlite_only
+def test_a_label_that_a_few_failures_share_by_chance_is_not_called_their_cause(ledger, shop, command):
+    topics = list(TOPICS)[:16] * 4
+    turns = [shop.turn(topic, labels={"tier": "free" if n % 3 else "gold"}) for n, topic in enumerate(topics)]
+    turns += [shop.turn("rates", "fail", labels={"tier": "gold"}) for _ in range(5)]
+    add_round(ledger, turns, traffic=turns)
+    assert [(row["cause"], "gold" in row["label"]) for row in everything(command)] == [(None, False)]
