@@ -233,7 +233,9 @@ def agent_view(request: PageRequest) -> AgentView:
         keys=list(keys),
         budget=(settings if scope.level is Level.TURN else settings.for_conversations).budget_for(name),
         covered=request.covered_times(scope, current),
-        findings=page_of(findings(db, keys), 1, _LEADING_FINDINGS),
+        findings=page_of(
+            [f for f in findings(db, keys) if scope.level in (Level.TURN, f.level)], 1, _LEADING_FINDINGS
+        ),
         comparison=_latest_comparison(request, name),
         funnel=funnel.funnel(seen, sum(funnel.progress(db, scope).values(), Counter())),
         open_window=request.open_window(current),

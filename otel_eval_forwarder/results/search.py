@@ -17,7 +17,8 @@ from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import stored_turn
 
 MAX_SEARCHED = 5000  # A search reads each pick's content, on the thread that serves all pages.
-_OTHER_PICKS = 8  # A short list is also compared with this many of its agents' picks, to find their template.
+# A list is also compared with this many of its agents' other picks. They tell a template from a shared topic.
+_OTHER_PICKS = 8
 
 
 class Excerpt(msgspec.Struct, frozen=True):
@@ -46,7 +47,7 @@ def titles_of(db: Connection, turn_ids: Collection[str]) -> dict[str, str]:
     """The part of each pick's request that sets it apart. A pick whose content is gone has no title."""
     requests = _requests(db, turn_ids)
     compared = list(requests.values())
-    if len(requests) < _OTHER_PICKS and any(len(text) > TITLE_CHARACTERS for text in compared):
+    if any(len(text) > TITLE_CHARACTERS for text in compared):
         agents = select(picks.c.agent).where(picks.c.turn_id.in_(requests))
         others = select(picks.c.turn_id).where(picks.c.agent.in_(agents), picks.c.turn_id.not_in(requests))
         latest = db.scalars(others.order_by(picks.c.chosen_at.desc(), picks.c.turn_id).limit(_OTHER_PICKS))

@@ -182,6 +182,16 @@ def test_a_search_treats_all_picks_alike_and_pages_them(ledger, serve):
     assert all(titles[pick.trace_id].endswith(f"parcel {n}?") for n, pick in enumerate(chosen))
 
 
+@sqlite_only
+def test_titles_lose_the_template_and_keep_the_topic_that_failures_share(ledger, serve):
+    template, asked = "These are the shop's rules, to be kept. " * 9, "What customs duty applies to shipment"
+    failed = [Chosen("fail", text=f"{template}{asked} {n}?") for n in range(10)]
+    add_round(ledger, [*failed, *(Chosen("pass", text=f"{template}Hello {n}") for n in range(3))])
+    titles = serve().get("/api/agent", agent="shop").json["titles"].values()
+    assert len(set(titles)) == 10
+    assert all(asked in title and len(title) < 100 for title in titles)
+
+
 def test_rare_refusals_and_setbacks_are_added_up_and_never_left_out(ledger, serve):
     for number in range(53):
         add_round(ledger, agent=f"Agent {number}", refused={"no_content": 3})
@@ -379,3 +389,10 @@ def test_a_broken_rubrics_file_is_shown_until_it_is_mended(serve, tmp_path):
     assert "rubrics.yaml: line 1" in admin.get("/").text
     rubrics.write_text("tone: It is polite.")
     assert "rubrics.yaml" not in admin.get("/").text
+
+
+@sqlite_only
+def test_failures_can_be_narrowed_to_a_label_s_value(ledger, serve):
+    add_round(ledger, [small := Chosen("fail", labels={"model": "small"}), Chosen("fail")])
+    rows = serve().get("/api/agent", agent="shop", label="model", value="small").json["failing"]["rows"]
+    assert [row["turn_id"] for row in rows] == [small.trace_id]
