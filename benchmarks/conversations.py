@@ -18,8 +18,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
 from benchmarks import traffic
-from otel_eval_forwarder.demo.standins import JUDGE_MODEL
 from otel_eval_forwarder.ledger import tables
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.model.criteria import Criteria, Level
@@ -39,7 +40,8 @@ from tests.support.traffic import export
 
 Recorded = Mapping[str, traffic.Episode]
 
-WINDOW_SECONDS, IDLE_SECONDS = 5, 30
+WINDOW_SECONDS, IDLE_SECONDS = 5, 60
+KILLS = (3, 8)  # The rounds after which a replica is killed.
 LEAST_COVERAGE = 0.93  # 95%, less what chance allows in some hundred trials.
 
 
@@ -64,22 +66,24 @@ def is_whole(episode: traffic.Episode, judged: list[dict[str, Any]]) -> bool:
     return given == words_in([*episode.system, *(message for own in episode.exchanges for message in own)])
 
 
-def through_a_fleet(recorded: Recorded) -> bool:
-    """Turns go to two replicas in turn. Every second conversation repeats its history in each span."""
-    by_subject = {subject_id(name).hex(): episode for name, episode in recorded.items()}
-    spans = [
+def spans_of(recorded: Recorded) -> list[list[Span]]:
+    """A span for each turn. Every second conversation repeats its history in each."""
+    return [
         chat(name, one.exchanges, recall=1000 * (place % 2), system=one.system, agent="airline")
         for place, (name, one) in enumerate(recorded.items())
     ]
+
+
+def through_a_fleet(recorded: Recorded, database_url: str) -> bool:
+    """Turns go to two replicas in turn, in rounds of one turn from each conversation."""
+    by_subject = {subject_id(name).hex(): episode for name, episode in recorded.items()}
+    spans = spans_of(recorded)
     with ExitStack() as stack:
         folder, foundry = Path(stack.enter_context(tempfile.TemporaryDirectory())), FoundryStandIn()
         stack.enter_context(foundry).passes = lambda item, _: by_subject[item["turn_id"]].succeeded
-        env = foundry.environment() | {
-            "FOUNDRY_PROJECT_ENDPOINT": foundry.endpoint,
-            "FOUNDRY_MODEL_NAME": JUDGE_MODEL,
-        }
+        env = foundry.environment()
         settings = {
-            "database_url": new_database(stack.enter_context(postgres_server())),
+            "database_url": database_url,
             "window_seconds": WINDOW_SECONDS,
             "conversation_idle_seconds": IDLE_SECONDS,
             "budget": 0,
@@ -91,10 +95,10 @@ def through_a_fleet(recorded: Recorded) -> bool:
         }
         pair = [stack.enter_context(Sidecar(folder / name, env, **settings)) for name in "ab"]
         for step, some in enumerate(zip_longest(*spans)):
-            pair[step % 2].send(export(filter(None, some)))
-            if step in (3, 8):
+            pair[step % 2].ready().send(export(filter(None, some)))
+            if step in KILLS:
                 pair[step % 2].kill()
-                pair[step % 2].start()
+                pair[step % 2].launch()
             time.sleep(1)
         until(lambda: len(pair[0].rows(tables.scores)) >= len(recorded), 300)
         items = [item["datasource_item"] for run in foundry.runs for item in run.items]
@@ -103,7 +107,7 @@ def through_a_fleet(recorded: Recorded) -> bool:
     times = Counter(item["turn_id"] for item in items)
     whole = sum(is_whole(by_subject[item["turn_id"]], item["messages"]) for item in items)
     print(
-        f"{sum(map(len, spans)):,} turns over {len(windows)} windows, two replicas and two kills: "
+        f"{sum(map(len, spans)):,} turns over {len(windows)} windows, two replicas and {len(KILLS)} kills: "
         f"{len(times)} of {len(recorded)} conversations were judged, {whole} whole, and none more than "
         f"{max(times.values())} time(s). The success rate is {rate['pass_rate']:.1%}."
     )
@@ -169,12 +173,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
     parser.add_argument("--seeds", type=int, default=300)
-    parser.add_argument("--open", type=int, default=3000, help="and then ten times as many")
+    parser.add_argument("--open", type=int, default=1000, help="and then ten times as many")
     parser.add_argument("--only", choices=["fleet", "coverage", "memory"])
     args = parser.parse_args()
     recorded, met = traffic.load_tau_bench(args.corpora), True
     if args.only in (None, "fleet"):
-        met &= through_a_fleet(recorded)
+        with postgres_server() as server:
+            met &= through_a_fleet(recorded, new_database(server))
     if args.only in (None, "coverage"):
         met &= coverage(recorded, args.seeds, budget=25)
     for count in (args.open, 10 * args.open) if args.only in (None, "memory") else ():

@@ -28,6 +28,7 @@ from otel_eval_forwarder.ledger.states import (
     NoteCode,
 )
 from otel_eval_forwarder.ledger.tables import PICK_JOB, batches, calls, evaluated, jobs, picks, selections
+from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.windows import DAY_SECONDS
 
 _S = JobState
@@ -230,11 +231,18 @@ def reasons_to_wait(db: Connection, now: float) -> set[str]:
 def expire_old(
     db: Connection, only: JobFilter, oldest: float, redated_after: float | None, note: Note, now: float
 ) -> int:
-    """A turn that was over `redated_after` seconds old when it was chosen is dated by that choice."""
+    """A turn that was over `redated_after` seconds old when it was chosen is dated by that choice.
+
+    So is every conversation, since no judge looks for one in Application Insights.
+    """
     old = picks.c.started_at < oldest
     if redated_after is not None:
         redated = picks.c.started_at < picks.c.chosen_at - redated_after
         old = and_(old, or_(~redated, picks.c.chosen_at < oldest))
+    is_whole = exists().where(
+        selections.c.id == picks.c.selection_id, selections.c.level == Level.CONVERSATION
+    )
+    old = and_(old, or_(picks.c.chosen_at < oldest, ~is_whole.correlate_except(selections)))
     return move(db, _due(now) & only.on(jobs) & exists().where(PICK_JOB, old), JobState.EXPIRED, note, now)
 
 

@@ -51,7 +51,7 @@ from otel_eval_forwarder.turns.summary import Summary, rules_from
 log = logging.getLogger(__name__)
 
 _SLICE_BYTES = 2 * 2**20
-_BATCH = 128  # Conversations whose summaries are in memory at once.
+_BATCH = 64  # Conversations whose summaries are in memory at once.
 _REPEATED = 0.7  # The share of their words that two requests have in common, if one repeats the other.
 _RETRY_SECONDS = 30  # How long exporters may take to send again what a restart refused.
 _LEAST_PATIENCE = 60  # How long a silent replica is waited for, unless conversations may idle for longer.

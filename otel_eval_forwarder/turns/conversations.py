@@ -10,7 +10,9 @@ response, and the history gives only the exchanges for which there is no turn.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, pairwise
+from os.path import commonprefix
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -36,8 +38,7 @@ _PAUSED = "[The agent stopped to wait for an approval or an outside tool.]"
 _GAP = "[The middle of this conversation is left out here, for its length: {} of the user's turns.]"
 _MASKED_NOTE = "[Private values are masked, and the same value has a different mask in each turn.]"
 _MASK = re.compile(r"\[[A-Z][A-Z0-9_]*_[0-9][a-z]{7}\]")
-_COMPARED = 2000  # Characters of a message that tell it from the others.
-_REQUEST_START = 500  # Characters of each request that the sampler reads.
+_SHORTEST_TEMPLATE = 100  # Characters.
 _SHORTEST_REPEAT = 12  # Characters. To say "yes" twice is not to ask again.
 _LONG_TURNS, _LONG_RATIO = 8, 2.5
 
@@ -96,10 +97,15 @@ class _Exchange:
     """What the judge is told in place of an answer."""
     gap: int = 0
 
+    @cached_property
+    def wording(self) -> tuple[str, str]:
+        """The request and the answer as they are in every trace. Each trace masks a value differently."""
+        request, reply = (one.text if one else "" for one in (self.request, last_reply(self.response)))
+        return _MASK.sub("[]", request), _MASK.sub("[]", reply)
+
     def is_same(self, other: "_Exchange") -> bool:
         """A history may word the request or the answer otherwise than the turn did, but seldom both."""
-        pairs = (self.request, other.request), (last_reply(self.response), last_reply(other.response))
-        return any(one and two and _wording(one.text) == _wording(two.text) for one, two in pairs)
+        return any(own and own == theirs for own, theirs in zip(self.wording, other.wording, strict=True))
 
     @property
     def messages(self) -> list[Message]:
@@ -141,14 +147,15 @@ class Conversation:
         turns, last = self._turns, self._turns[-1]
         subject = subject_id(last.conversation_id)
         tools = {label for turn in turns for label in turn.labels if label[0] == TOOL}
-        requests = [one.request.text[:_REQUEST_START] for one in self._exchanges if one.request]
-        long_enough = [request for request in requests if len(request) >= _SHORTEST_REPEAT]
+        requests = [one.request.text for one in self._exchanges if one.request]
+        own_words = _without_template(requests)
+        long_enough = [request for request in own_words if len(request) >= _SHORTEST_REPEAT]
         return Summary(
             turn_id=subject,
             trace_id=subject,
             agent=agent,
             outcome=Outcome.ELIGIBLE,
-            user_text="\n".join(requests).replace("\0", "\ufffd"),
+            user_text="\n".join([requests[0], *own_words[1:]])[:MAX_CONTENT].replace("\0", "\ufffd"),
             answer=last.answer,
             tools=tuple(chain.from_iterable(turn.tools for turn in turns)),
             tool_error=any(turn.tool_error for turn in turns),
@@ -253,7 +260,8 @@ class Conversation:
             found = next((i for i in range(place, len(known)) if known[i].is_same(told)), None)
             if found is not None:
                 matched, place = count, found + 1
-                if calls_in(told.response) and not calls_in(known[found].response):
+                has_more = calls_in(told.response) and not calls_in(known[found].response)
+                if has_more and told.wording == known[found].wording:
                     known[found].response = told.response
         # An answered turn that matched nothing is taken to be there in other words, or in a summary.
         reworded = sum(bool(one.request and not one.ending) for one in known[place:])
@@ -272,6 +280,14 @@ def _exchanges_in(history: Sequence[Message]) -> list[_Exchange]:
     return exchanges
 
 
-def _wording(text: str) -> str:
-    """A text as it is in every trace. Each trace masks a value differently."""
-    return _MASK.sub("", text[:_COMPARED]) if "[" in text else text[:_COMPARED]
+def _shared_start(texts: Sequence[str]) -> int:
+    return len(commonprefix(texts))  # noqa: RUF071 (These are texts, not paths.)
+
+
+def _without_template(requests: Sequence[str]) -> list[str]:
+    """The requests without the long start and end that they all share, unless that is all there is."""
+    start = _shared_start(requests)
+    end = _shared_start([request[start:][::-1] for request in requests])
+    if start + end < _SHORTEST_TEMPLATE or len(set(requests)) == 1:
+        return list(requests)
+    return [request[start : len(request) - end] for request in requests]

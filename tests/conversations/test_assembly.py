@@ -86,6 +86,22 @@ def test_a_value_that_each_trace_masks_differently_is_the_same_message():
     assert "different mask in each turn" in found[0]
 
 
+def test_a_template_around_each_request_hides_neither_a_difference_nor_a_repeat():
+    def summary(*questions):
+        asks = (f"{'Follow the handbook. ' * 150}Customer: {text}\nBe kind." for text in questions)
+        return assembled(chat("c", [[said("user", ask), said("assistant", "ok")] for ask in asks])).summary(
+            "a"
+        )
+
+    first, other = (
+        summary("Where is my parcel?", "Can I pay by card?"),
+        summary("Where is my parcel?", "Cancel it."),
+    )
+    assert first.user_text != other.user_text
+    assert first.repeated < 0.3
+    assert summary("Hello", "Where is my parcel", "Where is my parcel").repeated == 1
+
+
 def test_unanswered_turns_are_in_it_and_it_never_ends_on_the_user():
     crashed = turn("c", 2, [said("user", "Are you there?")], attributes={"error.type": "TimeoutError"})
     crashed.status.code = 2

@@ -85,12 +85,20 @@ def test_the_daily_limit_covers_both_levels(start):
     assert 0 < sidecar.spent.traces <= 10
 
 
+def test_a_conversation_goes_inline_however_old_its_spans_are(start):
+    sidecar = start(judge="traces", conversation_budget=5, budget=0)
+    sidecar.take(export(chat("a", at=sidecar.time.now - 1000 * HOUR)))
+    sidecar.wait(HOUR)
+    sidecar.forward_for(90)
+    assert sidecar.states == {"scored": 1}
+
+
 def test_a_conversation_waits_while_the_judge_is_down(start, foundry):
     sidecar = start(judge="traces", conversation_budget=5, budget=0)
     foundry.run_error = "The service is busy."
     judge_all(sidecar)
     foundry.run_error = None
-    sidecar.forward_for(1800)
+    sidecar.forward_for(1800, every=300)
     assert sidecar.states == {"scored": 2}
 
 

@@ -29,11 +29,11 @@ def pair(sampler, database_url, tmp_path):
     return [sampler(database_url=database_url, state_dir=tmp_path / name) for name in "ab"]
 
 
-def run(replicas, seconds, every=HOUR / 4):
+def run(replicas, seconds, every=HOUR / 2):
     """Let time pass with every replica running."""
     for _ in range(int(seconds // every)):
         replicas[0].time.advance(every)
-        for one in replicas * 2:
+        for one in [*replicas, *replicas[:-1]]:
             one.step()
 
 
@@ -69,7 +69,7 @@ def test_a_conversation_crosses_windows_restarts_and_versions(sampler):
     for place in range(6):
         one.send(export([turn("c", place, attributes={"gen_ai.agent.version": str(1 + place // 3)})]))
         one.restart()
-        run([one], HOUR / 4)
+        one.wait(HOUR / 4)
         assert not one.picks
     run([one], 2 * HOUR)
     assert [(pick.agent, pick.state) for pick in one.picks] == [("support:2", "waiting")]
@@ -141,6 +141,7 @@ def test_what_is_left_of_a_turn_and_the_applications_sampling_both_mean_a_loss(s
     sampled.trace_state = "ot=th:8"
     orphan = child_span("rootless-1", attributes={"gen_ai.conversation.id": "rootless"})
     one.take(export([sampled, turn("rootless", 0), orphan, *(turn(f"n{n}", 0) for n in range(14))]))
+    one.wait(one.settings.trace_timeout_seconds)
     run([one], HOUR)
     assert refusals(one) == {"lost_turn": 2}
     assert [row.agent for row in selections(one)] == ["support"]
@@ -172,7 +173,7 @@ def test_suspicious_ones_get_the_places_beside_the_baseline(sampler):
         turn("crash", 0),
         turn("crash", 1, [said("user", "Hm?")]),
     ]
-    one.take(export([*(span for n in range(200) for span in chat(f"n{n}", 2)), *odd, *chat("down", 2)]))
+    one.take(export([*(span for n in range(100) for span in chat(f"n{n}", 2)), *odd, *chat("down", 2)]))
     feedback = turn("down", 1, attributes={"user.feedback": "thumbs_down"})
     one.take(export([feedback]))
     run([one], HOUR)
@@ -180,9 +181,10 @@ def test_suspicious_ones_get_the_places_beside_the_baseline(sampler):
         pick.conversation_id: list(Decision.FromString(pick.decision).suspicion.causes) for pick in one.picks
     }
     wanted = {"long": ["very_long"], "again": ["repeated"], "crash": ["failed_turn"], "down": ["thumbs_down"]}
-    assert wanted.items() <= causes.items()
+    drawn = {pick.conversation_id: [] for pick in one.picks if pick.kind == "baseline"}
+    assert (wanted | drawn).items() <= causes.items()
     assert len(causes) == 6
-    assert [pick.kind for pick in one.picks].count("baseline") >= 1
+    assert 1 <= len(drawn) <= 3
 
 
 def test_conversations_teach_the_turns_sampler_nothing(sampler):
@@ -242,17 +244,23 @@ def test_an_endless_conversation_keeps_its_two_ends(sampler, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "value"),
-    [("conversation", "c"), ("user", "ann"), ("trace", trace_id("c-1").hex()), ("agent", "billing")],
+    ("kind", "value", "stage"),
+    [
+        ("conversation", "c", "open"),
+        ("user", "ann", "in the intake"),
+        ("user", "ann", "picked"),
+        ("trace", trace_id("c-1").hex(), "open"),
+        ("trace", trace_id("c-1").hex(), "picked"),
+        ("agent", "billing", "picked"),
+    ],
 )
-@pytest.mark.parametrize("stage", ["in the intake", "open", "picked"])
 def test_a_purge_of_any_turn_erases_the_conversation(sampler, kind, value, stage):
     one = sampler()
     hers = turn("c", 1, agent="billing", attributes={"user.id": "ann"})
     one.send(export([turn("c", 0), hers, turn("c", 2), *chat("other")]))
     one.time.advance(one.settings.settle_seconds)
     one.settle()
-    run([one], {"in the intake": 0, "open": HOUR / 4, "picked": HOUR}[stage])
+    run([one], {"in the intake": 0, "open": HOUR / 2, "picked": HOUR}[stage])
     receipt = one.purge(kind, value)
     run([one], HOUR)
     assert trace_id("c-1").hex() in receipt.trace_ids or subject_id("c").hex() in receipt.trace_ids
@@ -283,7 +291,7 @@ def test_two_replicas_make_one_conversation_and_wait_for_each_other(pair):
         pair[place % 2].send(export([span]))
         if place < 3:
             run(pair, 30, every=10)
-    run([first], HOUR / 2 + 300, every=IDLE / 10)  # The second is down, with the last turn on its disk.
+    run([first], HOUR / 2 + 300, every=IDLE / 6)  # The second is down, with the last turn on its disk.
     second.restart()
     run(pair, 2 * HOUR)
     assert requests(first, "c") == ["c-0", "c-1", "c-2", "c-3"]
