@@ -9,12 +9,14 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from operator import attrgetter
 
 import msgspec
 
+from otel_eval_forwarder.errors import StoreUnavailableError, describe
 from otel_eval_forwarder.intake.intake import Intake
 from otel_eval_forwarder.intake.pools import Pools
 from otel_eval_forwarder.intake.tallies import count, count_turns, scaled
@@ -163,6 +165,10 @@ class ConversationFeed:
         return now - (elapsed - oldest) if oldest >= self._started_at + catching_up else None
 
 
+class _UnreadableError(Exception):
+    """A conversation could not be read, and now counts as having lost a turn."""
+
+
 class ConversationChooser:
     def __init__(
         self,
@@ -195,20 +201,16 @@ class ConversationChooser:
             complete_to = conversations.complete_to(self._ledger, self._patience(), idle, self._clock.now())
             with self._ledger.read() as db:
                 flushed_at = conversations.flushed_at(db)
-            due = max(
-                Window.at(complete_to, settings.window_seconds).start,
-                flushed_at * (flushed_at <= complete_to),
-            )
+            window_start = Window.at(complete_to, settings.window_seconds).start
+            due = flushed_at if window_start < flushed_at <= complete_to else window_start
             if due and (closing := conversations.close(self._ledger, due - idle)):
                 self._choose_all(Window.at(due - 0.001, settings.window_seconds), closing)
             self._stepped_at = self._clock.elapsed()
 
     def _patience(self) -> float:
         """Silence counts only while this replica itself has been running and reaching the ledger."""
-        elapsed, patience = (
-            self._clock.elapsed(),
-            max(_LEAST_PATIENCE, self._settings.conversation_idle_seconds),
-        )
+        elapsed = self._clock.elapsed()
+        patience = max(_LEAST_PATIENCE, self._settings.conversation_idle_seconds)
         if elapsed - self._stepped_at > _LEAST_PATIENCE / 2:
             self._steady_since = elapsed
         return patience if elapsed - self._steady_since >= _LEAST_PATIENCE / 2 else math.inf
@@ -223,7 +225,8 @@ class ConversationChooser:
             granted = grants(db, self._settings, window, waiting, self._clock.now(), Level.CONVERSATION)
         for agent, grant in granted.items():
             if not self._stopping.is_set():
-                self._choose(agent, window, by_agent[agent], grant)
+                with suppress(_UnreadableError):  # The next step chooses without that conversation.
+                    self._choose(agent, window, by_agent[agent], grant)
 
     def _choose(self, agent: str, window: Window, closing: Sequence[Closing], grant: Grant) -> None:
         """Stores nothing if what the choice rested on has changed. The next step then makes it anew."""
@@ -248,10 +251,10 @@ class ConversationChooser:
         )
         picks = []
         for decision in (decision for decision in choice.decisions if decision.kind):
-            whole = self._read(decision.turn_id.hex())
-            if whole.obstacle:
-                return
-            picks.append(Pick(decision, whole.summary(agent), whole.content()))
+            with self._reading(decision.turn_id.hex()) as whole:
+                if whole.obstacle:
+                    return
+                picks.append(Pick(decision, whole.summary(agent), whole.content()))
         tallies, labels = scaled(tallies, labels, 2 ** max(one.halvings for one in closing))
         selection = Selection(agent, SERVE, window, tallies, choice.decisions, picks, labels=labels)
         selection = replace(selection, limited=grant.limited, level=Level.CONVERSATION)
@@ -278,16 +281,28 @@ class ConversationChooser:
         def summary(one: Closing) -> Summary:
             subject = bytes.fromhex(one.id)
             why = Hint.RESUMED if subject in judged else one.obstacle
-            if why or (whole := self._read(one.id)).obstacle:
-                return refused(subject, agent, one.labels, why or whole.obstacle)
-            return summarize(
-                whole, agent, long_from, thumbs_down=one.id in thumbs_down, failed=one.id in failed
-            )
+            if why:
+                return refused(subject, agent, one.labels, why)
+            with self._reading(one.id) as whole:
+                if whole.obstacle:
+                    return refused(subject, agent, one.labels, whole.obstacle)
+                return summarize(
+                    whole, agent, long_from, thumbs_down=one.id in thumbs_down, failed=one.id in failed
+                )
 
         return ({one.turn_id: one for one in map(summary, some)} for some in chunks(closing, _BATCH))
 
-    def _read(self, id_: str) -> Conversation:
-        return Conversation(conversations.members(self._ledger, id_), self._rules)
+    @contextmanager
+    def _reading(self, id_: str) -> Iterator[Conversation]:
+        try:
+            yield Conversation(conversations.members(self._ledger, id_), self._rules)
+        except StoreUnavailableError:
+            raise
+        except Exception as error:  # noqa: BLE001 (One odd conversation must not hold up the others for ever.)
+            log.error("Conversation %s could not be read. %s", id_, describe(error))
+            with self._ledger.write() as db:
+                conversations.give_up(db, [id_])
+            raise _UnreadableError from None
 
 
 def _for_whole_ones(quota: Quota, tallies: Sequence[Tally]) -> Quota:

@@ -157,6 +157,15 @@ def test_turns_that_only_a_trace_run_would_refuse_are_in_it(sampler):
     assert requests(one, "c") == ["c-0", "c-1", "c-2"]
 
 
+def test_one_that_cannot_be_read_holds_up_no_other(sampler):
+    one, turns = sampler(), tables.conversation_turns
+    one.take(export([*chat("a"), *chat("b")]))
+    with one.ledger.write() as db:
+        db.execute(turns.update().where(turns.c.conversation_id == "a").values(content=b"damaged"))
+    run([one], 2 * HOUR)
+    assert (picked(one), refusals(one)) == (["b"], {"lost_turn": 1})
+
+
 def test_an_excluded_turn_keeps_its_conversation_from_the_judge(sampler):
     one = sampler(exclude_attributes="private=yes")
     one.take(export([turn("a", 0), turn("a", 1, attributes={"private": "yes"}), *chat("b")]))
