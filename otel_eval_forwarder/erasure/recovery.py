@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sqlalchemy import true
+
 from otel_eval_forwarder.erasure.erasers import LedgerEraser
 from otel_eval_forwarder.errors import ForwarderError
 from otel_eval_forwarder.intake import file as intake_file
-from otel_eval_forwarder.ledger import erasures, jobs, shortlists, spending
+from otel_eval_forwarder.ledger import conversations, erasures, jobs, shortlists, spending
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.erasures import Erasure
 from otel_eval_forwarder.relay import queue
@@ -32,6 +34,7 @@ def recover(settings: Settings, ledger: Ledger, purges: Sequence[Erasure] | None
         spending.pause(db, _PAUSE_REASON, ledger.now())
         dropped = jobs.end_restored(db, ledger.now())
         shortlists.drop_offers(db)
+        conversations.lose(db, true())
         known = {one.id for one in erasures.recorded(db)}
     for name in (intake_file.FILE_NAME, queue.FILE_NAME):
         for path in settings.state_dir.glob(f"{name}*"):

@@ -82,7 +82,7 @@ def _views(db: Connection, settings: Settings, now: float) -> str:
         contents: select(contents).where(contents.c.turn_id.not_in(overdue)),
         scores: _blanked(scores, scores.c.turn_id.in_(overdue)),
         reviews: _blanked(reviews, reviews.c.turn_id.in_(overdue)),
-        findings: _blanked(findings, findings.c.id.in_(quoting)),
+        findings: _blanked(findings, findings.c.id.in_(quoting) | findings.c.reason_turn_id.in_(overdue)),
     }
     return ", ".join(_as_clause(db, table, view) for table, view in views.items())
 
