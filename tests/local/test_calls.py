@@ -92,8 +92,9 @@ def test_while_the_judge_is_at_fault_turns_wait_and_nothing_is_charged(runner, m
     assert (job.journal.read(), judge.tests_spent) == ({}, 0)
     assert [request.is_test for request in model.requests].count(False) == 1
     assert len(model.requests) < 25
-    model.outage = None
+    model.outage, model.formats, mended = None, ["json_schema"], time.now
     report = judge.finish(job)
+    assert time.now - mended < 31
     assert (verdicts(report), len(model.judged)) == (["pass"] * 6, 6)
     assert report.usage.tokens + judge.tests_spent == model.tokens
 

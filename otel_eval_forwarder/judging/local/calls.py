@@ -105,9 +105,9 @@ class Prober:
         with self._judges.ledger.read() as db:
             return spending.current_pause(db) is not None
 
-    def ask_for_verdict(self, like: Prompt | None = None) -> None:
+    def ask_for_verdict(self, test: Prompt) -> None:
         """Raises CallError unless the model gives one."""
-        reply = self._call(prompts.probe_prompt(like))
+        reply = self._call(test)
         still_thinking = reply.thought and reply.finish_reason == "length"
         if not still_thinking and not scoring.tries_a_verdict(reply):
             detail = " ".join(reply.text[:300].split())
@@ -164,20 +164,19 @@ class CallPool:
         self._lost_seconds = _REQUESTS_A_CALL * settings.judge_timeout_seconds + _STORING_SECONDS
         self._cuts = CutDetector(prober.count_tokens)
         self._gate = RetryGate(clock, random.Random(), _LONGEST_PAUSE_SECONDS)
-        self._changed, self._testing, self._closing = (
-            threading.Condition(),
-            threading.Lock(),
-            threading.Event(),
-        )
+        self._changed, self._closing = threading.Condition(), threading.Event()
+        self._testing = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._queue: deque[_Task] = deque()
         self._pending: set[tuple[str, str]] = set()
         """The run's key and the subject's ID of each task that is queued or under way."""
         self._running = self._without_verdict = self._largest_accepted = 0
         self._to_test: Prompt | None = None
-        """The failed call for which a test must work before any other call starts."""
+        """The test call that must work before any other call starts."""
         self._fault: JudgeError | None = None
+        """Why the latest test call failed."""
         self._throttling: JudgeError | None = None
+        """The refusal whose Retry-After has closed the gate."""
         self._faulty_since = self._progress_at = 0.0
 
     @property
@@ -303,13 +302,11 @@ class CallPool:
         with self._changed:
             self._concurrency.answered(time.monotonic() - began, running)
             self._gate.succeeded()
-            self._progress_at, self._largest_accepted = (
-                self._clock(),
-                max(self._largest_accepted, prompt.size),
-            )
+            self._progress_at = self._clock()
+            self._largest_accepted = max(self._largest_accepted, prompt.size)
             self._without_verdict = 0 if usable else self._without_verdict + 1
             if self._without_verdict >= _STRIKES:
-                self._to_test, self._without_verdict = prompt, 0
+                self._to_test, self._without_verdict = prompts.probe_prompt(prompt), 0
         if reply.usage and (cut := self._cuts.cut(prompt.text, reply.usage.input_tokens)):
             return scoring.errored(criteria, str(cut), usage=reply.usage)
         return scoring.read(criteria, prompt, reply)
@@ -317,7 +314,7 @@ class CallPool:
     def _blame(self, task: _Task, prompt: Prompt, error: CallError, sent: object) -> tuple[str, Usage | None]:
         """Why this call gets no score, and what it used. Raises _UnbilledError if it can be made later."""
         with self._changed:
-            self._to_test = prompt
+            self._to_test = test = prompts.probe_prompt(prompt)
             if error.failure is not Failure.REFUSED:
                 self._concurrency.reset()
         if error.failure is Failure.LOST:
@@ -325,7 +322,7 @@ class CallPool:
         if error.failure is Failure.PASSING:
             return self._give_up_or_wait(task, prompt, error), Usage()
         with self._testing:
-            if self._fault or not self._test(prompt):
+            if self._fault or not self._test(test):
                 raise _UnbilledError
         if error.failure is Failure.BROKEN:
             return f"HTTP {error.status}: {_ONLY_THIS} failed on this turn. {_NOT_AGAIN}", None
@@ -349,28 +346,28 @@ class CallPool:
         if rate_limited:
             self._model.lower_cap()
         with self._changed:
-            # Its words are not kept, since they may quote the turn.
+            # The server's words are not kept, since they may quote the turn.
             asked = min(error.retry_after, _RATE_LIMIT_SECONDS)
             self._throttling = JudgeError(Cause.THROTTLED, str(error)) if asked else None
             self._gate.failed(asked)
         raise _UnbilledError
 
-    def _test_unless_paused(self, like: Prompt) -> None:
+    def _test_unless_paused(self, test: Prompt) -> None:
         if self._prober.paused:
             self._gate.hold(1)
         else:
-            self._test(like)
+            self._test(test)
 
-    def _test(self, like: Prompt) -> bool:
+    def _test(self, test: Prompt) -> bool:
         """Whether the judge works."""
         try:
-            self._prober.ask_for_verdict(like)
+            self._prober.ask_for_verdict(test)
         except CallError as error:
             with self._changed:
                 self._faulty_since = self._faulty_since if self._fault else self._clock()
                 paid = min(self._clock() - self._faulty_since, _LONGEST_PAID_PAUSE_SECONDS)
                 self._gate.failed(paid if error.failure is Failure.LOST else error.retry_after)
-                self._fault, self._to_test = error, like
+                self._fault, self._to_test = error, test
             return False
         with self._changed:
             if self._fault:

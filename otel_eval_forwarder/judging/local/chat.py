@@ -28,6 +28,7 @@ _AZURE_DEPLOYMENT = "/openai/deployments/"
 _AZURE_API_VERSION = "api-version=2024-10-21"
 _MAX_DETAIL = 1000
 _MAX_TOKENS = 2**31
+_SKIPPED_SEARCHES = 10  # If no dialect works, the cause is most likely another, such as a bad key.
 
 # Caps on output. A server may count the cap against its context and its rate limit, so it starts modest.
 _LEAST_CAP = 400  # A verdict with its reason.
@@ -146,8 +147,8 @@ class ChatModel:
         self._thinking_cap = _MOST_THINKING_CAP if settings.judge_reasoning else None
         """None until a reply shows whether the model thinks, and 0 if it does not."""
         self._longest_output = 0
-        self._searched_after = ""
-        """The refusal for which no dialect was found."""
+        self._searches_to_skip, self._searched_after = 0, ""
+        """While a refusal stays the same, a search for which no dialect worked is seldom repeated."""
 
     def parameters(self, prompt: Prompt) -> dict[str, Any]:
         """What would be sent with this prompt now."""
@@ -176,9 +177,13 @@ class ChatModel:
         try:
             return self._complete(prompt, self._dialect, cap)
         except CallError as error:
-            if error.failure is not Failure.REFUSED or _gist(error) == self._searched_after:
+            if error.failure is not Failure.REFUSED:
                 raise
             refusal = error
+        words = re.sub(r"[\w-]*\d[\w-]*", "", refusal.detail)  # Without the request's ID.
+        if self._searches_to_skip and words == self._searched_after:
+            self._searches_to_skip -= 1
+            raise refusal
         for dialect in self._other_dialects(prompt):
             try:
                 completion = self._complete(prompt, dialect, cap)
@@ -188,7 +193,7 @@ class ChatModel:
                 continue
             self._dialect = dialect
             return completion
-        self._searched_after = _gist(refusal)
+        self._searches_to_skip, self._searched_after = _SKIPPED_SEARCHES, words
         raise refusal
 
     def models(self) -> list[str]:
@@ -295,11 +300,6 @@ def _parameters(prompt: Prompt, dialect: Dialect, cap: int) -> dict[str, Any]:
         schema = {"name": "verdict", "strict": True, "schema": prompt.schema}
         parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
     return parameters
-
-
-def _gist(error: CallError) -> str:
-    """A server's words without those that hold digits, such as the request's ID."""
-    return " ".join([str(error.status), *re.findall(r"\b[^\W\d]+\b", error.detail)])
 
 
 def _completion(body: bytes) -> Completion | None:

@@ -28,7 +28,7 @@ from otel_eval_forwarder.judging.judges import Judges
 from otel_eval_forwarder.judging.local.calls import CallPool, Prober
 from otel_eval_forwarder.judging.local.chat import ChatModel
 from otel_eval_forwarder.judging.local.context import usable_context
-from otel_eval_forwarder.judging.local.prompts import LIBRARY, Prompt
+from otel_eval_forwarder.judging.local.prompts import LIBRARY, Prompt, probe_prompt
 from otel_eval_forwarder.judging.local.scoring import cause_of, errored, prompt_for
 from otel_eval_forwarder.judging.rubrics import LOCAL_CONVERSATION_CRITERIA, Rubric
 from otel_eval_forwarder.ledger.database import Ledger
@@ -221,7 +221,7 @@ def _check_model(settings: Settings) -> tuple[Status, str]:
         if settings.dry_run or prober.paused:
             return "warning", "No test call is made in a dry run, or while spending is paused."
         try:
-            prober.ask_for_verdict()
+            prober.ask_for_verdict(probe_prompt())
             enough, context = usable_context(prober.count_tokens)
         except JudgeError as error:
             listed = model.models()
