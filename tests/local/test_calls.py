@@ -229,6 +229,16 @@ def test_a_verdict_on_a_cut_prompt_never_counts(runner, model, context, overflow
     assert [score.verdict for score in judge.scores(*turns)] == ["pass"] * 2
 
 
+@pytest.mark.parametrize("context", [4096, 100_000])
+def test_a_false_alarm_does_not_hide_a_later_cut(runner, model, context):
+    model.context, model.overflow, judge = context, "halve", runner()
+    model.usage = lambda true: {"prompt_tokens": 3072} if len(model.billed) == 1 else true
+    scores = judge.scores(case(1, text="parcel7 " * 700))
+    model.context = 4096
+    scores += judge.scores(case(2, text="parcel7 " * 2000))
+    assert [score.verdict for score in scores] == ["pass", "errored"]
+
+
 @pytest.mark.parametrize(
     "count",
     [lambda true: 2048, lambda true: 90, lambda true: 4096 if 3000 < true < 6000 else true],

@@ -48,8 +48,10 @@ class CutDetector:
 
     def __init__(self, measure: Measure) -> None:
         self._measure, self._lock = measure, threading.Lock()
-        self._whole = 0.0
-        """A prompt that is reported with no more tokens than this was not cut."""
+        self._counts_vary = True
+        """False once the counts are known to ignore the prompt's length, so that they show nothing."""
+        self._whole = (0, 0.0)
+        """The count, and the tokens to a piece, of the last prompt that a test showed to be whole."""
         self._limit = 0
         """What the server cuts a long prompt to, or 0."""
         self._largest = (0, 0)
@@ -62,16 +64,19 @@ class CutDetector:
         with self._lock:
             if reported > self._limit + _SLACK:  # The context has been raised.
                 self._limit = 0
-            if not self._limit and reported > self._whole and self._is_suspect(reported, pieces, too_low):
+            if self._counts_vary and not self._limit and self._is_suspect(reported, pieces, too_low):
                 try:
-                    self._test(reported)
+                    self._test(reported, pieces)
                 except CallError:
                     return Cut(reported, certain=False)
             self._largest = max(self._largest, (reported, pieces))
-            at_limit = reported >= self._limit - _SLACK or (too_low and pieces > self._limit)
+            at_limit = abs(reported - self._limit) <= _SLACK or (too_low and pieces > self._limit)
             return Cut(self._limit) if self._limit and at_limit else None
 
     def _is_suspect(self, reported: int, pieces: int, too_low: bool) -> bool:
+        tested, tokens_a_piece = self._whole
+        if reported <= tested and reported >= _FEWEST_TOKENS_A_PIECE * tokens_a_piece * pieces:
+            return False  # A far lower count is tested anew, since the context may have been lowered.
         has_stalled = reported == self._largest[0] and abs(pieces - self._largest[1]) > pieces / 20
         if reported < _SMALLEST_CONTEXT - 1:  # Some servers leave cached tokens out of their count.
             return too_low and _is_near_multiple(reported, 256)
@@ -79,7 +84,7 @@ class CutDetector:
             too_low or has_stalled or _is_near_multiple(reported, 1024) or _is_near_multiple(reported, 1000)
         )
 
-    def _test(self, reported: int) -> None:
+    def _test(self, reported: int, pieces: int) -> None:
         padding = round(_HEADROOM * reported)
         try:
             counted = self._measure(padding)
@@ -88,9 +93,9 @@ class CutDetector:
                 raise
             counted = padding  # A server that refuses a long prompt does not cut one.
         if counted >= _FEWEST_TOKENS_A_PIECE * padding:
-            self._whole = max(reported, counted / _HEADROOM)
-        elif counted < reported - _SLACK or self._measure(0) >= counted:
-            self._whole = float("inf")  # Its counts do not follow the prompt's length, so they show nothing.
+            self._whole = reported, reported / pieces
+        elif self._measure(0) >= counted:
+            self._counts_vary = False
         else:
             self._limit = counted
 
