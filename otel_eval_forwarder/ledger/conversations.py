@@ -238,10 +238,10 @@ def _forget(db: Connection, which: ColumnElement[bool]) -> None:
 
 
 def give_up(db: Connection, ids: Collection[str]) -> None:
-    _lose(db, _conversation.id.in_(ids))
+    lose(db, _conversation.id.in_(ids))
 
 
-def _lose(db: Connection, which: ColumnElement[bool]) -> None:
+def lose(db: Connection, which: ColumnElement[bool]) -> None:
     """Note that these conversations have lost a turn, unless they have ended, and drop their other turns."""
     which = which & ~_ENDED & (_conversation.obstacle == "")
     db.execute(conversation_turns.delete().where(_turn.subject_id.in_(select(_conversation.id).where(which))))
@@ -274,7 +274,7 @@ def complete_to(ledger: Ledger, patience: float, idle: float, now: float) -> flo
             same = (_feed.replica == silent.replica, _feed.at == silent.at)
             if db.execute(conversation_feeds.delete().where(*same)).rowcount and silent.busy:
                 since = silent.complete_to or silent.at
-                _lose(
+                lose(
                     db, (_conversation.last_at + idle >= since) & (_conversation.first_at <= silent.at + idle)
                 )
     return float(min((feed.complete_to for feed in feeds), default=0))
@@ -358,7 +358,7 @@ def prune_conversations(db: Connection, settings: Settings, now: float) -> None:
     if not settings.conversation_budget:
         db.execute(conversation_feeds.delete())
     kept_since = now - settings.content_days * DAY_SECONDS
-    _lose(db, _conversation.first_at < kept_since if settings.conversation_budget else true())
+    lose(db, _conversation.first_at < kept_since if settings.conversation_budget else true())
     unpicked = select(_conversation.id).where(_ENDED, ~_PICKED)
     surplus = unpicked.order_by(_conversation.last_at.desc()).offset(MOST_ENDED)
     ended_before = now - DAY_SECONDS - settings.conversation_idle_seconds
