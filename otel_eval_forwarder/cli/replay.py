@@ -1,6 +1,7 @@
 """`replay`: try a fixed agent, or a new judge, on exported cases."""
 
 import secrets
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -97,6 +98,9 @@ def replay(
     from otel_eval_forwarder.replay.cases import read_cases
     from otel_eval_forwarder.replay.junit import junit_report
 
+    # CI cancels a job with SIGTERM, which must also end the candidate and keep the scores so far.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     read, bench = read_cases(files, agent), None
     _check_cases(read.cases, has_candidate=has_candidate)
     if has_candidate:
@@ -184,12 +188,7 @@ def _answers(bench: "Bench", cases: Sequence["Case"], limits: "Limits") -> list[
     with progress() as bar:
         task = bar.add_task("Asking the candidate", total=len(cases))
         answers = bench.answers(cases, limits, lambda: bar.advance(task))
-    blind = sum(
-        bool(answer.turn and not (answer.traced or answer.turn.calls))
-        and bool(case.turn.calls or case.turn.passages)
-        for case, answer in zip(cases, answers, strict=True)
-    )
-    if blind and not limits.with_instructions:
+    if blind := sum(answer.steps_unseen for answer in answers):
         where = "sent no spans" if bench.otlp else "can send its spans to --otlp-port"
         note(
             f"{counted(blind, 'recorded answer')} used tools or passages, and the judge sees none behind the "
@@ -209,6 +208,7 @@ def print_pairs(pairs: Sequence["Pair"], *, has_candidate: bool) -> None:
         Status.FAILING: "Still failing" if has_candidate else "",
         Status.NEW_FAILURE: "Failing, with no earlier verdict",
         Status.BROKEN: "Broke" if has_candidate else "Passed before, and fail now",
+        Status.DISPUTED: "Unknown: the judge repeats the verdict that a person overruled",
     }
     for status, title in titles.items():
         listed = [own for some in by_case.values() if (own := [p for p in some if p.status == status])]
@@ -332,11 +332,14 @@ def _outcome(pairs: Sequence["Pair"]) -> str:
         return {id(pair.case) for pair in pairs if pair.status in wanted}
 
     failing, broken = cases("failing", "new_failure", "broken"), cases("broken")
-    fixed, total = len(cases("fixed") - failing), len({id(pair.case) for pair in pairs})
+    fixed, total = len(cases("fixed") - failing - cases("disputed")), len({id(pair.case) for pair in pairs})
+    disputed = len(cases("disputed"))
+    unread = f" Read the {counted(disputed, 'case')} that the judge cannot decide." if disputed else ""
     if not failing:
-        return f"No case of {total:,} fails. The candidate fixed {fixed:,} and broke none."
+        others = "other case" if disputed else "case"
+        return f"No {others} of {total:,} fails. The candidate fixed {fixed:,} and broke none.{unread}"
     noise = " That is too few to tell from a judge's noise." if broken else ""
     return (
         f"Of {counted(total, 'case')}, {len(failing):,} still fail. The candidate fixed {fixed:,} and broke "
-        f"{len(broken):,}.{noise} --fail-under sets a pass rate that it must reach."
+        f"{len(broken):,}.{noise}{unread} --fail-under sets a pass rate that it must reach."
     )

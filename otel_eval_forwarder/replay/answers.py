@@ -33,8 +33,8 @@ class Answer:
     """The case's request and history, with what the candidate did about it."""
     problem: str = ""
     """Why there is no turn."""
-    traced: bool = False
-    """Whether the candidate's spans arrived, with its tool calls and passages."""
+    steps_unseen: bool = False
+    """Whether the recorded answer used tools or passages, and nothing shows whether this one did."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ async def get_answers(
                     problems[attempt.trace_id] = str(error)
             advance()
 
-    await asyncio.gather(*map(ask, attempts))
+    async with asyncio.TaskGroup() as asking:  # On Ctrl-C it waits until each command has been ended.
+        for attempt in attempts:
+            asking.create_task(ask(attempt))
     waiting = [attempt for attempt in attempts if spans_come_late and attempt.trace_id in replies]
     latest = time.monotonic() + SPAN_WAIT_SECONDS
     while waiting and time.monotonic() < latest:
@@ -150,4 +152,5 @@ def _answer(attempt: Attempt, printed: Sequence[Message], traced: Turn | None) -
         passages=asked.passages if attempt.with_instructions and not own.passages else own.passages,
         error="",
     )
-    return Answer(turn, traced=traced is not None)
+    seen = traced or turn.calls or attempt.with_instructions
+    return Answer(turn, steps_unseen=not seen and bool(asked.calls or asked.passages))

@@ -21,11 +21,12 @@ import msgspec
 
 from otel_eval_forwarder.errors import ForwarderError, UsageError
 from otel_eval_forwarder.http_client import HttpClient, NoReplyError
+from otel_eval_forwarder.model.labels import TOOL
 from otel_eval_forwarder.replay.cases import Case
 from otel_eval_forwarder.settings import PREFIX
 from otel_eval_forwarder.turns.dialects.chat_formats import is_message, messages_in
-from otel_eval_forwarder.turns.messages import Message, Text
-from otel_eval_forwarder.turns.row_formats import Row, chat_row
+from otel_eval_forwarder.turns.messages import Message, Text, Turn
+from otel_eval_forwarder.turns.row_formats import Row, agent_row, chat_row, without_envelope
 from otel_eval_forwarder.turns.trace import REPLAY_ATTRIBUTE, REPLAY_STATE
 from otel_eval_forwarder.turns.values import UnreadableError
 
@@ -33,7 +34,6 @@ T = TypeVar("T")
 
 _MAX_OUTPUT_BYTES = 4 * 2**20
 _STDERR_BYTES = 2_000  # The end of it, which is where a crash says why.
-_SHOWN_KEYS = ("span_id", "query", "tool_definitions", "labels")
 
 
 class NoAnswerError(ForwarderError):
@@ -58,12 +58,35 @@ class Attempt:
         }
 
     @property
+    def asked(self) -> Turn:
+        """All that the candidate may see of the turn."""
+        turn = msgspec.structs.replace(self.case.turn, response=(), reply=None, tools=())
+        return turn if self.with_instructions else msgspec.structs.replace(turn, instructions="", passages=())
+
+    @property
     def messages(self) -> list[Row]:
         """The history and the request, in the form of Chat Completions."""
-        turn = self.case.turn
-        asked = msgspec.structs.replace(turn, response=(), reply=None)
-        messages: list[Row] = chat_row(asked)["messages"]
-        return [message for message in messages if self.with_instructions or message["role"] != "system"]
+        messages: list[Row] = chat_row(self.asked)["messages"]
+        return messages
+
+    @property
+    def row(self) -> Row:
+        """The case as a command gets it. Its `query` is a text or messages, as in the file."""
+        case = self.case
+        query = case.row.get("query", case.turn.user_text)
+        has_messages = isinstance(query, list) and all(map(is_message, query))
+        labels = case.row.get("labels")
+        return {
+            "trace_id": case.trace_id,
+            "span_id": case.span_id,
+            "agent": case.agent,
+            "query": agent_row(self.asked)["query"] if has_messages else query,
+            "query_text": case.turn.user_text,
+            "messages": self.messages,
+            "tool_definitions": case.turn.definitions,
+            # The label `tool` names the calls of the recorded answer.
+            "labels": {k: v for k, v in labels.items() if k != TOOL} if isinstance(labels, dict) else {},
+        } | self.trace_headers
 
 
 class Candidate(Protocol):
@@ -94,18 +117,13 @@ class CommandCandidate:
         }
 
     async def answer(self, attempt: Attempt) -> list[Message]:
-        case, headers = attempt.case, attempt.trace_headers
-        shown = {"query": case.turn.user_text} | {
-            key: case.row[key] for key in _SHOWN_KEYS if key in case.row
-        }
-        shown |= {"trace_id": case.trace_id, "agent": case.agent, "query_text": case.turn.user_text}
-        given = msgspec.json.encode(shown | {"messages": attempt.messages} | headers) + b"\n"
+        given = msgspec.json.encode(attempt.row) + b"\n"
         # Most SDKs ignore TRACEPARENT, but all of them put this attribute on their spans' resource.
         attributes = [
             os.environ.get("OTEL_RESOURCE_ATTRIBUTES"),
             f"{REPLAY_ATTRIBUTE}={attempt.trace_id.hex()}",
         ]
-        own = {name.upper(): value for name, value in headers.items()}
+        own = {name.upper(): value for name, value in attempt.trace_headers.items()}
         own["OTEL_RESOURCE_ATTRIBUTES"] = ",".join(filter(None, attributes))
         output = await self._run(given, self._environment | own, attempt.seconds)
         return printed_messages(output.decode("utf-8-sig", errors="replace"))
@@ -179,7 +197,7 @@ def printed_messages(text: str) -> list[Message]:
 def _after_request(listed: list[Any]) -> list[Message]:
     """Many agents return the whole conversation, so what precedes the last request is left out."""
     try:
-        messages, _ = messages_in(json.dumps(listed), "assistant")
+        messages, _ = messages_in(json.dumps([*map(without_envelope, listed)]), "assistant")
     except UnreadableError:
         raise NoAnswerError("The candidate's messages cannot be read.") from None
     start = max((i + 1 for i, message in enumerate(messages) if message.role == "user"), default=0)

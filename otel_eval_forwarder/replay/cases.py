@@ -97,7 +97,10 @@ def read_cases(paths: Sequence[Path], default_agent: str | None = None) -> CaseF
         raise UsageError(f"There is no case in {', '.join(map(str, paths))}. {_EXPECTED}")
     named = {split_version(case.agent)[0] for case in read if case.agent}
     agent = default_agent or (named.pop() if len(named) == 1 else "agent")
-    cases = {(case.trace_id, case.span_id, case.agent, _request_hash(case.turn)): case for case in read}
+    cases = {
+        (case.trace_id, case.span_id, case.agent, _request_hash(case.turn), case.turn.answer): case
+        for case in read
+    }
     return CaseFiles(
         [replace(case, agent=case.agent or agent) for case in cases.values()], len(read) - len(cases)
     )

@@ -14,7 +14,7 @@ from otel_eval_forwarder.replay.cases import Case
 FALSE_ALARMS = 0.05
 """How often, at most, a candidate that is as good as the recorded agent is called worse."""
 
-_DECIDED = (Verdict.PASS, Verdict.FAIL)
+DECIDED = (Verdict.PASS, Verdict.FAIL)
 
 
 class Change(StrEnum):
@@ -31,6 +31,7 @@ class Status(StrEnum):
     FAILING = "failing"
     NEW_FAILURE = "new_failure"
     BROKEN = "broken"
+    DISPUTED = "disputed"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Opinion:
     reason: str = ""
     """The judge's reason, or why there is no verdict."""
     by_person: bool = False
+    overruled: str | None = None
+    """The judge's verdict on the recorded answer, where the person's differs from it."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,19 @@ class Pair:
     """The three texts are masked."""
 
     @property
+    def disputed(self) -> bool:
+        """Whether the judge only repeats the verdict that a person overruled, which shows no change.
+
+        A pass by a judge that now has the right answer is no repeat.
+        """
+        informed = bool(self.case.right_answer) and self.after.verdict == Verdict.PASS
+        return (
+            self.before.overruled in DECIDED and self.after.verdict == self.before.overruled and not informed
+        )
+
+    @property
     def change(self) -> Change:
-        if self.before.verdict not in _DECIDED or self.after.verdict not in _DECIDED:
+        if self.disputed or self.before.verdict not in DECIDED or self.after.verdict not in DECIDED:
             return Change.UNKNOWN
         if self.before.verdict == self.after.verdict:
             return Change.SAME
@@ -64,6 +78,8 @@ class Pair:
 
     @property
     def status(self) -> Status | None:
+        if self.disputed:
+            return Status.DISPUTED
         if self.after.verdict != Verdict.FAIL:
             return Status.FIXED if self.change == Change.FIXED else None
         by_change = {Change.BROKEN: Status.BROKEN, Change.SAME: Status.FAILING}
@@ -73,6 +89,7 @@ class Pair:
         """What --json prints."""
         return {
             "trace_id": self.case.trace_id,
+            "span_id": self.case.span_id,
             "agent": self.case.agent,
             "evaluator": self.evaluator,
             "before": self.before.verdict,
@@ -105,11 +122,18 @@ class Pair:
 
 
 def standing_verdict(case: Case, criteria: Criteria) -> Opinion | None:
-    """The recorded verdict, if it can be paired with one under these criteria."""
+    """The recorded verdict, if it can be paired with one under these criteria.
+
+    A judge that is given the right answer is another judge than production's, which never had it.
+    """
     score = case.scores.get(criteria.evaluator)
     if score is None or score.criteria_id != criteria.id or score.verdict == Verdict.ERRORED:
         return None
-    return Opinion(score.verdict, score.reason, by_person=score.review is not None)
+    if score.review is None:
+        return None if case.right_answer else Opinion(score.verdict, score.reason)
+    by_judge = score.review.judge_verdict
+    overruled = by_judge if by_judge != score.verdict else None
+    return Opinion(score.verdict, score.reason, by_person=True, overruled=overruled)
 
 
 def reference_verdict(case: Case, evaluator: str) -> Opinion:
@@ -136,7 +160,7 @@ class Totals:
     def of(cls, pairs: Iterable[Pair]) -> list["Totals"]:
         counts = defaultdict[str, Counter[tuple[str | None, str | None]]](Counter)
         for pair in pairs:
-            counts[pair.evaluator][pair.before.verdict, pair.after.verdict] += 1
+            counts[pair.evaluator][None if pair.disputed else pair.before.verdict, pair.after.verdict] += 1
         return [cls(*each) for each in sorted(counts.items())]
 
     def count(self, before: str | None = None, after: str | None = None) -> int:
@@ -166,7 +190,7 @@ class Totals:
     @property
     def lost(self) -> bool:
         """Whether it had verdicts on the recorded answers, and has none on the new ones."""
-        return not self.judged and any(self.count(before=verdict) for verdict in _DECIDED)
+        return not self.judged and any(self.count(before=verdict) for verdict in DECIDED)
 
     @property
     def chance(self) -> float:

@@ -15,7 +15,7 @@ from otel_eval_forwarder.otlp.bundles import pack
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.replay.answers import Answer
 from otel_eval_forwarder.replay.cases import Case
-from otel_eval_forwarder.replay.pairs import Opinion, Pair, reference_verdict, standing_verdict
+from otel_eval_forwarder.replay.pairs import DECIDED, Opinion, Pair, reference_verdict, standing_verdict
 from otel_eval_forwarder.turns.messages import Turn
 from otel_eval_forwarder.turns.stored import write_turn
 
@@ -23,6 +23,7 @@ Judged = Mapping[str, Sequence[Scored]]
 """The judgements of each subject, by its ID."""
 
 _NOT_REACHED = "The judge did not get to it."
+_NOT_SEEN = "It needs the candidate's tool calls or passages, and no span brought them."
 _NOT_RECORDED = "It has no recorded answer to judge. Give --url or --command."
 
 
@@ -81,6 +82,10 @@ class Trial:
             # A person has already ruled on this very answer, and outranks the judge.
             if self.answer and before.by_person and tried and tried.response == recorded.response:
                 after = before
+            # A rubric is skipped where its criterion does not arise, and a built-in for lack of its inputs.
+            lacks_inputs = after.verdict == Verdict.SKIPPED and not criteria.rubric_version
+            if self.answer and self.answer.steps_unseen and lacks_inputs and before.verdict in DECIDED:
+                after = Opinion(None, _NOT_SEEN)
             yield Pair(self.case, criteria.evaluator, before, after, request, old, new)
 
     def _before(self, criteria: Criteria, judged: Judged) -> Opinion:

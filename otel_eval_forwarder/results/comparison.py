@@ -469,6 +469,8 @@ def _pair(
     if old is None or not new:
         if label != VERSION:
             raise NotFoundError(f"{agent} has no two values of {label} to compare. {known}")
+        if new and len(order) > 1:
+            raise NotFoundError(f"No version of {agent} ran before {new}, so name one with --old. {known}")
         raise NotFoundError(
             f"{agent} has no two versions to compare. {known} A version comes from "
             "gen_ai.agent.version, or else from the resource's service.version."

@@ -152,13 +152,13 @@ def _read(value: Any, role: str) -> list[Message]:
     """A list of messages, one message, or a text. Any other JSON is a structured request or answer."""
     listed = value if isinstance(value, list) else [value]
     if all(map(is_message, listed)):
-        return [message for fields in listed for message in messages_from(_without_envelope(fields))]
+        return [message for fields in listed for message in messages_from(without_envelope(fields))]
     if any(map(is_message, listed)):
         raise UnreadableError
     return [Message.of(role, [Text(text)])] if (text := as_text(value)).strip() else []
 
 
-def _without_envelope(fields: Row) -> Row:
+def without_envelope(fields: Row) -> Row:
     """Microsoft's evaluators have a tool's result in an item, and its call's ID on the message."""
     match fields:
         case {"role": "tool", "content": [{"tool_result": result}]}:

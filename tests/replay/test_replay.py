@@ -1,6 +1,7 @@
 """`replay`, from a file of cases to its exit status."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -20,6 +21,7 @@ from otel_eval_forwarder.settings import load_settings
 from tests.standins.foundry import FoundryStandIn
 from tests.support.commands import invoke
 from tests.support.environment import free_port
+from tests.support.sidecar import COMMAND, until
 from tests.support.traffic import agent_span, export, sentence
 
 GOOD, BAD = "print('Here you are.')", "print('BAD')"
@@ -102,14 +104,88 @@ def test_the_candidate_gets_the_history_and_only_the_judge_the_right_answer(repl
     assert not re.search("RECORDED|RIGHT", row["answer"])
 
 
-def test_a_recorded_answer_is_judged_again_only_under_other_criteria(replay, model, capfd, tmp_path):
-    (tmp_path / "traces.pb").write_bytes(export([agent_span(0, answer="BAD")]))
-    rows = invoke(capfd, "sample", tmp_path / "traces.pb", "--judge", "--format", "agent").rows
+def test_a_recorded_answer_is_judged_again_only_under_other_criteria(replay, model, exported, tmp_path):
+    rows = exported("BAD")
     assert [row["change"] for row in replay(rows, "--json", candidate=GOOD).rows] == ["fixed"]
     assert len(about_turns(model)) == 2
     (tmp_path / "rubrics.yaml").write_text("helpful: The answer is very helpful.")
     assert [row["change"] for row in replay(rows, "--json", candidate=GOOD).rows] == ["fixed"]
     assert len(about_turns(model)) == 4
+
+
+@pytest.fixture
+def exported(model, capfd, tmp_path):
+    """Takes answers, and gives their judged rows."""
+
+    def rows(*answers):
+        (tmp_path / "traces.pb").write_bytes(export(agent_span(n, answer=a) for n, a in enumerate(answers)))
+        return invoke(capfd, "sample", tmp_path / "traces.pb", "--judge", "--format", "agent").rows
+
+    return rows
+
+
+@pytest.mark.parametrize(("answer", "by_person"), [("BAD", "pass"), ("Fine.", "fail")])
+def test_a_judge_that_repeats_an_overruled_verdict_shows_no_change(replay, exported, answer, by_person):
+    rows = exported(*[answer] * 5)
+    for (score,) in (row["scores"] for row in rows):
+        score |= {"verdict": by_person, "review": {"judge_verdict": score["verdict"]}}
+    ran = replay(rows, "--json", candidate=f"print('{answer} Again.')")
+    assert (ran.status, [row["change"] for row in ran.rows]) == (0, ["unknown"] * 5)
+    assert "5 cases that the judge cannot decide" in ran.err
+
+
+def test_both_answers_are_judged_with_the_right_answer(replay, model, exported):
+    (row,) = exported("Fine.")
+    model.passes = lambda prompt: "RIGHT" not in prompt
+    (pair,) = replay([row | {"ground_truth": "RIGHT"}], "--json", candidate="print('Fine.')").rows
+    assert (pair["before"], pair["change"]) == ("fail", "same")
+
+
+CALL = [
+    {"role": "assistant", "content": [{"type": "tool_call", "tool_call_id": "c", "name": "RECORDED_TOOL"}]},
+    {"role": "tool", "tool_call_id": "c", "content": [{"type": "tool_result", "tool_result": "In Lisbon."}]},
+]
+REPLY = {"role": "assistant", "content": "RECORDED"}
+
+
+def test_a_candidate_may_print_its_steps_as_export_writes_them(replay, model):
+    replay([sentence(0)], candidate=f"print(json.dumps({[*CALL, REPLY]}))")
+    (prompt,) = about_turns(model)
+    assert "In Lisbon." in prompt
+
+
+def test_a_command_gets_nothing_of_the_recorded_turn_but_its_request(replay):
+    asked = [{"role": "system", "content": "RECORDED"}, {"role": "user", "content": sentence(0)}]
+    case = {"query": [*asked, *CALL, REPLY], "labels": {"tool": ["RECORDED_TOOL"], "tier": "gold"}}
+    (row,) = replay([case], "--json", candidate="print(repr(case))").rows
+    assert "RECORDED" not in row["answer"]
+    assert "gold" in row["answer"]
+
+
+def test_a_case_is_not_passed_over_because_its_tool_calls_were_not_seen(replay, monkeypatch):
+    monkeypatch.setenv("EVAL_FORWARDER_EVALUATORS", "groundedness")
+    cases = [{"query": sentence(0), "response": [*CALL, REPLY]}, "Context: It costs 5. Question: How much?"]
+    ran = replay(cases, candidate=GOOD)
+    assert (ran.status, "no span brought them" in ran.err) == (1, True)
+
+
+def test_two_answers_to_one_request_are_two_cases(replay):
+    cases = [{"query": sentence(0), "response": answer} for answer in ("BAD", "Fine.", "Fine.")]
+    assert [row["after"] for row in replay(cases, "--json").rows] == ["fail", "pass"]
+
+
+def test_a_cancelled_job_ends_the_candidate_quietly(model, tmp_path):
+    (tmp_path / "cases").write_text("\n".join(map(sentence, range(8))))
+    command = f"sh -c 'echo $$ >> {tmp_path}/pids; exec sleep 60'"
+    arguments = [*COMMAND, "replay", tmp_path / "cases", "--command", command]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: (tmp_path / "pids").exists() and len((tmp_path / "pids").read_text().split()) == 4)
+        process.terminate()
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    for pid in (tmp_path / "pids").read_text().split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
 
 
 def test_with_no_candidate_the_judge_is_held_against_people(replay):
