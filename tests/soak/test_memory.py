@@ -17,8 +17,9 @@ from tests.support.sidecar import COMMAND, Sidecar, until
 from tests.support.traffic import agent_span, child_span, export, sentence, web_span
 
 MIB, MOST_MIB = 2**20, 512
-# The kernel refuses it more heap than that. Threads' stacks count in full, so they are made smaller.
-CAPPED = "sh", "-c", f'ulimit -s 1024 && ulimit -d {MOST_MIB * 1024} && exec "$@"', "sh", *COMMAND, "serve"
+# The kernel holds its heap to the limit in `deploy/`. That counts even what is reserved and never touched,
+# such as threads' stacks, so the promise itself is checked against the resident peak.
+CAPPED = "sh", "-c", f'ulimit -s 1024 && ulimit -d {640 * 1024} && exec "$@"', "sh", *COMMAND, "serve"
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 
