@@ -62,7 +62,7 @@ def _parsed(value: Any) -> Any:
 
 def is_whole(episode: traffic.Episode, judged: list[dict[str, Any]]) -> bool:
     """Whether the judge got the recorded messages, in order and once. Notes to the judge are in brackets."""
-    given = [words for words in words_in(judged) if not words.startswith('"[The agent gave no answer')]
+    given = [words for words in words_in(judged) if not words.startswith('"[The ')]
     return given == words_in([*episode.system, *(message for own in episode.exchanges for message in own)])
 
 

@@ -25,16 +25,17 @@ from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
 from otel_eval_forwarder.otlp.bundles import pack, unpack, unpacked_size
 from otel_eval_forwarder.turns.agents import split_version
 from otel_eval_forwarder.turns.judged import judgeable, notice, shortened, without_middle
-from otel_eval_forwarder.turns.messages import Message, Text, Turn, calls_in, last_reply
+from otel_eval_forwarder.turns.messages import Message, Text, Turn, calls_in, last_reply, results_in
 from otel_eval_forwarder.turns.reader import similarity
 from otel_eval_forwarder.turns.stored import reopen, users_in, write_turn
 from otel_eval_forwarder.turns.summary import Rules, Summary
-from otel_eval_forwarder.turns.values import MAX_CONTENT
+from otel_eval_forwarder.turns.values import MAX_CONTENT, as_text
 
 _READABLE = VALID | {Outcome.NO_RESPONSE, Outcome.MALFORMED_TOOL_CALL}
 _REMNANTS = (Hint.STILL_RUNNING, Hint.CALLER_MISSING, Hint.OVERFLOWED)
 _UNANSWERED = "[The agent gave no answer.{}]"
 _PAUSED = "[The agent stopped to wait for an approval or an outside tool.]"
+_ON_A_TOOL = "[The conversation ends on this result of a tool.]"
 _GAP = "[The middle of this conversation is left out here, for its length: {} of the user's turns.]"
 _MASKED_NOTE = "[Private values are masked, and the same value has a different mask in each turn.]"
 _MASK = re.compile(r"\[[A-Z][A-Z0-9_]*_[0-9][a-z]{7}\]")
@@ -196,6 +197,8 @@ class Conversation:
                 messages.append(Message.of("assistant", [Text(_GAP.format(missing))]))
                 total, missing = total + missing, 0
             messages += exchange
+        if messages[-1].role != "assistant":
+            messages.append(Message.of("assistant", [Text(_ON_A_TOOL)]))
         left_out += [f"{total} of the {self.length} turns, from the middle"] if total else []
         masked = _MASKED_NOTE if any(_MASK.search(message.text) for message in messages) else ""
         last = max(place for place, message in enumerate(messages) if message.role == "user")
@@ -229,12 +232,13 @@ class Conversation:
     def _add(self, turn: Turn, summary: Summary, gap: int) -> None:
         self._instructions[split_version(summary.agent)[0]] = turn.instructions
         self._definitions.update((definition["name"], definition) for definition in turn.definitions)
-        turn, known = judgeable(turn), self._exchanges
+        is_answered, known = bool(turn.reply), self._exchanges
+        turn = judgeable(replace(turn, reply=None) if _holds_its_answer(turn) else turn)
         fitted, left_out = shortened(replace(turn, history=()), MAX_CONTENT)
         self._left_out.update(dict.fromkeys(left_out))
         self._passages.update(dict.fromkeys(fitted.passages))
         own = _Exchange(fitted.request, list(fitted.response))
-        if not turn.reply:
+        if not is_answered:
             failure = f" It failed with {turn.error:.500}" if turn.error else ""
             own.ending = _PAUSED if summary.hint_code == Hint.PAUSED else _UNANSWERED.format(failure)
         if known and known[-1].ending == _PAUSED and known[-1].is_same(own):
@@ -266,6 +270,12 @@ class Conversation:
         # An answered turn that matched nothing is taken to be there in other words, or in a summary.
         reworded = sum(bool(one.request and not one.ending) for one in known[place:])
         return history[matched + reworded :]
+
+
+def _holds_its_answer(turn: Turn) -> bool:
+    """Whether the turn ends on a tool's result, and its answer is that result or an earlier message."""
+    results = [as_text(result.response).strip() for result in results_in(turn.response[-1:])]
+    return bool(results and turn.answer) and turn.answer in [*results, *(one.text for one in turn.response)]
 
 
 def _exchanges_in(history: Sequence[Message]) -> list[_Exchange]:

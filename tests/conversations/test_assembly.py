@@ -111,6 +111,13 @@ def test_unanswered_turns_are_in_it_and_it_never_ends_on_the_user():
     assert row["messages"][-1]["role"] == "assistant"
 
 
+@pytest.mark.parametrize("words", [[], [said("assistant", "I will transfer you.")]])
+def test_a_turn_that_ends_on_a_tools_result_says_nothing_twice(words):
+    row = judged([turn("c", 0, [said("user", "A human, please."), *words, *lookup("1", "Transferred")])])
+    assert [json.dumps(row["messages"]).count(text) for text in ("Transferred", "I will")] == [1, len(words)]
+    assert row["messages"][-1]["role"] == "assistant"
+
+
 def test_an_opening_greeting_does_not_shift_the_answers():
     row = judged([turn("c", 0, history=[said("assistant", "Welcome!")]), turn("c", 1)])
     assert [message["role"] for message in row["messages"][:3]] == ["user", "assistant", "user"]
