@@ -90,17 +90,15 @@ _PASSWORDS = (
 )
 _KEYS = (
     r"(?:api|access|account|secret|private|subscription|encryption|signing|master|license|functions)"
-    r"[ _.-]?key"
+    r"[ _.-]?key(?:[ _.-]base)?"
 )
+_SERVICES = r"db|database|sql|mysql|pg|postgres|redis|smtp|mail|ftp|ssh|proxy|user|admin|root|login"
 _TOKENS = r"(?:api|access|auth|bearer|refresh|session|security|private) ?token"
 _LABEL = re.compile(
     rf"(?:(?P<before>\w+) )??(?:\w*?(?:(?P<PASSPHRASE>pass ?phrase)"
-    rf"|(?P<PASSWORD>{_PASSWORDS}|{_KEYS}|{_TOKENS})"
+    rf"|(?P<PASSWORD>{_PASSWORDS}|{_KEYS}|{_TOKENS}|\b(?:{_SERVICES}|credential) ?(?:pass|pw))"
     r"|(?P<TOKEN>token(?!s)))|\b(?:(?P<short>pass|pw)|(?P<WEAK>credential)|(?P<key>key(?!s)|auth)"
     rf"|(?P<AUTHORIZATION>authori[sz]ation)|(?P<COOKIE>cookie)))s?(?: (?:{NEUTRAL}))*$"
-)
-_SERVICE = re.compile(
-    r"db|database|sql|mysql|pg|postgres|redis|smtp|mail|ftp|ssh|proxy|user|admin|root|login"
 )
 # A word before a label that gives it another meaning, as in `next_page_token` or `prior_authorization`.
 _OTHER_MEANING = re.compile(
@@ -124,7 +122,7 @@ def _strength(label: str) -> _Strength | None:
     if _OTHER_MEANING.fullmatch(before):
         return None
     if group == "short":
-        return _Strength.PASSWORD if is_variable or _SERVICE.fullmatch(before) else _Strength.WEAK
+        return _Strength.PASSWORD if is_variable else _Strength.WEAK
     if group == "key":
         is_secret = is_variable or match["key"] == "auth" or label.startswith("credential:")
         return _Strength.TOKEN if is_secret else None
@@ -148,6 +146,7 @@ _FACT = re.compile(
     r"|\$[A-Z_][A-Z_0-9]*|\$[a-z_]+|\$?\{.*\}|\$[({].*|\{\{.*|<[^<>]*>|\[[A-Za-z _]*\]|%\w+%|%s"
     r"|(?:[A-Z]+_)+(?:KEY|TOKEN|PASSWORD|SECRET)|(?:https?://|arn:)[^\s@]*"
     r"|[~.]?/[a-z._-][a-z\d._-]{0,19}(?:/[\w.-]{1,19})*/?|[A-Z]:\\+[A-Z][a-z]+\\.*"  # Paths, as after `pwd`.
+    r"|(?:[\w.-]{1,30}/)+[\w-]{1,60}\.[a-z]{2,7}"  # Files, as after `S3_KEY`.
 )
 _PROSE = re.compile(
     rf"(?i)(?<!\S)(?:{_COMMON_WORD}|[a-z]{{3,}}ed|invalid|incorrect|wrong|missing)(?![^\s.,])"
@@ -164,6 +163,7 @@ _CREDENTIALS = re.compile(
     rf"(?:(?P<scheme>[A-Za-z][\w-]*) +)?"
     rf"(?P<value>{_PARAMETER}(?:, *{_PARAMETER})*|[^\s\"'`,;<|*)]*[^\s\"'`,;<|*).])"
 )
+_LONGER_THAN_A_WORD = 18
 _REFERENCE_WORD = re.compile(r"(?i)code|number|no|id|ref(?:erence)?")
 _COOKIE = re.compile(
     r"(?:; *)?(?P<name>[\w.$%\[\]-]+)(?:=(?P<quote>\"?)(?P<value>[^\s;\"'=][^\s;\"'`]*)?(?P=quote))?"
@@ -205,7 +205,8 @@ def _credentials(text: str, start: int, end: int) -> Iterator[_Range]:
     if scheme.lower() in ("basic", "bearer", "token"):
         is_secret = _is_secret(_Strength.PASSWORD, value, is_whole=False)
     elif scheme and not (_FACT.fullmatch(scheme) or _REFERENCE_WORD.fullmatch(scheme)):
-        is_secret = _is_secret(_Strength.WEAK, value.replace(" ", ""), is_whole=True)
+        is_long = len(value) >= _LONGER_THAN_A_WORD and value.isascii() and value.isalnum()
+        is_secret = is_long or _is_secret(_Strength.WEAK, value.replace(" ", ""), is_whole=True)
     else:
         is_secret = _is_secret(_Strength.TOKEN, value, is_whole=True)
     if is_secret:
@@ -226,7 +227,7 @@ def _cookies(text: str, start: int, end: int) -> Iterator[_Range]:
 # Labels in text
 
 _LABEL_WORD = re.compile(
-    rf"(?:{_PASSWORDS}|pass ?phrase|pass|pw|token|key|auth(?:ori[sz]ation)?|cookie|credential)s?"
+    rf"(?:{_PASSWORDS}|pass ?phrase|pass|pw|token|key(?:_base)?|auth(?:ori[sz]ation)?|cookie|credential)s?"
     rf"(?:[_.-]?(?:{NEUTRAL})){{0,3}}(?![a-z0-9])",
     re.IGNORECASE,
 )
@@ -234,20 +235,22 @@ _NAME_BACKWARDS = re.compile(r"(?P<own>[\w.-]*)(?: [^\W\d_]+)?")
 _CLOSE = r"[\"'`*_\]]{0,4}"  # What may close a label: quotes, or Markdown's emphasis.
 _ATTRIBUTE = r"[\"']?[\w-]+[\"']? ?[:=] ?(?:\"[^\"\n]{0,99}\"|'[^'\n]{0,99}'|\w{1,99})"
 _VALUE_KEY = r"[\"']?(?:parameter)?val(?:ue)?[\"']? ?[:=] ?"
+_IS = r"(?:is|was|has been)(?: now)?(?: (?:re)?set to| changed to)?|ist|lautet|est|es|é|è"
 # What may stand between a label and its value. The group's name says what kind of link it is.
 _LINK = re.compile(
     rf"(?P<pair>{_CLOSE}(?:,?\s{{0,40}}{_ATTRIBUTE}){{0,2}}?,?\s{{0,40}}{_VALUE_KEY})"
-    r"|(?P<element>(?:[\"']?(?: [\w:-]+=\"[^\"<>]*\"){0,4}"
+    r"|(?P<element>(?:[\"']?(?:\s+[\w:-]+=[\"'][^\"'<>]*[\"']){0,4}"
+    r"|</(?:name|key)>(?:\s*<\w+>[^<]{0,99}</\w+>){1,3}?\s*<value"
     r"|:?</(?:name|key|td|th|dt)>\s*<[\w:]+(?: [^<>]{0,99})?)>"
     r"\s*(?:<(?:value|string)>\s*)?(?:<!\[CDATA\[)?)"
     rf"|(?P<cell>{_CLOSE}:?{_CLOSE} *\| *)"
     rf"|(?P<block>{_CLOSE} ?[:=]{_CLOSE} *(?:\{{|(?:[|>]-?)?\r?\n))"
     rf"|(?P<equals>{_CLOSE}(?:: (?:str|string) )? *(?::=|=>|=(?!=)) *)"
     rf"|(?P<colon>{_CLOSE}(?: \([\w ]{{1,30}}\))?(?:</\w+>)? *:(?!:)(?:[*_]{{1,2}}(?=\s)|</\w+>)?[ \t]*)"
-    rf"|(?P<words>{_CLOSE}(?:(?: (?:for|of|on|to)(?: [\w.@'-]+){{1,4}}?)?(?: (?:is|was)(?: now)?:?|:)"
+    rf"|(?P<words>{_CLOSE}(?:(?: (?:for|of|on|to)(?: [\w.@'-]+){{1,4}}?)?(?: (?:{_IS}):?|:)"
     r"| to| -+>?| →|'s) +|は *|是|[*_]{0,2}\r?\n\s{0,9})"
     r"|(?P<argument>[\"'], ?(?=[\"'])|\((?=[\"']))"
-    r"|(?P<space>[ \t]+)",
+    r"|(?P<space>[ \t]+(?:\\\r?\n\s*)?)",
     re.IGNORECASE,
 )
 _VALUE_BEFORE = re.compile(
@@ -262,14 +265,10 @@ _BARE_END = re.compile(r"[\"'`](?:$|[,;:)\]}>/.])|</|<br|[,;][\w-]+[=:]|(?:[.,;:
 _NEXT_PARAMETER = re.compile(r"&(?:amp;)?[a-z_][\w.\[\]-]*=")
 _UNTIL = {
     "element": re.compile(r"[^<\n]{1,4096}?(?=\s{0,99}(?:\]\]>\s*)?</)"),
-    "cell": re.compile(r"[^|\n]{1,4096}?(?= {0,99}\|)"),
+    "cell": re.compile(r"[^|\n]{1,4096}?(?= {0,99}(?:\||\r?$))", re.MULTILINE),
 }
-_NO_ELEMENT_NAME = (
-    "/",
-    'for="',
-    'class="',
-    'href="#',
-)  # As in `</password>`, or HTML's `<label for="password">`.
+# What shows that a label opens no element, as in `</password>` or HTML's `<label for="password">`.
+_NO_ELEMENT_NAME = ("/", 'for="', 'class="', 'href="#')
 _LINE_REST = re.compile(r"[^\r\n]{0,8192}")
 _FIELD_START = re.compile(r"(?:^|[\n,;.{|])[\W\d]*(?:[\w-]+ ){0,2}\W*$")
 _FIELD_END = re.compile(r"[ \t]*(?:$|[\r\n#}]|, *[\w ]+:)")
@@ -396,10 +395,14 @@ _PLACES = {
     r"://[^\s:/@\"']*:[^\s/\"']+@": r"://[^\s:/@\"']{0,256}:(?P<value>[^\s/\"']{1,256})@",
     r"(?i:bearer) +[\w.~+/-]{6}": r"(?i:bearer) +(?![a-z-]+\b)(?P<value>[\w.~+/-]{15,}[\w~+/-]=*)",
     r"curl\s": rf"\bcurl\b{_SAME_COMMAND}\s(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)[ =]?"
-    r"(?:\"[^\s:\"]*:(?P<double>[^\"\n]+)\"|'[^\s:']*:(?P<single>[^'\n]+)'|[^\s:]*:(?P<value>[^\s\"'`]+))",
+    r"(?:\"[^\s:\"]*:(?P<double>[^\"\n]+)\"|'[^\s:']*:(?P<single>[^'\n]+)'|[^\s:]*:(?P<value>[^\s\"'`]+)"
+    r"|[\"']?(?P<user>[\w-]{16,}):)",  # With no password, the user's name is the key.
     r"\s-p\S": rf"\b(?:mysql|mariadb)\w*{_SAME_COMMAND}\s-p{_ARGUMENT}",
     r"sshpass|mongosh|login\s+-|login\s\S+\s+-": r"\b(?:sshpass|mongosh|(?:docker|podman|az|oc) login)\b"
     rf"{_SAME_COMMAND}\s-p ?{_ARGUMENT}",
+    # An ODBC connection string. A name in braces is a template's field.
+    r"(?i:pwd|password)=\{": r"(?i:pwd|password)=\{(?![A-Za-z_.]+\})"
+    r"(?P<value>[^\s{}\"']{1,256})\}(?=[;\"']|$)",
     r"redis-cli": rf"\bredis-cli\b{_SAME_COMMAND}\s-a {_ARGUMENT}",
     r"(?i:identified by)": r"(?i:identified by) '(?P<value>[^'\n]+)'",
     r"[aA]uth ?=? ?\(": r"[aA]uth ?=? ?\([\"'][^\"'\n]*[\"'], ?[\"'](?P<value>[^\"'\n]+)[\"']\)",
@@ -417,6 +420,15 @@ def _place_detector(sign: str, pattern: str) -> Detector:
     return Detector("secret", sign, find)
 
 
+_CURL_COOKIES = re.compile(rf"\bcurl\b{_SAME_COMMAND}\s-b ?[\"']?")
+
+
+def _curl_cookies(text: str, label: str) -> Iterator[Match]:
+    for flag in _CURL_COOKIES.finditer(text):
+        for start, end in _cookies(text, flag.end(), len(text)):
+            yield start, end, text[start:end]
+
+
 _LONG_LABELS = "|".join(map(sign_of, re.split(r"\|(?![^(]*\))", _PASSWORDS)))
 # Short labels are common words, so they count only where a link or the end of a name follows.
 _LABEL_SIGN = (
@@ -427,6 +439,7 @@ _LABEL_SIGN = (
 )
 SECRETS = (
     Detector("secret", _LABEL_SIGN, _by_label, _strength),
+    Detector("secret", r"curl\s", _curl_cookies),
     *map(_format_detector, _FORMATS),
     *(_place_detector(sign, pattern) for sign, pattern in _PLACES.items()),
 )

@@ -7,7 +7,7 @@ A label may be the value's own key, a key further out (`password: {value: ...}`)
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 MAX_LABEL = 64  # Only the end of a longer name says what its value is.
@@ -20,8 +20,9 @@ NEUTRAL = (
 NAME_KEYS = frozenset(
     {"name", "key", "label", "field", "type", "system", "header", "param", "parameter", "id", "title"}
     | {"field name", "parameter name", "parameter key", "header name", "variable", "attribute", "property"}
+    | {"k", "setting", "option", "var", "env", "column"}
 )
-VALUE_KEYS = frozenset({"value", "val", "values", "field value", "parameter value", "header value"})
+VALUE_KEYS = frozenset({"value", "val", "v", "values", "field value", "parameter value", "header value"})
 """In a pair, a member with one of `NAME_KEYS` gives the label of a member with one of these keys."""
 
 # A tool that fills in a form takes the field's name, and the text to type.
@@ -36,6 +37,7 @@ _DESCRIPTIVE_KEY = re.compile(
     r"|file|type|kind|format|pattern|title|label|description|example|default|status|error|message|code|scopes?"
     r"|version|algorithm|provider|source|env|hint|prefix|address|symbol|expir\w*|created|updated)|name)$"
 )
+_HEADINGS_KEY = re.compile(r"col(?:umn)?s|column names|headers?|fields")
 _LIST_OF_NAMES = re.compile(r"\b(?:required|enum|fields|columns|keys|names|scopes|tags)$")
 _FLAG = re.compile(rb'"--?[A-Za-z][\w-]*"')
 _IDENTIFIER = re.compile(rb'"[A-Za-z_ .-]*"')
@@ -92,6 +94,9 @@ class _Container:
     name: str = ""
     """A label that an earlier member or element gave."""
     names_field: bool = False
+    """Whether `name` is that of a form's field."""
+    headings: dict[int, str] = field(default_factory=dict)
+    """In an object that holds a table, the labelled columns by their place."""
     place: int = 0
 
 
@@ -110,7 +115,18 @@ def json_values(document: bytes, label: str, is_label: IsLabel) -> Iterator[tupl
             if kind == "open":
                 stack.append(inside := _Container(own, is_list=token[0] == b"["))
             else:
-                yield own, token
+                yield _column_label(stack, token, is_label) or own, token
+
+
+def _column_label(stack: list[_Container], token: re.Match[bytes], is_label: IsLabel) -> str:
+    """The heading of a cell in `{columns: [...], rows: [[...]]}`, if it is a label. Notes each heading."""
+    if len(stack) < 3 or not (inside := stack[-1]).is_list:
+        return ""
+    if _HEADINGS_KEY.fullmatch(key_words((outer := stack[-2]).key)):
+        if is_label(name := _short_name(token)):
+            outer.headings[inside.place] = name
+        return ""
+    return stack[-3].headings.get(inside.place, "") if outer.is_list else ""
 
 
 def _member_label(inside: _Container, token: re.Match[bytes], is_label: IsLabel) -> str:
