@@ -212,26 +212,31 @@ def _prompt(span: Span, request: str, retrieved: list[str]) -> _Prompt:
     last = request_index(inputs)
     earlier = (i for i in range(last - 1, -1, -1) if inputs[i].role == "user" and inputs[i].text == request)
     index = last if last < 0 or request in inputs[last].text else next(earlier, -1)
-    if index < 0:  # The application reworded the request.
-        is_template = last >= 0 and brings_material(inputs[last].text)
-        return _Prompt(system, (), [_without_passages(inputs[last].text, retrieved)] if is_template else [])
-    start = index
+    if last < 0:
+        return _Prompt(system)
+    is_reworded = index < 0
+    start = index = last if is_reworded else index
     while start and _is_material(inputs[start - 1]):
         start -= 1
     own, supplied = own_words(inputs[index])
-    before, _, after = _without_passages(own.text, retrieved).rpartition(request or own.text or " ")
+    if is_reworded:
+        template = own.text if brings_material(own.text) else ""
+    else:
+        before, _, after = _without_passages(own.text, retrieved).rpartition(request or own.text or " ")
+        template = "" if own.text == request else _LAST_LABEL.sub("", before.rstrip()) + after
     beside = takewhile(lambda message: message.role != "assistant", inputs[index + 1 :])
     added = [
         *(message.text for message in inputs[start:index]),
         *supplied,
-        "" if own.text == request else _LAST_LABEL.sub("", before.rstrip()) + after,
+        template,
         *(message.text for message in beside if message.role == "user"),
         *(message.text for message in inputs[index + 1 :] if message.role == "passage"),
         *(text for message in inputs[start:] for part in message.parts for text in _document(part)),
     ]
     summaries = [replace(inputs[index], parts=(part,)) for part in own.parts if _is_summary(part)]
     texts = (_without_passages(text, retrieved).strip() for text in added)
-    return _Prompt(system, _spoken_history([*inputs[:start], *summaries]), list(filter(None, texts)))
+    history = () if is_reworded else _spoken_history([*inputs[:start], *summaries])
+    return _Prompt(system, history, list(filter(None, texts)))
 
 
 def _is_material(message: Message) -> bool:

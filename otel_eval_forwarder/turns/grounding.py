@@ -1,4 +1,4 @@
-"""What an answer can be checked against: passages, tool results, and facts in the instructions or request.
+"""What an answer can be checked against: passages, tool results, and facts in the instructions or requests.
 
 Nothing marks the passages that an application pastes into its instructions, so instructions count as a
 whole, unless they only give orders. In doubt a text counts, since the agent did see it.
@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 
 from otel_eval_forwarder.turns.messages import Turn, results_in
+from otel_eval_forwarder.turns.user_request import MATERIAL_IN_OTHER_LANGUAGES
 from otel_eval_forwarder.turns.values import as_text
 
 SEPARATOR = "\n\n---\n\n"
@@ -23,7 +24,8 @@ _LONGEST_ORDER = 160  # Characters. A longer sentence says more than how to beha
 # The label or tag with which a prompt's template sets its passages, or its question, apart.
 _TEMPLATE = re.compile(
     r"(?:^\W{0,4}|<|\. )(?:context(?: information)?|passages?|documents?|sources?|excerpts?|notes|question"
-    r"|query)\W{0,2}(?:[:>]|$)",
+    rf"|query|{MATERIAL_IN_OTHER_LANGUAGES})\W{{0,2}}(?:[:\uff1a>]|$)"
+    r"|\n[^\w\n]{0,4}\w{1,20} ?[:\uff1a][^\n]+[?\uff1f]$",  # A labelled question below, in any language.
     re.IGNORECASE | re.MULTILINE,
 )
 _PASTED_REQUEST = 600  # Characters. A longer request brings material of its own.
@@ -52,7 +54,8 @@ def not_in(whole: str, texts: Iterable[str]) -> list[str]:
 def context_of(turn: Turn) -> str:
     """The `context` of groundedness. Empty if the answer had nothing to rest on."""
     quoting = [turn.instructions] if states_facts(turn.instructions) else []
-    quoting += [turn.user_text] if brings_material(turn.user_text) else []
+    said = [*(message.text for message in turn.history if message.role == "user"), turn.user_text]
+    quoting += filter(brings_material, said)
     results = [as_text(result.response).strip() for result in results_in(turn.messages)]
     texts = [*quoting, *not_in("\n".join(quoting), turn.passages), *results]
     return SEPARATOR.join(dict.fromkeys(filter(None, texts)))

@@ -11,12 +11,16 @@ from otel_eval_forwarder.turns.messages import WITHHELD, Message, Part, Text, ca
 
 _HARNESS = r"[\w-]{0,30}?(?:reminder|notification|system[_-]|environment|ide_|additional_data)[\w-]{0,30}"
 _REMINDER = re.compile(rf"<({_HARNESS})(?: [^<>]{{0,200}})?>", re.IGNORECASE)
+MATERIAL_IN_OTHER_LANGUAGES = (
+    r"\b(?:[ck]ontexto?|contexte|contesto|do[ck]ument\w*|quellen?|fuentes?|fontes?|extraits?|контекст|документы)\b"
+    r"|コンテキスト|検索結果|参考|上下文|检索|참고|검색 결과"
+)
+"""Words for context, documents and search results."""
 _SUPPLIED = re.compile(
     r"\b(?:context|passages?|documents?|docs|sources?|excerpts?|snippets?|chunks?|references?|retrieved"
     r"|relevant|additional info\w*|results?|knowledge|background|memory|memories|reminder|remember"
     r"|note|observation|system|instructions?|tool (?:output|response)|current (?:date|time))\b"
-    r"|\b(?:[ck]ontexto?|contexte|contesto|do[ck]ument\w*|quellen?|fuentes?|fontes?|extraits?|контекст|документы)\b"
-    r"|コンテキスト|検索結果|参考|上下文|检索|참고|검색 결과",
+    rf"|{MATERIAL_IN_OTHER_LANGUAGES}",
     re.IGNORECASE,
 )
 # How a harness speaks of the turn, and a user doesn't.

@@ -134,6 +134,8 @@ PROMPTS = {
     "before": [user(f"Notes:\n{NOTE}\n\nQuestion: {QUESTION}")],
     "after": [user(f"{QUESTION}\n\n{NOTE}")],
     "reworded": [user(f"Context:\n{NOTE}\n\nQuestion: Where is order 7 at present?")],
+    "reworded in Finnish": [user(f"{NOTE}\nKysymys: Missä tilaus 7 on?")],
+    "before a reworded request": [user(f"Context: {NOTE}"), user("Where is order 7 at present?")],
     "an earlier message": [user(f"Context: {NOTE}"), *ASKED],
     "a later message": [*ASKED, user(f"<documents>{NOTE}</documents>")],
     "a later system message": [text("system", "Be brief."), *ASKED, text("system", NOTE)],
@@ -167,8 +169,17 @@ def test_a_passage_in_the_model_s_prompt_reaches_every_row_the_page_and_the_deli
     )
 
 
-def test_a_request_that_was_recorded_with_its_template_is_its_own_context():
-    assert NOTE in agent_row(turn_of(agent(PROMPTS["before"])))["context"]
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        PROMPTS["before"],
+        PROMPTS["reworded in Finnish"],
+        [user(f"Kontext: {NOTE} Wo ist meine Bestellung?")],
+        [user(f"Documents: {NOTE}"), text("assistant", "I have read them."), *ASKED],
+    ],
+)
+def test_a_request_that_was_recorded_with_its_template_is_context(inputs):
+    assert NOTE in agent_row(turn_of(agent(inputs)))["context"]
 
 
 def test_the_instructions_are_those_of_the_call_that_answered_and_history_survives_a_template():
