@@ -161,6 +161,16 @@ def test_a_turn_that_is_too_large_for_the_rate_limit_holds_up_no_other(runner, m
     assert 60 <= time.now - began < 120
 
 
+def test_a_rate_limit_that_lets_calls_through_is_no_fault(runner, model, time):
+    model.inject(429, retry_after=50, times=9, when=lambda body: len(model.requests) % 3 == 2)
+    judge = runner()
+    job = judge.job(CASES)
+    while not judge.judge.poll(job, job.key).ending:
+        until(lambda: not judge.judge._pool.busy)
+        time.advance(20)
+    assert len(model.judged) == 6
+
+
 def test_a_turn_that_fits_the_rate_limit_waits_however_long_others_use_it(runner, model):
     judge = runner()
     judge.scores(case(9, text="parcel " * 100))
@@ -241,14 +251,20 @@ def test_a_false_alarm_does_not_hide_a_later_cut(runner, model, context):
 
 @pytest.mark.parametrize(
     "count",
-    [lambda true: 2048, lambda true: 90, lambda true: 4096 if 3000 < true < 6000 else true],
-    ids=["constant", "without the cached", "round by chance"],
+    [
+        lambda true: 2048,
+        lambda true: 90,
+        lambda true: 4096 if 3000 < true < 6000 else true,
+        lambda true: true // 2,
+        lambda true: true // 3,
+    ],
+    ids=["constant", "without the cached", "round by chance", "a half", "a third"],
 )
 def test_an_odd_count_of_tokens_is_not_taken_for_a_cut(runner, model, count):
     model.usage = lambda true: {"prompt_tokens": count(true["prompt_tokens"])}
     scores = runner().scores(*(case(n, text="parcel7 " * 1300) for n in range(4)))
     assert [score.verdict for score in scores] == ["pass"] * 4
-    assert len(model.billed) <= 4 + 2
+    assert len(model.billed) <= 4 + 3
 
 
 def test_turns_are_handed_back_if_the_model_never_comes_up(runner):

@@ -187,9 +187,9 @@ class CallPool:
             return bool(self._running) or (waiting and not self._gate.closed)
 
     def check(self) -> None:
-        """Raises while the judge is at fault, or has asked for a pause."""
-        left = self._gate.seconds_left
-        if error := self._fault or (self._throttling if left else None):
+        """Raises while the judge is at fault, or asks for a pause and has let no call through lately."""
+        left, stalled = self._gate.seconds_left, self._clock() - self._progress_at > _RATE_LIMIT_SECONDS
+        if error := self._fault or (self._throttling if left and stalled else None):
             # The next test call should have ended by the time that the driver asks again.
             wait = min(left, max(error.retry_after, _LONGEST_PAUSE_SECONDS)) + 1
             raise JudgeError(error.cause, str(error), detail=error.detail, retry_after=wait)

@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import isclose
 
 from otel_eval_forwarder.judging.local.chat import CallError, Failure
 from otel_eval_forwarder.settings import PREFIX
@@ -17,6 +18,7 @@ _PIECE = re.compile(r"[^\w\n]?[A-Za-z]{1,10}|\d{1,3}|[^\W\d_]{1,4}| ?[^\s\w]{1,8
 _FEWEST_TOKENS_A_PIECE = 0.8
 _SLACK = 4  # A cut prompt's count is within so many tokens of the server's limit.
 _SMALLEST_CONTEXT = 1024
+_LONGER = 1.25  # A second test is so much longer. A count that grows in step with it shows no cut.
 _HEADROOM = 2.2  # Some servers cut to half of their context, so a test must be over twice the count.
 CHECKED_TOKENS = 16_000  # Enough for most turns, and only cents at a paid service.
 _LEAST_CHECKED = 1000
@@ -49,7 +51,7 @@ class CutDetector:
     def __init__(self, measure: Measure) -> None:
         self._measure, self._lock = measure, threading.Lock()
         self._counts_vary = True
-        """False once the counts are known to ignore the prompt's length, so that they show nothing."""
+        """False once the counts are known not to be the prompt's tokens, so that they show nothing."""
         self._whole = (0, 0.0)
         """The count, and the tokens to a piece, of the last prompt that a test showed to be whole."""
         self._limit = 0
@@ -94,10 +96,13 @@ class CutDetector:
             counted = padding  # A server that refuses a long prompt does not cut one.
         if counted >= _FEWEST_TOKENS_A_PIECE * padding:
             self._whole = reported, reported / pieces
-        elif self._measure(0) >= counted:
+        elif self._measure(0) >= counted or (counted != reported and self._grows(padding, counted)):
             self._counts_vary = False
         else:
             self._limit = counted
+
+    def _grows(self, padding: int, counted: int) -> bool:
+        return isclose(self._measure(round(_LONGER * padding)), _LONGER * counted, rel_tol=0.05)
 
 
 def _is_near_multiple(count: int, of: int) -> bool:
