@@ -5,7 +5,7 @@ runs whose replies were lost, and polls the others to their end. Any number of d
 and any may be killed at any point.
 
 While a judge is at fault, jobs wait and nothing unbilled is charged. A refusal is a subject's own fault only
-if that subject is refused alone, after the judge has scored others.
+if that subject is refused alone, after the judge has taken others.
 """
 
 import logging
@@ -59,6 +59,7 @@ _EVERY_JOB = 2**31
 _NOT_AGAIN = "The turns may have been billed, so they are not sent again."
 _NO_EVALUATOR = "No evaluator applies to this agent, since each rubric in its list names other `agents`."
 _GONE = f"The eval or its run was deleted before its results were read. {_NOT_AGAIN}"
+_REPLACED = "Another judge has replaced the one that began its run."
 _SILENT = f"The judge never said what became of the run. {_NOT_AGAIN}"
 
 
@@ -130,7 +131,10 @@ class Driver:
         self._owner.worked(db, judge, *stages)
 
     def _submission(self, batch: Batch, ids: Sequence[str]) -> Submission:
-        journal = CallJournal(self._ledger, batch, self._caller, self._clock, self._judges.redaction)
+        limited = not batch.command and bool(
+            self._settings.daily_token_limit or self._settings.daily_cost_limit
+        )
+        journal = CallJournal(self._ledger, batch, self._caller, self._clock, self._judges.redaction, limited)
         subjects = self._owner.subjects(ids)
         return Submission(batch.key, batch.agent, batch.criteria, subjects, batch.created_at, journal)
 
@@ -376,14 +380,15 @@ class Driver:
             batches.hold(db, batch, held, until, min(self._next_poll(judge, batch, now), until))
         elif error.cause is Cause.REJECTED:
             self._most = 1
-            batches.release(db, batch, JobState.WAITING, note, now, due_at, refused_at=now)
+            batches.mark_refused(db, batch)
+            batches.release(db, batch, JobState.WAITING, note, now, due_at)
         else:
             batches.release(db, batch, JobState.WAITING, note, now, due_at)
 
     def _why(self, error: JudgeError) -> Note:
         return Note(NoteCode.REFUSED, self._judges.redaction.text(error.in_full))
 
-    # Following. A batch is followed by the judge that began it, whichever is in use now.
+    # Following. A run on a judge's server is followed by the judge that began it, whichever is in use now.
 
     def follow(self, selection_ids: Sequence[str] | None = None) -> None:
         held_off = [
@@ -400,7 +405,7 @@ class Driver:
             if not self._stopping.is_set() and not self._gates[group[0].criteria.judge, Stage.POLL].closed:
                 self._follow(group)
 
-    def give_up(self, batch: Batch, rest: Literal["failed", "expired"], note: str) -> None:
+    def give_up(self, batch: Batch, rest: Literal["waiting", "failed", "expired"], note: str) -> None:
         """End a batch without its judge. What the journal holds was paid for, so it is kept."""
         judged: defaultdict[str, list[Judgement]] = defaultdict(list)
         usage = Usage()
@@ -413,6 +418,10 @@ class Driver:
 
     def _follow(self, group: Sequence[Batch]) -> None:
         first = group[0]
+        if first.by_call and first.criteria.judge != self._judges.current.name:
+            for batch in group:
+                self.give_up(batch, "waiting", _REPLACED)
+            return
         try:
             judge = self._judges.named(first.criteria.judge, first.criteria.level)
         except UsageError as error:
@@ -493,9 +502,8 @@ class Driver:
             self._most, self._unscored = 1, self._unscored + 1
             ending.refusal.held_subjects = True
             due_at = self._fail(db, batch.criteria.judge, Stage.SCORE, ending.refusal)
-            batches.hand_back(
-                db, batch, JobState.WAITING, self._why(ending.refusal), now, due_at, refused_at=now
-            )
+            batches.mark_refused(db, batch)
+            batches.hand_back(db, batch, JobState.WAITING, self._why(ending.refusal), now, due_at)
             batches.end(db, batch, JobState.FAILED, 0, now)
         elif ending:
             used += self._finish(db, batch, report.usage, ending, now)

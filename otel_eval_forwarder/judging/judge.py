@@ -127,6 +127,9 @@ class Size:
 class Journal(Protocol):
     """The memory of a judge that has no server to ask afterwards. Any thread may use it."""
 
+    def is_overdrawn(self) -> bool:
+        """Whether the run has used far more than was reserved for it. No further subject may begin."""
+
     def begin(self, turn_id: str, evaluator: str, seconds: float) -> bool:
         """Whether the call may be made: not if it was ever begun, the run has ended or spending is paused.
 

@@ -9,6 +9,7 @@
   happen once, however many replicas try.
 """
 
+import math
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select, true
 
 from otel_eval_forwarder.ledger import spending
 from otel_eval_forwarder.ledger.database import Ledger, insert, storable
@@ -31,6 +32,8 @@ from otel_eval_forwarder.state import chunks
 
 CallKey = tuple[str, str]
 """A subject's ID and an evaluator."""
+
+_OVERDRAFT = 1.5  # Open runs reserve at most half of what a limit has left, so this much more still fits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,12 +117,23 @@ def is_newest_scored(db: Connection, batch: Batch) -> bool:
 
 
 def is_refused_alone(db: Connection, batch: Batch) -> bool:
-    """Whether this refused batch holds one job, and the judge has scored others since last refusing it."""
+    """Whether this refused batch holds one job, and a run begun since its last refusal has got further.
+
+    An earlier run shows nothing, since the judge's credit may have run out after it began.
+    """
     refused_at = db.scalars(select(jobs.c.refused_at).where(jobs_of(batch))).all()
     if len(refused_at) != 1 or not refused_at[0]:
         return False
-    scored = (batches.c.state == JobState.SCORED, batches.c.due_at >= refused_at[0])
-    return bool(db.scalar(select(exists().where(*scored, batches.c.criteria_set_id == batch.criteria.id))))
+    further = batches.c.state == JobState.SCORED if batch.run_id else batches.c.run_id.is_not(None)
+    later = (batches.c.created_at >= refused_at[0], batches.c.criteria_set_id == batch.criteria.id)
+    return bool(db.scalar(select(exists().where(further, *later))))
+
+
+def mark_refused(db: Connection, batch: Batch) -> None:
+    """A job keeps its earlier date if it is refused in company, which shows nothing new about it."""
+    news = true() if len(batch.estimates) == 1 else jobs.c.refused_at == 0
+    just_after = math.nextafter(batch.created_at, math.inf)
+    db.execute(jobs.update().where(jobs_of(batch), news).values(refused_at=just_after))
 
 
 def claim(db: Connection, batch: Batch, reserved: Usage, due_at: float) -> None:
@@ -153,13 +167,11 @@ def hold(db: Connection, batch: Batch, note: Note, unclear_until: float, due_at:
         db.execute(jobs.update().where(jobs_of(batch)).values(noted(note)))
 
 
-def release(
-    db: Connection, batch: Batch, state: JobState, note: Note, now: float, due_at: float, **more: Any
-) -> bool:
+def release(db: Connection, batch: Batch, state: JobState, note: Note, now: float, due_at: float) -> bool:
     """No run exists, so the batch is deleted and its day gets the turns back."""
     if released := bool(db.execute(batches.delete().where(_unchanged(batch))).rowcount):
         _charge(db, batch, -batch.size)
-        hand_back(db, batch, state, note, now, due_at, batch_key=None, **more)
+        hand_back(db, batch, state, note, now, due_at, batch_key=None)
     return released
 
 
@@ -215,6 +227,18 @@ def call_usage(db: Connection, batch: Batch) -> dict[CallKey, Usage | None]:
     }
 
 
+def _is_overdrawn(db: Connection, batch: Batch) -> bool:
+    """Calls with no answer count like the others. Input and output are compared apart, as they are priced."""
+    usages = call_usage(db, batch).values()
+    known = [usage for usage in usages if usage]
+    used, most = sum(known, Usage()), _OVERDRAFT * len(known) / (len(usages) or 1)
+    query = select(*batches.c["reserved_input", "reserved_output"]).where(batches.c.key == batch.key)
+    reserved = Usage(*db.execute(query).first() or ())
+    return (
+        used.input_tokens > most * reserved.input_tokens or used.output_tokens > most * reserved.output_tokens
+    )
+
+
 def update(db: Connection, batch: Batch, **values: Any) -> bool:
     """False if the batch has moved on since it was read."""
     return bool(db.execute(batches.update().where(_unchanged(batch)).values(values)).rowcount)
@@ -258,6 +282,12 @@ class CallJournal:
     caller: Caller
     clock: Callable[[], float]
     redaction: Redaction
+    limited: bool
+    """Whether a limit on tokens or money holds the run to its reservation."""
+
+    def is_overdrawn(self) -> bool:
+        with self.ledger.read() as db:
+            return self.limited and _is_overdrawn(db, self.batch)
 
     def begin(self, turn_id: str, evaluator: str, seconds: float) -> bool:
         in_open_run = exists().where(
@@ -265,6 +295,9 @@ class CallJournal:
         )
         with self.ledger.write() as db:
             if spending.current_pause(db) or not db.scalar(select(in_open_run)):
+                return False
+            begun = exists().where(calls.c.batch_key == self.batch.key, calls.c.turn_id == turn_id)
+            if self.limited and _is_overdrawn(db, self.batch) and not db.scalar(select(begun)):
                 return False
             row = insert(db, calls).values(
                 batch_key=self.batch.key,

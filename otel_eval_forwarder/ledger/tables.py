@@ -207,7 +207,7 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("changed_at", Double, nullable=False),  # When it entered this state.
     Column("due_at", Double, nullable=False),  # When it is next acted on.
-    Column("refused_at", Double, nullable=False, default=0),  # When the judge last refused it, unbilled.
+    Column("refused_at", Double, nullable=False, default=0),  # When a run that was refused unbilled began.
     Column("attempts", Integer, nullable=False, default=0),  # Runs that have named it.
     Column("skipped_delivery", Boolean, nullable=False, default=False),  # Its judge then needed none.
     Column("batch_key", Text, index=True),

@@ -168,6 +168,8 @@ def other_than(judge):
 def test_an_open_run_is_followed_by_the_judge_that_began_it(sidecar, services):
     first, before = sidecar.settings.judge, sidecar.choose(2)
     sidecar.forward()
+    if first == "local":
+        sidecar.forward(1)  # Its calls start with the first poll.
     sidecar.restart(judge=other_than(first))
     after = sidecar.choose(2)
     sidecar.forward_for(4 * POLL)
@@ -176,14 +178,12 @@ def test_an_open_run_is_followed_by_the_judge_that_began_it(sidecar, services):
     assert judged_by == dict.fromkeys(before, first) | dict.fromkeys(after, other_than(first))
 
 
+@pytest.mark.parametrize("sidecar", ["traces", "inline"], indirect=True)
 def test_a_run_whose_judge_has_lost_its_settings_ends_with_a_note_and_is_not_repeated(sidecar, services):
-    local = sidecar.settings.judge == "local"
     sidecar.choose()
     sidecar.forward()
     billed = services.billed
-    sidecar.restart(
-        **{"judge": "inline", "judge_url": None} if local else {"judge": "local", "foundry_endpoint": None}
-    )
+    sidecar.restart(judge="local", foundry_endpoint=None)
     sidecar.forward_for(4 * POLL)
     assert (services.billed, sidecar.states) == (billed, {"failed": 3})
     assert "can no longer follow it" in sidecar.notes
@@ -203,6 +203,27 @@ def test_turns_that_a_dead_model_never_took_use_the_limit_only_once(local, servi
     local.forward(HOUR)
     local.forward_for(HOUR // 2, every=5 * POLL)
     assert (services.billed, local.spent.traces) == (sent, 3)
+
+
+@pytest.mark.parametrize("url", [{}, {"judge_url": None}], ids=["kept", "removed"])
+def test_the_next_judge_takes_the_turns_that_a_dead_model_never_took(local, services, url):
+    services.model.outage = 401
+    sent = local.choose()
+    local.forward_for(2 * POLL)
+    local.restart(judge="inline", **url)
+    local.forward_for(4 * POLL)
+    assert (services.billed, local.states, local.spent.traces) == (sent, {"scored": 3}, 3)
+
+
+def test_turns_that_take_far_more_thought_than_earlier_ones_do_not_pass_the_limit(local, services):
+    local.choose(3)
+    local.forward_for(2 * POLL)
+    local.choose(17)
+    local.restart(input_price=1, output_price=100, daily_cost_limit=2)
+    services.model.usage = lambda true: true | {"total_tokens": true["total_tokens"] + 2000}  # 0.2 a turn.
+    local.forward_for(20 * POLL)
+    assert 1.5 < local.today.cost < 2.2
+    assert (set(local.states), local.spent.traces) == ({"scored", "waiting"}, len(set(services.billed)))
 
 
 def test_discarding_covers_the_turns_of_an_open_run_that_the_model_has_not_seen(local, services):

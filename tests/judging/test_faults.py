@@ -204,12 +204,42 @@ def test_only_a_turn_that_is_refused_alone_fails_and_its_words_stay_out_of_the_l
     bad = sent.pop(4)
     holds_it = {"times": math.inf, "when": lambda run: bad in run["data_source"]["trace_ids"]}
     foundry.inject("create_run", 400, message="It quotes a prompt.", **holds_it)
-    sidecar.forward_for(12 * POLL)
+    sidecar.forward_for(14 * POLL)
     assert (sidecar.states, sidecar.spent.traces) == ({"failed": 1, "scored": 8}, 8)
     assert sorted(foundry.billed().elements()) == sent
     assert "It quotes a prompt." in sidecar.notes
     assert "rejected" in caplog.text
     assert "It quotes a prompt." not in caplog.text
+
+
+@pytest.mark.parametrize("bad_places", [[0], [8], [7, 8], [0, 3, 4]], ids=str)
+def test_turns_that_are_always_refused_are_not_taken_for_a_failing_judge(sidecar, foundry, bad_places):
+    sent = sidecar.choose(9)
+    bad = {sent[place] for place in bad_places}
+    foundry.run_seconds = 5 * POLL
+    foundry.inject(
+        "create_run", 400, times=math.inf, when=lambda run: bad & {*run["data_source"]["trace_ids"]}
+    )
+    sidecar.forward_for(2 * POLL, every=2)
+    assert (sidecar.states, sidecar.fault) == ({"failed": len(bad), "submitted": 9 - len(bad)}, None)
+
+
+@pytest.mark.parametrize("moment", ["request", "run"])
+def test_a_run_from_before_the_judge_s_fault_puts_the_blame_on_no_turn(sidecar, foundry, moment):
+    foundry.run_seconds = 3 * POLL
+    sidecar.choose(2, agents=("early",))
+    sidecar.choose(5, agents=("late",))
+
+    def run_out_of_credit(_):
+        foundry.on_run_created = lambda run: setattr(run, "created_at", run.created_at - 3 * POLL)
+        if moment == "request":
+            foundry.inject("create_run", 400, times=math.inf)
+        else:
+            foundry.run_error = "No credit."
+
+    foundry.on_run_created = run_out_of_credit
+    sidecar.forward_for(20 * POLL)
+    assert (sidecar.states["scored"], sidecar.states["failed"]) == (2, 0)
 
 
 @pytest.mark.parametrize("status", [403, 429, 500])

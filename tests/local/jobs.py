@@ -38,6 +38,9 @@ def until(condition):
 
 
 class MemoryJournal(dict):
+    def is_overdrawn(self):
+        return False
+
     def begin(self, turn_id, evaluator, seconds):
         new = (turn_id, evaluator) not in self
         self.setdefault((turn_id, evaluator), None)

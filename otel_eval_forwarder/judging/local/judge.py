@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 _TURNS_A_RUN = 25  # Scores are published when a run ends, so runs are short.
 _TOO_LATE = f"The model did not get to it within {PREFIX}RUN_TIMEOUT_SECONDS."
+_OVERDRAWN = "Its run used more tokens than were reserved, so the daily limits are consulted again."
 _LISTED_MODELS = 10
 
 
@@ -140,8 +141,12 @@ class LocalJudge:
             if subject.id not in pending
             and (left := [one for one in criteria if (subject.id, one.evaluator) not in begun])
         ]
+        why_left = (_TOO_LATE if late else _OVERDRAWN) if idle else ""
+        if submission.journal.is_overdrawn():
+            started = {subject_id for subject_id, _ in begun}
+            idle = [(subject, left) for subject, left in idle if subject.id in started]
         if not pending and None not in begun.values() and (late or not idle):
-            return Report(usage, self._ending(submission, begun, late=bool(idle)))
+            return Report(usage, self._ending(submission, begun, why_left))
         if not late:
             self._pool.start(submission, idle)
         self._pool.check()
@@ -164,8 +169,9 @@ class LocalJudge:
         return replace(criteria, model=self._model.name, rubric_version=version)
 
     def _ending(
-        self, submission: Submission, begun: Mapping[tuple[str, str], Judgement | None], *, late: bool
+        self, submission: Submission, begun: Mapping[tuple[str, str], Judgement | None], why_left: str
     ) -> Ending:
+        """`why_left` says why some calls were not made, if so."""
         judged, advice, criteria = {}, {}, submission.criteria.by_evaluator
         for subject in submission.subjects:
             made = {name: begun.get((subject.id, name)) for name in criteria}
@@ -174,8 +180,8 @@ class LocalJudge:
             if paid or (any(made.values()) and subject.content()):
                 judged[subject.id] = scores
                 advice[subject.id] = next((cause_of(s) for s in scores if s.verdict == "errored"), "")
-        if late:
-            return Ending(judged, "waiting", _TOO_LATE, advice)
+        if why_left:
+            return Ending(judged, "waiting", why_left, advice)
         return Ending(judged, "failed", REMOVED, advice)
 
 
