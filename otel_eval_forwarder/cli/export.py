@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from otel_eval_forwarder.cli.output import note, open_report, print_json, progress, start
-from otel_eval_forwarder.cli.results import AgentOption, SinceOption, UntilOption
+from otel_eval_forwarder.cli.results import AgentOption, SinceOption, UntilOption, asked_for
 from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.results.formatting import counted
 
@@ -70,7 +70,7 @@ def export(
     settings = start()
     from otel_eval_forwarder.results.dataset import exported, matching, most_diverse_picks
     from otel_eval_forwarder.results.findings import finding_by_id
-    from otel_eval_forwarder.results.scope import narrowed, parse_range
+    from otel_eval_forwarder.results.scope import parse_range
 
     scope, written = parse_range(since, until, time.time()), 0
     with open_report(settings) as ledger, progress() as bar:
@@ -78,7 +78,8 @@ def export(
             if finding:
                 found = finding_by_id(db, finding)
                 finding, level = found.id, level or found.level
-            scope = replace(narrowed(db, scope, agent or ()), level=level or Level.TURN)
+            scope, _, version = asked_for(db, scope, agent or (), None)
+            scope = replace(scope, level=level or Level.TURN)
             turn_ids = matching(
                 db,
                 scope,
@@ -87,6 +88,7 @@ def export(
                 kind=chosen,
                 finding=finding,
                 reviewed=reviewed,
+                version=version,
             )
             others = 0 if level else len(matching(db, replace(scope, level=Level.CONVERSATION)))
         if limit and len(turn_ids) > limit:

@@ -120,7 +120,7 @@ def results(
     now = time.time()
     scope = parse_range(since, until, now)
     with open_report(settings) as ledger, ledger.read() as db:
-        scope, label, version = _asked(db, scope, agent or (), by)
+        scope, label, version = asked_for(db, scope, agent or (), by)
         evaluator = evaluator and stored_evaluator(db, evaluator)
         name_of = without_version if total or label else str
         seen, picked = traffic(db, scope), progress(db, scope)
@@ -174,7 +174,7 @@ def results(
         _note_empty(settings, ranged=bool(since or until))
 
 
-def _asked(
+def asked_for(
     db: "Connection", scope: "Scope", names: Sequence[str], by: str | None
 ) -> tuple["Scope", str | None, str | None]:
     """The scope of the named agents, the label to slice by, and a version that only its label tells apart."""

@@ -27,7 +27,9 @@ _EXPECTED = 'Each line should be a request, a row like {"query": "..."}, or a ro
 # White space, the byte order marks of joined files, commas between rows, comments and code fences.
 _BETWEEN_ROWS = re.compile(r"(?:[\s\ufeff,]+|(?:#+(?=\s|$)|//|```).*)*")
 _JSON_ROW = re.compile(r"""\{|\[\s*[{\]"]|"(?:[^"\\\n]|\\.)*"[ \t,]*$""", re.MULTILINE)
-_TABLE_HEADER = re.compile(r"""(?:.*[,;\t])?"?query"?(?:[,;\t].*)?""", re.IGNORECASE)
+_TABLE_HEADER = re.compile(
+    r"""(?:.*[,;\t])?"?(?:query|question|prompt|input)"?(?:[,;\t].*)?""", re.IGNORECASE
+)
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
 
 

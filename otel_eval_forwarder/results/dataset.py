@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Exists, exists, select
 
+from otel_eval_forwarder.ledger.counts import has_label
 from otel_eval_forwarder.ledger.database import Ledger
 from otel_eval_forwarder.ledger.states import Verdict
 from otel_eval_forwarder.ledger.tables import (
@@ -20,7 +21,7 @@ from otel_eval_forwarder.ledger.tables import (
     picks,
 )
 from otel_eval_forwarder.ledger.verdicts import latest_verdicts as verdicts
-from otel_eval_forwarder.model.labels import TOOL
+from otel_eval_forwarder.model.labels import TOOL, VERSION
 from otel_eval_forwarder.redaction.placeholders import masked_in
 from otel_eval_forwarder.results.scope import EVERYTHING, PICKED, Scope, moment
 from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluator
@@ -44,6 +45,7 @@ def matching(
     kind: str | None = None,
     finding: str | None = None,
     reviewed: bool = False,
+    version: str | None = None,
 ) -> list[str]:
     """The picks' turn IDs, oldest first. With `evaluator`, the verdict is that one's alone."""
     own = [verdicts.c.evaluator == stored_evaluator(db, evaluator)] if evaluator else []
@@ -61,6 +63,8 @@ def matching(
         query = query.where(has(*Verdict))
     if kind:
         query = query.where(picks.c.kind == kind)
+    if version:
+        query = query.where(has_label(picks.c.turn_id, (VERSION, version)))
     if reviewed:
         query = query.where(has(*Verdict).where(verdicts.c.review_verdict.is_not(None)))
     if finding:

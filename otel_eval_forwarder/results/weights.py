@@ -291,8 +291,10 @@ def sampling_weights(db: Connection, scope: Scope) -> defaultdict[str, dict[str,
         rate, unmoved = total.estimate(seen[agent, ""].counted.valid_weight), total.observed
         if rate and verdict in (Verdict.PASS, Verdict.FAIL) and not (unmoved and unmoved.rate == rate.rate):
             share = rate.rate if verdict == Verdict.PASS else 1 - rate.rate
-            each = share * (total.passing + total.failing or rate.effective_n) / len(weights)
-            weights.update(dict.fromkeys(weights, each))
+            wanted, drawn = share * (total.passing + total.failing or rate.effective_n), sum(weights.values())
+            # The side that shrinks keeps its proportions, so that picks which were sought out stay out of it.
+            for turn_id, weight in weights.items():
+                weights[turn_id] = weight * wanted / drawn if wanted < drawn else wanted / len(weights)
         for turn_id, weight in weights.items():
             found[turn_id][criteria_id] = weight
     return found

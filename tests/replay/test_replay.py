@@ -249,7 +249,12 @@ def test_files_are_read_as_people_save_them(model, capfd, tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"query": "a"}\n{"query": ', "line 2"), ("query,response\na,b", "neither JSON"), ("", "no case")],
+    [
+        ('{"query": "a"}\n{"query": ', "line 2"),
+        ("query,response\na,b", "neither JSON"),
+        ("id;Question\n1;a", "neither JSON"),
+        ("", "no case"),
+    ],
 )
 def test_a_broken_file_is_refused_with_its_cause(model, capfd, tmp_path, content, cause):
     (tmp_path / "cases").write_text(content)

@@ -271,12 +271,14 @@ def test_it_compares_any_label_and_lists_the_figures_that_changed(ledger, comman
 
 
 @sqlite_only
-def test_a_service_version_can_be_named_like_an_agent_s_own(ledger):
+def test_a_service_version_can_be_named_like_an_agent_s_own(ledger, command):
     for hour, version in enumerate("123"):
         labels = [label("version", version, 100)]
         add_round(ledger, verdicts(5, 0, version=version), start=NOON + hour * HOUR, labels=labels)
     found = compared(ledger, "shop:2")
     assert (found.old_version, found.new_version) == ("1", "2")
+    assert "ran before 1" in command("compare", "shop:1").err
+    assert [row["labels"]["version"] for row in command("export", "--agent", "shop:2").rows] == ["2"] * 5
 
 
 @sqlite_only

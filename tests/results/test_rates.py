@@ -121,6 +121,15 @@ def test_the_rate_can_be_rebuilt_from_the_picks_weights(ledger, baseline, valid)
     assert totals["pass"] / (totals["pass"] + totals["fail"]) == pytest.approx(rate.pass_rate)
 
 
+def test_failures_that_move_the_rate_give_no_weight_to_passes_that_were_sought_out(ledger):
+    sought = many(5, "pass", "diverse")
+    add_round(ledger, many(4, "pass") + many(10, "fail", "diverse") + sought, valid=100)
+    with ledger.read() as db:
+        weights = sampling_weights(db, EVERYTHING)
+    assert only_rate(ledger).pass_rate == pytest.approx(0.9)
+    assert not any(weight for one in sought for weight in weights[one.trace_id].values())
+
+
 def test_the_share_that_passes_every_evaluator_and_its_change_in_a_week(ledger):
     def judged(first, second, count):
         return many(count, {"coherence": first, "tools": second})
