@@ -28,6 +28,7 @@ from otel_eval_forwarder.turns.messages import (
     Turn,
     calls_in,
     last_reply,
+    results_in,
 )
 from otel_eval_forwarder.turns.trace import Trace
 from otel_eval_forwarder.turns.user_request import is_reminder, looks_supplied, own_words, request_index
@@ -128,7 +129,11 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
     failure = None if turn.reply else failure_of(turn_spans, found)
     if not turn.user_text and not failure:
         return None
-    spoken, retrieved = speakers(found.work), _retrieved(trace, turn_spans, found.work)
+    response = with_tool_spans(turn, found.work)
+    # Where no tool's result was recorded, the retrievers inside the tools show what these found.
+    silent_tools = [] if results_in(response) else [span for span in found.work if span.kind is TOOL]
+    retrieved = _retrieved(trace, turn_spans, [*found.work, *trace.below(silent_tools)])
+    spoken = speakers(found.work)
     acting = [turn_spans.agents[0], *_acting_spans(trace, spoken, turn.answer)]
     prompts = {span: _prompt(span, turn.user_text, retrieved) for span in (*acting, *spoken[:2])}
     added = list(
@@ -147,7 +152,7 @@ def full_turn(trace: Trace, turn_spans: TurnSpans) -> Turn | None:
         history=tuple(
             m for m in next(filter(None, histories), ()) if m.role != "user" or m.text not in added
         ),
-        response=tuple(with_tool_spans(turn, found.work)),
+        response=tuple(response),
         instructions=_merged_instructions([*system, *(text for text in added if text not in passages)]),
         definitions=tuple(definitions.values()),
         error=error_of(failure) if failure else "",
@@ -220,7 +225,8 @@ def _prompt(span: Span, request: str, retrieved: list[str]) -> _Prompt:
         start -= 1
     own, supplied = own_words(inputs[index])
     if is_reworded:
-        template = own.text if brings_material(own.text) else ""
+        has_sections = "\n" in own.text or own.text.startswith("{")
+        template = own.text if brings_material(own.text) or (has_sections and states_facts(own.text)) else ""
     else:
         before, _, after = _without_passages(own.text, retrieved).rpartition(request or own.text or " ")
         template = "" if own.text == request else _LAST_LABEL.sub("", before.rstrip()) + after

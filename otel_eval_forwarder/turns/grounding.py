@@ -14,10 +14,23 @@ from otel_eval_forwarder.turns.values import as_text
 SEPARATOR = "\n\n---\n\n"
 """Stands between the texts of a context."""
 
-_SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
-_ORDER = re.compile(
-    r"(?:you(?: are|'re| help| answer| should| must| will)|your (?:name|job|task|role)|act as|be|answer|reply"
-    r"|respond|use|help|assist|keep|say|write|explain|think|always|never|only|do not|don't|please)\b\D*$",
+_SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|[\n。]")
+_ENGLISH_ORDERS = (
+    r"you(?: are|'re| help| answer| should| must| will)|your (?:name|job|task|role)|act as|be|answer|reply"
+    r"|respond|use|help|assist|keep|say|write|explain|think|always|never|only|do not|don't|please"
+)
+# "You are a" and "Answer", in other languages.
+_OTHER_ORDERS = (
+    r"(?:du bist|sie sind) eine?|(?:tu es|vous êtes) une?|(?:eres|sei) una?|você é uma?"
+    r"|antworte|réponds|respond[ae]|rispondi"
+)
+_ORDER = re.compile(rf"(?:(?:{_ENGLISH_ORDERS}|{_OTHER_ORDERS})\b|あなたは|你是)\D*$", re.IGNORECASE)
+_MATERIAL = "context|passages?|documents?|sources|excerpts?|notes|facts|faq|information"
+# A line that announces passages. What follows it counts even if it reads like an order, as a rule may.
+_ANNOUNCEMENT = re.compile(
+    rf"(?:\b(?:these|this|following) (?:\w+ )?(?:{_MATERIAL})\b[^\n]{{0,99}}\n"
+    rf"|\b(?:{_MATERIAL})(?: below[^\n]{{0,99}}\n|\W{{0,2}}[:>]))"
+    r"\W{0,20}\w",
     re.IGNORECASE,
 )
 _LONGEST_ORDER = 160  # Characters. A longer sentence says more than how to behave.
@@ -34,7 +47,7 @@ _PASTED_REQUEST = 600  # Characters. A longer request brings material of its own
 def states_facts(text: str) -> bool:
     """Whether a text has more than orders, questions and labels, as `You are a guide. Be brief.` has not."""
     sentences = (sentence.strip() for sentence in _SENTENCE_END.split(text))
-    return any(
+    return _ANNOUNCEMENT.search(text) is not None or any(
         len(sentence) > _LONGEST_ORDER or not (sentence.endswith((":", "?")) or _ORDER.match(sentence))
         for sentence in sentences
         if any(map(str.isalnum, sentence))

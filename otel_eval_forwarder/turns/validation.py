@@ -21,7 +21,9 @@ _ERROR_TYPE = re.compile(r"[\w.:$+-]{1,80}|<class '[\w.]{1,70}'>", re.ASCII)
 _ANSWERS = "output|answer|reply|response|completion|result|assistant"
 _ANSWER_NAME = re.compile(_ANSWERS, re.IGNORECASE)
 _CONTENT_NAME = re.compile(
-    f"{_ANSWERS}|input|prompt|question|utterance|transcript|message|conversation", re.IGNORECASE
+    f"{_ANSWERS}|input|prompt|question|utterance|transcript|message|conversation"
+    r"|[._](in|out|q|msg|text|content|query)$",
+    re.IGNORECASE,
 )
 # The conventions' own names, other conventions' namespaces, and what describes an agent or a call.
 _NO_CONTENT_NAME = re.compile(

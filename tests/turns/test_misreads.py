@@ -281,6 +281,18 @@ def test_an_answer_that_only_resembles_a_call_or_a_placeholder_stays_whole(answe
     assert (found.answer, found.tools) == (answer, ())
 
 
+@pytest.mark.parametrize("label", ["Output:", "Ergebnis:", "Beobachtung:", "Observation :", "実行結果\uff1a"])
+def test_what_an_agent_s_code_printed_is_no_request(label):
+    code = text("assistant", "Let me check.\n```python\nprint(status(7))\n```")
+    turn = turn_of(agent([*ASKED, code, text("user", f"{label} at the depot")]))
+    assert (turn.user_text, turn.passages) == (ASKED[0]["parts"][0]["content"], (f"{label} at the depot",))
+
+
+def test_a_user_s_own_result_is_a_request():
+    asked = "Result: it never came. Refund me."
+    assert summary(agent([*ASKED, *ANSWERED, text("user", asked)])).user_text == asked
+
+
 def test_a_user_s_own_observation_is_a_request():
     asked = "Observation: the box is dented. Can I return it?"
     assert summary(agent([*ASKED, *ANSWERED, text("user", asked)])).user_text == asked
@@ -441,3 +453,7 @@ def test_an_agent_that_crashed_is_unanswered_whatever_else_it_recorded():
 )
 def test_a_replay_s_turn_is_no_part_of_production(state, resource, outcome):
     assert summary(span(9, trace_state=state), agent(parent=9), resource=resource).outcome == outcome
+
+
+def test_the_hint_names_an_unknown_attribute_that_holds_only_two_words():
+    assert "acme.in" in summary(agent(None, None, {"acme.in": "pool hours"})).hint

@@ -135,6 +135,7 @@ PROMPTS = {
     "after": [user(f"{QUESTION}\n\n{NOTE}")],
     "reworded": [user(f"Context:\n{NOTE}\n\nQuestion: Where is order 7 at present?")],
     "reworded in Finnish": [user(f"{NOTE}\nKysymys: Missä tilaus 7 on?")],
+    "reworded, with no label": [user(f"{NOTE}\n\nwhere is my order")],
     "before a reworded request": [user(f"Context: {NOTE}"), user("Where is order 7 at present?")],
     "an earlier message": [user(f"Context: {NOTE}"), *ASKED],
     "a later message": [*ASKED, user(f"<documents>{NOTE}</documents>")],
@@ -196,6 +197,30 @@ def test_the_instructions_are_those_of_the_call_that_answered_and_history_surviv
     )
     assert (turn.instructions, turn.passages) == ("Be brief.", (f"Notes:\n{NOTE}",))
     assert [message.text for message in turn.history] == ["I ordered a lamp.", "Good choice."]
+
+
+@pytest.mark.parametrize(
+    ("instructions", "counts"),
+    [
+        ("Answer from these notes.\nOnly members may return a lamp.", True),
+        ("Use this context: Never return a lamp unboxed.", True),
+        ("あなたは店員です。返品は三十日以内です。", True),
+        ("Answer from the context.\nBe brief.", False),
+        ("Use this context:\n", False),
+        ("Du bist ein hilfreicher Assistent. Antworte knapp.", False),
+        ("あなたは親切なアシスタントです。", False),
+    ],
+)
+def test_instructions_are_context_if_they_hold_more_than_orders(instructions, counts):
+    assert bool(agent_row(turn_of(agent([text("system", instructions), *ASKED])))["context"]) == counts
+
+
+@pytest.mark.parametrize(
+    ("returned", "passages"), [(None, (NOTE, OTHER_NOTE)), ("Order 7 is on its way", ())]
+)
+def test_a_retriever_inside_a_tool_counts_only_if_the_tool_s_result_was_not_recorded(returned, passages):
+    retriever = span(3, "retrieval", {"gen_ai.retrieval.documents": DOCUMENTS}, parent=2)
+    assert turn_of(agent(), tool(2, response=returned), retriever).passages == passages
 
 
 def test_an_earlier_turn_s_tool_result_is_context():

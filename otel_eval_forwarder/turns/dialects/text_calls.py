@@ -20,10 +20,16 @@ _FENCE = re.compile(r"(?:```\w*|<code>)\s*(.*?)(?:```|</code>|\Z)", re.DOTALL)
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _INLINE_CALL = re.compile(r"([\w.-]+)(?:\[(.*)\]|\((.*)\)|: +(.+))", re.DOTALL)  # As in `Search[Keswick]`.
 _RESULT = re.compile(
-    r"(?:Observation(?: \d+)?"
-    r"|(?:Tool|Function|Code|Execution) (?:result|output|response|logs)\b[^\n:]{0,40}):\s*"
+    r"(?:(?:Observation|Beobachtung|Observaci[oó]n|Observação|Osservazione|観察|观察)(?: \d+)?"
+    r"|(?:Tool|Function|Code|Command|Execution) (?:result|output|response|logs)\b[^\n:]{0,40}) ?[:\uff1a]\s*"
     r"|<(?:tool_response|tool_result|tool_output|function_results?|observation)>\s*"
     r"|(?=exitcode: -?\d|Call id: )",
+    re.IGNORECASE,
+)
+# These words are too common to mark a result, except after a message that ends with code.
+_RESULT_OF_CODE = re.compile(
+    r"(?:Output|Results?|stdout|Ausgabe|Ergebnis|Sortie|Résultat|Salida|Saída|Resultado|Risultato|Результат"
+    r"|(?:実行)?結果|出力|(?:执行)?结果|输出) ?[:\uff1a]",
     re.IGNORECASE,
 )
 _CLOSING_TAG = re.compile(r"</\w+>\Z")
@@ -49,11 +55,16 @@ def with_text_calls(messages: list[Message], *, results: bool) -> list[Message]:
             if is_waiting:
                 output = _CLOSING_TAG.sub("", text[label.end() :]).strip() if label else text
                 message = Message.of("tool", [ToolResult("", output)])
-            elif label and not text.endswith("?"):  # The call has no form that is known.
+            elif (label or _follows_code(text, read[-1])) and not text.endswith(("?", "\uff1f")):
+                # The call has no form that is known.
                 message = Message("passage", message.parts, text)
         read.append(message)
         is_waiting = False
     return read
+
+
+def _follows_code(text: str, before: Message) -> bool:
+    return before.text.endswith(("```", "</code>")) and _RESULT_OF_CODE.match(text) is not None
 
 
 def _messages(parts: list[Part], finish_reason: str, *, results: bool) -> list[Message]:
