@@ -182,7 +182,7 @@ def _is_secret(strength: _Strength, value: str, *, is_whole: bool) -> bool:
             return len(value) > 3 and bool(_NO_WORD.search(value))
         is_sentence = " " in value and len(value) > 6 and _PROSE.search(value) and not _MIXED.search(value)
         return not is_sentence
-    if strength is _Strength.WEAK:
+    if strength in (_Strength.WEAK, _Strength.COOKIE):
         return len(value) > 5 and " " not in value and bool(_MIXED.search(value))
     return bool(_RANDOM.fullmatch(value) and _MIXED.search(value))
 
@@ -234,6 +234,7 @@ _LABEL_WORD = re.compile(
 _NAME_BACKWARDS = re.compile(r"(?P<own>[\w.-]*)(?: [^\W\d_]+)?")
 _CLOSE = r"[\"'`*_\]]{0,4}"  # What may close a label: quotes, or Markdown's emphasis.
 _ATTRIBUTE = r"[\"']?[\w-]+[\"']? ?[:=] ?(?:\"[^\"\n]{0,99}\"|'[^'\n]{0,99}'|\w{1,99})"
+_ASIDE = r"(?: \([\w ]{1,30}\))?"  # As in `Password (admin)`.
 _VALUE_KEY = r"[\"']?(?:parameter)?val(?:ue)?[\"']? ?[:=] ?"
 _IS = r"(?:is|was|has been)(?: now)?(?: (?:re)?set to| changed to)?|ist|lautet|est|es|é|è"
 # What may stand between a label and its value. The group's name says what kind of link it is.
@@ -242,11 +243,11 @@ _LINK = re.compile(
     r"|(?P<element>(?:[\"']?(?:\s+[\w:-]+=[\"'][^\"'<>]*[\"']){0,4}"
     r"|</(?:name|key)>(?:\s*<\w+>[^<]{0,99}</\w+>){1,3}?\s*<value"
     r"|:?</(?:name|key|td|th|dt)>\s*<[\w:]+(?: [^<>]{0,99})?)>"
-    r"\s*(?:<(?:value|string)>\s*)?(?:<!\[CDATA\[)?)"
-    rf"|(?P<cell>{_CLOSE}:?{_CLOSE} *\| *)"
+    rf"\s*(?:<(?:{NEUTRAL})>\s*)?(?:<!\[CDATA\[)?)"
+    rf"|(?P<cell>{_CLOSE}{_ASIDE}:?{_CLOSE} *\| *)"
     rf"|(?P<block>{_CLOSE} ?[:=]{_CLOSE} *(?:\{{|(?:[|>]-?)?\r?\n))"
     rf"|(?P<equals>{_CLOSE}(?:: (?:str|string) )? *(?::=|=>|=(?!=)) *)"
-    rf"|(?P<colon>{_CLOSE}(?: \([\w ]{{1,30}}\))?(?:</\w+>)? *:(?!:)(?:[*_]{{1,2}}(?=\s)|</\w+>)?[ \t]*)"
+    rf"|(?P<colon>{_CLOSE}{_ASIDE}(?:</\w+>)? *:(?!:)(?:[*_]{{1,2}}(?=\s)|</\w+>)?[ \t]*)"
     rf"|(?P<words>{_CLOSE}(?:(?: (?:for|of|on|to)(?: [\w.@'-]+){{1,4}}?)?(?: (?:{_IS}):?|:)"
     r"| to| -+>?| →|'s) +|は *|是|[*_]{0,2}\r?\n\s{0,9})"
     r"|(?P<argument>[\"'], ?(?=[\"'])|\((?=[\"']))"
@@ -254,7 +255,8 @@ _LINK = re.compile(
     re.IGNORECASE,
 )
 _VALUE_BEFORE = re.compile(
-    rf"(?i){_VALUE_KEY}([\"'])(?P<value>[^\"'\n]+)\1,?\s*[\"']?(?:name|key|type)[\"']? ?[:=] ?[\"']$"
+    rf"(?i){_VALUE_KEY}([\"']?)(?P<value>[^\"'\n]+?)\1(?:,\s*| +|\r?\n +)"
+    r"[\"']?(?:name|key|type)[\"']? ?[:=] ?[\"']?$"
 )
 _QUOTED = re.compile(
     r"[bfru]?(?P<quote>[\"'`]|\*\*)(?P<value>[^\s,:)\]}\"'][^\n]{0,4095}?)(?P=quote)(?![A-Za-z0-9])"
@@ -293,7 +295,7 @@ def _by_label(text: str, label: str) -> Iterator[Match]:
 
 def _after_label(strength: _Strength, name: str, text: str, start: int, end: int) -> Iterator[_Range]:
     """Yield the secrets that the label between `start` and `end` names."""
-    if text.endswith(("'", '"'), 0, start) and (
+    if text.endswith(("'", '"', ": "), 0, start) and (
         pair := _VALUE_BEFORE.search(text, max(0, start - 300), start)
     ):
         yield from _secrets_in(strength, text, *pair.span("value"), is_whole=True)
@@ -304,9 +306,12 @@ def _after_label(strength: _Strength, name: str, text: str, start: int, end: int
         yield from _in_block(strength, name, text, start, place)
     elif kind in _UNTIL:
         if not text.endswith(_NO_ELEMENT_NAME, 0, start) and (value := _UNTIL[kind].match(text, place)):
-            is_heading = kind == "cell" and _TABLE_RULE.match(text, place)
+            is_last = kind == "cell" and not text[value.end() : value.end() + 100].lstrip(" ").startswith("|")
+            if is_last and _column(text, start):  # It may be a shell's pipe, as in `cat secret | base64`.
+                return
+            may_be_heading = kind == "cell" and (is_last or _TABLE_RULE.match(text, place))
             span = _quoted_at(text, place) or value.span()
-            yield from _secrets_in(strength, text, *span, is_whole=not is_heading)
+            yield from _secrets_in(strength, text, *span, is_whole=not may_be_heading)
     elif kind == "space" and not text.startswith("-", start):
         if strength is _Strength.PASSWORD:  # As in `.netrc`, or SQL's `PASSWORD '...'`.
             yield from _value_at(_Strength.WEAK, text, place, "words")
@@ -372,6 +377,8 @@ def _bare_value(strength: _Strength, text: str, start: int, end: int, link: str)
         end = stop.start()
     if link != "variable" and _is_program_variable(text, start, end, link):
         return
+    if link == "words" and text[start:end].isalpha() and text.startswith(":", end):
+        return  # It is the next line's key, as Kubernetes' `valueFrom:` is.
     is_whole = link in ("variable", "equals", "pair", "space") or (
         link == "field" and bool(_FIELD_END.match(text, end))
     )
