@@ -100,6 +100,8 @@ class _Tracked:
     finding: FindingRecord
     group: Group
     found_again: bool = False
+    renewed: bool = False
+    """Whether this assessment has given it a new definition."""
 
 
 class _Episode(NamedTuple):
@@ -132,6 +134,7 @@ class _Agent:
             for view in views
             for one in grouping.outbreaks(self._turns, view)
         ]
+        self._outbreaks.sort(key=lambda found: -(found[2].turns & found[1].failed).sum())
 
     def _views(self, failed: Mapping[str, bool]) -> list[Verdicts]:
         """All of an evaluator's verdicts, and the newest version's alone, which others' passes can hide."""
@@ -181,15 +184,25 @@ class _Agent:
         return group.members[: len(self._rows)]
 
     def _claim(self, tracked: Sequence[_Tracked], view: Verdicts, outbreak: Outbreak) -> bool:
-        """Let the stored finding that this group continues, if there is one, take over its definition."""
+        """Let the stored finding that this group continues, if there is one, take over its definition.
+
+        A kind that turns out to be several goes on as the largest, unless a person has dismissed it.
+        """
         group, failures = outbreak.group, outbreak.turns & view.failed
+        fresh = np.any([self._members(other.group) for *_, other in self._outbreaks], axis=0)
         for one in tracked:
-            own = self._failures_of(one.finding)
-            holds_it = share(own, self._members(group)) > 0.5
-            alike = one.group.cause == group.cause and bool(group.cause or holds_it)
-            if alike or (holds_it and share(failures, own | self._members(one.group)) >= 0.75):
-                if not one.found_again and (alike or not (one.finding.cause or one.finding.record)):
-                    one.group = group
+            finding, own = one.finding, self._failures_of(one.finding)
+            held, inside = share(own, self._members(group)), share(failures, own | self._members(one.group))
+            splits = (
+                inside >= 0.75 and share(own, fresh) >= 0.75 and not (one.found_again or finding.dismissed_at)
+            )
+            alike = one.group.cause == group.cause and bool(group.cause or held > 0.5 or splits)
+            if alike or (held > 0.5 and inside >= 0.75):
+                fits = (alike and (held >= 0.9 or not finding.dismissed_at)) or not (
+                    finding.cause or finding.record
+                )
+                if fits and not one.found_again:
+                    one.group, one.renewed = group, True
                 one.found_again = True
                 return True
         return False
@@ -230,7 +243,7 @@ class _Agent:
 
     def _update(self, one: _Tracked) -> None:
         finding, group = one.finding, one.group
-        history = self._history(finding, group)
+        history = self._history(one)
         own = self._episode(history, finding.evaluator or "", finding.first_seen)
         if finding.closing in (Closing.FIXED, Closing.GONE):
             counted = [member for member in own.counted if member.at <= finding.last_seen]
@@ -252,14 +265,16 @@ class _Agent:
             finding, closing=main.closing or gone, also_fails=[episode.evaluator for episode in also]
         )
 
-    def _history(self, finding: FindingRecord, group: Group) -> list[Member]:
+    def _history(self, tracked: _Tracked) -> list[Member]:
         """The group's judged turns, oldest first. One that can no longer be compared stays a member."""
+        finding, group = tracked.finding, tracked.group
         current = (self._evidence.judged[row] for row in np.flatnonzero(self._members(group)).tolist())
         members = {member.turn_id: member for member in finding.members if member.turn_id not in self._rows}
         members |= {
             turn.turn_id: Member(turn.turn_id, turn.trace_id, turn.version, turn.at) for turn in current
         }
-        members |= {one.turn_id: one for one in finding.members if one.counted and one.failed}
+        if not tracked.renewed:
+            members |= {one.turn_id: one for one in finding.members if one.counted and one.failed}
         return sorted(members.values(), key=lambda one: (one.at, one.turn_id))[-_MOST_MEMBERS:]
 
     def _began(self, group: Group, evaluator: str, start: int) -> float | None:
@@ -340,7 +355,9 @@ class _Agent:
             hurt_per_day=evidence.turns * of_traffic * len(failures) / len(counted),
             members=members,
         )
-        return self._worded(self._explained(finding, view))
+        quoted = {one.turn_id for one in members if one.quoted is not None}
+        misleads = bool(quoted) and quoted <= self._rows.keys() - {one.turn_id for one in history}
+        return self._worded(self._explained(finding, view), misleads=misleads)
 
     def _explained(self, finding: FindingRecord, view: Verdicts) -> FindingRecord:
         failures, passes = self._failures_of(finding), view.judged & ~view.failed
@@ -358,8 +375,8 @@ class _Agent:
         causes = [(name, value) for name, value in causes if value or name not in named]
         return replace(finding, tools=tools, causes=[*dict.fromkeys(filter(None, [finding.cause, *causes]))])
 
-    def _worded(self, finding: FindingRecord) -> FindingRecord:
-        """A title is kept for as long as the turn that it quotes is."""
+    def _worded(self, finding: FindingRecord, *, misleads: bool) -> FindingRecord:
+        """A title is kept for as long as the turn that it quotes is stored, and is of the group."""
         evidence, own = self._evidence, {one.turn_id for one in finding.members}
         failures = [one for one in finding.members if one.counted and one.failed]
         typical = [one.turn_id for one in sorted(failures, key=lambda one: -one.typicality)]
@@ -371,7 +388,7 @@ class _Agent:
         finding = replace(
             finding, reason=common.sentence, reason_turn_id=common.turn_id, reason_share=common.share
         )
-        if finding.label:
+        if finding.label and not misleads:
             return finding
         for turn_id in typical:
             if turn := evidence.read(turn_id):
