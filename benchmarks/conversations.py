@@ -171,7 +171,7 @@ def memory(count: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
+    parser.add_argument("--corpora", type=Path, required=True, help="see docs/benchmarks.md")
     parser.add_argument("--seeds", type=int, default=300)
     parser.add_argument("--open", type=int, default=1000, help="and then ten times as many")
     parser.add_argument("--only", choices=["fleet", "coverage", "memory"])

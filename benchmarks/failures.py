@@ -1,7 +1,7 @@
 """How many failures a fixed budget finds, and how soon a regression: the sampler against random sampling.
 
 Run it from the repository's root: python -m benchmarks.failures --corpora DIR
-It prints a Markdown table, and exits with 1 if a target is missed. docs/sampling.md describes the method.
+It prints a Markdown table, and exits with 1 if a target is missed. docs/benchmarks.md describes the method.
 """
 
 import argparse
@@ -189,7 +189,7 @@ def main() -> int:
     try:
         chosen = [trial for trial in trials(args.corpora) if args.only in trial.name]
     except OSError as error:
-        parser.error(f"Cannot read {error.filename}: {error.strerror}. docs/sampling.md lists the corpora.")
+        parser.error(f"Cannot read {error.filename}: {error.strerror}. docs/benchmarks.md lists the corpora.")
     if not chosen:
         parser.error(f"No kind of traffic has {args.only!r} in its name.")
 

@@ -71,7 +71,7 @@ def one_window(url: str, corpora: Path, size: int, traces: int, budget: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
+    parser.add_argument("--corpora", type=Path, required=True, help="see docs/benchmarks.md")
     corpora = parser.parse_args().corpora
     print(
         "| Replicas | Traces each | Budget | Candidates | Statements | WAL, MiB | Merge, s | Idle reads/s |"

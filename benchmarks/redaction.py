@@ -163,7 +163,7 @@ def speed(corpora: Path, count: int, rounds: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
+    parser.add_argument("--corpora", type=Path, required=True, help="see docs/benchmarks.md")
     parser.add_argument("--values", type=int, default=2_000, help="of each kind; 0 leaves accuracy out")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--traces", type=int, default=10_000, help="0 leaves throughput out")

@@ -1,7 +1,7 @@
 """How many distinct topics a fixed budget reaches: the sampler against random and textbook sampling.
 
 Run it from the repository's root: python -m benchmarks.scoreboard --corpora DIR
-It prints a Markdown table, and exits with 1 if a target is missed. docs/sampling.md describes the method.
+It prints a Markdown table, and exits with 1 if a target is missed. docs/benchmarks.md describes the method.
 """
 
 import argparse
@@ -53,7 +53,7 @@ def main() -> int:
     try:
         chosen = [scenario for scenario in scenarios(args.corpora) if args.only in scenario.name]
     except OSError as error:
-        parser.error(f"Cannot read {error.filename}: {error.strerror}. docs/sampling.md lists the corpora.")
+        parser.error(f"Cannot read {error.filename}: {error.strerror}. docs/benchmarks.md lists the corpora.")
     if not chosen:
         parser.error(f"No scenario's name contains {args.only!r}.")
 

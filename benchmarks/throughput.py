@@ -133,7 +133,7 @@ def accepted(call: grpc.UnaryUnaryMultiCallable, body: bytes) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--corpora", type=Path, required=True, help="see docs/sampling.md")
+    parser.add_argument("--corpora", type=Path, required=True, help="see docs/benchmarks.md")
     parser.add_argument("--traces", type=int, default=30_000)
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of so many")
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Agent traffic made from public corpora, and its OTLP encoding. docs/sampling.md lists the corpora.
+"""Agent traffic made from public corpora, and its OTLP encoding. docs/benchmarks.md lists the corpora.
 
 To write a file for `sample`: python -m benchmarks.traffic --corpora DIR banking77 5000 out.pb
 """
