@@ -22,6 +22,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from benchmarks import traffic
 from otel_eval_forwarder.ledger import tables
+from otel_eval_forwarder.ledger.conversations import State
 from otel_eval_forwarder.ledger.judgements import Judgement
 from otel_eval_forwarder.model.criteria import Criteria, Level
 from otel_eval_forwarder.otlp.bundles import pack
@@ -149,7 +150,7 @@ def coverage(recorded: Recorded, seeds: int, budget: int) -> bool:
 
 
 def memory(count: int) -> None:
-    """So many conversations of two turns are open at once, and then all end in one window."""
+    """So many conversations of two turns are open at once, and then all end."""
     settings = {"budget": 0, "conversation_budget": 25, "conversation_idle_seconds": 86_400}
     with tempfile.TemporaryDirectory() as folder:
         with Sidecar(folder, **settings) as server:
@@ -161,7 +162,9 @@ def memory(count: int) -> None:
             time.sleep(3)
             while_open, kept = server.peak_mib, len(server.rows(tables.conversations))
         with Sidecar(folder, **settings | {"conversation_idle_seconds": 1, "window_seconds": 5}) as server:
-            own = until(lambda: [row for row in server.rows(tables.selections) if row.chosen], 600)
+            while any(row.state != State.ENDED for row in server.rows(tables.conversations)):
+                time.sleep(2)
+            own = [row for row in server.rows(tables.selections) if row.level == Level.CONVERSATION]
             print(
                 f"{count:,} open conversations: {kept:,} kept, {sum(row.valid for row in own):,} counted. "
                 f"Peak memory was {while_open:.0f} MiB while they were open, and {server.peak_mib:.0f} MiB "
