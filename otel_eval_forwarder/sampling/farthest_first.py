@@ -6,7 +6,7 @@ distance with these corrections, whose sizes are in `Tuning`:
 
 - A request with many copies is held to be nearer to a pick, since its topic is likely to be covered.
 - The first picks favour words that no other request or pick has, which finds a new topic.
-- A tool, failing tool or length that no pick of the window has outweighs any wording.
+- A tool, failing tool or length that no pick of the window has outweighs any wording, up to a share.
 - Tool errors and outliers always stand out, so each is held back once it has had its share.
 - Exact repeats of earlier windows' picks come after all other requests, and junk after them.
 """
@@ -216,6 +216,7 @@ class Ranking:
         """
         outliers = _Capped(self.flags.outlier, count, TUNING.outlier_share)
         errors = _Capped(self._errors, count, max(TUNING.error_share, self._error_rate))
+        new_paths = max(1, int(count * TUNING.path_share))
         for place in range(count):
             over = outliers.over | errors.over
             score = self._base_score - self._nearness * self._popularity - TUNING.over_share_penalty * over
@@ -226,7 +227,10 @@ class Ranking:
             plain = int(score.argmax())
             if score[plain] == -np.inf:
                 return
-            best = int((score + TUNING.path_bonus * (self._paths.new & ~over)).argmax())
+            best = (
+                int((score + TUNING.path_bonus * (self._paths.new & ~over)).argmax()) if new_paths else plain
+            )
+            new_paths -= best != plain
             yield best, self._reason(best, for_path=best != plain)
             self.take(best)
             outliers.spend(best)

@@ -1,7 +1,8 @@
 """Learns from an agent's verdicts which of its turns are likely to fail: one ridge regression.
 
 The features are three *channels* of hashes (the answer's words, the request's words, the tools) and some
-numbers. Before any verdict, only the warnings and an odd answer count. The regression is fitted anew from the
+numbers. Before any verdict, only the warnings and an odd answer count. Once a turn has failed, a rare or long
+request and an answer with many figures start as mildly suspicious too. The regression is fitted anew from the
 judged turns each time, so it is the same on every replica, and an erased turn leaves no trace in it.
 """
 
@@ -27,6 +28,7 @@ CHANNELS = (Feature.ANSWER_WORDS, Feature.REQUEST_WORDS, Feature.TOOLS)
 _GATE_WORDS = 2048
 # A warning is rare, so its own standard deviation would make it weigh more than any word.
 _WARNING_SPREAD = 1 / 3
+_DIFFICULTY = (Feature.RARE_REQUEST, Feature.REQUEST_LENGTH, Feature.FIGURES)
 
 
 WARNINGS = (Feature.TOOL_ERROR, Feature.LOOPS, Feature.CUT_OFF, Feature.REPEATED)
@@ -126,6 +128,7 @@ def fit(features: FeatureTable, failed: Floats) -> Fit:
     mean = float(wanted @ recent / (recent.sum() or 1))
     # Where little fails, the numbers have little to explain, and a lone failure's words must stand out.
     priors = dict.fromkeys(WARNINGS, TUNING.warning_prior)
+    priors |= dict.fromkeys(_DIFFICULTY, mean * TUNING.difficulty_prior)
     priors[Feature.ODD_ANSWER] = (mean if count else TUNING.assumed_failures) * TUNING.odd_answer_prior
     prior = np.array([priors.get(cause, 0) for cause in causes])
     numbers_weight = mean * TUNING.numbers_weight

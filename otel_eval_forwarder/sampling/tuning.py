@@ -30,6 +30,7 @@ class Tuning:
     novelty_share: float = 0.45
     path_bonus: float = 2.5
     """The bonus for a tool, failing tool or length that no pick has. It outweighs any wording."""
+    path_share: float = 0.4
     outlier_share: float = 0.04
     error_share: float = 0.25
     over_share_penalty: float = 0.8
@@ -47,6 +48,8 @@ class Tuning:
     """What a standard deviation of a warning adds to a score, until verdicts say otherwise."""
     odd_answer_prior: float = 0.1
     """The same for an odd answer, in proportion to the failure rate."""
+    difficulty_prior: float = 0.08
+    """The same for a rare or long request and an answer with figures, once there are verdicts."""
     assumed_failures: float = 0.25
     """The failure rate before any verdict."""
     least_lift: float = 0.04
