@@ -62,11 +62,11 @@ def conclude(response: Response, agent: Span, work: list[Span], unrecorded: Sequ
 
 def _stopped_to_wait(last: Message, agent: Span, work: list[Span]) -> bool:
     """Whether the last message, the agent span or its last model call gives a pause as the finish reason."""
-    if last.finish_reason in _PAUSES or agent.finish_reason() in _PAUSES:
+    if last.finish_reason.lower() in _PAUSES or agent.finish_reason().lower() in _PAUSES:
         return True
     for span in reversed(work):
         if span.kind is MODEL:
-            return span.finish_reason() in _PAUSES
+            return span.finish_reason().lower() in _PAUSES
     return False
 
 

@@ -341,7 +341,7 @@ def reasons(*listed):
     [
         ([agent(attributes=reasons("pause_turn"))], True),
         ([agent(attributes={"gen_ai.response.finish_reasons": ["tool_call", "requires_action"]})], True),
-        ([agent(), chat(2, attributes=reasons("pause_turn"))], True),
+        ([agent(), chat(2, attributes=reasons("PAUSE_TURN"))], True),
         ([agent(attributes=reasons("stop")), chat(2, attributes=reasons("pause_turn"))], True),
         ([agent(), chat(2, attributes=reasons("pause_turn")), chat(3, attributes=reasons("stop"))], False),
         ([agent(attributes=reasons("pause_turn", "stop"))], False),
