@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from zstandard import ZstdError
 
 from otel_eval_forwarder.memory import turn_for
 from otel_eval_forwarder.otlp.bundles import (
@@ -68,12 +69,13 @@ class Redactor(Redaction):
         return masked.decode() if masked else text
 
     def stored(self, packed: bytes, signal: Signal = Signal.TRACES) -> bytes:
-        with turn_for(unpacked_size(packed)):
-            try:
+        """A bundle that can't be read can't be masked, so nothing of it is given out."""
+        try:
+            with turn_for(unpacked_size(packed)):
                 masked = self.export(signal, content := unpack(packed), Rejections())
-            except (TooLargeError, UndecodableError):
-                return pack(b"")
-            return packed if masked is content else pack(masked + _turn_mark(content))
+                return packed if masked is content else pack(masked + _turn_mark(content))
+        except (TooLargeError, UndecodableError, ZstdError):
+            return pack(b"")
 
     def export(self, signal: Signal, export: bytes, rejections: Rejections) -> bytes:
         try:

@@ -1,7 +1,5 @@
 """The pause, the limit in money, and the figures that show them."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from otel_eval_forwarder.demo.standins import TOKENS_PER_JUDGEMENT
@@ -72,9 +70,7 @@ def test_what_foundry_did_not_answer_is_not_shown_as_sent(sidecar, foundry):
 
 @pytest.mark.parametrize("how", [["--no-wait"], ["--timeout", "0"]], ids=lambda how: how[0])
 def test_the_sidecar_books_the_tokens_of_a_run_that_evaluate_left(sidecar, foundry, capfd, monkeypatch, how):
-    monkeypatch.setattr(
-        "otel_eval_forwarder.app.judging.time", SimpleNamespace(time=lambda: sidecar.time.now)
-    )
+    monkeypatch.setattr("otel_eval_forwarder.ledger.database.Ledger.now", lambda _: sidecar.time.now)
     foundry.run_seconds = 60
     invoke(capfd, "evaluate", "traces", "a" * 32, "--evaluators", "coherence", *how)
     sidecar.forward_for(180)
