@@ -189,13 +189,10 @@ class _Agent:
         A kind that turns out to be several goes on as the largest, unless a person has dismissed it.
         """
         group, failures = outbreak.group, outbreak.turns & view.failed
-        fresh = np.any([self._members(other.group) for *_, other in self._outbreaks], axis=0)
         for one in tracked:
             finding, own = one.finding, self._failures_of(one.finding)
             held, inside = share(own, self._members(group)), share(failures, own | self._members(one.group))
-            splits = (
-                inside >= 0.75 and share(own, fresh) >= 0.75 and not (one.found_again or finding.dismissed_at)
-            )
+            splits = inside >= 0.75 and not (one.found_again or finding.dismissed_at)
             alike = one.group.cause == group.cause and bool(group.cause or held > 0.5 or splits)
             if alike or (held > 0.5 and inside >= 0.75):
                 fits = (alike and (held >= 0.9 or not finding.dismissed_at)) or not (
@@ -213,7 +210,8 @@ class _Agent:
         for one in tracked:
             if group.cause and one.group.cause == group.cause:
                 return True
-            if not is_answer(one.group.cause) and one.finding.closing is not Closing.WITHDRAWN:
+            lapsed = one.group.cause and not (one.found_again or one.finding.dismissed_at)
+            if not (lapsed or is_answer(one.group.cause) or one.finding.closing is Closing.WITHDRAWN):
                 over = one.finding.closing and not one.finding.dismissed_at
                 until = bisect_right(self._times, one.finding.last_seen if over else math.inf)
                 told[:until] |= self._members(one.group)[:until]
