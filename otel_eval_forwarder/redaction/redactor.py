@@ -69,13 +69,15 @@ class Redactor(Redaction):
         return masked.decode() if masked else text
 
     def stored(self, packed: bytes, signal: Signal = Signal.TRACES) -> bytes:
-        """A bundle that can't be read can't be masked, so nothing of it is given out."""
+        """A bundle that can't be decoded can't be masked, so nothing of it is given out."""
         try:
             with turn_for(unpacked_size(packed)):
                 masked = self.export(signal, content := unpack(packed), Rejections())
                 return packed if masked is content else pack(masked + _turn_mark(content))
-        except (TooLargeError, UndecodableError, ZstdError):
+        except (TooLargeError, UndecodableError):
             return pack(b"")
+        except ZstdError:
+            return packed  # Nobody can unpack it, and whoever tries reports that.
 
     def export(self, signal: Signal, export: bytes, rejections: Rejections) -> bytes:
         try:
