@@ -12,7 +12,7 @@ demo: .venv/.installed
 	$(BIN)/otel-eval-forwarder demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 soak: .venv/.installed-dev
 	$(BIN)/pytest tests/soak --soak --capture=no --timeout=3600

@@ -22,8 +22,8 @@ LIMITS = {
 @pytest.mark.parametrize("limit", LIMITS)
 @pytest.mark.parametrize("judge", ["inline", "local"])
 def test_a_day_ends_within_a_tenth_of_its_limit(judge, limit, tmp_path, long):
-    if not long and (judge, limit) != ("local", "money"):
-        pytest.skip("Only `make soak` tries every judge and limit.")
+    if not long:
+        pytest.skip("Only in `make soak`")
     rng = random.Random(judge + limit)
     answers = (" ".join(map(sentence, range(n, n + rng.choice([1, 5, 60])))) for n in range(200))
     turns = export(agent_span(n, f"agent-{n % 4}", answer=answer) for n, answer in enumerate(answers))
@@ -39,7 +39,7 @@ def test_a_day_ends_within_a_tenth_of_its_limit(judge, limit, tmp_path, long):
             sidecar.run("resume")
             sidecar.process.wait(60)
         foundry.on_run_created = model.on_request = lambda _: None
-        for _ in range(6 * long):
+        for _ in range(6):
             with sidecar:
                 time.sleep(rng.uniform(0, 4))
         with sidecar:
