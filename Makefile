@@ -1,18 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard proto/otel_eval_forwarder/records/v1/*.proto)
+CRASH_TESTS := tests/soak tests/fleet/test_processes.py
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=proto
 
 # Tests start the program a hundred times, and compiling it anew would double their time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak fuzz trial bench lint docs proto proto-check install-check
+.PHONY: demo test test-crashes soak fuzz trial bench lint docs proto proto-check install-check
 
 demo: .venv/.installed
 	$(BIN)/otel-eval-forwarder demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal $(addprefix --ignore=,$(CRASH_TESTS))
+
+test-crashes: .venv/.installed-dev
+	$(BIN)/pytest -n 4 --dist worksteal $(CRASH_TESTS)
 
 soak: .venv/.installed-dev
 	$(BIN)/pytest tests/soak --soak --capture=no --timeout=3600
