@@ -26,7 +26,7 @@ from otel_eval_forwarder.ledger.judgements import CriteriaSet, Judgement, Usage
 from otel_eval_forwarder.ledger.scores import quotable
 from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, NO_NOTE, UNFINISHED, JobState, Note
 from otel_eval_forwarder.ledger.tables import batches, calls, jobs
-from otel_eval_forwarder.model.windows import DAY_SECONDS
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 from otel_eval_forwarder.redaction import Redaction
 from otel_eval_forwarder.state import chunks
 
@@ -91,7 +91,9 @@ def members(db: Connection, batch: Batch) -> list[str]:
 
 def sent_today(db: Connection, now: float) -> Counter[tuple[str, str]]:
     """Today's turns, by agent and kind."""
-    today = and_(batches.c.created_at >= now - now % DAY_SECONDS, batches.c.state != JobState.DRY_RUN)
+    today = and_(
+        batches.c.created_at >= Window.at(now, DAY_SECONDS).start, batches.c.state != JobState.DRY_RUN
+    )
     keys = (batches.c.agent, batches.c.kind)
     rows = db.execute(select(*keys, func.sum(batches.c.size)).where(today).group_by(*keys))
     return Counter({(agent, kind): int(size) for agent, kind, size in rows})

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import ColumnElement, Connection, and_, exists, func, select
+from sqlalchemy import ColumnElement, Connection, and_, exists, select
 
 from otel_eval_forwarder.intake.tallies import combine, count, figures_in
 from otel_eval_forwarder.ledger.database import insert
-from otel_eval_forwarder.ledger.tables import label_counts, pick_labels, picks, refusals, selections
+from otel_eval_forwarder.ledger.tables import label_counts, pick_labels, refusals, selections
 from otel_eval_forwarder.model.criteria import Level
 from otel_eval_forwarder.model.labels import MAX_VALUES, OTHER_VALUES, Figures, Label
 from otel_eval_forwarder.model.outcomes import VALID, Hint, Outcome
@@ -69,14 +69,6 @@ def record_pick_labels(db: Connection, selection_id: str, picked: Sequence[Summa
         db.execute(pick_labels.delete().where(pick_labels.c.turn_id.in_(some)))
     if rows:
         db.execute(insert(db, pick_labels).on_conflict_do_nothing(), rows)
-
-
-def pick_label(name: str) -> ColumnElement[str]:
-    """The value that the pick of the enclosing query has for a label other than `tool`, or empty."""
-    own = select(pick_labels.c.value).where(
-        pick_labels.c.turn_id == picks.c.turn_id, pick_labels.c.name == name
-    )
-    return func.coalesce(own.correlate(picks).scalar_subquery(), "")
 
 
 def has_label(turn_id: ColumnElement[str], label: Label) -> ColumnElement[bool]:

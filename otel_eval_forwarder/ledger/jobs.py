@@ -29,7 +29,7 @@ from otel_eval_forwarder.ledger.states import (
 )
 from otel_eval_forwarder.ledger.tables import PICK_JOB, batches, calls, evaluated, jobs, picks, selections
 from otel_eval_forwarder.model.criteria import Level
-from otel_eval_forwarder.model.windows import DAY_SECONDS
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 
 _S = JobState
 _UNJUDGED = {_S.MISSING, _S.FAILED, _S.EXPIRED}
@@ -224,7 +224,7 @@ def explain_wait(db: Connection, only: JobFilter, note: Note, now: float) -> int
 
 def reasons_to_wait(db: Connection, now: float) -> set[str]:
     """The codes with which picks were put off today."""
-    today = (jobs.c.state == JobState.WAITING, jobs.c.changed_at >= now - now % DAY_SECONDS)
+    today = (jobs.c.state == JobState.WAITING, jobs.c.changed_at >= Window.at(now, DAY_SECONDS).start)
     return set(db.scalars(select(jobs.c.note_code).where(OF_PICKS, *today).distinct()))
 
 

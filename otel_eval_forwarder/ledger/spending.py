@@ -13,7 +13,7 @@ from otel_eval_forwarder.ledger.jobs import OF_PICKS, UNCALLED, count_picks, mov
 from otel_eval_forwarder.ledger.judgements import Usage
 from otel_eval_forwarder.ledger.states import IN_A_RUN, MANUAL, NO_NOTE, UNSENT, JobState, Note, NoteCode
 from otel_eval_forwarder.ledger.tables import batches, calls, jobs, pauses, spending
-from otel_eval_forwarder.model.windows import DAY_SECONDS
+from otel_eval_forwarder.model.windows import DAY_SECONDS, Window
 
 _RECENT_RUNS = 20
 
@@ -123,7 +123,7 @@ def usual_turn(db: Connection) -> Usage | None:
 
 
 def _today(now: float) -> ColumnElement[bool]:
-    return batches.c.created_at >= now - now % DAY_SECONDS
+    return batches.c.created_at >= Window.at(now, DAY_SECONDS).start
 
 
 # The switch that stops all spending, on every replica.

@@ -136,8 +136,7 @@ def _answer(attempt: Attempt, printed: Sequence[Message], traced: Turn | None) -
     asked, reply = attempt.case.turn, last_reply(printed)
     response = tuple(printed)
     if traced and (traced.calls or not printed) and not calls_in(printed):
-        ends_on_reply = traced.response[-1:] == (traced.reply,) and not calls_in(traced.response[-1:])
-        response = (*(traced.response[:-1] if reply and ends_on_reply else traced.response), *printed)
+        response = (*(traced.steps if reply else traced.response), *printed)
         reply = reply or traced.reply
     if reply is None and not calls_in(response):
         return Answer(None, "The candidate's answer is empty.")

@@ -28,7 +28,7 @@ from otel_eval_forwarder.results.scores import Score, scores_of, stored_evaluato
 from otel_eval_forwarder.results.weights import sampling_weights
 from otel_eval_forwarder.sampling.choice import most_diverse
 from otel_eval_forwarder.state import chunks
-from otel_eval_forwarder.turns.messages import Message, Text, Turn, calls_in
+from otel_eval_forwarder.turns.messages import Message, Text, Turn
 from otel_eval_forwarder.turns.row_formats import Row, agent_row, chat_row, evaluation_row
 from otel_eval_forwarder.turns.stored import read_stored, stored_turn
 from otel_eval_forwarder.turns.summary import Rules
@@ -165,9 +165,4 @@ def _right_answer(scores: Sequence[Score]) -> str:
 
 def _answering(turn: Turn, answer: str) -> Turn:
     reply = Message.of("assistant", [Text(answer)])
-    steps = (
-        turn.response[:-1]
-        if turn.response[-1:] == (turn.reply,) and not calls_in(turn.response[-1:])
-        else turn.response
-    )
-    return msgspec.structs.replace(turn, response=(*steps, reply), reply=reply)
+    return msgspec.structs.replace(turn, response=(*turn.steps, reply), reply=reply)

@@ -119,6 +119,12 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
         return "\n".join(message.text for message in self.messages if message.role == role and message.text)
 
     @property
+    def steps(self) -> tuple[Message, ...]:
+        """The response without the reply that ends it. A reply that also calls a tool is a step."""
+        last = self.response[-1:]
+        return self.response[:-1] if last == (self.reply,) and not calls_in(last) else self.response
+
+    @property
     def calls(self) -> list[ToolCall]:
         return calls_in(self.response)
 
